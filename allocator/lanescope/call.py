@@ -1,0 +1,200 @@
+"""The block around one provider call: its span, its usage, and the budgets that pay for it."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from opentelemetry import context as otel_context
+from opentelemetry import trace
+
+from lanescope.errors import LanescopeError
+from lanescope.providers import reports
+from lanescope.providers.streams import StreamReader
+from lanescope.providers.usage import Usage
+from lanescope.spend.charges import Charges
+from lanescope.spend.holds import in_thread
+from lanescope.telemetry.emitter import guard, span_id
+from lanescope.telemetry.records import CallRecord
+
+if TYPE_CHECKING:
+    from lanescope.context import Context
+    from lanescope.spend import RunBudget
+
+T = TypeVar("T")
+_NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "EndpointConnectionError"}
+
+
+class Call:
+    """Made by `Context.call`. Use one block for each attempt."""
+
+    id: str | None  # For `Budgeter.score`. None when tracing is off.
+
+    def __init__(
+        self, context: "Context", provider: str, model: str, run: "RunBudget | None", tenant: str | None
+    ) -> None:
+        self._context, self._budgeter = context, context._budgeter
+        self._record = CallRecord(provider=str(provider), model=str(model), tenant=tenant)
+        self._charges = None
+        if run is not None or tenant is not None:
+            self._charges = Charges(self._budgeter.ledger, run, tenant, provider, model)
+        self._usage = Usage()
+        self._stream: StreamReader | None = None
+        self._sent = True
+        self.id = None
+
+    @property
+    def usage(self) -> Usage:
+        """What is known so far."""
+        if self._stream is not None:
+            with guard:
+                return Usage(**self._stream.fields())
+        return self._usage
+
+    def record(self, response: T, *, api: str | None = None) -> T:
+        """Take the usage from a response, or from a Usage. Returns its argument."""
+        self._stream = None
+        if isinstance(response, Usage):
+            self._usage = response
+            return response
+        body = reports.as_dict(response)
+        reports.check_api(api)
+        with guard:  # A provider's odd usage must not cost the application its answer.
+            self._usage = Usage.from_response(body, api=api)
+        if isinstance(response, Mapping) and (error := body.get("error")):
+            self._record.error = "context_overflow" if reports.is_overflow(error) else "provider_error"
+        return response
+
+    @overload
+    def stream(self, events: AsyncIterable[T], *, api: str | None = None) -> AsyncIterator[T]: ...
+    @overload
+    def stream(self, events: Iterable[T], *, api: str | None = None) -> Iterator[T]: ...
+    def stream(self, events: Any, *, api: str | None = None) -> Any:
+        """Pass a stream's events through, taking the usage from them. Read it inside the block."""
+        reader = self._stream = StreamReader(api)
+
+        def note(event: T) -> T:
+            with guard:
+                reader.feed(event)
+            return event
+
+        if isinstance(events, AsyncIterable):
+            return (note(event) async for event in events)
+        return map(note, events)
+
+    def score(self, value: float, *, name: str = "quality") -> None:
+        """Rate this call. Higher is better."""
+        self._budgeter.score(self.id, value, name=name)
+
+    def not_sent(self) -> None:
+        """Say that the request never went out, so that it costs nothing and is not counted as a call."""
+        self._sent = False
+
+    def __enter__(self) -> Self:
+        if self._charges:
+            self._hold()
+        return self._start()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._end(error)
+        if self._charges:
+            self._settle(error)
+
+    async def __aenter__(self) -> Self:
+        if self._charges:
+            await in_thread(self._hold, undo=lambda _: self._release())
+        return self._start()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._end(error)
+        if self._charges:
+            await in_thread(lambda: self._settle(error))
+
+    def _start(self) -> Self:
+        self._span = self._budgeter._emitter.start(CallRecord, self._context._span)
+        self._token = None
+        with guard:
+            self.id = span_id(self._span)
+            self._token = otel_context.attach(trace.set_span_in_context(self._span))
+        return self
+
+    def _end(self, error: BaseException | None) -> None:
+        usage, record = self.usage, self._record
+        with guard:
+            if self._token is not None:
+                otel_context.detach(self._token)
+        if usage == Usage() and error is not None and not self._context._could_be_sent:
+            self._sent = False
+        if not self._sent:
+            return  # A span that is never ended is never exported.
+        with guard:
+            self._context._describe(record)
+            record.input_tokens, record.output_tokens = usage.input_tokens, usage.output_tokens
+            record.cache_read_tokens, record.cache_write_tokens = (
+                usage.cache_read_tokens,
+                usage.cache_write_tokens,
+            )
+            record.reasoning_tokens, record.accumulated = usage.reasoning_tokens, usage.accumulated
+            record.provider_miss_reason = usage.cache_miss_reason
+            if usage.output_tokens is not None or usage.output_truncated:
+                record.output_truncated = usage.output_truncated
+            record.error = self._error(error)
+            if self._final:
+                self._budgeter._learn(self._context._origin, self._context.policy, usage)
+        self._budgeter._emitter.finish(self._span, record)
+
+    @property
+    def _final(self) -> bool:
+        return self._stream is None or self._stream.finished
+
+    def _error(self, error: BaseException | None) -> str | None:
+        """A class name at most: an exception's text can quote the prompt."""
+        if (error is not None and reports.is_overflow(error)) or (self._stream and self._stream.overflowed):
+            return "context_overflow"
+        if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
+            return "cancelled"
+        return self._record.error if error is None else type(error).__name__
+
+    def _hold(self) -> None:
+        assert self._charges
+        policy, manifest = self._context.policy, self._context.manifest
+        counted = self._context.preflight.tokens if self._context.preflight else 0
+        try:
+            self._charges.hold(
+                counted or manifest.selected_tokens + policy.reserves.protocol, policy.output_cap
+            )
+        except LanescopeError:
+            self._report_spend()
+            raise
+
+    def _release(self) -> None:
+        assert self._charges
+        self._charges.release()
+
+    def _settle(self, error: BaseException | None) -> None:
+        assert self._charges
+        usage = self.usage
+        if usage == Usage() and (not self._sent or _never_connected(error)):
+            self._charges.release()
+        else:
+            self._charges.settle(usage if self._final else Usage())
+        self._report_spend()
+
+    def _report_spend(self) -> None:
+        assert self._charges
+        for record in self._charges.records():
+            record.allocation_id, record.policy_release = (
+                span_id(self._context._span),
+                self._context.policy.release,
+            )
+            self._budgeter._emitter.emit(record, self._context._span)
+
+
+def _never_connected(error: BaseException | None) -> bool:
+    for _ in range(10):
+        if error is None or type(error).__name__ in _NEVER_CONNECTED:
+            return error is not None
+        error = error.__cause__
+    return False

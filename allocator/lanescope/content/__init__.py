@@ -1,0 +1,1 @@
+"""From an application's messages, tools and chunks to candidates, and back."""

@@ -1,0 +1,42 @@
+"""Dicts and SDK objects as the JSON bytes that a provider would be sent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from lanescope.errors import InvalidInput
+
+Json = dict[str, Any]
+
+
+def _from_sdk(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        body = value.model_dump(
+            mode="json", by_alias=True, exclude_none=True, exclude_unset=True, warnings=False
+        )
+        if "stop_reason" in body and "role" in body:  # A whole Anthropic response, used as a message.
+            return {"role": body["role"], "content": body["content"]}
+        return body
+    if isinstance(value, str):  # A subclass, as frameworks use for text.
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not JSON")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_from_sdk).encode
+
+
+def to_bytes(value: Any, name: str) -> bytes:
+    """Keys keep their order: a provider's cache sees a reordered schema as a changed one."""
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(
+            "invalid_message", f"{name} cannot be sent: {error}. Pass dicts or SDK objects."
+        ) from None
+
+
+def to_text(value: Any) -> str:
+    return value if isinstance(value, str) else _encode(value).decode()

@@ -1,0 +1,1 @@
+"""What each provider's API takes, and what it reports."""

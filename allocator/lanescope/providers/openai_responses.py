@@ -1,0 +1,57 @@
+"""OpenAI Responses."""
+
+from typing import Any
+
+from lanescope.content.messages import Message, Part, Tool, read_message
+from lanescope.content.wire import Json
+from lanescope.providers.media import image_url, only_text, spoken
+
+OUTPUT_CAP = "max_output_tokens"
+
+
+def write_message(message: Message) -> list[Json]:
+    items: list[Json] = [
+        {"type": "function_call_output", "call_id": part.call_id, "output": _content(spoken(part.parts))}
+        for part in message.parts
+        if part.kind == "result"
+    ]
+    if said := spoken(message.parts):
+        items.append({"role": message.role, "content": _content(said)})
+    for part in message.parts:
+        if part.kind == "call":
+            items.append(
+                {"type": "function_call", "call_id": part.call_id, "name": part.name, "arguments": part.text}
+            )
+    return items
+
+
+def _content(parts: list[Part]) -> str | list[Json]:
+    text = only_text(parts)
+    return text if text is not None else [_block(part) for part in parts]
+
+
+def _block(part: Part) -> Json:
+    if part.kind == "text":
+        return {"type": "input_text", "text": part.text}
+    url, detail = image_url(part)
+    return {"type": "input_image", "image_url": url, "detail": detail or "auto"}
+
+
+def write_tool(tool: Tool) -> Json:
+    described = {"description": tool.description} if tool.description else {}
+    return {
+        "type": "function",
+        "name": tool.name,
+        **described,
+        "parameters": tool.parameters,
+        "strict": bool(tool.strict),
+    }
+
+
+def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
+    request: Json = {"input": preamble + messages}
+    if system is not None:
+        request["instructions"] = only_text(
+            read_message({"role": "system", "content": system}, "system").parts
+        )
+    return request

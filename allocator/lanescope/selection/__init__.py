@@ -1,0 +1,1 @@
+"""The pure core: no clock, I/O or telemetry."""

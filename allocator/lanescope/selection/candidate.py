@@ -1,0 +1,188 @@
+"""A candidate: the identity and size of something that could enter the window. Never its content."""
+
+import re
+import sys
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from lanescope import files
+from lanescope.errors import InvalidInput
+from lanescope.vocabulary import LANES, METHODS, MODALITIES, TRUSTS, Lane, Method, Modality, Placement, Trust
+
+MAX_CANDIDATES = 10_000
+MAX_NAME_LENGTH = 512
+_is_digest = re.compile("[0-9a-f]{64}").fullmatch
+_is_name = re.compile(rf"[^\x00-\x1f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}").fullmatch
+
+
+class _Checked(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    """Checks itself when built, so that a mistake is reported at the line that made it."""
+
+    def _refuse(self, field: str, expected: str) -> InvalidInput:
+        found = repr(getattr(self, field))[:80]
+        return InvalidInput("invalid_candidate", f"{field} must be {expected}, not {found}")
+
+    def _check_digest(self, field: str, value: object) -> None:
+        if isinstance(value, str) and _is_digest(value):
+            return
+        if not isinstance(value, str) or not _is_digest(value.lower()):
+            raise self._refuse(field, "a SHA-256 digest of 64 hex digits")
+        force_setattr(self, field, value.lower())
+
+    def _check_name(self, field: str, value: object) -> None:
+        if not isinstance(value, str) or not _is_name(value):
+            raise self._refuse(field, f"1 to {MAX_NAME_LENGTH} characters with no control character")
+
+    def _check_integer(self, field: str, value: object, bits: int) -> None:
+        if type(value) is not int or value >> bits:
+            raise self._refuse(field, f"a whole number from 0 to 2**{bits} - 1")
+
+    def _check_choice(self, field: str, choices: tuple[Any, ...]) -> None:
+        if getattr(self, field) not in choices:
+            raise self._refuse(field, f"one of {', '.join(choices)}")
+
+
+class TokenCount(_Checked, frozen=True):
+    """A receipt for one count.
+
+    tokens: The count.
+    method: `provider_count`, `local_tokenizer` or `conservative_estimate`.
+    counter_release: Names the counter and its version.
+    counted_content_sha256: The digest of what was counted.
+    """
+
+    tokens: int
+    method: Method
+    counter_release: str
+    counted_content_sha256: str
+
+    def __post_init__(self) -> None:
+        self._check_integer("tokens", self.tokens, 31)
+        self._check_choice("method", METHODS)
+        self._check_name("counter_release", self.counter_release)
+        self._check_digest("counted_content_sha256", self.counted_content_sha256)
+
+
+class Form(_Checked, frozen=True):
+    """A smaller form of a candidate, such as a summary.
+
+    content_sha256: The digest of this form.
+    provenance_sha256: The digest of how it was derived.
+    token_count: Its own receipt.
+    """
+
+    content_sha256: str
+    provenance_sha256: str
+    token_count: TokenCount
+
+    def __post_init__(self) -> None:
+        _check_form(self)
+
+
+class SourceRange(_Checked, frozen=True):
+    """Where a chunk lies in its source, in any one unit.
+
+    source: Names the document.
+    start: The first offset.
+    end: One past the last offset.
+    """
+
+    source: str
+    start: int
+    end: int
+
+    def __post_init__(self) -> None:
+        self._check_name("source", self.source)
+        self._check_integer("start", self.start, 63)
+        self._check_integer("end", self.end, 63)
+        if self.end <= self.start:
+            raise self._refuse("end", "greater than start")
+
+
+class Candidate(_Checked, frozen=True):
+    """Something that could enter the window.
+
+    id: Unique in its request. Name the slot, not the content.
+    lane: One of the six lanes.
+    trust: `instruction`, `user` or `untrusted`.
+    placement: `stable_prefix` or `variable_body`.
+    required: If it does not fit, the allocation fails.
+    priority: Higher tiers are considered first.
+    utility_microunits: Its benefit, in millionths. Ranks a tier by utility per token.
+    original_position: Its place in the prompt. Unique in its request.
+    content_sha256: The digest of its content.
+    provenance_sha256: The digest of where it came from.
+    token_count: Its receipt.
+    group: Candidates with one group name go in together or not at all.
+    fallbacks: Smaller forms, tried in order before a drop.
+    source_range: With `deduplicate`, finds overlapping chunks.
+    rejected: The application ruled it out. It is recorded and never sent.
+    modality: What a lane's `modalities` limit counts it as.
+    """
+
+    id: str
+    lane: Lane
+    trust: Trust
+    placement: Placement
+    required: bool
+    priority: int
+    utility_microunits: int
+    original_position: int
+    content_sha256: str
+    provenance_sha256: str
+    token_count: TokenCount
+    group: str | None = None
+    fallbacks: tuple[Form, ...] = ()
+    source_range: SourceRange | None = None
+    rejected: bool = False
+    modality: Modality = "text"
+
+    def __post_init__(self) -> None:
+        self._check_name("id", self.id)
+        self._check_choice("lane", LANES)
+        self._check_choice("trust", TRUSTS)
+        self._check_choice("placement", ("stable_prefix", "variable_body"))
+        self._check_choice("modality", MODALITIES)
+        self._check_integer("priority", self.priority, 31)
+        self._check_integer("utility_microunits", self.utility_microunits, 48)
+        self._check_integer("original_position", self.original_position, 31)
+        _check_form(self)
+        if type(self.required) is not bool:
+            raise self._refuse("required", "true or false")
+        if type(self.rejected) is not bool:
+            raise self._refuse("rejected", "true or false")
+        # The encoder leaves a default out only if it is the same object, and the digest depends on that.
+        force_setattr(self, "modality", sys.intern(str(self.modality)))
+        if self.group is not None:
+            self._check_name("group", self.group)
+        if self.source_range is not None and not isinstance(self.source_range, SourceRange):
+            raise self._refuse("source_range", "a SourceRange")
+        if self.fallbacks != ():
+            force_setattr(self, "fallbacks", tuple(self.fallbacks) or ())
+            if len(self.fallbacks) > 16 or not all(isinstance(form, Form) for form in self.fallbacks):
+                raise self._refuse("fallbacks", "at most 16 Forms")
+
+    def form(self, index: int) -> "Candidate | Form":
+        """0 is the candidate itself and 1 its first fallback. Past the last, the last."""
+        return self.fallbacks[min(index, len(self.fallbacks)) - 1] if index and self.fallbacks else self
+
+
+def _check_form(form: Candidate | Form) -> None:
+    if not isinstance(form.token_count, TokenCount):
+        raise form._refuse("token_count", "a TokenCount")
+    if form.content_sha256 != form.token_count.counted_content_sha256:
+        form._check_digest("content_sha256", form.content_sha256)
+    form._check_digest("provenance_sha256", form.provenance_sha256)
+
+
+def check_count(count: int) -> None:
+    if count > MAX_CANDIDATES:
+        message = f"{count:,} candidates were offered; the limit is {MAX_CANDIDATES:,}. Offer fewer."
+        raise InvalidInput("invalid_candidate", message)
+
+
+def load_candidates(path: files.StrPath) -> list[Candidate]:
+    """Read a JSON array of candidates."""
+    return files.load(path, list[Candidate], "invalid_candidate")

@@ -1,0 +1,242 @@
+"""A policy: the window, what is reserved in it, and each lane's limits."""
+
+import sys
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import force_setattr, replace
+
+from lanescope import files
+from lanescope.errors import InvalidInput
+from lanescope.selection.digests import digest
+from lanescope.vocabulary import LANES, Lane, Modality
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Positive = Annotated[int, Meta(gt=0, lt=2**31)]
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise InvalidInput("invalid_policy", message)
+
+
+class _Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Reserves(_Section, frozen=True):
+    """Tokens set aside before any input is chosen.
+
+    output: Room for the answer.
+    protocol: Framing that candidates' counts leave out, such as role markers.
+    safety: Headroom for counting error.
+    reasoning: Room for reasoning, where the output reserve does not include it.
+    """
+
+    output: Count
+    protocol: Count = 0
+    safety: Count = 0
+    reasoning: Count = 0
+
+
+class LanePolicy(_Section, frozen=True):
+    """One lane's limits.
+
+    max_tokens: The most that the lane may hold.
+    order: `recent` keeps an unbroken newest run, in place of the best-ranked items.
+    eviction_step: With `recent`, cut the old end in multiples of this, so that the cached prefix stays put.
+    overflow_expected: Judge starvation against the lane's maximum. Implied by `recent`.
+    min_tokens: A floor, held as far as the lane has candidates to fill it.
+    target_tokens: Past this, the lane draws on the policy's `shared_pool`.
+    max_item_tokens: The largest single item or group.
+    min_utility: Optional candidates with fewer utility microunits are dropped.
+    modalities: The most tokens for each of `text`, `image`, `audio`, `video` and `file`.
+    """
+
+    max_tokens: Count
+    order: Literal["ranked", "recent"] = "ranked"
+    eviction_step: Count = 0
+    overflow_expected: bool = False
+    min_tokens: Count = 0
+    target_tokens: Count | None = None
+    max_item_tokens: Positive | None = None
+    min_utility: Annotated[int, Meta(ge=0)] = 0
+    modalities: dict[Modality, Count] = {}
+
+    def __post_init__(self) -> None:
+        for key in ("eviction_step", "min_tokens", "target_tokens"):
+            value = getattr(self, key) or 0
+            _require(
+                value <= self.max_tokens, f"{key} ({value}) must not pass max_tokens ({self.max_tokens})"
+            )
+        _require(not self.eviction_step or self.order == "recent", 'eviction_step needs order = "recent"')
+        force_setattr(self, "modalities", dict(sorted(self.modalities.items())))
+        force_setattr(self, "order", sys.intern(self.order))  # Defaults are left out of digests by identity.
+
+
+class AdaptiveOutput(_Section, frozen=True):
+    """Lets `reserves.output` follow the answers seen for each task.
+
+    min_tokens: The reserve never falls below this.
+    max_tokens: The reserve never rises above this.
+    quantile: The share of recent answers that the reserve must cover.
+    """
+
+    min_tokens: Positive
+    max_tokens: Positive
+    quantile: Annotated[float, Meta(gt=0, le=1)] = 0.99
+
+
+class Profiles(_Section, frozen=True):
+    """Overrides of the base policy. Where both set a key, the tenant's wins.
+
+    task: For each task name, the keys to override.
+    tenant: For each tenant name, the keys to override.
+    """
+
+    task: dict[str, dict[str, Any]] = {}
+    tenant: dict[str, dict[str, Any]] = {}
+
+
+class Policy(_Section, frozen=True, dict=True):
+    """How a context window is divided.
+
+    release: A name for this version of the policy. Every chart can be split by it.
+    context_window: The model's window, input and output together.
+    reserves: See below.
+    lanes: A table for each of the six lanes.
+    max_optional_items: The most optional items. A group counts as one.
+    max_input_tokens: The route's input limit, where it has one apart from the window.
+    shared_pool: Tokens that lanes may use past their `target_tokens`.
+    max_tools: The most tools that the route accepts. Checked in preflight.
+    max_request_bytes: The largest body that the route accepts. Checked in preflight.
+    deduplicate: Drop content that is offered twice, and chunks that overlap.
+    protect_prefix: Admit the stable prefix before any optional variable content.
+    allow_estimated_required: Accept a conservative estimate for required candidates.
+    adaptive_output: See below.
+    profiles: See below.
+    format: The version of this file format.
+    """
+
+    release: Annotated[str, Meta(min_length=1, max_length=200)]
+    context_window: Positive
+    reserves: Reserves
+    lanes: dict[str, LanePolicy]
+    max_optional_items: Count | None = None
+    max_input_tokens: Positive | None = None
+    shared_pool: Count = 0
+    max_tools: Count | None = None
+    max_request_bytes: Positive | None = None
+    deduplicate: bool = False
+    protect_prefix: bool = False
+    allow_estimated_required: bool = False
+    adaptive_output: AdaptiveOutput | None = None
+    profiles: Profiles | None = None
+    format: int = 1
+
+    @classmethod
+    def load(cls, path: files.StrPath) -> Self:
+        """Read a `.toml` or `.json` file."""
+        return files.load(path, cls, "invalid_policy")
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any]) -> Self:
+        return files.convert(document, cls, "invalid_policy", source="policy")
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = msgspec.to_builtins(self)
+        return document
+
+    def override(self, changes: dict[str, Any]) -> Self:
+        """A copy with `changes` laid over it, table by table."""
+        return self.from_dict(_merge(self.to_dict(), changes))
+
+    def resolve(self, *, task: str | None = None, tenant: str | None = None) -> Self:
+        """The policy in force for one task and tenant. A name with no profile gets the base."""
+        if self.profiles is None:
+            return self
+        for_task = self.profiles.task.get(task or "", {})
+        for_tenant = self.profiles.tenant.get(tenant or "", {})
+        return replace(self, profiles=None).override(_merge(for_task, for_tenant))
+
+    @property
+    def input_limit(self) -> int:
+        """The largest compiled request that the route takes."""
+        room = self.context_window - self.output_cap
+        return min(room, self.max_input_tokens or room)
+
+    @property
+    def output_cap(self) -> int:
+        return self.reserves.output + self.reserves.reasoning
+
+    @property
+    def input_capacity(self) -> int:
+        """The tokens that candidates may fill."""
+        return self.input_limit - self.reserves.protocol - self.reserves.safety
+
+    @cached_property
+    def _plain(self) -> Self:
+        """What selection reads: profiles and adaptation have had their effect by then."""
+        if self.profiles is None and self.adaptive_output is None:
+            return self
+        return replace(self, profiles=None, adaptive_output=None)
+
+    @cached_property
+    def sha256(self) -> str:
+        return digest(self._plain)
+
+    def __post_init__(self) -> None:
+        _require(self.format == 1, f"format {self.format} needs a newer lanescope")
+        unknown = [name for name in self.lanes if name not in LANES]
+        _require(not unknown, f"unknown lanes {unknown}; the lanes are {', '.join(LANES)}")
+        missing: list[Lane] = [name for name in LANES if name not in self.lanes]
+        _require(not missing, f"lanes {missing} are missing; give an unused lane max_tokens = 0")
+        force_setattr(self, "lanes", {name: self.lanes[name] for name in LANES})
+        capacity = self.input_capacity
+        _require(
+            capacity > 0, f"the reserves leave {capacity} tokens for input; lower them or raise the window"
+        )
+        floors = sum(lane.min_tokens for lane in self.lanes.values())
+        _require(floors <= capacity, f"min_tokens add up to {floors}, past the input capacity of {capacity}")
+        if bounds := self.adaptive_output:
+            in_bounds = bounds.min_tokens <= self.reserves.output <= bounds.max_tokens
+            _require(
+                in_bounds, "reserves.output must lie between adaptive_output's min_tokens and max_tokens"
+            )
+            left = capacity + self.reserves.output - bounds.max_tokens
+            _require(left > floors, "adaptive_output.max_tokens leaves no room for input; lower it")
+        if self.profiles:
+            self._check_profiles(self.profiles)
+
+    def _check_profiles(self, profiles: Profiles) -> None:
+        for kind, named in (("task", profiles.task), ("tenant", profiles.tenant)):
+            for name, changes in named.items():
+                _require("profiles" not in changes, f"profiles.{kind}.{name} cannot hold profiles")
+                try:
+                    self.resolve(**{kind: name})
+                except InvalidInput as error:
+                    problem = str(error).removeprefix("policy: ").partition(". Valid keys")[0]
+                    raise InvalidInput("invalid_policy", f"profiles.{kind}.{name}: {problem}") from None
+
+
+def effective(policy: Policy, *, output: int | None, fitted: bool) -> Policy:
+    """A resolved policy as one request applies it, which is what gets hashed.
+
+    `output` is an adapted reserve. `fitted` messages are only valid as an unbroken newest run.
+    """
+    changes: dict[str, Any] = {}
+    if output is not None and (bounds := policy.adaptive_output):
+        changes["reserves"] = {"output": min(max(output, bounds.min_tokens), bounds.max_tokens)}
+    if fitted:
+        changes["lanes"] = {"conversation": {"order": "recent"}}
+    return policy.override(changes)._plain
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged

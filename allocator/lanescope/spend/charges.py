@@ -1,0 +1,104 @@
+"""The holds that one call places, on its run and on its tenant."""
+
+import logging
+from functools import partial
+
+from lanescope.errors import LanescopeError
+from lanescope.prices import Price, find_price
+from lanescope.providers.usage import Usage
+from lanescope.spend.amounts import Unit, from_units, to_units
+from lanescope.spend.holds import BudgetExhausted, Hold
+from lanescope.spend.ledger import Ledger
+from lanescope.spend.run import RunBudget
+from lanescope.telemetry.records import SpendRecord
+
+_log = logging.getLogger("lanescope")
+
+
+class Charges:
+    def __init__(
+        self, ledger: Ledger | None, run: RunBudget | None, tenant: str | None, provider: str, model: str
+    ) -> None:
+        if tenant is not None and ledger is None:
+            raise LanescopeError(
+                "invalid_ledger", "tenant= needs a ledger. Pass Budgeter(ledger=Ledger.open(...))."
+            )
+        self._ledger, self._run, self._tenant = ledger, run, tenant
+        self._provider, self._model = provider, model
+        self._holds: list[Hold] = []
+        self._refusal: SpendRecord | None = None
+
+    def hold(self, input_tokens: int, output_cap: int) -> None:
+        """Place both holds, or neither."""
+        output = output_cap
+        try:
+            if self._run is not None:
+                hold = self._run._reserve(self._worst_case(input_tokens, output, self._run._unit))
+                self._keep(hold._record, output)
+                self._holds.append(hold)
+            if self._ledger and self._tenant is not None:
+                if share := self._ledger._output_quantile:
+                    output = min(
+                        output, self._ledger._lengths.quantile((self._tenant, self._model), share) or output
+                    )
+                hold = self._ledger._reserve(self._tenant, partial(self._worst_case, input_tokens, output))
+                self._keep(hold._record, output)
+                self._holds.append(hold)
+        except BaseException as error:
+            self.release()
+            self._holds = []
+            if isinstance(error, BudgetExhausted):
+                self._refusal = self._keep(error._record, output)
+            raise
+
+    def settle(self, usage: Usage) -> None:
+        """Charge the reported usage or, where that is not known, each whole hold."""
+        given, produced = usage.input_tokens, usage.output_tokens
+        if self._ledger and produced is not None:
+            self._ledger._lengths.add((self._tenant, self._model), produced)
+        for hold in self._holds:
+            if given is None or produced is None:
+                self._charge(hold, hold._record.held or 0)
+            elif hold._unit == "tokens":
+                self._charge(hold, given + produced)
+            else:
+                cached = (usage.cache_read_tokens or 0, usage.cache_write_tokens or 0)
+                self._charge(hold, to_units(self._price(given).cost(given, produced, *cached), "nanousd"))
+
+    def release(self) -> None:
+        for hold in self._holds:
+            self._charge(hold, 0)
+
+    def records(self) -> list[SpendRecord]:
+        return [self._refusal] if self._refusal else [hold._record for hold in self._holds]
+
+    def _keep(self, record: SpendRecord, output: int) -> SpendRecord:
+        record.model = self._model
+        record.held_output = self._worst_case(0, output, record.unit or "tokens")
+        return record
+
+    def _charge(self, hold: Hold, units: int) -> None:
+        try:
+            hold.settle(from_units(units, hold._unit))
+        except LanescopeError as error:
+            # The answer is already paid for, so the application gets it. The hold expires by itself.
+            hold._record.outcome = "unmetered"
+            _log.warning("a finished call could not be charged: %s", error)
+
+    def _worst_case(self, input_tokens: int, output_tokens: int, unit: Unit) -> int:
+        if unit == "tokens":
+            return input_tokens + output_tokens
+        price = self._price(input_tokens)
+        # Writing to the cache can cost more than plain input.
+        dearest = max(price.cost(input_tokens, output_tokens, 0, written) for written in (0, input_tokens))
+        return to_units(dearest, "nanousd")
+
+    def _price(self, input_tokens: int) -> Price:
+        own = self._ledger._prices.get(self._model) if self._ledger else None
+        if price := own or find_price(self._provider, self._model, input_tokens):
+            return price
+        raise LanescopeError(
+            "unknown_price",
+            f"model {self._model!r} has no known price, so a money limit cannot bind it. "
+            "Limit tokens, or pass Ledger.open(prices={model: Price(...)}).",
+        )

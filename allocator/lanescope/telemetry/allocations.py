@@ -1,0 +1,105 @@
+"""Runs an allocation inside its span. A failed one is recorded too."""
+
+import random
+import time
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+from opentelemetry.trace import Span
+
+from lanescope.errors import LanescopeError, RequiredOverflow
+from lanescope.selection.allocation import allocate
+from lanescope.selection.candidate import Candidate
+from lanescope.selection.manifest import ALLOCATOR_RELEASE, Manifest
+from lanescope.selection.policy import Policy
+from lanescope.telemetry import detail
+from lanescope.telemetry.emitter import Emitter, guard, span_id
+from lanescope.telemetry.records import AllocationRecord
+from lanescope.telemetry.summaries import describe_allocation
+
+
+class Origin(Struct, frozen=True):
+    """Whose request it is."""
+
+    conversation: str | None
+    task: str | None
+    tenant: str | None
+    adapter_release: str | None = None
+
+
+class AllocationRecorder:
+    def __init__(self, emitter: Emitter, max_detail_bytes: int, detail_rate: float) -> None:
+        self._emitter, self._max_detail_bytes, self._detail_rate = emitter, max_detail_bytes, detail_rate
+        self._random = random.Random()  # The application's own seeded sequence stays undisturbed.
+
+    def allocate(
+        self,
+        origin: Origin,
+        policy: Policy,
+        candidates: Sequence[Candidate],
+        removed: Collection[str] = (),
+        supersedes: Span | None = None,
+    ) -> tuple[Manifest, Span]:
+        span = self._emitter.start(AllocationRecord, supersedes)
+        started = time.perf_counter()
+        try:
+            manifest = allocate(policy, candidates, removed=removed)
+        except LanescopeError as error:
+            self._finish(span, origin, policy, candidates, error, supersedes, time.perf_counter() - started)
+            raise
+        self._finish(span, origin, policy, candidates, manifest, supersedes, time.perf_counter() - started)
+        return manifest, span
+
+    def fail(
+        self,
+        origin: Origin,
+        policy: Policy,
+        candidates: Sequence[Candidate],
+        error: LanescopeError,
+        supersedes: Span | None = None,
+    ) -> None:
+        self._finish(
+            self._emitter.start(AllocationRecord, supersedes),
+            origin,
+            policy,
+            candidates,
+            error,
+            supersedes,
+            0,
+        )
+
+    def _finish(
+        self,
+        span: Span,
+        origin: Origin,
+        policy: Policy,
+        candidates: Sequence[Candidate],
+        outcome: Manifest | LanescopeError,
+        supersedes: Span | None,
+        seconds: float,
+    ) -> None:
+        record = AllocationRecord(
+            policy_release=policy.release,
+            allocator_release=ALLOCATOR_RELEASE,
+            adapter_release=origin.adapter_release,
+            conversation=origin.conversation,
+            task=origin.task,
+            tenant=origin.tenant,
+            context_window=policy.context_window,
+            input_capacity=policy.input_capacity,
+        )
+        with guard:
+            record.policy_sha256 = policy.sha256
+            if supersedes is not None:
+                record.supersedes = span_id(supersedes) or "unsampled"
+            manifest = outcome if isinstance(outcome, Manifest) else None
+            if isinstance(outcome, Manifest):
+                describe_allocation(record, outcome)
+            else:
+                record.error = outcome.code
+            if isinstance(outcome, RequiredOverflow):
+                record.error_candidate, record.shortfall = outcome.candidate_id, outcome.shortfall
+            if (candidates or manifest) and span.is_recording() and self._random.random() < self._detail_rate:
+                text = detail.encode(policy, candidates, manifest)
+                record.detail = text.decode() if len(text) <= self._max_detail_bytes else None
+        self._emitter.finish(span, record, seconds)

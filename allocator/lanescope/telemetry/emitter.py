@@ -1,0 +1,76 @@
+"""Hands records to the span and metrics sinks, behind one guard: a fault there never reaches the application."""
+
+import logging
+import time
+from types import TracebackType
+
+import msgspec
+from opentelemetry import trace
+from prometheus_client import REGISTRY, CollectorRegistry
+
+from lanescope.telemetry.metrics import Metrics
+from lanescope.telemetry.records import PREFIX, SCHEMA_VERSION, Record
+
+_log = logging.getLogger("lanescope")
+
+
+class _Guard:
+    """Swallows an exception, and logs at most one a minute."""
+
+    _logged_at = float("-inf")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if time.monotonic() - self._logged_at > 60:
+            self._logged_at = time.monotonic()
+            _log.warning("lanescope could not record telemetry; the request is unaffected", exc_info=error)
+        return True
+
+
+guard = _Guard()
+
+
+class Emitter:
+    def __init__(
+        self, tracer_provider: trace.TracerProvider | None, registry: CollectorRegistry | None
+    ) -> None:
+        self._tracer = trace.get_tracer("lanescope", tracer_provider=tracer_provider)
+        self.metrics: Metrics | None = None
+        with guard:
+            self.metrics = Metrics.of(REGISTRY if registry is None else registry)
+
+    def start(self, kind: type[Record], after: trace.Span | None = None) -> trace.Span:
+        """Start a span under the application's current one or, if there is none, under `after`."""
+        with guard:
+            parent = None
+            if after is not None and not trace.get_current_span().get_span_context().is_valid:
+                parent = trace.set_span_in_context(after)
+            return self._tracer.start_span(kind.span_name, parent)
+        return trace.INVALID_SPAN
+
+    def finish(self, span: trace.Span, record: Record, seconds: float = 0.0) -> None:
+        trace_id = None
+        with guard:
+            if span.is_recording():
+                trace_id = f"{span.get_span_context().trace_id:032x}"
+                span.set_attributes(
+                    {PREFIX + "schema_version": SCHEMA_VERSION, **msgspec.to_builtins(record)}
+                )
+                if error := getattr(record, "error", None):
+                    span.set_status(trace.StatusCode.ERROR, error)
+            span.end()
+        with guard:
+            if self.metrics:
+                self.metrics.observe(record, seconds, trace_id)
+
+    def emit(self, record: Record, after: trace.Span | None = None) -> None:
+        self.finish(self.start(type(record), after), record)
+
+
+def span_id(span: trace.Span) -> str | None:
+    context = span.get_span_context()
+    return f"{context.span_id:016x}" if context.is_valid else None

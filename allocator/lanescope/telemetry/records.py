@@ -1,0 +1,206 @@
+"""What each span says. A field `x` is the attribute `lanescope.x`; the collector reads these same types."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+SCHEMA_VERSION = 1
+PREFIX = "lanescope."
+SIMULATED = "lanescope.simulated"  # A resource attribute.
+
+Tokens = Annotated[int, Meta(ge=0, lt=2**48)]
+Signed = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
+ByLane = Annotated[list[Tokens], Meta(min_length=6, max_length=6)]
+Name = Annotated[str, Meta(max_length=512)]
+
+
+class Record(Struct, omit_defaults=True, rename=lambda name: PREFIX + name):
+    span_name: ClassVar[str]
+
+
+class AllocationRecord(Record):
+    """One allocation. Lists by lane are in the order instructions, demonstrations, conversation,
+    evidence, memory, tools.
+
+    policy_release: The policy's `release`.
+    policy_sha256: Digest of the policy in force.
+    manifest_sha256: Digest of the manifest.
+    stable_prefix_sha256: Digest of the stable prefix.
+    allocator_release: The selection rules that were used.
+    adapter_release: Set when the candidates came from `fit`.
+    conversation: The application's conversation id.
+    task: The task that chose the profile.
+    tenant: The tenant that chose the profile.
+    error: The error code, if it failed.
+    error_candidate: The required candidate that did not fit.
+    shortfall: The tokens that the failure lacked.
+    supersedes: The allocation that this repair replaces.
+    context_window: The window.
+    input_capacity: Tokens that candidates may fill.
+    selected_tokens: Tokens selected.
+    selected_utility: Utility selected, in microunits.
+    stable_prefix_tokens: Tokens in the stable prefix.
+    lane_max_tokens: Each lane's maximum.
+    lane_candidates: Candidates in each lane.
+    lane_offered_tokens: Tokens offered to each lane.
+    lane_selected_tokens: Tokens selected in each lane.
+    lane_stranded_tokens: Tokens that each lane's limit dropped while the window had room.
+    lane_oversized_tokens: Tokens of items too big for even the empty lane.
+    lane_repeated_tokens: Selected tokens that repeat other content in the lane.
+    starved: The lanes that starved.
+    drops: `lane:reason:candidates:tokens` for each pair that occurred.
+    detail: The policy and every candidate, as compact JSON. Subject to a size cap and sampling.
+    """
+
+    span_name = "lanescope.allocate"
+
+    policy_release: Name | None = None
+    policy_sha256: Name | None = None
+    manifest_sha256: Name | None = None
+    stable_prefix_sha256: Name | None = None
+    allocator_release: Name | None = None
+    adapter_release: Name | None = None
+    conversation: Name | None = None
+    task: Name | None = None
+    tenant: Name | None = None
+    error: Name | None = None
+    error_candidate: Name | None = None
+    shortfall: Tokens | None = None
+    supersedes: Name | None = None
+    context_window: Tokens | None = None
+    input_capacity: Tokens | None = None
+    selected_tokens: Tokens | None = None
+    selected_utility: Signed | None = None
+    stable_prefix_tokens: Tokens | None = None
+    lane_max_tokens: ByLane | None = None
+    lane_candidates: ByLane | None = None
+    lane_offered_tokens: ByLane | None = None
+    lane_selected_tokens: ByLane | None = None
+    lane_stranded_tokens: ByLane | None = None
+    lane_oversized_tokens: ByLane | None = None
+    lane_repeated_tokens: ByLane | None = None
+    starved: list[str] = []
+    drops: list[str] = []
+    detail: str | None = None
+
+
+class CallRecord(Record):
+    """One call to a provider. A count that is not known is left out.
+
+    allocation_id: The span id of the allocation that was sent.
+    policy_release: The policy's `release`.
+    manifest_sha256: Digest of the manifest.
+    stable_prefix_sha256: Digest of the stable prefix.
+    conversation: The application's conversation id.
+    tenant: The tenant that was charged.
+    provider: The provider's name.
+    model: The model that was asked for.
+    counter_release: The counter behind most of the selected tokens.
+    adapter_release: The code that rendered the request.
+    settings_sha256: Digest of the settings that void a cache: tool choice, thinking, cache key.
+    estimated: Whether the prediction rests on a conservative estimate.
+    selected_tokens: Tokens selected.
+    stable_prefix_tokens: Tokens in the stable prefix.
+    preflight_tokens: The count of the whole compiled request.
+    output_cap: The output and reasoning reserves together.
+    protocol_reserve: The protocol reserve.
+    safety_reserve: The safety reserve.
+    input_tokens: The provider's input count, cache reads and writes included.
+    output_tokens: The provider's output count, reasoning included.
+    cache_read_tokens: Input read from the cache.
+    cache_write_tokens: Input written to the cache.
+    reasoning_tokens: Output spent on reasoning.
+    output_truncated: Whether the answer stopped for length.
+    accumulated: Whether the provider added input of its own, as in a server tool loop.
+    provider_miss_reason: The provider's own reason for a cache miss.
+    error: `context_overflow`, `cancelled`, or the exception's class name.
+    """
+
+    span_name = "lanescope.call"
+
+    allocation_id: Name | None = None
+    policy_release: Name | None = None
+    manifest_sha256: Name | None = None
+    stable_prefix_sha256: Name | None = None
+    conversation: Name | None = None
+    tenant: Name | None = None
+    provider: Name | None = None
+    model: Name | None = None
+    counter_release: Name | None = None
+    adapter_release: Name | None = None
+    settings_sha256: Name | None = None
+    estimated: bool = False
+    selected_tokens: Tokens | None = None
+    stable_prefix_tokens: Tokens | None = None
+    preflight_tokens: Tokens | None = None
+    output_cap: Tokens | None = None
+    protocol_reserve: Tokens | None = None
+    safety_reserve: Tokens | None = None
+    input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    cache_read_tokens: Tokens | None = None
+    cache_write_tokens: Tokens | None = None
+    reasoning_tokens: Tokens | None = None
+    output_truncated: bool | None = None
+    accumulated: bool = False
+    provider_miss_reason: Name | None = None
+    error: Name | None = None
+
+
+class SpendRecord(Record):
+    """One hold on a budget, or its refusal. Money is in billionths of a US dollar.
+
+    scope: `run` or `tenant`.
+    account: The run's id or the tenant's name.
+    outcome: `settled`, `refused`, or `unmetered` when an unreachable ledger let the call through.
+    unit: `tokens` or `nanousd`.
+    budget: The limit.
+    available: The balance before the hold.
+    held: The amount held, or asked for.
+    held_output: The part of it that was for output.
+    used: The amount charged.
+    allocation_id: The allocation that it paid for.
+    policy_release: The policy's `release`.
+    model: The model that was asked for.
+    """
+
+    span_name = "lanescope.spend"
+
+    scope: Literal["run", "tenant"] | None = None
+    account: Name | None = None
+    outcome: Literal["settled", "refused", "unmetered"] | None = None
+    unit: Literal["tokens", "nanousd"] | None = None
+    budget: Signed | None = None
+    available: Signed | None = None
+    held: Signed | None = None
+    held_output: Signed | None = None
+    used: Signed | None = None
+    allocation_id: Name | None = None
+    policy_release: Name | None = None
+    model: Name | None = None
+
+
+class ScoreRecord(Record):
+    """The application's own rating of a call.
+
+    call_id: The call's `id`.
+    score_name: What was rated.
+    score: The rating. Higher is better.
+    """
+
+    span_name = "lanescope.score"
+
+    call_id: Name | None = None
+    score_name: Name | None = None
+    score: Annotated[float, Meta(gt=-1e100, lt=1e100)] | None = None
+
+
+RECORDS: dict[str, type[Record]] = {
+    kind.span_name: kind for kind in (AllocationRecord, CallRecord, SpendRecord, ScoreRecord)
+}
+
+
+def split_drop(entry: str) -> tuple[str, str, int, int]:
+    """Lane, reason, candidates and tokens from one entry of `AllocationRecord.drops`."""
+    lane, reason, candidates, tokens = entry.split(":")
+    return lane, reason, int(candidates), int(tokens)

@@ -1,0 +1,56 @@
+"""Reduces a manifest to the few totals that spans and metrics carry."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from lanescope.selection.candidate import Candidate
+from lanescope.selection.manifest import Manifest
+from lanescope.selection.policy import Policy
+from lanescope.telemetry.records import AllocationRecord, CallRecord
+
+
+def describe_allocation(record: AllocationRecord, manifest: Manifest) -> None:
+    record.manifest_sha256 = manifest.manifest_sha256
+    record.stable_prefix_sha256 = manifest.stable_prefix_sha256
+    record.selected_tokens = manifest.selected_tokens
+    record.selected_utility = manifest.selected_utility
+    record.stable_prefix_tokens = manifest.stable_prefix_tokens
+    lanes = manifest.lanes.values()
+    record.lane_max_tokens = [lane.max_tokens for lane in lanes]
+    record.lane_candidates = [lane.candidates for lane in lanes]
+    record.lane_offered_tokens = [lane.offered_tokens for lane in lanes]
+    record.lane_selected_tokens = [lane.selected_tokens for lane in lanes]
+    record.lane_stranded_tokens = _if_any([lane.stranded_tokens for lane in lanes])
+    record.lane_oversized_tokens = _if_any([lane.oversized_tokens for lane in lanes])
+    record.lane_repeated_tokens = _if_any([lane.repeated_tokens for lane in lanes])
+    record.starved = [name for name, lane in manifest.lanes.items() if lane.starved]
+    drops: dict[tuple[str, str], list[int]] = {}
+    for decision in manifest.decisions:
+        if decision.reason:
+            drops.setdefault((decision.lane, decision.reason), []).append(decision.tokens)
+    record.drops = [f"{lane}:{reason}:{len(sizes)}:{sum(sizes)}" for (lane, reason), sizes in drops.items()]
+
+
+def _if_any(values: list[int]) -> list[int] | None:
+    return values if any(values) else None
+
+
+def describe_call(
+    record: CallRecord, policy: Policy, candidates: Sequence[Candidate], manifest: Manifest
+) -> None:
+    record.policy_release = policy.release
+    record.manifest_sha256 = manifest.manifest_sha256
+    record.stable_prefix_sha256 = manifest.stable_prefix_sha256
+    record.selected_tokens = manifest.selected_tokens
+    record.stable_prefix_tokens = manifest.stable_prefix_tokens
+    record.output_cap = policy.output_cap
+    record.protocol_reserve = policy.reserves.protocol
+    record.safety_reserve = policy.reserves.safety
+    by_counter: Counter[str] = Counter()
+    for candidate, decision in zip(candidates, manifest.decisions, strict=True):
+        if decision.reason is None:
+            count = (candidate.form(decision.form) if decision.form else candidate).token_count
+            by_counter[count.counter_release] += count.tokens
+            if count.method == "conservative_estimate":
+                record.estimated = True
+    record.counter_release = max(by_counter, key=by_counter.__getitem__, default=None)

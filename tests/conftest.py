@@ -1,0 +1,57 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client import CollectorRegistry
+
+from lanescope import Budgeter, LanescopeError
+from lanescope.counters import HuggingFaceCounter
+from tests.servers import missing
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=150,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+class App:
+    """An application with the real SDK and a registry of its own."""
+
+    def __init__(self, **options):
+        self.exporter, self.registry = InMemorySpanExporter(), CollectorRegistry()
+        self.provider = TracerProvider(resource=Resource({"service.name": "app"}), **options)
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+
+    def budgeter(self, policy, **options):
+        return Budgeter(policy, tracer_provider=self.provider, registry=self.registry, **options)
+
+    def spans(self):
+        return self.exporter.get_finished_spans()
+
+
+@pytest.fixture
+def app():
+    return App()
+
+
+@pytest.fixture(scope="session")
+def base_url():
+    url = os.environ.get("LANESCOPE_TEST_BASE_URL") or missing("a model server at LANESCOPE_TEST_BASE_URL")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    try:
+        return HuggingFaceCounter("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except LanescopeError:
+        missing("the SmolLM2 tokenizer")

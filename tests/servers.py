@@ -1,0 +1,82 @@
+"""Real programs, started on loopback and stopped by their process id."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+LANESCOPE = [sys.executable, "-m", "lanescope_cli"]
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
+
+
+def need(program):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return shutil.which(program, path=path) or missing(program)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def eventually(check, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if result := check():
+                return result
+        except OSError:
+            pass
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+@contextmanager
+def running(command, *ports, **options):
+    def listening(port):
+        assert process.poll() is None, f"{command[0]} exited"
+        socket.create_connection(("127.0.0.1", port), 1).close()
+        return True
+
+    process = subprocess.Popen(command, **options)
+    try:
+        for port in ports:
+            eventually(lambda port=port: listening(port), 120)
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+@contextmanager
+def serving(store, *flags, ui=False, command="serve", http=None, **options):
+    http, grpc, page = http or free_port(), free_port(), free_port()
+    ports = [
+        "--http-port",
+        str(http),
+        "--grpc-port",
+        str(grpc),
+        *(["--ui-port", str(page)] if ui else ["--no-ui"]),
+    ]
+    with running(
+        [*LANESCOPE, command, "--store", str(store), *ports, *flags], http, *[page] * ui, **options
+    ) as process:
+        yield SimpleNamespace(
+            process=process,
+            url=f"http://127.0.0.1:{http}",
+            grpc=f"127.0.0.1:{grpc}",
+            ui=f"http://127.0.0.1:{page}",
+        )
