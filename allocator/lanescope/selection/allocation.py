@@ -26,7 +26,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
     check_set(ordered)
     units = select(policy, ordered)
     if removed:
-        _remove(units, set(removed))
+        remove(units, set(removed))
     decisions = decide(ordered, units)
     kept = [pair for pair in zip(ordered, decisions, strict=True) if pair[1].reason is None]
     selected_tokens = sum([decision.tokens for _, decision in kept])
@@ -117,7 +117,7 @@ def check_set(candidates: Sequence[Candidate]) -> None:
             raise LanescopeError("count_content_mismatch", message)
 
 
-def _remove(units: list[Unit], ids: set[str]) -> None:
+def remove(units: list[Unit], ids: set[str]) -> None:
     for unit in units:
         if unit.reason is None and any(member.id in ids for member in unit.members):
             if unit.required:

@@ -1,0 +1,38 @@
+"""Questions about recorded traffic. Each takes a Reader from `lanescope_collector.connect`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lanescope_collector.analysis.cache.summary import cache_summary
+    from lanescope_collector.analysis.explanation import explain
+    from lanescope_collector.analysis.findings.run import doctor
+    from lanescope_collector.analysis.queries import Scope
+    from lanescope_collector.analysis.releases import compare, scores_by_drops
+    from lanescope_collector.analysis.tokens.report import reserve_advice, token_error
+    from lanescope_collector.analysis.whatif.run import replay
+    from lanescope_collector.analysis.whatif.search import tune
+
+__all__ = [
+    "Scope", "cache_summary", "compare", "doctor", "explain",
+    "replay", "reserve_advice", "scores_by_drops", "token_error", "tune",
+]  # fmt: skip
+_MODULES = {
+    "Scope": "queries",
+    "cache_summary": "cache.summary",
+    "compare": "releases",
+    "doctor": "findings.run",
+    "explain": "explanation",
+    "replay": "whatif.run",
+    "reserve_advice": "tokens.report",
+    "scores_by_drops": "releases",
+    "token_error": "tokens.report",
+    "tune": "whatif.search",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: the server needs only the cache module here, and should not wait for pandas.
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""What a prompt cache could have served, what it lost, and why."""

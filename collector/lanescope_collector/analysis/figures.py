@@ -1,0 +1,216 @@
+"""The tables that the dashboard draws. Each figure is a ratio of two sums, named once in FIGURES."""
+
+import math
+from collections.abc import Sequence
+
+import pandas as pd
+from msgspec import Struct
+
+from lanescope.vocabulary import LANES
+from lanescope_collector.analysis.queries import Sql
+from lanescope_collector.analysis.traffic import Traffic, from_ns
+
+
+class Figure(Struct, frozen=True):
+    label: str
+    unit: str  # "share", "tokens", "error" (signed tokens) or "usd".
+    table: str
+    numerator: str
+    denominator: str | None
+    basis: str | None  # The column that counts the calls that it rests on.
+    better: int  # 1 if higher is better, -1 if lower is, else 0.
+    definition: str
+
+
+def _reserve(name: str, use: str, ran_out: str, basis: str) -> dict[str, Figure]:
+    label, calls = f"{name.capitalize()} reserve", f"{name}_calls"
+    return {
+        f"{name}_use": Figure(
+            f"{label} use", "share", "calls", f"{name}_use", calls, calls, 0, f"The mean of {use}."
+        ),
+        f"{name}_out": Figure(
+            f"{label} ran out",
+            "share",
+            "calls",
+            f"{name}_out",
+            basis,
+            basis,
+            -1,
+            f"Calls in which {ran_out}.",
+        ),
+    }
+
+
+FIGURES = {
+    "starved": Figure(
+        "Requests with a starved lane", "share", "requests", "starved", "requests", None, -1,
+        "A lane starves when it loses a candidate for want of room and gets less than half of what it was offered.",
+    ),
+    "failed": Figure(
+        "Failed allocations", "share", "requests", "failed", "requests", None, -1,
+        "Requests that failed before the call, as when a required item does not fit.",
+    ),
+    "stranded": Figure(
+        "Stranded tokens a request", "tokens", "requests", "stranded_tokens", "requests", None, -1,
+        "Tokens that lane limits dropped although the window had room for them.",
+    ),
+    "lane_starved": Figure("Starved", "share", "lanes", "starved", "requests", None, -1, "Of the requests that used the lane."),
+    "token_error": Figure(
+        "Mean token error", "error", "exact_calls", "error_tokens", "error_calls", "error_calls", 0,
+        "The provider's input count minus the prediction. Above 0 it eats the safety reserve. Estimates are left out.",
+    ),
+    "token_hit_rate": Figure(
+        "Token hit rate", "share", "calls", "cache_read_tokens", "cacheable_tokens", "cache_calls", 1,
+        "Cache reads as a share of input, over the calls that report cache reads.",
+    ),
+    "prefix_hit_rate": Figure(
+        "Prefix hit rate", "share", "calls", "prefix_hit_tokens", "prefix_tokens", "prefix_calls", 1,
+        "The share of the stable prefix that the provider read from its cache.",
+    ),
+    "actual": Figure("Read from the cache", "share", "cache", "cache_read_tokens", "input_tokens", "calls", 1, "Share of input."),
+    "reusable": Figure(
+        "Reusable", "share", "cache", "reusable_tokens", "input_tokens", "calls", 1,
+        "The share of input that repeated the start of an earlier call: what a perfect cache would have served.",
+    ),
+    "lost_usd": Figure(
+        "Lost to misses", "usd", "cache", "lost_usd", None, None, -1,
+        "What was paid for tokens that the previous call also had, over their cached price. Priced models only.",
+    ),
+    "savings": Figure(
+        "Saved by the cache", "usd", "calls", "savings_usd", None, "priced_calls", 1,
+        "What cache reads saved, less what cache writes added, at list prices.",
+    ),
+    "cost": Figure("Cost", "usd", "calls", "cost_usd", None, "priced_calls", -1, "At list prices, or those in models.toml."),
+    "refused": Figure("Holds refused", "share", "spend", "refused", "holds", None, -1, "The budget did not cover the worst case."),
+    "overshot": Figure("Holds overshot", "share", "spend", "overshoots", "holds", None, -1, "The call cost more than was held."),
+    **_reserve("output", "output tokens / the output cap", "the answer stopped for length", "output_calls"),
+    **_reserve("protocol", "(provider input − selected tokens) / the reserve", "the token error was above 0", "error_calls"),
+    **_reserve("safety", "positive token error / the reserve", "the error passed the reserve, or the provider refused", "allocated"),
+}  # fmt: skip
+
+
+class Reading(Struct, frozen=True):
+    figure: Figure
+    value: float | None
+    change: float | None  # Against the previous period.
+    coverage: float | None
+
+
+def _table(traffic: Traffic, figure: Figure) -> pd.DataFrame:
+    if figure.table == "exact_calls":
+        return traffic.calls[~traffic.calls["estimated"].astype(bool)]
+    table: pd.DataFrame = getattr(traffic, figure.table)
+    return table
+
+
+def _value(rows: pd.DataFrame, figure: Figure) -> float | None:
+    top = rows[figure.numerator].sum(min_count=1)
+    bottom = rows[figure.denominator].sum() if figure.denominator else 1
+    return None if pd.isna(top) or not bottom else float(top / bottom)
+
+
+def reading(traffic: Traffic, name: str, previous: Traffic | None = None) -> Reading:
+    """With no previous period, the change is from the earlier half of the range to the later."""
+    figure = FIGURES[name]
+    rows = _table(traffic, figure)
+    value = after = _value(rows, figure)
+    if previous:
+        before = _value(_table(previous, figure), figure)
+    else:
+        later = rows["bucket"] >= sum(traffic.extent) // 2
+        before, after = _value(rows[~later], figure), _value(rows[later], figure)
+    calls = traffic.calls["calls"].sum() if figure.basis else 0
+    coverage = float(rows[figure.basis].sum() / calls) if calls and figure.basis else None
+    return Reading(figure, value, None if before is None or after is None else after - before, coverage)
+
+
+def previous_period(traffic: Traffic) -> Traffic | None:
+    if (since := traffic.scope.since) is None:
+        return None
+    until = traffic.scope.until or from_ns(traffic.extent[1])
+    return traffic.narrowed(since=since - (until - since), until=since)
+
+
+def breakdown(traffic: Traffic, name: str, by: Sequence[str]) -> pd.DataFrame:
+    """The figure as `value`, for each combination of `by` in which it is known."""
+    figure = FIGURES[name]
+    columns = [figure.numerator, *([figure.denominator] if figure.denominator else [])]
+    sums = _table(traffic, figure).groupby(list(by), dropna=False)[columns].sum(min_count=1)
+    value = sums[figure.numerator] / (sums[figure.denominator] if figure.denominator else 1)
+    return value[value.abs() < math.inf].rename("value").reset_index()
+
+
+def release_marks(traffic: Traffic) -> pd.DataFrame:
+    """When each release began, unless it was there from the start."""
+    rows = traffic.inventory[traffic.inventory["kind"] == "allocation"]
+    first = rows.groupby(["service", "policy_release"])["first_ns"].min().sort_values().reset_index()
+    first = first[first.duplicated("service") & (first["first_ns"] > traffic.extent[0])]
+    return first.assign(time=pd.to_datetime(first["first_ns"], utc=True)).tail(8)
+
+
+def token_flow(traffic: Traffic) -> pd.DataFrame:
+    """Where each lane's tokens went: `selected`, or a drop reason."""
+    kept = (
+        traffic.lanes.groupby("lane")["selected_tokens"]
+        .sum()
+        .rename("tokens")
+        .reset_index()
+        .assign(outcome="selected")
+    )
+    dropped = (
+        traffic.drops.groupby(["lane", "reason"])["tokens"]
+        .sum()
+        .reset_index()
+        .rename(columns={"reason": "outcome"})
+    )
+    flow = pd.concat([kept, dropped])
+    return flow[flow["tokens"] > 0].sort_values(
+        "lane", key=lambda lanes: lanes.map(LANES.index), kind="stable"
+    )
+
+
+def drops_by_reason(traffic: Traffic) -> pd.DataFrame:
+    drops = traffic.drops.groupby(["lane", "reason"])[["candidates", "tokens"]].sum()
+    return drops.sort_values("candidates", ascending=False).reset_index()
+
+
+def stranded_by_lane(traffic: Traffic) -> pd.DataFrame:
+    tokens = traffic.lanes.groupby("lane")["stranded_tokens"].sum() / max(
+        1, traffic.requests["requests"].sum()
+    )
+    return tokens.rename("value").reset_index()
+
+
+def lost_by_cause(traffic: Traffic) -> pd.DataFrame:
+    lost = traffic.cache.groupby("cause")[["calls", "lost_tokens", "lost_usd"]].sum(min_count=1).reset_index()
+    return lost.sort_values("lost_tokens", ascending=False)
+
+
+def most_dropped(traffic: Traffic) -> pd.DataFrame:
+    return traffic.frame("most_dropped", traffic.recent, condition=Sql("TRUE"))
+
+
+def prefixes(traffic: Traffic) -> pd.DataFrame:
+    return traffic.frame("prefixes", traffic.recent)
+
+
+def prefix_breakers(traffic: Traffic) -> pd.DataFrame:
+    return traffic.frame("prefix_breakers", traffic.recent, condition=Sql("candidate_id IS NOT NULL"))
+
+
+def held_and_used(traffic: Traffic) -> pd.DataFrame:
+    return traffic.spend.groupby(["unit", "scope", "time"])[["held", "used"]].sum().reset_index()
+
+
+def accounts(traffic: Traffic, scope: str) -> pd.DataFrame:
+    rows = traffic.frame("accounts", scope=scope)
+    return rows.assign(use=rows["committed"] / rows["budget"].where(rows["budget"] > 0))
+
+
+def run_steps(traffic: Traffic, run: str) -> pd.DataFrame:
+    steps = traffic.frame("run_steps", run=run)
+    return steps.assign(step=range(1, len(steps) + 1))
+
+
+def refusals(traffic: Traffic) -> pd.DataFrame:
+    return traffic.frame("refusals")

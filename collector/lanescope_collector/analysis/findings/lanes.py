@@ -1,0 +1,114 @@
+"""A lane that loses content. A bigger lane is advised only once the cheaper explanations are ruled out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
+from lanescope_collector.analysis.queries import Sql, render
+from lanescope_collector.analysis.subsets import Subset
+from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic
+from lanescope_collector.store.views import literal
+
+# The column that counts each symptom, and its subset, from the most specific cause to the least.
+SYMPTOMS = {"repeating": "repeating", "oversized": "oversized", "starved": "starved", "stranding": "stranded"}
+
+
+def check(traffic: Traffic) -> Iterator[Finding]:
+    found: dict[tuple[str, str], dict[str, Spell]] = {}
+    for symptom in SYMPTOMS:
+        for spell in spells(traffic, traffic.lanes, ["lane"], symptom, "requests"):
+            found.setdefault((spell.key["service"], spell.key["lane"]), {})[symptom] = spell
+    for (_, lane), symptoms in found.items():
+        # A specific cause stands for the general symptoms, if it accounts for a fair part of them.
+        most = max(spell.hits for spell in symptoms.values())
+        symptom, spell = next(pair for pair in symptoms.items() if 3 * pair[1].hits >= most)
+        subset = f"{SYMPTOMS[symptom]}:{lane}"
+        (need,) = traffic.reader.rows(
+            render("lane_need", spell.scope, condition=Subset.named(subset).condition)
+        )
+        evidence = {key: round(value) for key, value in need.items() if key != "spread"}
+        describe = {"repeating": _duplicates, "oversized": _oversized}.get(symptom, _short_of_room)
+        kind, words = describe(traffic, spell, lane, need, symptom)
+        yield report(traffic, spell.scope, subset, kind, lane, evidence=evidence, share=spell.share, **words)
+
+
+def _duplicates(
+    traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], _: str
+) -> tuple[str, dict[str, Any]]:
+    return "duplicate_content", {
+        "message": f"Repeats take {need['mean_repeated']:,.0f} of the {lane} lane's {need['max_tokens']:,} tokens while "
+        f"other candidates are dropped, in {spell.share:.0%} of requests.",
+        "remedy": "Set deduplicate = true, and find out why the same content is offered twice.",
+        "fix": {"deduplicate": True},
+    }
+
+
+def _most_dropped(traffic: Traffic, spell: Spell, condition: str) -> tuple[list[dict[str, Any]], float]:
+    """The top drops in the spell's latest part, and about how many requests that part has."""
+    assert spell.scope.since and spell.scope.until
+    part = min(1.0, DETAIL_REQUESTS / spell.total)
+    scope = replace(spell.scope, since=spell.scope.until - (spell.scope.until - spell.scope.since) * part)
+    return traffic.reader.rows(render("most_dropped", scope, condition=Sql(condition))), part * spell.total
+
+
+def _oversized(
+    traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], _: str
+) -> tuple[str, dict[str, Any]]:
+    limit = min(need["max_tokens"], need["input_capacity"])
+    top, _requests = _most_dropped(
+        traffic, spell, f"lane = {literal(lane)} AND (tokens > {limit} OR reason = 'item_too_large')"
+    )
+    example = f", such as {top[0]['candidate_id']!r} at {top[0]['mean_tokens']:,.0f} tokens" if top else ""
+    bigger = round_up(need["most_offered"])
+    return "oversized_item", {
+        "message": f"In {spell.share:.0%} of requests the {lane} lane is offered an item that is too big for it even "
+        f"when empty{example}. The lane takes {limit:,}.",
+        "remedy": "Split such items into smaller chunks, or give them a fallback such as a summary."
+        + f" If they must go whole, the lane needs {bigger:,} tokens." * (bigger <= need["input_capacity"]),
+        "fix": {"lanes": {lane: {"max_tokens": bigger}}} if limit < bigger <= need["input_capacity"] else {},
+    }
+
+
+def _short_of_room(
+    traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], symptom: str
+) -> tuple[str, dict[str, Any]]:
+    drops = within(traffic.drops, spell.scope, traffic)
+    by_reason = drops[drops["lane"] == lane].groupby("reason")["tokens"].sum()
+    limit = max(
+        ("lane_budget", "total_budget", "optional_item_limit"), key=lambda reason: by_reason.get(reason, 0)
+    )
+    usual_most = min(need["most_offered"], need["mean_offered"] + 2 * need["spread"])
+    wanted = min(
+        round_up(min(usual_most, need["mean_selected"] + need["mean_remaining"])), need["input_capacity"]
+    )
+    fix: dict[str, Any] = {}
+    if limit == "lane_budget" and wanted > need["max_tokens"]:
+        remedy = f"Raise lanes.{lane}.max_tokens from {need['max_tokens']:,} to {wanted:,}; the window has the room."
+        fix = {"lanes": {lane: {"max_tokens": wanted}}}
+    elif limit == "optional_item_limit":
+        remedy = "Raise max_optional_items, or offer fewer and larger items in the lanes that rank higher."
+    elif limit == "lane_budget":
+        remedy = "The window is full too. Offer less, or set overflow_expected if this is a long ranked list."
+    else:
+        floor = min(round_up(0.6 * need["mean_offered"]), need["max_tokens"], need["input_capacity"] // 3)
+        remedy = f"Other lanes fill the window first. Set lanes.{lane}.min_tokens = {floor}, or raise its priority."
+        fix = {"lanes": {lane: {"min_tokens": floor}}}
+    if symptom == "stranding":
+        message = (
+            f"The {lane} lane drops {need['mean_stranded']:,.0f} tokens while the window has "
+            f"{need['mean_remaining']:,.0f} free, in {spell.share:.0%} of requests."
+        )
+        return "stranded_capacity", {"message": message, "remedy": remedy, "fix": fix}
+    top, requests = _most_dropped(traffic, spell, f"lane = {literal(lane)}")
+    if top and lane != "conversation" and top[0]["drops"] >= 0.5 * spell.share * requests:
+        remedy = (
+            f"{top[0]['candidate_id']!r} is dropped again and again: if the task needs it, mark it required. "
+            + remedy
+        )
+    message = (
+        f"The {lane} lane starves in {spell.share:.0%} of requests: it gets {need['mean_selected']:,.0f} of the "
+        f"{need['mean_offered']:,.0f} tokens offered, mostly for {limit}. Duplicates and oversized items are not the cause."
+    )
+    return "lane_starvation", {"message": message, "remedy": remedy, "fix": fix}

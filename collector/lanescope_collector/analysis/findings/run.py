@@ -1,0 +1,48 @@
+"""Runs every check, leaves out what another finding explains, and puts the worst first."""
+
+from lanescope_collector.analysis.findings import caching, counting, lanes, refusals, reserves
+from lanescope_collector.analysis.findings.finding import SEVERITIES, Finding
+from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.store.reader import Reader
+
+CHECKS = (refusals.check, lanes.check, counting.check, reserves.check, caching.check)
+
+
+def doctor(reader: Reader, scope: Scope | None = None) -> list[Finding]:
+    """What is wrong with the traffic, worst first."""
+    return examine(Traffic(reader, scope))
+
+
+def examine(traffic: Traffic) -> list[Finding]:
+    found = [finding for check in CHECKS for finding in check(traffic)]
+    causes = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
+    for cause in causes:
+        if any(_explains(cause, effect) for effect in found) and cause.severity == "info":
+            cause.severity = "warning"  # It stands for a worse symptom.
+    return sorted(
+        causes,
+        key=lambda finding: (SEVERITIES.index(finding.severity), not finding.ongoing, -finding.requests),
+    )
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if cause.service not in (None, effect.service):
+        return False
+    if (
+        cause.since
+        and cause.until
+        and effect.since
+        and effect.until
+        and (cause.until < effect.since or effect.until < cause.since)
+    ):
+        return False
+    if (effect.kind, effect.subject) == ("reserve_exhausted", "safety"):
+        return cause.kind in ("counter_drift", "framing_offset")
+    if cause.kind == "reserve_oversized" and effect.kind in ("lane_starvation", "oversized_item"):
+        window_is_the_limit = (
+            effect.evidence["mean_stranded"] == 0
+            or effect.evidence["mean_offered"] <= effect.evidence["max_tokens"]
+        )
+        return bool(window_is_the_limit and 2 * cause.evidence["idle"] >= cause.evidence["mean_dropped"])
+    return False

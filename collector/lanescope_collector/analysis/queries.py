@@ -1,0 +1,48 @@
+"""Loads the queries in sql/, and narrows them to the traffic that is being looked at."""
+
+from datetime import datetime
+from functools import cache
+from importlib.resources import files
+from string import Template
+
+from msgspec import Struct
+
+from lanescope_collector.store.views import literal
+
+
+class Sql(str):
+    """A fragment that lanescope wrote. Any other value is quoted."""
+
+
+class Scope(Struct, frozen=True, kw_only=True):
+    """Which traffic to look at. The default is all of it."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    services: tuple[str, ...] = ()
+    releases: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+
+
+def conditions(scope: Scope) -> dict[str, Sql]:
+    """`$calls` is for views that have a model; `$requests` is for those that only reach one through calls."""
+    terms = [f"time >= {literal(scope.since)}"] if scope.since else []
+    terms += [f"time < {literal(scope.until)}"] if scope.until else []
+    for column, values in (("service", scope.services), ("policy_release", scope.releases)):
+        terms += [f"{column} IN ({literal(values)})"] if values else []
+    model = f"model IN ({literal(scope.models)})"
+    by_call = f"allocation_id IN (SELECT allocation_id FROM _spans WHERE kind = 'call' AND {model})"
+    return {
+        "calls": Sql(" AND ".join(terms + [model] * bool(scope.models)) or "TRUE"),
+        "requests": Sql(" AND ".join([*terms, "NOT superseded"] + [by_call] * bool(scope.models))),
+    }
+
+
+@cache
+def _template(name: str) -> Template:
+    return Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
+
+
+def render(name: str, scope: Scope | None = None, /, **values: object) -> str:
+    quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
+    return _template(name).substitute({**conditions(scope or Scope()), **quoted})

@@ -1,0 +1,52 @@
+"""A stored allocation, turned back into the policy and candidates that made it."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct
+
+from lanescope.errors import LanescopeError
+from lanescope.selection.candidate import Candidate
+from lanescope.selection.policy import Policy
+from lanescope.telemetry.detail import Columns, Extras, restore
+from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.store.reader import Reader
+
+_LISTS = [f"candidate_{name}" for name in Columns.__struct_fields__]
+_extras = lru_cache(maxsize=64)(msgspec.json.Decoder(Extras).decode)
+
+
+class Recorded(Struct, gc=False):
+    facts: dict[str, Any]  # The other columns of recorded.sql.
+    policy: Policy | None  # None if the detail was lost.
+    candidates: list[Candidate]
+    removed: tuple[str, ...]
+    columns: Columns | None
+
+
+@lru_cache(maxsize=256)
+def parse_policy(text: str) -> Policy:
+    return msgspec.json.decode(text, type=Policy)
+
+
+def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
+    lists = zip(*(rows[name].to_pylist() for name in _LISTS), strict=True)
+    for facts, values in zip(rows.drop_columns(_LISTS).to_pylist(), lists, strict=True):
+        if facts["policy"] is not None:
+            columns, extras = Columns(*values), _extras(facts["extras"])
+            try:
+                yield Recorded(
+                    facts, parse_policy(facts["policy"]), restore(columns, extras), extras.removed, columns
+                )
+                continue
+            except (LanescopeError, IndexError):
+                pass  # Not written by our allocator. It counts as not replayable.
+        yield Recorded(facts, None, [], (), None)
+
+
+def latest_policy(reader: Reader, scope: Scope) -> Policy | None:
+    rows = reader.rows(render("latest_policy", scope))
+    return parse_policy(rows[0]["policy"]) if rows else None

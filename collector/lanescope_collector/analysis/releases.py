@@ -1,0 +1,55 @@
+"""Two releases side by side, and scores beside drops. Intervals are 95%, and take calls to be independent."""
+
+import math
+from typing import Any
+
+from msgspec.structs import replace
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.store.reader import Reader
+
+Z = 1.96
+Estimate = tuple[float, float | None]  # The value and its standard error.
+
+
+def compare(reader: Reader, first: str, second: str, scope: Scope | None = None) -> list[dict[str, Any]]:
+    """Each figure under both releases, with the difference. Their traffic differs too, so this is no experiment."""
+    rows = reader.rows(render("release_figures", replace(scope or Scope(), releases=(first, second))))
+    for release in (first, second):
+        if not any(row["policy_release"] == release for row in rows):
+            raise LanescopeError("not_found", f"there is no traffic under the release {release!r}.")
+    sums = {(row["figure"], row["policy_release"]): row for row in rows if row["b"]}
+    figures = sorted({figure for figure, _ in sums}, key=lambda name: (not name.startswith("score:"), name))
+    return [
+        {"figure": name, **_difference(sums.get((name, first)), sums.get((name, second)))} for name in figures
+    ]
+
+
+def scores_by_drops(reader: Reader, scope: Scope | None = None) -> list[dict[str, Any]]:
+    """Mean scores without (`first`) and with (`second`) a loss in each lane. This is association, not cause."""
+    sums = {
+        (row["name"], row["lane"], row["with_drops"]): row | {"b": row["n"], "ab": row["a"], "bb": row["n"]}
+        for row in reader.rows(render("scores_by_drops", scope))
+    }
+    return [
+        {"score": name, "lane": lane, **_difference(sums.get((name, lane, False)), sums[name, lane, True])}
+        for name, lane, with_drops in sorted(sums)
+        if with_drops
+    ]
+
+
+def _estimate(sums: dict[str, Any]) -> Estimate:
+    ratio, n = sums["a"] / sums["b"], sums["n"]
+    residual = max(0.0, sums["aa"] - 2 * ratio * sums["ab"] + ratio**2 * sums["bb"])
+    return ratio, math.sqrt(residual * n / (n - 1)) / sums["b"] if n >= 10 else None
+
+
+def _difference(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any]:
+    (a, a_error), (b, b_error) = (_estimate(sums) if sums else (None, None) for sums in (first, second))
+    difference = None if a is None or b is None else b - a
+    row = {"first": a, "second": b, "difference": difference, "low": None, "high": None, "clear": None}
+    if difference is not None and a_error is not None and b_error is not None:
+        margin = Z * math.hypot(a_error, b_error)
+        row |= {"low": difference - margin, "high": difference + margin, "clear": abs(difference) > margin}
+    return row | {"first_n": first["n"] if first else 0, "second_n": second["n"] if second else 0}

@@ -1,0 +1,70 @@
+"""Lists of requests: those behind a chart or a finding, a search, or a conversation."""
+
+import re
+from datetime import timedelta
+from typing import Any
+
+import pandas as pd
+
+from lanescope_collector.analysis.queries import Sql, render
+from lanescope_collector.analysis.subsets import Subset
+from lanescope_collector.analysis.traffic import Traffic, from_ns
+from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.views import literal
+
+LIMIT = 200
+CALL_DELAY = timedelta(hours=1)  # How long after its allocation a call is looked for.
+
+
+def find(reader: Reader, identifier: str, near: int | None = None) -> list[dict[str, Any]]:
+    """By trace id, allocation id, or a manifest digest or its start. `near` is a start time, if it is known."""
+    text = identifier.strip().lower().removeprefix("0x")
+    if not re.fullmatch("[0-9a-f]{8,64}", text):
+        return []
+    exact = {16: ["span_id = {}"], 32: ["trace_id = {}"]}.get(len(text), [])
+    when = (
+        f" AND time BETWEEN {literal(from_ns(near) - CALL_DELAY)} AND {literal(from_ns(near) + CALL_DELAY)}"
+        if near
+        else ""
+    )
+    for condition in (*exact, "starts_with(manifest_sha256, {})"):
+        if found := reader.rows(
+            render("find_request", condition=Sql(condition.format(literal(text)) + when))
+        ):
+            return found
+    return []
+
+
+def search(traffic: Traffic, text: str) -> pd.DataFrame:
+    if found := find(traffic.reader, text):
+        return _rows(traffic, [row for row in found if row["kind"] == found[0]["kind"]])
+    return listed(traffic.narrowed(since=traffic.recent.since), f"candidate:{text.strip()}")
+
+
+def listed(traffic: Traffic, subset: str) -> pd.DataFrame:
+    """The latest LIMIT requests in a named subset."""
+    found = []
+    for name in ("all", "foreign") if subset == "all" else (subset,):
+        found += traffic.reader.rows(Subset.named(name).query("subset_latest", traffic.scope, limit=LIMIT))
+    return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[:LIMIT])
+
+
+def conversation(traffic: Traffic, service: str, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Its latest requests, and their lanes with a `turn` number."""
+    values = {"service": service, "conversation": name, "condition": Sql("TRUE"), "limit": LIMIT}
+    found = traffic.reader.rows(render("conversation", **values))
+    lanes = traffic.frame("conversation_lanes", **_bounds(found))
+    return _rows(traffic, found), lanes.assign(turn=lanes["start_ns"].rank(method="dense").astype(int))
+
+
+def _bounds(found: list[dict[str, Any]]) -> dict[str, object]:
+    times = [from_ns(row["start_ns"]) for row in found] or [from_ns(0)]
+    return {
+        "ids": [row["id"] for row in found] or [""],
+        "first": min(times) - CALL_DELAY,
+        "last": max(times) + CALL_DELAY,
+    }
+
+
+def _rows(traffic: Traffic, found: list[dict[str, Any]]) -> pd.DataFrame:
+    return traffic.frame("request_rows", **_bounds(found))

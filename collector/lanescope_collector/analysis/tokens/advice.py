@@ -1,0 +1,70 @@
+"""Reserve sizes for a chosen risk of running out."""
+
+import math
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+
+MIN_CALLS = 3
+
+
+class Advice(Struct, frozen=True):
+    reserve: str
+    current: int | None
+    advised: int | None  # None if there is too little data.
+    calls: int
+    note: str
+    lower_bound: bool = False  # The need is at least this; truncated answers hide the rest.
+
+
+def needed_calls(risk: float) -> int:
+    return math.ceil(1 / risk - 1 - 1e-9)
+
+
+def _latest(values: "pd.Series[float]") -> int | None:
+    known = values.dropna()
+    return int(known.iloc[-1]) if len(known) else None
+
+
+def _too_few(calls: int, needed: int) -> str:
+    return f"Too little data: {calls:,} of the {needed:,} calls that this needs."
+
+
+def input_advice(calls: pd.DataFrame, risk: float) -> list[Advice]:
+    """The protocol reserve takes the usual framing, and the safety reserve what exceeds it. Calls are in time order."""
+    calls = calls[calls["token_error"].notna() & ~calls["suspected_truncation"].astype(bool)]
+    current = _latest(calls["protocol_reserve"]), _latest(calls["safety_reserve"])
+    framing, count = np.sort((calls["input_tokens"] - calls["selected_tokens"]).to_numpy(float)), len(calls)
+    protocol = max(0, math.ceil(np.median(framing))) if count >= MIN_CALLS else None
+    note = (
+        _too_few(count, MIN_CALLS)
+        if protocol is None
+        else "The median of provider input minus selected tokens."
+    )
+    advice = [Advice("protocol", current[0], protocol, count, note)]
+    if protocol is None or count < needed_calls(risk):
+        return [
+            *advice,
+            Advice("safety", current[1], None, count, _too_few(count, max(MIN_CALLS, needed_calls(risk)))),
+        ]
+    # A further call exceeds this order statistic with a probability of at most `risk`.
+    bound = framing[min(count, math.ceil((count + 1) * (1 - risk) - 1e-9)) - 1]
+    note = f"With that protocol reserve, at most {risk:.1%} of calls would pass it."
+    return [*advice, Advice("safety", current[1], max(0, math.ceil(bound) - protocol), count, note)]
+
+
+def output_advice(calls: pd.DataFrame, risk: float) -> Advice:
+    """A Kaplan-Meier quantile, since a truncated answer only shows that its length was more than the cap."""
+    calls = calls[calls["output_tokens"].notna()]
+    current, count = _latest(calls["output_cap"]), len(calls)
+    ordered = calls.assign(cut=calls["output_truncated"].eq(True)).sort_values(["output_tokens", "cut"])
+    lengths, cut = ordered["output_tokens"].to_numpy(float), ordered["cut"].to_numpy()
+    longer = np.cumprod(np.where(cut, 1.0, 1 - 1 / np.arange(count, 0, -1)))
+    if count and longer[-1] > risk + 1e-9:
+        note = f"{cut.mean():.1%} of answers were cut, so the need is unknown but more than this. Try double."
+        return Advice("output", current, int(lengths[-1]), count, note, lower_bound=True)
+    if count < needed_calls(risk):
+        return Advice("output", current, None, count, _too_few(count, needed_calls(risk)))
+    length = int(lengths[np.argmax(longer <= risk + 1e-9)])
+    return Advice("output", current, length, count, f"About {risk:.1%} of answers would be longer.")

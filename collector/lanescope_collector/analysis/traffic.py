@@ -1,0 +1,126 @@
+"""The traffic in one scope, as a few small tables over time. Each is read once, and every figure and finding
+is worked out from them."""
+
+import math
+from datetime import datetime, timedelta
+from functools import cached_property
+
+import pandas as pd
+from msgspec.structs import replace
+
+from lanescope_collector.analysis.queries import Scope, Sql, render
+from lanescope_collector.analysis.subsets import CONDITIONS
+from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.table import from_ms, to_ms
+
+BUCKETS = 60
+SAMPLE_CALLS = 30_000
+DETAIL_REQUESTS = 20_000  # Questions about single candidates read about this many of the latest requests.
+_WIDTHS = (0.001, 0.01, 0.1, 1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_400)
+
+
+def from_ns(nanoseconds: int) -> datetime:
+    return from_ms(int(nanoseconds) // 10**6)
+
+
+def bucket_sql(width_ns: int) -> Sql:
+    return Sql(f"start_ns - start_ns % {width_ns}")
+
+
+def read_inventory(reader: Reader) -> pd.DataFrame:
+    return reader.table(render("inventory")).to_pandas()  # type: ignore[no-any-return]
+
+
+class Traffic:
+    def __init__(
+        self, reader: Reader, scope: Scope | None = None, inventory: pd.DataFrame | None = None
+    ) -> None:
+        self.reader, self.scope = reader, scope or Scope()
+        self._inventory = read_inventory(reader) if inventory is None else inventory
+
+    def narrowed(self, **changes: object) -> "Traffic":
+        return Traffic(self.reader, replace(self.scope, **changes), self._inventory)
+
+    def frame(self, name: str, scope: Scope | None = None, /, **values: object) -> pd.DataFrame:
+        frame: pd.DataFrame = self.reader.table(render(name, scope or self.scope, **values)).to_pandas()
+        return frame
+
+    @cached_property
+    def inventory(self) -> pd.DataFrame:
+        """What the scope may hold. Its counts ignore the time range."""
+        rows, scope = self._inventory[self._inventory["kind"] != "other"], self.scope
+        for column, values in (("service", scope.services), ("policy_release", scope.releases)):
+            rows = rows[rows[column].isin(values)] if values else rows
+        if scope.models:
+            rows = rows[rows["service"].isin(rows.loc[rows["model"].isin(scope.models), "service"])]
+        rows = rows[rows["last_ns"] >= to_ms(scope.since) * 10**6] if scope.since else rows
+        return rows[rows["first_ns"] < to_ms(scope.until) * 10**6] if scope.until else rows
+
+    @cached_property
+    def extent(self) -> tuple[int, int]:
+        if self.inventory.empty:
+            return 0, 0
+        first, last = int(self.inventory["first_ns"].min()), int(self.inventory["last_ns"].max())
+        since, until = self.scope.since, self.scope.until
+        return max(first, to_ms(since) * 10**6) if since else first, min(
+            last, to_ms(until) * 10**6
+        ) if until else last
+
+    @cached_property
+    def width_ns(self) -> int:
+        seconds = (self.extent[1] - self.extent[0]) / 1e9 / BUCKETS
+        return round(
+            1e9 * next((width for width in _WIDTHS if width >= seconds), 86_400 * math.ceil(seconds / 86_400))
+        )
+
+    @property
+    def width(self) -> timedelta:
+        return timedelta(microseconds=self.width_ns // 1000)
+
+    def _series(self, name: str) -> pd.DataFrame:
+        frame = self.frame(f"series_{name}", bucket=bucket_sql(self.width_ns), **CONDITIONS)
+        return frame.assign(time=pd.to_datetime(frame["bucket"], utc=True)).sort_values("bucket")
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        return self._series("requests")
+
+    @cached_property
+    def lanes(self) -> pd.DataFrame:
+        return self._series("lanes")
+
+    @cached_property
+    def drops(self) -> pd.DataFrame:
+        return self._series("drops")
+
+    @cached_property
+    def calls(self) -> pd.DataFrame:
+        return self._series("calls")
+
+    @cached_property
+    def cache(self) -> pd.DataFrame:
+        return self._series("cache")
+
+    @cached_property
+    def spend(self) -> pd.DataFrame:
+        return self._series("spend")
+
+    @cached_property
+    def sample(self) -> pd.DataFrame:
+        """Single calls, oldest first: all of them, or a uniform sample of about SAMPLE_CALLS."""
+        share = SAMPLE_CALLS / max(1, self.calls["calls"].sum())
+        return self.frame("sample_calls", bound="g" if share >= 1 else f"{int(share * 16**6):06x}")
+
+    @cached_property
+    def recent(self) -> Scope:
+        """The scope, cut to its latest DETAIL_REQUESTS or so."""
+        counts = self.requests.groupby("bucket")["requests"].sum()
+        needed, end = DETAIL_REQUESTS, self.extent[1]
+        for start, count in zip(counts.index[::-1], counts.to_numpy()[::-1], strict=True):
+            if count > needed:
+                end = min(end, start + self.width_ns)
+                return replace(
+                    self.scope, since=from_ns(end - (end - max(start, self.extent[0])) * needed / count)
+                )
+            needed -= count
+        return self.scope

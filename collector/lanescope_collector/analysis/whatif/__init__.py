@@ -1,0 +1,1 @@
+"""Recorded traffic under a policy that it never had."""

@@ -1,0 +1,212 @@
+"""Turns spans into rows of the store. Whatever is not named here, or in the dialects, is left behind."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from fnmatch import translate
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct
+
+from lanescope.prices import find_price
+from lanescope.selection.policy import Policy
+from lanescope.telemetry import records
+from lanescope.telemetry.detail import Columns, Extras
+from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record
+from lanescope.vocabulary import LANES, REASONS
+from lanescope_collector.ingest.dialects import read_call
+from lanescope_collector.ingest.spans import Attributes, Malformed, Span
+from lanescope_collector.store import schema
+
+_KINDS = {
+    "lanescope.allocate": "allocation",
+    "lanescope.call": "call",
+    "lanescope.spend": "spend",
+    "lanescope.score": "score",
+}
+_THRESHOLD = re.compile(r"\bth:([0-9a-f]{1,14})\b")
+_DROP = re.compile(rf"({'|'.join(LANES)}):({'|'.join(REASONS)}):[0-9]{{1,9}}:[0-9]{{1,15}}").fullmatch
+_MAX_NS = 2**63 - 1
+Prices = tuple[float | None, ...]
+_UNPRICED: Prices = (None,) * 4
+
+
+class Row(Struct, gc=False):
+    trace_id: str
+    span_id: str
+    parent_span_id: str | None
+    start_ns: int
+    duration_ns: int
+    service: str
+    name: str
+    simulated: bool
+    weight: float | None
+    attributes: str | None
+    kind: str = "other"
+    dialect: str | None = None
+    response_id: str | None = None
+    policy: str | None = None
+    extras: str | None = None
+    record: Record | None = None
+    candidates: Columns | None = None
+    prices: Prices = _UNPRICED
+
+
+class _Detail(Struct):
+    policy: msgspec.Raw
+    extras: Extras
+    candidates: Columns
+
+
+_decode_detail = msgspec.json.Decoder(_Detail).decode
+
+
+class RowMaker:
+    def __init__(self, keep: Sequence[str] = ()) -> None:
+        """`keep` names more attributes to store. A name may hold `*`."""
+        self._keep = re.compile("|".join(map(translate, keep))).match if keep else None
+
+    def make(self, span: Span) -> Row | Malformed:
+        if not 0 < span.start_ns <= _MAX_NS:
+            return Malformed("a span's start time is missing or out of range")
+        row = Row(
+            span.trace_id,
+            span.span_id,
+            span.parent_span_id,
+            span.start_ns,
+            min(max(0, span.end_ns - span.start_ns), _MAX_NS - span.start_ns),
+            str(span.resource.get("service.name") or "unknown")[:512],
+            span.name[:512].replace("\0", ""),
+            span.resource.get(records.SIMULATED) in (True, "true"),
+            _weight(span.trace_state) if span.trace_state else None,
+            self._kept(span),
+        )
+        if kind := RECORDS.get(span.name):
+            row.kind, row.record = _KINDS[span.name], _read_record(span.attributes, kind)
+        elif found := read_call(span):
+            row.kind, (row.dialect, row.record, row.response_id) = "model_call", found
+        if isinstance(record := row.record, AllocationRecord):
+            record.drops = [entry for entry in record.drops if _DROP(entry)]
+            _read_detail(row, record)
+        elif isinstance(record, CallRecord) and record.model:
+            # Price tiers start at multiples of 1,000 tokens, and prices change no faster than by the half hour.
+            thousands = -(-(record.input_tokens or record.selected_tokens or 0) // 1000)
+            row.prices = _prices(record.provider, record.model, thousands, span.start_ns // 1_800_000_000_000)
+        return row
+
+    def _kept(self, span: Span) -> str | None:
+        if not self._keep:
+            return None
+        kept = {
+            k: v for k, v in (span.resource | span.attributes).items() if isinstance(k, str) and self._keep(k)
+        }
+        try:
+            return msgspec.json.encode(kept).decode() if kept else None
+        except (UnicodeError, RecursionError):
+            return None
+
+
+def _weight(trace_state: str) -> float | None:
+    """How many spans a sampled one stands for, from OpenTelemetry's `ot=th:` threshold."""
+    match = _THRESHOLD.search(trace_state)
+    return 1 / (1 - int(match[1].ljust(14, "0")[:13], 16) / 2**52) if match else None
+
+
+def _read_record(attributes: Attributes, kind: type[Record]) -> Record:
+    try:
+        return msgspec.convert(attributes, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        pass
+    readable = {}  # One bad value makes that value unknown, and costs nothing else.
+    for key in kind.__struct_encode_fields__:
+        value = attributes.get(key)
+        try:
+            if (
+                isinstance(value, str)
+                and value.startswith("[")
+                and key.startswith(("lanescope.lane_", "lanescope.drops", "lanescope.starved"))
+            ):
+                value = msgspec.json.decode(value)  # Jaeger turns arrays into strings.
+            msgspec.convert({key: value}, kind, strict=False)
+            readable[key] = value
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            continue
+    return msgspec.convert(readable, kind, strict=False)
+
+
+def _read_detail(row: Row, record: AllocationRecord) -> None:
+    text, record.detail = record.detail, None
+    try:
+        if text:
+            detail = _decode_detail(text)
+            row.policy = _checked_policy(bytes(detail.policy))
+            row.extras, row.candidates = msgspec.json.encode(detail.extras).decode(), detail.candidates
+    except (msgspec.DecodeError, RecursionError):
+        pass  # Cut by an attribute limit. The totals stand, and the request is not replayable.
+
+
+@lru_cache(maxsize=256)
+def _checked_policy(text: bytes) -> str:
+    return msgspec.json.encode(msgspec.json.decode(text, type=Policy)).decode()
+
+
+@lru_cache(maxsize=8192)
+def _prices(provider: str | None, model: str, thousands: int, half_hour: int) -> Prices:
+    price = find_price(provider, model, thousands * 1000, datetime.fromtimestamp(half_hour * 1800, UTC))
+    return tuple(map(float, price.rates())) if price else _UNPRICED
+
+
+def to_arrow(rows: list[Row]) -> pa.Table:
+    """Sorts `rows` by kind, in place, and returns them as a table in that order."""
+    rows.sort(key=lambda row: row.kind)
+    by_kind: dict[str, list[Row]] = {}
+    for row in rows:
+        by_kind.setdefault(row.kind, []).append(row)
+    return pa.concat_tables([_table(same) for same in by_kind.values()])
+
+
+def _transposed(structs: Sequence[Any], prefix: str = "") -> dict[str, Any]:
+    names = [prefix + name for name in structs[0].__struct_fields__]
+    return dict(zip(names, zip(*map(msgspec.structs.astuple, structs), strict=True), strict=True))
+
+
+def _table(rows: list[Row]) -> pa.Table:
+    columns = _transposed(rows)
+    columns["time"] = [start // 1_000_000 * 1000 for start in columns["start_ns"]]
+    columns |= zip(schema.PRICES, zip(*columns["prices"], strict=True), strict=True)
+    if rows[0].record is not None:
+        columns |= _transposed(columns["record"])
+    if rows[0].kind == "allocation":
+        _spread_allocations(columns)
+    arrays = [
+        pa.array(columns[field.name], field.type)
+        if field.name in columns
+        else pa.nulls(len(rows), field.type)
+        for field in schema.SPANS
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema.SPANS)
+
+
+def _spread_allocations(columns: dict[str, Any]) -> None:
+    totalled = [values is not None for values in columns["lane_offered_tokens"]]
+    for figure in schema.LANE_FIGURES:
+        by_row = [
+            v or (0 if known else None,) * 6
+            for v, known in zip(columns[f"lane_{figure}"], totalled, strict=True)
+        ]
+        columns |= zip((f"{lane}_{figure}" for lane in LANES), zip(*by_row, strict=True), strict=True)
+    for lane in LANES:
+        columns[f"{lane}_starved"] = [lane in starved for starved in columns["starved"]]
+    drops = [list(map(records.split_drop, entries)) for entries in columns["drops"]]
+    for index, name in enumerate(("drop_lane", "drop_reason", "drop_candidates", "drop_tokens")):
+        columns[name] = [[drop[index] for drop in entries] for entries in drops]
+    columns["dropped_candidates"] = list(map(sum, columns["drop_candidates"]))
+    columns["dropped_tokens"] = list(map(sum, columns["drop_tokens"]))
+    names = [f"candidate_{name}" for name in Columns.__struct_fields__]
+    lists = [
+        msgspec.structs.astuple(each) if each else (None,) * len(names) for each in columns["candidates"]
+    ]
+    columns |= zip(names, zip(*lists, strict=True), strict=True)

@@ -1,0 +1,71 @@
+"""Who may reach the collector and the dashboard."""
+
+import hmac
+import ipaddress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+
+class Access(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    token: str | None = None  # For ingest and /metrics.
+    password: str | None = None  # For the dashboard.
+    certificate: Path | None = None
+    key: Path | None = None
+
+    def authorizes(self, header: str | None) -> bool:
+        scheme, _, given = (header or "").partition(" ")
+        return not self.token or (scheme.lower() == "bearer" and same_secret(given.strip(), self.token))
+
+    def url(self, port: int) -> str:
+        return f"{'https' if self.certificate else 'http'}://{self.address(port)}"
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+
+def same_secret(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+class SameOriginOnly:
+    """Keeps other web pages out: by their Origin and, on loopback, by a Host that DNS rebinding cannot fake."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._on_loopback = app, is_loopback(access.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or self._allows(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+        else:
+            await refuse(
+                scope, receive, send, PlainTextResponse("Requests from other origins are refused.", 403)
+            )
+
+    def _allows(self, headers: Headers) -> bool:
+        host = headers.get("host", "")
+        try:
+            if self._on_loopback and not is_loopback(urlsplit(f"//{host}").hostname):
+                return False
+            return "origin" not in headers or urlsplit(headers["origin"]).netloc == host
+        except ValueError:
+            return False
+
+
+async def refuse(scope: Scope, receive: Receive, send: Send, response: PlainTextResponse) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close", "code": 1008})
+    else:
+        await response(scope, receive, send)

@@ -1,0 +1,114 @@
+"""OTLP/HTTP, /healthz and /metrics."""
+
+from google.protobuf.json_format import MessageToJson
+from google.protobuf.message import Message
+from google.rpc import code_pb2
+from google.rpc.status_pb2 import Status
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.ingest.compression import ENCODINGS, MAX_BODY_BYTES, TooLarge, decompress
+from lanescope_collector.ingest.spans import Malformed
+from lanescope_collector.server.access import Access, SameOriginOnly
+from lanescope_collector.server.intake import RETRY_SECONDS, Intake, Unavailable
+from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.store.store import Store
+
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+_FAILURES = {
+    400: ("invalid", code_pb2.INVALID_ARGUMENT, {}),
+    401: ("unauthorized", code_pb2.UNAUTHENTICATED, {"WWW-Authenticate": "Bearer"}),
+    413: ("too_large", code_pb2.RESOURCE_EXHAUSTED, {}),
+    415: ("invalid", code_pb2.INVALID_ARGUMENT, {}),
+    503: ("unavailable", code_pb2.UNAVAILABLE, {"Retry-After": str(RETRY_SECONDS)}),
+}
+
+
+def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Access) -> ASGIApp:
+    def fail(request: Request, status: int, message: str) -> Response:
+        outcome, code, headers = _FAILURES[status]
+        monitoring.requests.labels(outcome).inc()
+        return _reply(request, Status(code=code, message=message), status, headers)
+
+    async def traces(request: Request) -> Response:
+        encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
+        if not access.authorizes(request.headers.get("authorization")):
+            return fail(request, 401, "send the collector's token as `Authorization: Bearer TOKEN`")
+        if _media_type(request) not in (PROTOBUF, JSON) or encoding not in ENCODINGS:
+            return fail(request, 415, f"send {PROTOBUF} or {JSON}, plain or in gzip, deflate or zstd")
+        try:
+            body = await _read_body(request, intake)
+            is_json = _media_type(request) == JSON
+            response = await run_in_threadpool(
+                lambda: intake.export(decompress(body, encoding), is_json=is_json)
+            )
+        except Malformed as problem:
+            return fail(request, 413 if isinstance(problem, TooLarge) else 400, str(problem))
+        except (Unavailable, ClientDisconnect) as problem:
+            return fail(request, 503, str(problem))
+        monitoring.requests.labels("ok").inc()
+        return _reply(request, response)
+
+    async def other_signal(request: Request) -> Response:
+        # Exporters do not retry a 404, and a 200 would claim that the data was kept.
+        return _reply(
+            request, Status(code=code_pb2.UNIMPLEMENTED, message="lanescope stores only traces"), 404
+        )
+
+    def health(request: Request) -> Response:
+        try:
+            store.check_room()
+            if intake.problem:
+                with store.reaching():
+                    store.spans.snapshot()  # A balancer sends no traffic to retry with, so look for ourselves.
+        except LanescopeError as error:
+            return PlainTextResponse(error.code, 503)
+        return PlainTextResponse("ok")
+
+    def metrics(request: Request) -> Response:
+        if not access.authorizes(request.headers.get("authorization")):
+            return PlainTextResponse("unauthorized", 401, {"WWW-Authenticate": "Bearer"})
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(monitoring.registry), headers={"Content-Type": content_type})
+
+    routes = [
+        Route("/v1/traces", traces, methods=["POST"]),
+        Route("/healthz", health),
+        Route("/metrics", metrics),
+    ]
+    routes += [Route(f"/v1/{signal}", other_signal, methods=["POST"]) for signal in ("logs", "metrics")]
+    return SameOriginOnly(Starlette(routes=routes), access)
+
+
+async def _read_body(request: Request, intake: Intake) -> bytes:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise TooLarge
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            if size + len(chunk) > MAX_BODY_BYTES:
+                raise TooLarge
+            intake.reserve(len(chunk))
+            size += len(chunk)
+            chunks.append(chunk)
+    finally:
+        intake.reserve(-size)
+    return b"".join(chunks)
+
+
+def _media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def _reply(
+    request: Request, message: Message, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    if _media_type(request) == JSON:
+        return Response(MessageToJson(message, indent=None), status, headers, JSON)
+    return Response(message.SerializeToString(), status, headers, PROTOBUF)

@@ -1,0 +1,125 @@
+"""What both protocols do with a request: decode it, wait for its commit, and say what was rejected."""
+
+import json
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from lanescope.errors import LanescopeError
+from lanescope.telemetry.emitter import guard
+from lanescope_collector.ingest import protobuf, shapes
+from lanescope_collector.ingest.rows import Row, RowMaker, to_arrow
+from lanescope_collector.ingest.spans import Malformed, Span
+from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.store.store import Store
+
+MAX_QUEUED_BYTES = 128 * 2**20
+MAX_COMMIT_ROWS = 20_000
+RETRY_SECONDS = 1  # Exporters give up after 10 s, and drop a batch that is told to wait longer.
+_log = logging.getLogger("lanescope")
+
+
+class Unavailable(Exception):
+    """Nothing was acknowledged. The sender should retry, and a span that did land is not stored twice."""
+
+
+class Intake:
+    def __init__(self, store: Store, monitoring: Monitoring, keep: Sequence[str] = ()) -> None:
+        self._store, self._monitoring, self._maker = store, monitoring, RowMaker(keep)
+        self._waiting: queue.SimpleQueue[tuple[list[Row], Future[None]] | None] = queue.SimpleQueue()
+        self._queued_bytes = 0
+        self._lock = threading.Lock()
+        self._decoding = (
+            threading.Lock()
+        )  # Decoding holds the interpreter anyway; in turn, it needs less memory.
+        self.problem: str | None = None  # Why the last commit failed.
+        self._writer = threading.Thread(target=self._write, name="writer", daemon=True)
+        self._writer.start()
+
+    def reserve(self, size: int) -> None:
+        """Count bytes held in memory against the limit. A negative size gives them back."""
+        with self._lock:
+            if size > 0 and self._queued_bytes + size > MAX_QUEUED_BYTES:
+                raise Unavailable("the collector has 128 MiB queued")
+            self._queued_bytes += size
+            self._monitoring.queued_bytes.set(self._queued_bytes)
+
+    def export(self, body: bytes, *, is_json: bool) -> ExportTraceServiceResponse:
+        """Returns after the commit. Raises Malformed or Unavailable."""
+        with self._holding(len(body)):
+            rows, problems = [], []
+            with self._decoding:
+                for found in _read_json(body) if is_json else protobuf.read_request(body):
+                    row = found if isinstance(found, Malformed) else self._maker.make(found)
+                    problems.append(str(row)) if isinstance(row, Malformed) else rows.append(row)
+            if rows:
+                self._waiting.put((rows, done := Future()))
+                done.result()
+        response = ExportTraceServiceResponse()
+        if problems:
+            self._monitoring.spans.labels("rejected").inc(len(problems))
+            response.partial_success.rejected_spans = len(problems)
+            response.partial_success.error_message = problems[0]
+        return response
+
+    def close(self) -> None:
+        self._waiting.put(None)
+        self._writer.join()
+
+    @contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        self.reserve(size)
+        try:
+            yield
+        finally:
+            self.reserve(-size)
+
+    def _write(self) -> None:
+        """Whatever arrived during one commit goes into the next together."""
+        while first := self._waiting.get():
+            rows, waiters = list(first[0]), [first[1]]
+            while len(rows) < MAX_COMMIT_ROWS and not self._waiting.empty():
+                if (more := self._waiting.get()) is None:
+                    self._waiting.put(None)
+                    break
+                rows += more[0]
+                waiters.append(more[1])
+            stored = self._commit(rows)
+            for waiter in waiters:
+                waiter.set_exception(Unavailable(self.problem)) if stored is None else waiter.set_result(None)
+            del first, rows, stored
+
+    def _commit(self, rows: list[Row]) -> list[int] | None:
+        started = time.perf_counter()
+        try:
+            stored = self._store.append(to_arrow(rows))
+        except Exception as error:
+            if self.problem is None:
+                _log.error("a commit failed: %s", error, exc_info=not isinstance(error, LanescopeError))
+            self.problem = str(error)
+            self._monitoring.commit_failures.inc()
+            return None
+        self.problem = None
+        with guard:
+            self._monitoring.committed(
+                [rows[index] for index in stored], len(rows), time.perf_counter() - started
+            )
+        return stored
+
+
+def _read_json(body: bytes) -> Iterable[Span | Malformed]:
+    try:
+        document = json.loads(body)
+        if document and not document.keys() & {"resourceSpans", "resource_spans"}:
+            raise Malformed("the body has no resourceSpans")
+        return list(shapes.read_otlp(document))
+    except Malformed:
+        raise
+    except (ValueError, RecursionError, AttributeError, TypeError):
+        raise Malformed("this is not an OTLP trace request in JSON, or is nested too deeply") from None

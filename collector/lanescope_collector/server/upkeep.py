@@ -1,0 +1,64 @@
+"""Background work on the store: merging files, retention, and the derived cache table."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.store.store import Store
+
+_log = logging.getLogger("lanescope")
+
+
+class Upkeep:
+    def __init__(self, store: Store, monitoring: Monitoring, retention: timedelta | None) -> None:
+        self._store, self._monitoring, self._retention = store, monitoring, retention
+        self._stopping = threading.Event()
+        self._deriver = Deriver(store)
+        sweep_every = min(600, retention.total_seconds() / 10) if retention else 600
+        # The work, its interval, and how many times its own duration it rests. Ingest comes first.
+        jobs = ((self._compact, 1, 0), (self._derive, 1, 6), (self._sweep, sweep_every, 0))
+        self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+        self._attempt(lambda: self._deriver.catch_up(seconds=5))
+
+    def _repeat(self, work: Callable[[], object], interval: float, rest: float) -> None:
+        wait = min(interval, 1.0)
+        while not self._stopping.wait(wait):
+            started = time.monotonic()
+            succeeded = self._attempt(work)
+            wait = max(interval if succeeded else max(interval, 10), rest * (time.monotonic() - started))
+
+    def _attempt(self, work: Callable[[], object]) -> bool:
+        try:
+            work()
+        except Exception as error:
+            self._monitoring.upkeep_failures.inc()
+            _log.warning(
+                "upkeep failed and will be retried: %s", error, exc_info=not isinstance(error, LanescopeError)
+            )
+            return False
+        return True
+
+    def _compact(self) -> None:
+        self._monitoring.free_bytes.set(self._store.location.free_bytes())
+        self._store.compact()
+        self._monitoring.live_files.set(len(self._store.spans.snapshot(refresh=False)[1]))
+
+    def _derive(self) -> None:
+        self._deriver.catch_up(seconds=2)
+
+    def _sweep(self) -> None:
+        if self._retention:
+            self._store.prune(datetime.now(UTC) - self._retention, slack=self._retention / 10)
+        self._store.vacuum()

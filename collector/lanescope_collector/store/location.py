@@ -1,0 +1,134 @@
+"""Where a store lives: a local folder, or a prefix in an S3 bucket."""
+
+import os
+import secrets
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pyarrow.fs
+from filelock import FileLock
+
+from lanescope.errors import LanescopeError
+
+
+class Location:
+    uri: str
+    root: str  # As `filesystem` names it.
+    filesystem: pyarrow.fs.FileSystem
+    delta_options: dict[str, str] | None = None
+    local: bool = False
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.filesystem.open_input_stream(f"{self.root}/{name}") as file:
+                return bytes(file.read())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Readers see the old content or the new, never a part."""
+        with self.filesystem.open_output_stream(f"{self.root}/{name}") as file:
+            file.write(data)
+
+    def sync(self, *names: str) -> None:
+        """Object storage has made a write durable by the time that it answers."""
+
+    def lock(self, name: str) -> AbstractContextManager[object]:
+        """Object storage has no lock. Writers there rely on conditional commits."""
+        return nullcontext()
+
+    def free_bytes(self) -> float:
+        return float("inf")
+
+    def prepare(self) -> None:
+        """Check that a store can be made here."""
+
+
+class Folder(Location):
+    local = True
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.expanduser().resolve()
+        self.uri = self.root = str(self._path)
+        self.filesystem = pyarrow.fs.LocalFileSystem()
+
+    def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        draft = f".{name}.{secrets.token_hex(4)}"
+        try:
+            (self._path / draft).write_bytes(data)
+            if durable:
+                self.sync(draft)
+            (self._path / draft).replace(self._path / name)
+        finally:
+            (self._path / draft).unlink(missing_ok=True)
+        if durable:
+            self.sync(".")
+
+    def sync(self, *names: str) -> None:
+        for name in names:
+            try:
+                descriptor = os.open(self._path / name, os.O_RDONLY)
+            except FileNotFoundError:
+                continue
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def lock(self, name: str) -> AbstractContextManager[object]:
+        return FileLock(self._path / f".{name}.lock")
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self._path).free
+
+    def prepare(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        self.sync("..")
+
+
+class Bucket(Location):
+    """Takes the usual AWS_* settings, AWS_ENDPOINT_URL among them."""
+
+    def __init__(self, uri: str) -> None:
+        parts = urlsplit(uri)
+        if "@" in parts.netloc or parts.query or not parts.netloc:
+            message = "a store's address is s3://bucket/prefix. Keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            raise LanescopeError("store_unavailable", message)
+        self.uri = uri.rstrip("/")
+        self.root, self._bucket = self.uri.removeprefix("s3://"), parts.netloc
+        self._endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        # An exporter gives up after 10 s, so an outage must show well before that.
+        self.filesystem = pyarrow.fs.S3FileSystem(
+            region=region,
+            endpoint_override=self._endpoint,
+            connect_timeout=2,
+            request_timeout=5,
+            retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(2),
+        )
+        self.delta_options = {
+            "aws_region": region,
+            "conditional_put": "etag",
+            "max_retries": "1",
+            "retry_timeout": "3s",
+        }
+        if self._endpoint:
+            insecure = self._endpoint.startswith("http://")
+            self.delta_options |= {"aws_endpoint_url": self._endpoint, "allow_http": str(insecure).lower()}
+
+    def prepare(self) -> None:
+        if self.filesystem.get_file_info(self._bucket).type == pyarrow.fs.FileType.NotFound:
+            raise LanescopeError(
+                "store_unavailable", f"the bucket {self._bucket!r} does not exist. Create it first."
+            )
+
+
+def locate(address: str | os.PathLike[str]) -> Location:
+    text = os.fspath(address)
+    if text.startswith("s3://"):
+        return Bucket(text)
+    if "://" in text:
+        raise LanescopeError("store_unavailable", "a store is a folder or s3://bucket/prefix. Check --store.")
+    return Folder(Path(text))

@@ -1,0 +1,152 @@
+"""Runs SQL on a store's views. Every query in lanescope is written for DuckDB and goes through a Reader."""
+
+import os
+import tempfile
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.store import views
+from lanescope_collector.store.models import Models
+from lanescope_collector.store.store import Store
+from lanescope_collector.store.table import DataFile, Table
+
+MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
+
+
+class Reader(ABC):
+    """Safe to share between threads."""
+
+    store: Store
+
+    @abstractmethod
+    def refresh(self) -> object:
+        """Move to the newest commit. The result changes whenever a query's answer might."""
+
+    @abstractmethod
+    def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        """At least one batch, so that an empty result still has its columns."""
+
+    def register(self) -> None:
+        """Make the views in an engine that keeps them. The embedded one makes its own at each start."""
+        self.refresh()
+
+    def table(self, sql: str, seconds: float | None = None) -> pa.Table:
+        return pa.Table.from_batches(list(self.batches(sql, 65_536, seconds)))
+
+    def rows(self, sql: str) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = self.table(sql).to_pylist()
+        return rows
+
+
+def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Reader:
+    """Read a store with the embedded DuckDB or, given `trino://host:port/catalog/schema`, with Trino."""
+    if not engine or engine == "duckdb":
+        return DuckDbReader(Store(store))
+    try:
+        from lanescope_collector.store.trino import TrinoReader
+    except ImportError:
+        raise LanescopeError("engine_unavailable", "--engine needs the trino extra. Install it.") from None
+    return TrinoReader(Store(store), engine)
+
+
+class DuckDbReader(Reader):
+    def __init__(self, store: Store, memory_limit: str = MEMORY_LIMIT) -> None:
+        self.store = store
+        self._lock = threading.Lock()
+        self._state: tuple[int, int, Models] | None = None
+        self._sources: dict[str, Any] = {}
+        spill = Path(tempfile.gettempdir(), f"lanescope-{os.getpid()}-{id(self)}")
+        self._database = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "memory_limit": memory_limit,
+                "temp_directory": str(spill),
+                "enable_external_file_cache": False,
+            }
+        )
+        self._database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")
+        self._database.execute("SET GLOBAL python_enable_replacements = false")
+        self.refresh()
+
+    def refresh(self) -> object:
+        with self._lock, self.store.reaching():
+            tables = (self.store.spans, self.store.cache_calls)
+            snapshots, models = [table.snapshot() for table in tables], self.store.models()
+            state = (snapshots[0][0], snapshots[1][0], models)
+            if state != self._state:
+                self._sources = {
+                    t.name: self._source(t, files) for t, (_, files) in zip(tables, snapshots, strict=True)
+                }
+                queries = {f"_{name}": query for name, (query, _) in self._sources.items()}
+                queries |= {"_prices": views.prices(models)} if self._state else views.definitions(models)
+                with self._cursor(None) as cursor:
+                    for name, query in queries.items():
+                        cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+                self._state = state
+            return repr(state)
+
+    def _source(self, table: Table, files: list[DataFile]) -> tuple[str, Any]:
+        paths = [table.path(file) for file in files]
+        if paths and table.location.local:
+            # Brackets in a folder's name would be read as a pattern.
+            escaped = ["".join(f"[{c}]" if c in "[*?" else c for c in path) for path in paths]
+            return f"SELECT * FROM read_parquet([{views.literal(escaped)}], hive_partitioning = false)", None
+        if not paths:
+            return f"SELECT * FROM {table.name}_source", table.schema.empty_table()
+        # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.
+        import pyarrow.dataset
+
+        dataset = pyarrow.dataset.dataset(paths, table.schema, "parquet", table.location.filesystem)
+        return f"SELECT * FROM {table.name}_source", dataset
+
+    @contextmanager
+    def _cursor(self, seconds: float | None) -> Iterator[duckdb.DuckDBPyConnection]:
+        with self._database.cursor() as cursor:
+            timer = threading.Timer(seconds, cursor.interrupt) if seconds else None
+            try:
+                for name, (_, source) in self._sources.items():
+                    if source is not None:
+                        cursor.register(f"{name}_source", source)
+                if timer:
+                    timer.start()
+                yield cursor
+            except (duckdb.Error, OSError, pa.ArrowException) as error:
+                if timer and timer.finished.is_set() | ("INTERRUPT" in str(error).upper()):
+                    raise timed_out(seconds) from None
+                raise LanescopeError("invalid_query", str(error).strip()) from None
+            finally:
+                if timer:
+                    timer.cancel()
+
+    def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        with self._cursor(seconds) as cursor:
+            relation: duckdb.DuckDBPyRelation | None = cursor.sql(sql)
+            if relation is None:
+                raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
+            stream = relation.to_arrow_reader(size)
+            yield plain(next(stream, pa.RecordBatch.from_pylist([], stream.schema)))
+            yield from map(plain, stream)
+
+
+def timed_out(seconds: float | None) -> LanescopeError:
+    return LanescopeError(
+        "query_timeout", f"the query ran for over {seconds:g} s. Narrow it, or use `lanescope sql`."
+    )
+
+
+def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Sums come back as 128-bit decimals, which few tools take."""
+    for index, field in enumerate(batch.schema):
+        if pa.types.is_decimal(field.type):
+            batch = batch.set_column(
+                index, field.name, batch[index].cast(pa.float64() if field.type.scale else pa.int64())
+            )
+    return batch

@@ -1,0 +1,208 @@
+"""One Delta table. deltalake never syncs to disk, so files are written here and only committed through it."""
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from deltalake import CommitProperties, DeltaTable, Schema, Transaction
+from deltalake.exceptions import CommitFailedError, DeltaError
+from deltalake.transaction import AddAction, RemoveAction
+from msgspec import Struct
+
+from lanescope_collector.store.location import Location
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+CHECKPOINT_INTERVAL = 20
+GRACE_HOURS = 1  # How long a replaced file stays, for readers that began before it was replaced.
+_CONFIGURATION = {
+    "delta.checkpointInterval": str(CHECKPOINT_INTERVAL),
+    "delta.dataSkippingStatsColumns": "time",
+    "delta.logRetentionDuration": f"interval {GRACE_HOURS} hours",
+    "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
+}
+# A dictionary only adds to columns whose values do not repeat.
+_UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_span_id", "manifest_sha256"}
+_UNIQUE |= {"allocation_id", "call_id", "response_id"}
+
+
+class DataFile(Struct, frozen=True):
+    name: str
+    size: int
+    rows: int
+    first_ms: int
+    last_ms: int
+
+
+class Conflict(Exception):
+    """Another writer committed first. Look again, and retry."""
+
+
+class Table:
+    def __init__(self, location: Location, name: str, schema: pa.Schema, *, create: bool = False) -> None:
+        self.location, self.name, self.schema = location, name, schema
+        self._delta_schema = Schema.from_arrow(schema)
+        self._thread_lock = threading.RLock()
+        uri, options = f"{location.uri}/{name}", location.delta_options
+        if create and not DeltaTable.is_deltatable(uri, options):
+            try:
+                DeltaTable.create(
+                    uri, schema, mode="ignore", configuration=_CONFIGURATION, storage_options=options
+                )
+            except DeltaError:
+                if not DeltaTable.is_deltatable(uri, options):
+                    raise
+        self._delta = DeltaTable(uri, storage_options=options)
+        self._synced = max(-1, self._delta.version() - 2 * CHECKPOINT_INTERVAL)
+        self._listed: tuple[int, list[DataFile]] = (-1, [])
+        columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in schema]
+        self._dictionaries = [column for column in columns if column not in _UNIQUE]
+
+    def path(self, file: DataFile) -> str:
+        return f"{self.location.root}/{self.name}/{file.name}"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._thread_lock, self.location.lock(self.name):
+            yield
+
+    def snapshot(self, *, refresh: bool = True) -> tuple[int, list[DataFile]]:
+        """The newest version, and its files."""
+        with self._thread_lock:
+            if refresh:
+                self._delta.update_incremental()
+            if self._listed[0] != self._delta.version():
+                self._listed = self._delta.version(), self._list()
+            return self._listed
+
+    def _list(self) -> list[DataFile]:
+        actions = pa.table(self._delta.get_add_actions(flatten=True))
+        if not actions.num_rows:
+            return []
+        times = [pc.divide(actions[f"{end}.time"].cast(pa.int64()), 1000) for end in ("min", "max")]
+        columns = [actions["path"], actions["size_bytes"], actions["num_records"], *times]
+        files = [DataFile(*row) for row in zip(*(column.to_pylist() for column in columns), strict=True)]
+        return sorted(files, key=lambda file: (file.first_ms, file.name))
+
+    def marker(self, name: str) -> int | None:
+        with self._thread_lock:
+            return self._delta.transaction_version(name)
+
+    def open(self, file: DataFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+        return pq.ParquetFile(self.path(file), metadata=metadata, filesystem=self.location.filesystem)
+
+    def write(self, groups: Iterable[pa.Table]) -> DataFile | None:
+        """Write one synced file, with a row group for each table. It is not visible until it is committed."""
+        name = f"{uuid.uuid4().hex}.parquet"
+        path, filesystem = f"{self.location.root}/{self.name}/{name}", self.location.filesystem
+        rows, times = 0, []
+        with filesystem.open_output_stream(path) as sink:
+            with pq.ParquetWriter(
+                sink,
+                self.schema,
+                compression="zstd",
+                use_dictionary=self._dictionaries,
+                column_encoding=dict.fromkeys(("time", "start_ns"), "DELTA_BINARY_PACKED"),
+                write_statistics=[column for column in ("time", "kind") if column in self.schema.names],
+                dictionary_pagesize_limit=8 * 2**20,
+                write_page_checksum=True,
+                store_schema=False,
+            ) as writer:
+                for group in (group for group in groups if group.num_rows):
+                    writer.write_table(group)
+                    rows += group.num_rows
+                    times += pc.min_max(group["time"].cast(pa.int64())).as_py().values()
+            size = sink.tell()
+        if not rows:
+            filesystem.delete_file(path)
+            return None
+        self.location.sync(f"{self.name}/{name}", self.name)
+        return DataFile(name, size, rows, min(times) // 1000, max(times) // 1000)
+
+    def commit(
+        self,
+        add: Sequence[DataFile],
+        remove: Sequence[DataFile] = (),
+        *,
+        data_change: bool = True,
+        markers: Mapping[str, int] | None = None,
+    ) -> None:
+        """Commit on top of the last snapshot, or raise Conflict. Call it while locked."""
+        now = int(time.time() * 1000)
+        actions: list[AddAction | RemoveAction] = [
+            AddAction(f.name, f.size, {}, now, data_change, _stats(f)) for f in add
+        ]
+        actions += [RemoveAction(file.name, data_change, now, file.size, {}) for file in remove]
+        transactions = [Transaction(name, value) for name, value in (markers or {}).items()]
+        properties = CommitProperties(max_commit_retries=0, app_transactions=transactions or None)
+        try:
+            self._delta.create_write_transaction(
+                actions, "append", self._delta_schema, commit_properties=properties
+            )
+        except CommitFailedError as error:
+            raise Conflict from error
+        self._delta.update_incremental()
+        self.sync_log()
+
+    def sync_log(self) -> None:
+        """Sync every log file that is new to this process: its writer may have died before doing so."""
+        version, log = self._delta.version(), f"{self.name}/_delta_log"
+        numbers = range(self._synced + 1, version + 1)
+        names = [
+            f"{log}/{number:020}.{kind}" for number in numbers for kind in ("json", "checkpoint.parquet")
+        ]
+        if names:
+            self.location.sync(*names, f"{log}/_last_checkpoint", log, self.name)
+        self._synced = version
+
+    def added_since(self, version: int, until: int) -> list[tuple[int, int]] | None:
+        """The time ranges of the rows added after `version`. None if the log no longer reaches that far."""
+        ranges = []
+        for number in range(version + 1, until + 1):
+            if (entry := self.location.read(f"{self.name}/_delta_log/{number:020}.json")) is None:
+                return None
+            for action in map(json.loads, entry.splitlines()):
+                if action.get("add", {}).get("dataChange"):
+                    stats = json.loads(action["add"]["stats"])
+                    first, last = (
+                        datetime.fromisoformat(stats[end]["time"]) for end in ("minValues", "maxValues")
+                    )
+                    ranges.append((to_ms(first), to_ms(last)))
+        return ranges
+
+    def vacuum(self, now: bool = False) -> None:
+        with self.locked():
+            self._delta.update_incremental()
+            # A full vacuum also clears files that were never committed, so it must spare a merge in progress.
+            self._delta.vacuum(
+                0 if now else GRACE_HOURS, dry_run=False, enforce_retention_duration=False, full=not now
+            )
+            self._delta.update_incremental()
+            self.sync_log()
+
+
+def to_ms(moment: datetime) -> int:
+    return (moment - EPOCH) // timedelta(milliseconds=1)
+
+
+def from_ms(milliseconds: int) -> datetime:
+    return EPOCH + timedelta(milliseconds=milliseconds)
+
+
+def _stats(file: DataFile) -> str:
+    first, last = (
+        from_ms(ms).isoformat(timespec="milliseconds")[:-6] + "Z" for ms in (file.first_ms, file.last_ms)
+    )
+    stats = {
+        "numRecords": file.rows,
+        "minValues": {"time": first},
+        "maxValues": {"time": last},
+        "nullCount": {"time": 0},
+    }
+    return json.dumps(stats)

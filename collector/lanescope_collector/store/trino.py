@@ -1,0 +1,145 @@
+"""The same views and queries on Trino. sqlglot translates them, so each figure keeps one definition."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from datetime import UTC
+from typing import Any
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+import sqlglot
+import trino
+from sqlglot import exp
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.store import views
+from lanescope_collector.store.reader import Reader, timed_out
+from lanescope_collector.store.store import Store
+
+_TYPES = {
+    "boolean": pa.bool_(),
+    "integer": pa.int32(),
+    "bigint": pa.int64(),
+    "double": pa.float64(),
+    "varchar": pa.string(),
+    "timestamp": pa.timestamp("us", "UTC"),
+}
+
+
+def translate(sql: str) -> str:
+    try:
+        tree = sqlglot.parse_one(sql, read="duckdb")
+    except sqlglot.errors.SqlglotError as error:
+        raise LanescopeError("invalid_query", str(error).splitlines()[0]) from None
+    for select in list(tree.find_all(exp.Select)):
+        _zip_unnests(select)
+    for literal in list(tree.find_all(exp.Literal)):
+        if literal.is_number and "." in literal.name and "e" not in literal.name.lower():
+            literal.set("this", literal.name + "e0")  # Trino would compute in decimals, and round.
+    return tree.sql("trino", comments=False)
+
+
+def _zip_unnests(select: exp.Select) -> None:
+    """DuckDB unnests lists side by side in the select list; Trino does it in a join."""
+    unnests = [each.this for each in select.expressions if isinstance(each.this, exp.Explode)]
+    if unnests:
+        names = [f"_item{index}" for index in range(len(unnests))]
+        alias = exp.TableAlias(this=exp.to_identifier("_items"), columns=list(map(exp.to_identifier, names)))
+        joined = exp.Unnest(expressions=[each.this.copy() for each in unnests], alias=alias)
+        for each, name in zip(unnests, names, strict=True):
+            each.replace(exp.column(name))
+        select.append("joins", exp.Join(this=joined, kind="CROSS"))
+
+
+class TrinoReader(Reader):
+    """With TRINO_PASSWORD set, it connects over HTTPS."""
+
+    def __init__(self, store: Store, address: str) -> None:
+        self.store = store
+        parts = urlsplit(address)
+        names = parts.path.strip("/").split("/")
+        try:
+            if parts.scheme != "trino" or not parts.hostname or len(names) != 2 or parts.password:
+                raise ValueError
+            self._where = f"{parts.hostname}:{parts.port or 8080}"
+        except ValueError:
+            message = "an engine's address is trino://[user@]host:port/catalog/schema. A password goes in TRINO_PASSWORD."
+            raise LanescopeError("engine_unavailable", message) from None
+        user, password = parts.username or "lanescope", os.environ.get("TRINO_PASSWORD")
+        self._options: dict[str, Any] = {
+            "host": parts.hostname,
+            "port": parts.port or 8080,
+            "user": user,
+            "catalog": names[0],
+            "schema": names[1],
+            "timezone": "UTC",
+            "max_attempts": 1,
+        }
+        if password:
+            self._options |= {"http_scheme": "https", "auth": trino.auth.BasicAuthentication(user, password)}
+        if [names[0].lower()] not in self._run("SHOW CATALOGS").fetchall():
+            raise LanescopeError("engine_unavailable", f"Trino at {self._where} has no catalog {names[0]!r}.")
+
+    def refresh(self) -> object:
+        with self.store.reaching():
+            return self.store.spans.snapshot()[0], self.store.cache_calls.snapshot()[0]
+
+    def register(self) -> None:
+        """Make the tables and views. Run it again after changing prices or upgrading lanescope."""
+        schema, root = self._options["schema"], self.store.location.uri
+        root = f"file://{root}" if self.store.location.local else root
+        self._run(
+            f"CREATE SCHEMA IF NOT EXISTS {exp.to_identifier(schema, quoted=True).sql('trino')}"
+        ).fetchall()
+        known = {name for (name,) in self._run("SHOW TABLES").fetchall()}
+        for table in ("spans", "cache_calls"):
+            if f"_{table}" in known:
+                self._run(f"CALL system.unregister_table({views.literal((schema, f'_{table}'))})").fetchall()
+            self._run(
+                f"CALL system.register_table({views.literal((schema, f'_{table}', f'{root}/{table}'))})"
+            ).fetchall()
+        for name, query in views.definitions(self.store.models()).items():
+            self._run(f"CREATE OR REPLACE VIEW {name} AS {translate(query)}").fetchall()
+
+    def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        cursor = self._run(translate(sql), seconds)
+        try:
+            for number in itertools.count():
+                rows = cursor.fetchmany(size)
+                if number and not rows:
+                    return
+                names = [column.name for column in cursor.description]
+                kinds = [
+                    column.type_code.partition("(")[0].partition(" ")[0] for column in cursor.description
+                ]
+                arrays = [_array([row[index] for row in rows], kind) for index, kind in enumerate(kinds)]
+                yield pa.RecordBatch.from_arrays(arrays, names)
+        except (trino.exceptions.Error, trino.exceptions.HttpError, OSError) as error:
+            raise self._explain(error, seconds) from None
+        finally:
+            cursor.close()
+
+    def _run(self, sql: str, seconds: float | None = None) -> Any:
+        limits = {"query_max_execution_time": f"{seconds}s"} if seconds else {}
+        try:
+            return trino.dbapi.connect(**self._options, session_properties=limits).cursor().execute(sql)
+        except (trino.exceptions.Error, trino.exceptions.HttpError, OSError) as error:
+            raise self._explain(error, seconds) from None
+
+    def _explain(self, error: Any, seconds: float | None) -> LanescopeError:
+        if not isinstance(error, trino.exceptions.TrinoQueryError):
+            message = f"Trino at {self._where} cannot be reached ({type(error).__name__}). Check --engine and the login."
+            return LanescopeError("engine_unavailable", message)
+        if error.error_name == "EXCEEDED_TIME_LIMIT" and seconds:
+            return timed_out(seconds)
+        missing = error.error_name in ("TABLE_NOT_FOUND", "SCHEMA_NOT_FOUND")
+        return LanescopeError(
+            "invalid_query", error.message + ". Has `lanescope store register` been run?" * missing
+        )
+
+
+def _array(values: list[Any], kind: str) -> pa.Array:
+    if kind == "timestamp":
+        values = [value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC) for value in values]
+    return pa.array(values, _TYPES.get(kind))

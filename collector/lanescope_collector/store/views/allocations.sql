@@ -1,0 +1,22 @@
+-- An allocation, failed ones too. One that a preflight repair replaced is `superseded`: leave it out of rates.
+-- One whose detail was cut or not sampled is not `replayable`, and has totals but no decisions.
+SELECT
+    span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, conversation, task, tenant,
+    manifest_sha256, policy_sha256, stable_prefix_sha256, allocator_release, adapter_release,
+    error, error_candidate, shortfall,
+    span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
+    supersedes,
+    policy IS NOT NULL AS replayable,
+    context_window, input_capacity, selected_tokens,
+    input_capacity - selected_tokens AS remaining_tokens,
+    stable_prefix_tokens, selected_utility, dropped_candidates, dropped_tokens,
+    CASE WHEN error IS NULL THEN least(
+        input_capacity - selected_tokens,
+        instructions_stranded_tokens + demonstrations_stranded_tokens + conversation_stranded_tokens
+            + evidence_stranded_tokens + memory_stranded_tokens + tools_stranded_tokens
+    ) END AS stranded_tokens,
+    instructions_starved OR demonstrations_starved OR conversation_starved
+        OR evidence_starved OR memory_starved OR tools_starved AS starved,
+    duration_ns, simulated, weight, policy
+FROM _spans
+WHERE kind = 'allocation'

@@ -1,0 +1,11 @@
+-- The drops for one lane and reason in one allocation. Exact even where the detail was lost.
+SELECT
+    span_id AS allocation_id, trace_id, time, start_ns, service, policy_release,
+    unnest(drop_lane) AS lane,
+    unnest(drop_reason) AS reason,
+    unnest(drop_candidates) AS candidates,
+    unnest(drop_tokens) AS tokens,
+    span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
+    simulated
+FROM _spans
+WHERE kind = 'allocation' AND dropped_candidates > 0
