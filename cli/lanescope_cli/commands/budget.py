@@ -1,0 +1,67 @@
+"""Tenants' ceilings."""
+
+from typing import Any
+
+import click
+
+from lanescope_cli import options
+from lanescope_cli.output import show
+
+ledger_option = click.option(
+    "--ledger", "url", default="sqlite:///spend.db", envvar="LANESCOPE_LEDGER", show_envvar=True, metavar="URL",
+    help="sqlite:///file.db or redis://host:port/0.",
+)  # fmt: skip
+
+
+@click.group()
+def budget() -> None:
+    """Set and show tenants' limits."""
+
+
+@budget.command("set")
+@click.argument("tenant")
+@click.option("--tokens", type=int, help="A limit in tokens.")
+@click.option("--usd", metavar="AMOUNT", help="A limit in US dollars, such as 2.50.")
+@click.option(
+    "--period",
+    type=click.Choice(["total", "day", "month"]),
+    help="In UTC. Left out, it stays as it is, or is total.",
+)
+@ledger_option
+@options.output()
+def set_limit(tenant: str, tokens: int | None, usd: str | None, period: Any, url: str, form: str) -> None:
+    """Set TENANT's limit."""
+    from lanescope.spend import Ledger
+
+    if (tokens is None) == (usd is None):
+        raise click.UsageError("give either --tokens or --usd.")
+    ledger = Ledger.open(url)
+    period = period or (ledger.balance(tenant).period if tenant in ledger.tenants() else "total")
+    ledger.set_limit(tenant, tokens=tokens, usd=usd, period=period)
+    _show(ledger, [tenant], form)
+
+
+@budget.command("show")
+@click.argument("tenant", required=False)
+@ledger_option
+@options.output()
+def show_limits(tenant: str | None, url: str, form: str) -> None:
+    """Show the balance of TENANT, or of every tenant."""
+    from pathlib import Path
+
+    from lanescope import LanescopeError
+    from lanescope.spend import Ledger
+
+    if url.startswith("sqlite:///") and not Path(url.removeprefix("sqlite:///")).exists():
+        raise LanescopeError("ledger_unavailable", f"there is no ledger at {url}. Check --ledger.")
+    ledger = Ledger.open(url)
+    _show(ledger, [tenant] if tenant else ledger.tenants(), form)
+
+
+def _show(ledger: Any, tenants: list[str], form: str) -> None:
+    import msgspec
+
+    show([{"tenant": name, **msgspec.structs.asdict(ledger.balance(name))} for name in tenants], form)
+
+
+COMMANDS = (budget,)

@@ -1,0 +1,163 @@
+"""Commands that fill, query and look after a store."""
+
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+import click
+
+from lanescope_cli import options
+from lanescope_cli.output import progress, say, show
+
+
+@click.command()
+@click.argument(
+    "paths", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True, readable=False)
+)
+@options.store()
+@options.keep
+def ingest(paths: Sequence[Path], store: str, keep: Sequence[str]) -> None:
+    """Read trace files, folders, or - for standard input.
+
+    It reads OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python console exporter; plain, gzip or zstd.
+    A bad record is reported and the rest are kept; the exit status is then 1.
+    """
+    from lanescope_collector.analysis.cache.derive import Deriver
+    from lanescope_collector.ingest.files import Importer, find_files
+    from lanescope_collector.store.store import Store
+
+    files = find_files(path for path in paths if str(path) != "-")
+    opened = Store(store, create=True)
+    importer = Importer(opened, keep)
+    with progress() as bar:
+        task = bar.add_task("Reading", total=sum(path.stat().st_size for path in files) or None)
+        if "-" in map(str, paths):
+            importer.add_stream(sys.stdin.buffer, "standard input")
+        for path in files:
+            importer.add_path(path, partial(bar.wrap_file, total=bar.tasks[0].total or 1, task_id=task))
+        report = importer.finish()
+        bar.add_task("Finding cache misses", total=None)
+        Deriver(opened).catch_up()
+    for problem in report.problems:
+        say(f"error [invalid_trace]: {problem}", err=True)
+    say(report.summary(), err=True)
+    sys.exit(1 if report.rejected else 0)
+
+
+@click.command()
+@click.argument("query", required=False)
+@click.option("--list", "listing", is_flag=True, help="Show the saved queries.")
+@options.store()
+@options.engine
+@options.output()
+def sql(query: str | None, listing: bool, store: str, engine: str | None, form: str) -> None:
+    """Run QUERY on the views: SQL, the name of a saved query, or - for standard input."""
+    from itertools import chain
+
+    from lanescope.errors import LanescopeError
+    from lanescope_collector import connect
+    from lanescope_collector.store.saved import saved_queries, summary
+    from lanescope_collector.store.views import PUBLIC
+
+    saved = saved_queries()
+    if listing or not query:
+        show(({"name": name, "answers": summary(text)} for name, text in saved.items()), form)
+        return
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if query == "-" else saved.get(query, query)
+    batches = connect(store, engine=engine).batches(text)
+    try:
+        first = next(batches)
+    except LanescopeError as error:
+        hint = f"The views are {', '.join(PUBLIC)}. `lanescope sql --list` shows the saved queries."
+        raise LanescopeError(error.code, f"{error}\n{hint}") from None
+    names = first.schema.names
+    names = [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
+    show(
+        (row for batch in chain([first], batches) for row in batch.rename_columns(names).to_pylist()),
+        form,
+        names,
+    )
+
+
+@click.group("store")
+def store_group() -> None:
+    """Inspect and look after a store."""
+
+
+@store_group.command()
+@options.store()
+@options.output()
+def info(store: str, form: str) -> None:
+    """Show the format, size and time range."""
+    from lanescope_collector.store.health import describe
+    from lanescope_collector.store.store import Store
+
+    show([describe(Store(store))], form)
+
+
+@store_group.command()
+@options.store()
+def check(store: str) -> None:
+    """Read every file against its checksums, and look for spans that are stored twice."""
+    from lanescope_collector.store import health
+    from lanescope_collector.store.store import Store
+
+    problems = health.check(Store(store))
+    for problem in problems:
+        say(f"error [store_damaged]: {problem}", err=True)
+    if problems:
+        sys.exit(1)
+    say("ok")
+
+
+@store_group.command()
+@click.option(
+    "--before",
+    type=options.moment,
+    required=True,
+    metavar="WHEN",
+    help="An age such as 30d, or a time in UTC.",
+)
+@click.option(
+    "--now", is_flag=True, help="Free the space at once, not after an hour. Running queries may fail."
+)
+@options.store()
+def prune(before: datetime, now: bool, store: str) -> None:
+    """Remove old spans."""
+    from lanescope_collector.store.store import Store
+
+    opened = Store(store)
+    removed = opened.prune(before)
+    opened.vacuum(now=now)
+    say(f"Removed {removed:,} spans from before {before:%Y-%m-%d %H:%M} UTC.", err=True)
+
+
+@store_group.command()
+@options.store()
+def rebuild(store: str) -> None:
+    """Derive the cache views and views.sql again from the spans."""
+    from lanescope_collector.analysis.cache.derive import Deriver
+    from lanescope_collector.store.store import Store
+
+    Deriver(Store(store)).catch_up(rebuild=True)
+    say("Rebuilt.", err=True)
+
+
+@store_group.command()
+@options.store()
+@options.engine
+def register(store: str, engine: str | None) -> None:
+    """Make the store's tables and views in the Trino that --engine names."""
+    from lanescope_collector import connect
+    from lanescope_collector.store.store import Store
+
+    if not engine or engine == "duckdb":
+        raise click.UsageError("name a Trino with --engine.")
+    Store(store, create=True)
+    connect(store, engine=engine).register()
+    say("Registered.", err=True)
+
+
+COMMANDS = (ingest, sql, store_group)

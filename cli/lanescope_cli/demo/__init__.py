@@ -1,0 +1,1 @@
+"""The demo's traffic. Simulated spans say so in their resource, and every view carries that flag."""

@@ -1,0 +1,145 @@
+"""Drives the real allocator, SDK and budgets through seeded traffic. Only the provider and the clock are made up."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from random import Random
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from prometheus_client import CollectorRegistry
+
+from lanescope import Budgeter, Context, LanescopeError, Usage
+from lanescope.spend import Ledger, RunBudget
+from lanescope.telemetry.records import SIMULATED
+from lanescope_cli.demo.workloads import Fault, Workload, offer
+from lanescope_collector.ingest.spans import Span
+from lanescope_collector.store.models import Models
+
+MISHAPS = ("lane_starvation", "oversized_item", "reserve_exhausted", "cancelled", "evicted")
+BURST = 12  # Conversations come in bursts, as they do in working hours.
+
+
+class _Recorder(SpanProcessor, IdGenerator):
+    """Gives spans seeded ids and the simulated time."""
+
+    def __init__(self, rng: Random, resource: dict[str, str | bool]) -> None:
+        self._rng, self._resource = rng, resource
+        self.now = 0.0
+        self.spans: list[Span] = []
+
+    def generate_span_id(self) -> int:
+        return self._rng.getrandbits(64)
+
+    def generate_trace_id(self) -> int:
+        return self._rng.getrandbits(128)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        start, duration = round(self.now * 1e9), 1_500_000_000 if span.name == "lanescope.call" else 200_000
+        self.now += 0.002
+        ids = (
+            f"{span.context.trace_id:032x}",
+            f"{span.context.span_id:016x}",
+            span.parent and f"{span.parent.span_id:016x}",
+        )
+        self.spans.append(
+            Span(*ids, span.name, start, start + duration, dict(span.attributes or {}), self._resource)
+        )
+
+
+class _Provider:
+    """Counts with a little noise, and keeps a prefix cache."""
+
+    def __init__(self, workload: Workload, rng: Random) -> None:
+        self._workload, self._rng = workload, rng
+        self._minimum, self._block, self._lifetime = Models().cache_rule(workload.provider, workload.model)
+        self._cache: dict[int, float] = {}
+
+    def answer(self, context: Context, now: float, active: dict[str, Fault]) -> Usage:
+        rng, prefix, cached = self._rng, 0, 0
+        for candidate, decision in zip(context.candidates, context.manifest.decisions, strict=True):
+            if decision.reason is None:
+                prefix = hash((prefix, candidate.content_sha256, candidate.id))
+                cached += decision.tokens * (now - self._cache.get(prefix, -1e9) <= self._lifetime)
+                self._cache[prefix] = now
+        if len(self._cache) > 100_000:
+            self._cache = {key: used for key, used in self._cache.items() if now - used <= self._lifetime}
+        selected = context.manifest.selected_tokens
+        counted = selected * (active["counter_drift"].size if "counter_drift" in active else 1)
+        counted += 20 + rng.gauss(0, 2 + self._workload.noise * selected)
+        counted += active["framing_offset"].size if "framing_offset" in active else 0
+        counted = max(1, round(0.4 * selected if "suspected_truncation" in active else counted))
+        read = (
+            0
+            if counted < self._minimum or "evicted" in active
+            else min(cached, counted) // self._block * self._block
+        )
+        wanted = self._workload.scale * rng.lognormvariate(7.6 if "reserve_exhausted" in active else 5.5, 0.4)
+        cap = context.policy.output_cap
+        return Usage(
+            input_tokens=counted,
+            output_tokens=max(1, min(cap, round(wanted))),
+            cache_read_tokens=read,
+            cache_write_tokens=0,
+            output_truncated=wanted > cap,
+        )
+
+
+def simulate(workload: Workload, *, seed: object, start: float, seconds: float = 0) -> Iterator[Span]:
+    """Spans from the Unix time `start`. Pauses between bursts stretch the run to about `seconds`."""
+    rng = Random(f"{seed}/{workload.service}")
+    resource: dict[str, str | bool] = {"service.name": workload.service, SIMULATED: True}
+    recorder, provider, registry = _Recorder(rng, resource), _Provider(workload, rng), CollectorRegistry()
+    tracing = TracerProvider(ALWAYS_ON, Resource(resource), shutdown_on_exit=False, id_generator=recorder)
+    tracing.add_span_processor(recorder)
+    ledger = Ledger.open("sqlite:///:memory:", clock=lambda: recorder.now, registry=registry)
+    tenants = {"acme": 40, "globex": 15, "initech": 8} if workload.run_tokens else {}
+    for name, dollars in tenants.items():
+        ledger.set_limit(name, usd=dollars)
+    policies = [workload.policy({}), *(workload.policy(fault.policy) for fault in workload.faults)]
+    budgeters = [
+        Budgeter(policy, tracer_provider=tracing, registry=registry, ledger=ledger) for policy in policies
+    ]
+
+    recorder.now, sent, number = start, 0, 0
+    while sent < workload.requests:
+        if number % BURST == 0:
+            recorder.now = max(recorder.now, start + seconds * sent / workload.requests)
+        number += 1
+        conversation, turns = f"{workload.service}-{seed}-{number}", list[int]()
+        run = RunBudget(workload.run_tokens, id=conversation) if workload.run_tokens else None
+        tenant = rng.choices(list(tenants), (5, 3, 2))[0] if tenants else None
+        for _ in range(min(rng.randint(3, 12), workload.requests - sent)):
+            current = [
+                f
+                for f in workload.faults
+                if f.start <= sent / workload.requests < f.end and rng.random() < f.share
+            ]
+            budgeter = next(
+                (budgeters[1 + workload.faults.index(f)] for f in current if f.policy), budgeters[0]
+            )
+            active = {fault.kind: fault for fault in current if not fault.policy}
+            active |= {kind: Fault(kind) for kind in MISHAPS if rng.random() < workload.mishaps}
+            sent += 1
+            recorder.now += rng.uniform(400, 900) if "cache_expiry" in active else rng.uniform(4, 30)
+            turns.append(rng.randint(20, 160))
+            with suppress(LanescopeError):
+                context = budgeter.allocate(
+                    offer(workload, rng, conversation, turns, set(active)), conversation=conversation
+                )
+                budget = RunBudget(1, id=conversation) if "budget_exhaustion" in active else run
+                with context.call(
+                    provider=workload.provider, model=workload.model, run=budget, tenant=tenant
+                ) as call:
+                    if "cancelled" not in active:
+                        call.record(provider.answer(context, recorder.now, active))
+                evidence = context.manifest.lanes["evidence"]
+                if rng.random() < 0.25:
+                    call.score(
+                        rng.random() < 0.55 + 0.35 * evidence.selected_tokens / evidence.offered_tokens,
+                        name="thumbs_up",
+                    )
+            turns.append(rng.randint(80, 400))
+            yield from recorder.spans
+            recorder.spans.clear()

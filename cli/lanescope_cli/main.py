@@ -1,0 +1,33 @@
+"""The command group, and the one place where an error becomes a message and an exit status."""
+
+from typing import Any
+
+import click
+
+from lanescope_cli.commands import budget, investigate, policies, serving, store, what_if
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        from lanescope.errors import LanescopeError
+
+        try:
+            return super().invoke(context)
+        except LanescopeError as error:
+            click.echo(f"error [{error.code}]: {error}", err=True)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            click.echo(f"error [io_error]: {error}", err=True)
+        context.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="lanescope")
+def main() -> None:
+    """See what entered an LLM's context window, what was dropped, and why. Start with `lanescope demo`."""
+
+
+for module in (budget, investigate, policies, serving, store, what_if):
+    for command in module.COMMANDS:
+        main.add_command(command)

@@ -1,0 +1,82 @@
+"""Printing. Data goes to stdout, and progress to stderr."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+MAX_TABLE_ROWS = 1000
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def say(text: str = "", *, err: bool = False) -> None:
+    """Stored text can hold escape codes, which a terminal would obey."""
+    click.echo(_CONTROL.sub("?", text), err=err)
+
+
+def show(rows: Iterable[dict[str, Any]], form: str, columns: Sequence[str] | None = None) -> None:
+    """With `columns` given, JSON and CSV are streamed."""
+    from lanescope_collector.export import csv_lines, to_json
+
+    if columns is None:
+        rows = list(rows)
+        columns = list(rows[0]) if rows else []
+    if form == "json":
+        opener = "["
+        for row in rows:
+            sys.stdout.write(f"{opener}\n  " + to_json(row).replace("\n", "\n  "))
+            opener = ","
+        sys.stdout.write("[]\n" if opener == "[" else "\n]\n")
+    elif form == "csv":
+        sys.stdout.writelines(csv_lines(columns, ([row[name] for name in columns] for row in rows)))
+    else:
+        _table(rows, columns)
+
+
+def show_record(record: Any) -> None:
+    from lanescope_collector.export import to_json
+
+    click.echo(to_json(record))
+
+
+def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> None:
+    from itertools import islice
+
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    shown = list(islice(rows, MAX_TABLE_ROWS + 1))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        numeric = any(type(row[name]) in (int, float) for row in shown)
+        table.add_column(Text(name), justify="right" if numeric else "left", overflow="fold")
+    for row in shown[:MAX_TABLE_ROWS]:
+        table.add_row(*(Text(_CONTROL.sub("?", cell(row[name]))) for name in columns))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    if len(shown) > MAX_TABLE_ROWS:
+        say(f"Only the first {MAX_TABLE_ROWS:,} rows are shown. Use --format csv or json for all.", err=True)
+    elif not shown:
+        say("No rows.", err=True)
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S}"
+    if isinstance(value, float):
+        return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
+    return "-" if value is None else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    return Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

@@ -1,0 +1,61 @@
+"""The time range and filters that all pages share. They live in the URL."""
+
+from datetime import UTC, datetime, timedelta
+
+import streamlit as st
+
+from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.analysis.traffic import Traffic, from_ns
+from lanescope_dashboard import data
+
+RANGES = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
+REFRESH_SECONDS = 10
+
+
+def sidebar() -> Traffic:
+    data.refresh()
+    known = data.inventory()
+    if known.empty:
+        _watch()
+        return data.traffic(Scope())
+    first, last = from_ns(known["first_ns"].min()), from_ns(known["last_ns"].max())
+    with st.sidebar:
+        hint = "Ranges end at the newest stored span. Times are UTC."
+        chosen = st.selectbox(
+            "Time range", ["All", *RANGES, "Custom"], key="range", bind="query-params", help=hint
+        )
+        since = last - timedelta(hours=RANGES[chosen]) if chosen in RANGES else None
+        until = None
+        if chosen == "Custom":
+            since, until = (
+                _moment("From", "since", first),
+                _moment("To", "until", last + timedelta(minutes=1)),
+            )
+        picked = [
+            tuple(
+                st.multiselect(
+                    label,
+                    sorted(known[column].dropna().unique()),
+                    key=label.lower(),
+                    bind="query-params",
+                    placeholder="All",
+                )
+            )
+            for label, column in (("Service", "service"), ("Release", "policy_release"), ("Model", "model"))
+        ]
+        if st.toggle("Live refresh", key="live", bind="query-params"):
+            _watch()
+    return data.traffic(
+        Scope(since=since, until=until, services=picked[0], releases=picked[1], models=picked[2])
+    )
+
+
+def _moment(label: str, key: str, default: datetime) -> datetime:
+    start = default.replace(second=0, microsecond=0, tzinfo=None)
+    return st.datetime_input(label, start, key=key, bind="query-params").replace(tzinfo=UTC)
+
+
+@st.fragment(run_every=REFRESH_SECONDS)
+def _watch() -> None:
+    if data.has_changed():
+        st.rerun()

@@ -1,0 +1,140 @@
+"""One request: the window to scale, each decision, and the provider's usage."""
+
+import io
+import zipfile
+from typing import Any
+
+import msgspec
+import plotly.graph_objects as go
+import streamlit as st
+
+from lanescope_collector.analysis.explanation import Explanation, explain, previous_in_conversation
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.store.table import to_ms
+from lanescope_dashboard import charts, links, widgets
+
+_CALL_COLUMNS = (
+    "model", "predicted_tokens", "input_tokens", "token_error", "cache_read_tokens", "reusable_tokens",
+    "output_tokens", "cost_usd", "miss_cause", "miss_candidate", "provider_miss_reason", "error",
+)  # fmt: skip
+
+
+def show(traffic: Traffic) -> None:
+    st.header("Request", anchor=False)
+    if not (identifier := st.query_params.get("id")):
+        links.link("requests", "Choose a request", "list")
+        return
+    at = links.moment("at")
+    found = explain(traffic.reader, identifier, near=at and to_ms(at) * 10**6)
+    facts = found.request or next(iter(found.calls), None)
+    if facts is None:
+        st.info("This span repeats a call that another span describes.")
+        return
+    parts = [
+        facts["service"],
+        facts["policy_release"],
+        f"{facts['time']:%d %b %Y %H:%M:%S} UTC",
+        f"trace {facts['trace_id']}",
+    ]
+    widgets.text(" · ".join(part for part in [*parts, facts["simulated"] and "simulated"] if part), "quiet")
+    _status(found)
+    if found.manifest:
+        charts.draw(
+            "The window, to scale", _window(found.window()), height=170, help="The stable prefix is hatched."
+        )
+    if found.calls:
+        st.markdown("**The provider's usage, in tokens**")
+        usage = [{name.removesuffix("_tokens"): call[name] for name in _CALL_COLUMNS} for call in found.calls]
+        widgets.table(usage, drop_empty=True)
+    if found.steps:
+        st.markdown(
+            "**Each candidate, in the order considered**",
+            help="The room left is as it was when the candidate's turn came.",
+        )
+        widgets.table(msgspec.to_builtins(found.steps), height=min(700, 38 + 35 * len(found.steps)))
+    elif found.candidates:
+        widgets.table(
+            [
+                {"id": c.id, "lane": c.lane, "required": c.required, "tokens": c.token_count.tokens}
+                for c in found.candidates
+            ]
+        )
+    elif found.lanes:
+        widgets.table(found.lanes)
+    if found.policy:
+        _explore(traffic, found)
+
+
+def _status(found: Explanation) -> None:
+    request = found.request
+    if not request:
+        st.info(
+            "This call had no allocation. With lanescope's allocator, you would see each candidate and its fate here."
+        )
+    elif request["error"]:
+        st.error("The allocation failed, and nothing was sent.")
+        widgets.text(found.failure or request["error"])
+    elif found.verified is None:
+        st.warning(
+            "The detail of this request was lost to sampling or a size limit. Its totals are exact, but it cannot be replayed."
+        )
+    elif found.verified:
+        widgets.text(f"Verified: allocating again gives manifest {request['manifest_sha256']}", "quiet")
+    else:
+        st.error("Allocating again does not give the recorded manifest.")
+    if request.get("superseded"):
+        st.info("A preflight repair replaced this allocation.")
+
+
+def _explore(traffic: Traffic, found: Explanation) -> None:
+    left, right = st.columns(2, gap="medium")
+    with left:
+        st.markdown("**Why did the model miss this?**")
+        lost = [step.id for step in sorted(found.steps, key=lambda step: step.outcome == "sent")]
+        if name := st.selectbox(
+            "Candidate id", lost, key="candidate", bind="query-params", accept_new_options=True
+        ):
+            widgets.text(found.why(name)[1])
+    with right:
+        st.markdown("**Changes since the conversation's previous call**")
+        previous = previous_in_conversation(traffic.reader, found)
+        changes = found.changes_since(previous) if previous and previous.policy else []
+        widgets.table(changes, empty="None." if previous else "There is no earlier call.")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if conversation := found.request["conversation"]:
+            links.link(
+                "conversation",
+                "The whole conversation",
+                "forum",
+                id=conversation,
+                of=found.request["service"],
+            )
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+            for name, text in found.files().items():
+                files.writestr(name, text)
+        st.download_button("Download as a regression test", archive.getvalue(), f"request-{found.id}.zip")
+
+
+def _window(parts: list[dict[str, Any]]) -> go.Figure:
+    figure, start, seen = go.Figure(), 0, dict[str, dict[str, list[Any]]]()
+    for part in parts:
+        series = seen.setdefault(part["lane"] or part["part"], {"base": [], "x": [], "text": [], "shape": []})
+        for key, value in zip(
+            series,
+            (start, part["tokens"], charts.label(part["id"]), "/" * (part["part"] == "prefix")),
+            strict=True,
+        ):
+            series[key].append(value)
+        start += part["tokens"]
+    colours = charts.LANE_COLOURS | {"free": "rgba(138,148,166,0.15)", "reserve": charts.GREY}
+    for name, series in seen.items():
+        pattern = {"shape": series.pop("shape"), "fillmode": "overlay", "fgopacity": 0.25}
+        figure.add_bar(
+            **series, y=[""] * len(series["x"]), name=name, orientation="h", textposition="inside", insidetextanchor="middle",
+            marker={"color": colours[name], "pattern": pattern, "line": {"width": 1, "color": "rgba(128,128,128,0.6)"}},
+            customdata=[[None, size] for size in series["x"]], hovertemplate="%{text}: %{customdata[1]:,} tokens<extra></extra>",
+        )  # fmt: skip
+    figure.update_layout(
+        barmode="overlay", uniformtext={"minsize": 11, "mode": "hide"}, legend_traceorder="normal"
+    )
+    return figure.update_xaxes(title="tokens", range=[0, start]).update_yaxes(visible=False)

@@ -1,0 +1,33 @@
+"""Serves the Streamlit app behind the origin check and the login."""
+
+import os
+import socket
+from pathlib import Path
+
+import streamlit as st
+from streamlit.web.bootstrap import load_config_options
+
+from lanescope_collector.server.access import Access, SameOriginOnly
+from lanescope_collector.server.run import web_server
+from lanescope_dashboard.login import Login
+
+MAX_UPLOAD_MB = 200
+SETTINGS = {
+    "browser.gatherUsageStats": False,
+    "client.showErrorLinks": False,
+    "client.toolbarMode": "viewer",
+    "global.developmentMode": False,
+    "runner.magicEnabled": False,
+    "server.fileWatcherType": "none",
+    "server.headless": True,
+    "server.maxUploadSize": MAX_UPLOAD_MB,
+    "theme.light.primaryColor": "#4F46E5",
+    "theme.dark.primaryColor": "#818CF8",
+}
+
+
+def run(store: str, engine: str | None, access: Access, listener: socket.socket) -> None:
+    os.environ["LANESCOPE_STORE"], os.environ["LANESCOPE_ENGINE"] = store, engine or ""
+    load_config_options({**SETTINGS, "server.address": access.host, "server.port": listener.getsockname()[1]})
+    app = st.App(Path(__file__).with_name("app.py"))
+    web_server(SameOriginOnly(Login(app, access), access), access).run([listener])
