@@ -10,7 +10,11 @@ from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, LanescopeError
 from lanescope.counters import HuggingFaceCounter
+from lanescope_cli.demo.samples import fill
+from lanescope_collector import connect
+from lanescope_collector.store.store import Store
 from tests.servers import missing
+from tests.traces import Filled
 
 settings.register_profile(
     "seeded",
@@ -55,3 +59,20 @@ def tokenizer():
         return HuggingFaceCounter("HuggingFaceTB/SmolLM2-135M-Instruct")
     except LanescopeError:
         missing("the SmolLM2 tokenizer")
+
+
+@pytest.fixture
+def make_filled(tmp_path_factory):
+    return lambda: Filled(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture
+def filled(make_filled):
+    return make_filled()
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """A reader of the demo's store."""
+    fill(Store(path := tmp_path_factory.mktemp("demo"), create=True))
+    return connect(path)

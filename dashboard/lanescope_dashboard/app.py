@@ -7,22 +7,22 @@ import streamlit as st
 from lanescope.errors import LanescopeError
 from lanescope_dashboard import data, filters, links, widgets
 
-# Module and URL: title, icon and section. Those with no section are reached by links.
+# Module and URL: title, icon, and whether the menu lists it. The others are reached by links.
 PAGES = {
-    "overview": ("Overview", "monitor_heart", ""),
-    "lanes": ("Lanes", "view_week", ""),
-    "token_error": ("Token error", "scatter_plot", ""),
-    "cache": ("Cache", "cached", ""),
-    "reserves": ("Reserves", "savings", ""),
-    "budgets": ("Budgets", "account_balance_wallet", ""),
-    "requests": ("Requests", "list", ""),
-    "what_if": ("What if", "science", ""),
-    "releases": ("Releases", "compare_arrows", ""),
-    "sql": ("SQL", "terminal", ""),
-    "add_data": ("Add data", "upload", ""),
-    "finding": ("Finding", "troubleshoot", None),
-    "request": ("Request", "receipt_long", None),
-    "conversation": ("Conversation", "forum", None),
+    "overview": ("Overview", "monitor_heart", True),
+    "lanes": ("Lanes", "view_week", True),
+    "token_error": ("Token error", "scatter_plot", True),
+    "cache": ("Cache", "cached", True),
+    "reserves": ("Reserves", "savings", True),
+    "budgets": ("Budgets", "account_balance_wallet", True),
+    "requests": ("Requests", "list", True),
+    "what_if": ("What if", "science", True),
+    "releases": ("Releases", "compare_arrows", True),
+    "sql": ("SQL", "terminal", True),
+    "add_data": ("Add data", "upload", True),
+    "finding": ("Finding", "troubleshoot", False),
+    "request": ("Request", "receipt_long", False),
+    "conversation": ("Conversation", "forum", False),
 }
 
 
@@ -32,16 +32,15 @@ def _page(name: str) -> links.Page:
         shown = "add_data" if data.is_empty() and name != "sql" else name
         import_module(f"lanescope_dashboard.screens.{shown}").show(traffic)
 
-    title, icon, section = PAGES[name]
-    visibility = "hidden" if section is None else "visible"
+    title, icon, listed = PAGES[name]
     return st.Page(
         show,
         title=title,
         icon=f":material/{icon}:",
         url_path=name,
         default=name == "overview",
-        visibility=visibility,
-    )  # type: ignore[arg-type]
+        visibility="visible" if listed else "hidden",
+    )
 
 
 st.set_page_config(page_title="lanescope", layout="wide")

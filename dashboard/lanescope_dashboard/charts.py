@@ -11,16 +11,8 @@ import streamlit as st
 from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import links
+from lanescope_dashboard.palette import LANE_COLOURS
 
-# The Okabe-Ito palette, which stays distinct under the common kinds of colour blindness, on light and dark.
-LANE_COLOURS = {
-    "instructions": "#0072B2",
-    "demonstrations": "#56B4E9",
-    "conversation": "#009E73",
-    "evidence": "#E69F00",
-    "memory": "#CC79A7",
-    "tools": "#D55E00",
-}
 # For what is not a lane. The dashes tell series apart without colour.
 SERIES_COLOURS = ("#6D63F0", "#8A94A6", "#B08A00", "#C2418C", "#2A9DAD")
 DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
@@ -45,15 +37,18 @@ def draw(title: str, figure: go.Figure, *, help: str | None = None, height: int 
     if not figure.data:
         st.caption("Nothing is known for this range.")
         return
-    legend = {"orientation": "h", "yanchor": "bottom", "y": 1.02, "x": 0, "title": None}
+    legend = {"orientation": "h", "yref": "container", "yanchor": "bottom", "y": 0, "x": 0, "title": None}
     figure.update_layout(
-        height=height, margin={"l": 0, "r": 8, "t": 8, "b": 0}, legend=legend, dragmode=False
+        height=height,
+        margin={"l": 0, "r": 8, "t": 30 if figure.layout.annotations else 8, "b": 0},
+        legend=legend,
+        dragmode=False,
     )
     event = st.plotly_chart(
         figure, key=title, on_select="rerun", selection_mode="points", config={"displayModeBar": False}
     )
     for point in event["selection"]["points"]:
-        if len(chosen := point.get("customdata") or ()) == 4:
+        if len(chosen := point.get("customdata") or []) == 4:
             page, name, start, end = chosen.values() if isinstance(chosen, dict) else chosen
             if page == "request":
                 links.go(page, id=name, at=start)
@@ -61,20 +56,20 @@ def draw(title: str, figure: go.Figure, *, help: str | None = None, height: int 
 
 
 def mark_releases(figure: go.Figure, traffic: Traffic) -> None:
-    for index, mark in enumerate(figures.release_marks(traffic).itertuples()):
-        late = mark.first_ns > sum(traffic.extent) / 2  # type: ignore[operator]
+    for index, mark in enumerate(figures.release_marks(traffic).to_dict("records")):
+        late = mark["first_ns"] > sum(traffic.extent) / 2
         figure.add_shape(
             type="line",
-            x0=mark.time,
-            x1=mark.time,
+            x0=mark["time"],
+            x1=mark["time"],
             y0=0,
             y1=1,
             yref="paper",
             line={"color": GREY, "width": 1, "dash": "dash"},
         )
         figure.add_annotation(
-            x=mark.time, y=1 - 0.08 * (index % 3), yref="paper", yanchor="top", xanchor="right" if late else "left",
-            text=label(mark.policy_release), showarrow=False, font={"size": 11},
+            x=mark["time"], y=1, yref="paper", yanchor="bottom", yshift=12 * (index % 2), xanchor="right" if late else "left",
+            text=label(mark["policy_release"]), showarrow=False, font={"size": 11},
         )  # fmt: skip
 
 
@@ -97,7 +92,8 @@ def over_time(
             colour = LANE_COLOURS[str(series)] if by == "lane" else SERIES_COLOURS[index]
             figure.add_scatter(
                 x=rows["time"], y=rows["value"], name=label(series), mode="lines+markers",
-                line={"color": colour, "width": 2, "dash": "solid" if by == "lane" else DASHES[index]}, marker={"size": 5},
+                line={"color": colour, "width": 2, "dash": "solid" if by == "lane" else DASHES[index]},
+                marker={"size": 5},
                 customdata=[target(subset.replace("{}", str(series)), time, traffic) for time in rows["time"]],
             )  # fmt: skip
     figure.update_layout(showlegend=bool(by) or len(lines) > 1)
@@ -121,7 +117,8 @@ def bars(
     if len(names):
         figure.add_bar(
             y=[label(name) for name in names], x=list(values), orientation="h", marker_color=colours,
-            customdata=list(map(target, subsets)), texttemplate="%{x:,.0f}", hovertemplate=f"%{{y}}: %{{x:,.0f}} {unit}<extra></extra>",
+            customdata=list(map(target, subsets)), texttemplate="%{x:,.0f}",
+            hovertemplate=f"%{{y}}: %{{x:,.0f}} {unit}<extra></extra>",
         )  # fmt: skip
     return figure.update_yaxes(autorange="reversed", type="category").update_xaxes(
         title=unit, rangemode="tozero"

@@ -6,7 +6,7 @@ import streamlit as st
 
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_dashboard import data
+from lanescope_dashboard import data, links
 
 RANGES = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
 REFRESH_SECONDS = 10
@@ -19,6 +19,7 @@ def sidebar() -> Traffic:
         _watch()
         return data.traffic(Scope())
     first, last = from_ns(known["first_ns"].min()), from_ns(known["last_ns"].max())
+    _take_grafana_range()
     with st.sidebar:
         hint = "Ranges end at the newest stored span. Times are UTC."
         chosen = st.selectbox(
@@ -50,9 +51,22 @@ def sidebar() -> Traffic:
     )
 
 
+def _take_grafana_range() -> None:
+    """Grafana's links carry their range as `from` and `to`, in milliseconds."""
+    if (since := links.moment("from")) and (until := links.moment("to")):
+        minutes = (
+            each.replace(second=0, microsecond=0, tzinfo=None)
+            for each in (since, until + timedelta(minutes=1))
+        )
+        st.session_state.update(zip(("range", "since", "until"), ("Custom", *minutes), strict=True))
+        del st.query_params["from"], st.query_params["to"]
+
+
 def _moment(label: str, key: str, default: datetime) -> datetime:
     start = default.replace(second=0, microsecond=0, tzinfo=None)
-    return st.datetime_input(label, start, key=key, bind="query-params").replace(tzinfo=UTC)
+    return st.datetime_input(
+        label, start, min_value=datetime(1970, 1, 1), key=key, bind="query-params"
+    ).replace(tzinfo=UTC)
 
 
 @st.fragment(run_every=REFRESH_SECONDS)

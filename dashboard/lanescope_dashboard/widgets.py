@@ -19,6 +19,7 @@ _STYLE = """<style>
 [data-testid="stSidebarHeader"] { height: 2rem; margin-bottom: 0; }
 [data-testid="stSidebarNavLink"] span { line-height: 1.7; }
 [data-testid="stMetricValue"] { font-size: 1.7rem; }
+textarea { font-family: "Source Code Pro", monospace !important; font-size: 0.8rem !important; }
 .ls-text { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; }
 .ls-quiet { opacity: 0.7; font-size: 0.875rem; }
 .ls-title { font-size: 1.9rem; font-weight: 700; }
@@ -97,7 +98,7 @@ def readings(traffic: Traffic, names: Sequence[str]) -> None:
                 amount(reading.value, figure.unit).replace("$", r"\$"),
                 delta,
                 delta_color=("off", "normal", "inverse")[figure.better],
-                delta_description="vs previous period" if previous else "vs first half",
+                delta_description=delta and ("vs previous period" if previous else "2nd half vs 1st"),
                 help=figure.definition,
             )
             if reading.value is None:
@@ -179,9 +180,9 @@ def finding_summary(finding: Finding) -> None:
         finding.release and f"from {finding.release}",
         finding.since and f"since {finding.since:%d %b %H:%M}",
     ]
-    facts += [f"{finding.requests:,} requests", finding.cost_usd and amount(finding.cost_usd, "usd")]
+    facts += [f"{finding.requests:,} requests", amount(finding.cost_usd, "usd") if finding.cost_usd else None]
     st.html(
         f'<p class="ls-text">{badges}<b>{finding.kind.replace("_", " ").capitalize()}: {escape(finding.subject)}</b> '
-        f'<span class="ls-quiet">{escape(" · ".join(str(fact) for fact in facts if fact))}</span></p>'
-        f'<p class="ls-text">{escape(finding.message)}</p>'
+        f"&nbsp;{escape(finding.message)}</p>"
+        f'<p class="ls-text ls-quiet">{escape(" · ".join(str(fact) for fact in facts if fact))}</p>'
     )

@@ -82,7 +82,8 @@ def _introduce(found: "Explanation", *, err: bool) -> None:
                 found.verified
             ]
             lines.append(
-                f"{request['selected_tokens']} of {request['input_capacity']} tokens. Manifest {request['manifest_sha256']}: {state}"
+                f"{request['selected_tokens']} of {request['input_capacity']} tokens. "
+                f"Manifest {request['manifest_sha256']}: {state}"
             )
     for call in found.calls:
         counts = (

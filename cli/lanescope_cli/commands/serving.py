@@ -1,7 +1,7 @@
 """Commands that run servers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +19,7 @@ _PORT = click.IntRange(1, 65535)
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _secret(flag: str, variable: str, text: str) -> Any:
+def _secret(flag: str, variable: str, text: str) -> Callable[[options.Command], options.Command]:
     return click.option(flag, envvar=variable, show_envvar=True, help=text)
 
 

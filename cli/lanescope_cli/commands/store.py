@@ -31,12 +31,13 @@ def ingest(paths: Sequence[Path], store: str, keep: Sequence[str]) -> None:
     files = find_files(path for path in paths if str(path) != "-")
     opened = Store(store, create=True)
     importer = Importer(opened, keep)
+    size = sum(path.stat().st_size for path in files)
     with progress() as bar:
-        task = bar.add_task("Reading", total=sum(path.stat().st_size for path in files) or None)
+        task = bar.add_task("Reading", total=size or None)
         if "-" in map(str, paths):
             importer.add_stream(sys.stdin.buffer, "standard input")
         for path in files:
-            importer.add_path(path, partial(bar.wrap_file, total=bar.tasks[0].total or 1, task_id=task))
+            importer.add_path(path, partial(bar.wrap_file, total=size or 1, task_id=task))
         report = importer.finish()
         bar.add_task("Finding cache misses", total=None)
         Deriver(opened).catch_up()

@@ -18,7 +18,7 @@ from lanescope_collector.ingest.spans import Span
 from lanescope_collector.store.models import Models
 
 MISHAPS = ("lane_starvation", "oversized_item", "reserve_exhausted", "cancelled", "evicted")
-BURST = 12  # Conversations come in bursts, as they do in working hours.
+BURSTS = 28  # A small run could not keep a cache warm for a week, so it comes in this many bursts.
 
 
 class _Recorder(SpanProcessor, IdGenerator):
@@ -104,8 +104,7 @@ def simulate(workload: Workload, *, seed: object, start: float, seconds: float =
 
     recorder.now, sent, number = start, 0, 0
     while sent < workload.requests:
-        if number % BURST == 0:
-            recorder.now = max(recorder.now, start + seconds * sent / workload.requests)
+        recorder.now = max(recorder.now, start + seconds * (BURSTS * sent // workload.requests) / BURSTS)
         number += 1
         conversation, turns = f"{workload.service}-{seed}-{number}", list[int]()
         run = RunBudget(workload.run_tokens, id=conversation) if workload.run_tokens else None

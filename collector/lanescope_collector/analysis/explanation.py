@@ -1,6 +1,7 @@
 """One request: each candidate in the order considered, and why it met its fate."""
 
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -188,7 +189,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
             )
 
 
-def explain(reader: Reader, identifier: str, *, near: int | None = None) -> Explanation:
+def explain(reader: Reader, identifier: str, *, near: datetime | None = None) -> Explanation:
     """By trace id, allocation id or manifest digest. Of several matches, the latest allocation is taken."""
     if not (found := find(reader, identifier, near)):
         raise LanescopeError(
@@ -234,7 +235,7 @@ def previous_in_conversation(reader: Reader, explanation: Explanation) -> Explan
     )
     values = {"conversation": request["conversation"], "service": request["service"], "limit": 1}
     rows = reader.rows(render("conversation", condition=before, **values))
-    return explain(reader, rows[0]["id"], near=rows[0]["start_ns"]) if rows else None
+    return explain(reader, rows[0]["id"], near=rows[0]["time"]) if rows else None
 
 
 def _steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) -> list[Step]:

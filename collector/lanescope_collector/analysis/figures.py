@@ -43,7 +43,7 @@ def _reserve(name: str, use: str, ran_out: str, basis: str) -> dict[str, Figure]
 
 FIGURES = {
     "starved": Figure(
-        "Requests with a starved lane", "share", "requests", "starved", "requests", None, -1,
+        "Starved requests", "share", "requests", "starved", "requests", None, -1,
         "A lane starves when it loses a candidate for want of room and gets less than half of what it was offered.",
     ),
     "failed": Figure(
@@ -67,7 +67,7 @@ FIGURES = {
         "Prefix hit rate", "share", "calls", "prefix_hit_tokens", "prefix_tokens", "prefix_calls", 1,
         "The share of the stable prefix that the provider read from its cache.",
     ),
-    "actual": Figure("Read from the cache", "share", "cache", "cache_read_tokens", "input_tokens", "calls", 1, "Share of input."),
+    "actual": Figure("Read from the cache", "share", "cache", "cache_read_tokens", "input_tokens", "calls", 1, ""),
     "reusable": Figure(
         "Reusable", "share", "cache", "reusable_tokens", "input_tokens", "calls", 1,
         "The share of input that repeated the start of an earlier call: what a perfect cache would have served.",
@@ -81,11 +81,11 @@ FIGURES = {
         "What cache reads saved, less what cache writes added, at list prices.",
     ),
     "cost": Figure("Cost", "usd", "calls", "cost_usd", None, "priced_calls", -1, "At list prices, or those in models.toml."),
-    "refused": Figure("Holds refused", "share", "spend", "refused", "holds", None, -1, "The budget did not cover the worst case."),
+    "refused": Figure("Holds refused", "share", "spend", "refused", "holds", None, -1, "The balance was too low."),
     "overshot": Figure("Holds overshot", "share", "spend", "overshoots", "holds", None, -1, "The call cost more than was held."),
     **_reserve("output", "output tokens / the output cap", "the answer stopped for length", "output_calls"),
     **_reserve("protocol", "(provider input − selected tokens) / the reserve", "the token error was above 0", "error_calls"),
-    **_reserve("safety", "positive token error / the reserve", "the error passed the reserve, or the provider refused", "allocated"),
+    **_reserve("safety", "positive token error / the reserve", "the error passed it, or the prompt overflowed", "allocated"),
 }  # fmt: skip
 
 
@@ -145,7 +145,7 @@ def release_marks(traffic: Traffic) -> pd.DataFrame:
     rows = traffic.inventory[traffic.inventory["kind"] == "allocation"]
     first = rows.groupby(["service", "policy_release"])["first_ns"].min().sort_values().reset_index()
     first = first[first.duplicated("service") & (first["first_ns"] > traffic.extent[0])]
-    return first.assign(time=pd.to_datetime(first["first_ns"], utc=True)).tail(8)
+    return first.assign(time=pd.to_datetime(first["first_ns"] // 10**6, unit="ms", utc=True)).tail(8)
 
 
 def token_flow(traffic: Traffic) -> pd.DataFrame:

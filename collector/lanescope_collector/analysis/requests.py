@@ -1,7 +1,7 @@
 """Lists of requests: those behind a chart or a finding, a search, or a conversation."""
 
 import re
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import pandas as pd
@@ -16,17 +16,13 @@ LIMIT = 200
 CALL_DELAY = timedelta(hours=1)  # How long after its allocation a call is looked for.
 
 
-def find(reader: Reader, identifier: str, near: int | None = None) -> list[dict[str, Any]]:
+def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[dict[str, Any]]:
     """By trace id, allocation id, or a manifest digest or its start. `near` is a start time, if it is known."""
     text = identifier.strip().lower().removeprefix("0x")
     if not re.fullmatch("[0-9a-f]{8,64}", text):
         return []
     exact = {16: ["span_id = {}"], 32: ["trace_id = {}"]}.get(len(text), [])
-    when = (
-        f" AND time BETWEEN {literal(from_ns(near) - CALL_DELAY)} AND {literal(from_ns(near) + CALL_DELAY)}"
-        if near
-        else ""
-    )
+    when = f" AND time BETWEEN {literal(near - CALL_DELAY)} AND {literal(near + CALL_DELAY)}" if near else ""
     for condition in (*exact, "starts_with(manifest_sha256, {})"):
         if found := reader.rows(
             render("find_request", condition=Sql(condition.format(literal(text)) + when))

@@ -48,7 +48,8 @@ _SUBSETS = {
     "protocol_out": ("calls", "token_error > 0", "the protocol reserve ran out"),
     "safety_out": ("calls", CONDITIONS["safety_out"], "the safety reserve ran out"),
     **{
-        f"{name}_use": ("calls", f"{name}_use BETWEEN CAST({{0}} AS DOUBLE) AND CAST({{1}} AS DOUBLE)", f"the {name} reserve's use was in that bin")
+        f"{name}_use": ("calls", f"{name}_use BETWEEN CAST({{0}} AS DOUBLE) AND CAST({{1}} AS DOUBLE)",
+                        f"the {name} reserve's use was in that bin")
         for name in ("output", "protocol", "safety")
     },
     "lane_stranded": ("lane_usage", "lane = {0} AND stranded_tokens > 0", "the {0} lane dropped while the window had room"),

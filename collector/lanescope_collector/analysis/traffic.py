@@ -13,7 +13,7 @@ from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
 
-BUCKETS = 60
+BUCKETS = 48
 SAMPLE_CALLS = 30_000
 DETAIL_REQUESTS = 20_000  # Questions about single candidates read about this many of the latest requests.
 _WIDTHS = (0.001, 0.01, 0.1, 1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_400)

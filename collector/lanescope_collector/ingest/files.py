@@ -112,8 +112,8 @@ class Importer:
 def read_stream(raw: IO[bytes], name: str) -> Found:
     """The format is told from the first bytes, so a file's name hardly matters."""
     try:
-        outer: Any = io.BufferedReader(raw)  # type: ignore[type-var]
-        stream: Any = io.BufferedReader(compression.opened(outer, compression.encoding_of(outer.peek(4))))  # type: ignore[type-var]
+        outer: Any = io.BufferedReader(raw)
+        stream: Any = io.BufferedReader(compression.opened(outer, compression.encoding_of(outer.peek(4))))
         head = stream.peek(4)[:4]
         if head.startswith((b"\xff\xfe", b"\xfe\xff")) or (
             head[1::2] == b"\0\0" and head[:1] in (b"{", b"[")

@@ -152,7 +152,7 @@ def _console_span(span: Json, _: object) -> Span:
 
     if not span.get("end_time"):
         raise Unfinished("a span has not ended")
-    resource = span.get("resource") or {}
+    resource: Any = span.get("resource") or {}
     return Span(
         read_id(span["context"].get("trace_id"), 16, "trace id"),
         read_id(span["context"].get("span_id"), 8, "span id"),

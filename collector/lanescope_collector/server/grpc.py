@@ -39,7 +39,7 @@ def create_server(intake: Intake, monitoring: Monitoring, access: Access, port: 
             context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
             context.abort(grpc.StatusCode.UNAVAILABLE, str(problem))
         monitoring.requests.labels("ok").inc()
-        return response.SerializeToString()
+        return bytes(response.SerializeToString())
 
     handler = grpc.method_handlers_generic_handler(
         SERVICE, {"Export": grpc.unary_unary_rpc_method_handler(export)}

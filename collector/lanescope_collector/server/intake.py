@@ -57,9 +57,12 @@ class Intake:
             with self._decoding:
                 for found in _read_json(body) if is_json else protobuf.read_request(body):
                     row = found if isinstance(found, Malformed) else self._maker.make(found)
-                    problems.append(str(row)) if isinstance(row, Malformed) else rows.append(row)
+                    if isinstance(row, Malformed):
+                        problems.append(str(row))
+                    else:
+                        rows.append(row)
             if rows:
-                self._waiting.put((rows, done := Future()))
+                self._waiting.put((rows, done := Future[None]()))
                 done.result()
         response = ExportTraceServiceResponse()
         if problems:
@@ -90,12 +93,15 @@ class Intake:
                     break
                 rows += more[0]
                 waiters.append(more[1])
-            stored = self._commit(rows)
+            committed = self._commit(rows)
             for waiter in waiters:
-                waiter.set_exception(Unavailable(self.problem)) if stored is None else waiter.set_result(None)
-            del first, rows, stored
+                if committed:
+                    waiter.set_result(None)
+                else:
+                    waiter.set_exception(Unavailable(self.problem))
+            del first, rows  # Or they would be held until the next request.
 
-    def _commit(self, rows: list[Row]) -> list[int] | None:
+    def _commit(self, rows: list[Row]) -> bool:
         started = time.perf_counter()
         try:
             stored = self._store.append(to_arrow(rows))
@@ -104,13 +110,13 @@ class Intake:
                 _log.error("a commit failed: %s", error, exc_info=not isinstance(error, LanescopeError))
             self.problem = str(error)
             self._monitoring.commit_failures.inc()
-            return None
+            return False
         self.problem = None
         with guard:
             self._monitoring.committed(
                 [rows[index] for index in stored], len(rows), time.perf_counter() - started
             )
-        return stored
+        return True
 
 
 def _read_json(body: bytes) -> Iterable[Span | Malformed]:

@@ -6,6 +6,7 @@ import streamlit as st
 from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, widgets
+from lanescope_dashboard.palette import LANE_COLOURS
 
 
 def show(traffic: Traffic) -> None:
@@ -14,7 +15,7 @@ def show(traffic: Traffic) -> None:
     rows, lanes = requests.conversation(traffic, service, name)
     widgets.text(f"{service} · {name}" + " · simulated" * bool(rows["simulated"].any()), "quiet")
     figure = go.Figure()
-    for lane, colour in charts.LANE_COLOURS.items():
+    for lane, colour in LANE_COLOURS.items():
         if len(turns := lanes[lanes["lane"] == lane]):
             targets = [
                 ["request", each, start // 10**6, None]

@@ -7,6 +7,7 @@ from lanescope.vocabulary import LANES
 from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, links, widgets
+from lanescope_dashboard.palette import LANE_COLOURS
 
 
 def show(traffic: Traffic) -> None:
@@ -26,7 +27,7 @@ def show(traffic: Traffic) -> None:
             list(rows["value"]),
             [f"lane_stranded:{lane}" for lane in names],
             "tokens a request",
-            [charts.LANE_COLOURS[lane] for lane in names],
+            [LANE_COLOURS[lane] for lane in names],
         )
         charts.draw("Stranded capacity", chart, help=figures.FIGURES["stranded"].definition, height=340)
     left, right = st.columns([2, 3], gap="medium")
@@ -69,7 +70,7 @@ def _heat_map(traffic: Traffic) -> go.Figure:
     figure.update_yaxes(
         tickvals=list(range(len(LANES))),
         ticktext=LANES,
-        range=[len(LANES) - 0.5, -1.4],
+        range=[len(LANES) - 0.5, -0.5],
         showgrid=False,
         zeroline=False,
     )
@@ -82,13 +83,11 @@ def _flow(traffic: Traffic) -> go.Figure:
     if rows.empty:
         return go.Figure()
     names = list(dict.fromkeys([*rows["lane"], *rows["outcome"]]))
-    faint = [
-        "rgba({},{},{},0.4)".format(*bytes.fromhex(charts.LANE_COLOURS[lane][1:])) for lane in rows["lane"]
-    ]
+    faint = ["rgba({},{},{},0.4)".format(*bytes.fromhex(LANE_COLOURS[lane][1:])) for lane in rows["lane"]]
     sankey = go.Sankey(
         node={
             "label": names,
-            "color": [charts.LANE_COLOURS.get(name, charts.GREY) for name in names],
+            "color": [LANE_COLOURS.get(name, charts.GREY) for name in names],
             "pad": 14,
             "line": {"width": 0},
         },

@@ -10,8 +10,8 @@ import streamlit as st
 
 from lanescope_collector.analysis.explanation import Explanation, explain, previous_in_conversation
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.store.table import to_ms
 from lanescope_dashboard import charts, links, widgets
+from lanescope_dashboard.palette import LANE_COLOURS
 
 _CALL_COLUMNS = (
     "model", "predicted_tokens", "input_tokens", "token_error", "cache_read_tokens", "reusable_tokens",
@@ -24,10 +24,9 @@ def show(traffic: Traffic) -> None:
     if not (identifier := st.query_params.get("id")):
         links.link("requests", "Choose a request", "list")
         return
-    at = links.moment("at")
-    found = explain(traffic.reader, identifier, near=at and to_ms(at) * 10**6)
-    facts = found.request or next(iter(found.calls), None)
-    if facts is None:
+    found = explain(traffic.reader, identifier, near=links.moment("at"))
+    facts = found.request or (found.calls[0] if found.calls else {})
+    if not facts:
         st.info("This span repeats a call that another span describes.")
         return
     parts = [
@@ -126,7 +125,7 @@ def _window(parts: list[dict[str, Any]]) -> go.Figure:
         ):
             series[key].append(value)
         start += part["tokens"]
-    colours = charts.LANE_COLOURS | {"free": "rgba(138,148,166,0.15)", "reserve": charts.GREY}
+    colours = LANE_COLOURS | {"free": "rgba(138,148,166,0.15)", "reserve": charts.GREY}
     for name, series in seen.items():
         pattern = {"shape": series.pop("shape"), "fillmode": "overlay", "fgopacity": 0.25}
         figure.add_bar(

@@ -20,8 +20,8 @@ def show(traffic: Traffic) -> None:
         with column:
             bins = report.histogram(traffic.sample[f"{name}_use"].clip(0, 2), 20)
             subsets = [
-                f"{name}_use:{row.low if row.low > 0 else -1e15}:{row.high if row.high < 2 else 1e15}"
-                for row in bins.itertuples()
+                f"{name}_use:{row['low'] if row['low'] > 0 else -1e15}:{row['high'] if row['high'] < 2 else 1e15}"
+                for row in bins.to_dict("records")
             ]
             chart = charts.histogram(bins, subsets, "use (200% or more at the end)", ".0%")
             chart.add_vline(1, line={"color": charts.GREY, "dash": "dash"})

@@ -10,6 +10,7 @@ from lanescope_collector.store import sandbox
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.views import PUBLIC
 from lanescope_dashboard import charts, widgets
+from lanescope_dashboard.palette import LANE_COLOURS
 
 MAX_BARS = 200
 
@@ -61,7 +62,7 @@ def _chart(rows: pd.DataFrame) -> None:
     shown = rows.head(MAX_BARS)
     textual = not (x in numbers or pd.api.types.is_datetime64_any_dtype(shown[x]))
     colours = (
-        [charts.LANE_COLOURS.get(str(lane), charts.GREY) for lane in shown["lane"]]
+        [LANE_COLOURS.get(str(lane), charts.GREY) for lane in shown["lane"]]
         if "lane" in shown
         else charts.SERIES_COLOURS[0]
     )

@@ -18,7 +18,14 @@ def show(traffic: Traffic) -> None:
         return
     fits = report.fits(traffic)
     st.markdown("**Provider count = slope × prediction + offset**" + widgets.sample_note(traffic))
-    hidden = ["provider", "estimated", "adapter_release"]
+    hidden = [
+        "provider",
+        "estimated",
+        "adapter_release",
+        "counter_release",
+        "mean_error",
+        "suspected_truncations",
+    ]
     widgets.table(
         [fit.row() for fit in fits],
         hide=hidden,
@@ -38,6 +45,10 @@ def show(traffic: Traffic) -> None:
     if fit.route["estimated"]:
         st.info(
             "These predictions are conservative estimates. They are meant to be high, so no drift is inferred."
+        )
+    if fit.suspected_truncations:
+        st.warning(
+            f"{fit.suspected_truncations:,} calls look cut short by the server, and are left out of the fit."
         )
     left, right = st.columns(2, gap="medium")
     with left:
@@ -92,11 +103,13 @@ def _scatter(fit: report.Fit) -> go.Figure:
     figure.add_scatter(
         x=calls["predicted_tokens"], y=calls["input_tokens"], mode="markers", name="calls",
         marker={"size": 5, "color": charts.SERIES_COLOURS[0], "opacity": 0.45},
-        customdata=[["request", name, start // 10**6, None] for name, start in zip(calls["allocation_id"], calls["start_ns"], strict=True)],
+        customdata=[["request", name, start // 10**6, None]
+                    for name, start in zip(calls["allocation_id"], calls["start_ns"], strict=True)],
     )  # fmt: skip
     for index, line in enumerate(fit.lines):
         figure.add_scatter(
             x=ends, y=[line.slope * end + line.offset for end in ends], mode="lines", hoverinfo="skip",
-            name=f"{line.slope:.2f}× {line.offset:+,.0f}", line={"color": charts.SERIES_COLOURS[2 + index], "width": 1.5, "dash": charts.DASHES[2 * index]},
+            name=f"{line.slope:.2f}× {line.offset:+,.0f}",
+            line={"color": charts.SERIES_COLOURS[2 + index], "width": 1.5, "dash": charts.DASHES[2 * index]},
         )  # fmt: skip
     return figure.update_xaxes(title="predicted (tokens)").update_yaxes(title="provider (tokens)")

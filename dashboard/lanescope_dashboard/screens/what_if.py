@@ -77,7 +77,8 @@ def download(policy: Policy, text: str | None = None) -> None:
 
 def show_replay(result: Replay, *, brief: bool = False) -> None:
     st.markdown(
-        f"Replayed **{result.replayed:,}** of {result.requests:,} requests: {result.changed:,} change, and {result.new_failures:,} newly fail."
+        f"Replayed **{result.replayed:,}** of {result.requests:,} requests: "
+        f"{result.changed:,} change, and {result.new_failures:,} newly fail."
     )
     rows = [
         {
@@ -107,5 +108,6 @@ def show_replay(result: Replay, *, brief: bool = False) -> None:
         links.go("request", id=row["allocation_id"])
     if result.regret["solved"]:
         st.caption(
-            f"The exact solver did better on {result.regret['share_with_regret']:.0%} of {result.regret['solved']} sampled requests."
+            f"The exact solver did better on {result.regret['share_with_regret']:.0%} "
+            f"of {result.regret['solved']} sampled requests."
         )

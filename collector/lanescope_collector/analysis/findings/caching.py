@@ -94,7 +94,7 @@ def _provider_limits(traffic: Traffic) -> Iterator[Finding]:
     for spell in _spells(traffic, traffic.cache["cause"] == "expired", "model"):
         model, missed = spell.key["model"], spell.rows[spell.rows["hits"] > 0]
         minutes = missed["gap_seconds"].sum() / spell.hits / 60
-        message = f"{spell.share:.0%} of calls to {model} come after its cache has expired: {minutes:,.0f} minutes later, on average."
+        message = f"{spell.share:.0%} of calls to {model} find its cache expired, after {minutes:,.0f} minutes on average."
         remedy = "Ask the provider for a longer cache lifetime, or send related calls closer together."
         yield _report(traffic, spell, f"model_miss:{model}:expired", "cache_expiry", model, message, remedy)
     for spell in _spells(traffic, traffic.cache["cause"] == "below_minimum", "model"):

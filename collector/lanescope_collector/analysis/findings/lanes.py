@@ -102,7 +102,7 @@ def _short_of_room(
         )
         return "stranded_capacity", {"message": message, "remedy": remedy, "fix": fix}
     top, requests = _most_dropped(traffic, spell, f"lane = {literal(lane)}")
-    if top and lane != "conversation" and top[0]["drops"] >= 0.5 * spell.share * requests:
+    if top and lane != "conversation" and top[0]["drops"] >= 0.8 * spell.share * requests:
         remedy = (
             f"{top[0]['candidate_id']!r} is dropped again and again: if the task needs it, mark it required. "
             + remedy

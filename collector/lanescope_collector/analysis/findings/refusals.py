@@ -9,7 +9,6 @@ from lanescope.errors import LanescopeError
 from lanescope_collector.analysis.explanation import explain
 from lanescope_collector.analysis.findings.finding import Finding, report, round_up, spells, within
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.store.table import to_ms
 
 MAX_SUBJECTS = 3  # Beyond this, a service's failing ids (such as turn:12, turn:14) are taken to be one cause.
 
@@ -65,9 +64,7 @@ def _overflows(traffic: Traffic) -> Iterator[Finding]:
 
 def _advise_lane(traffic: Traffic, finding: Finding, shortfall: int) -> None:
     try:
-        example = explain(
-            traffic.reader, finding.example_id or "", near=finding.until and to_ms(finding.until) * 10**6
-        )
+        example = explain(traffic.reader, finding.example_id or "", near=finding.until)
     except LanescopeError:
         return
     culprit = next(

@@ -22,7 +22,8 @@ def check(traffic: Traffic) -> Iterator[Finding]:
         )
         yield report(
             traffic, spell.scope, "output_out", "reserve_exhausted", "output",
-            message=f"{spell.share:.0%} of answers were cut off at the output cap{f' of {advice.current:,}' if advice.current else ''}.",
+            message=f"{spell.share:.0%} of answers were cut off at the output cap"
+            + (f" of {advice.current:,}." if advice.current else "."),
             remedy=(f"Raise the output reserve to {size:,}" if size else "Raise the output cap")
             + " and look again, since a cut answer only shows a lower bound. Or ask for shorter answers.",
             evidence={"current": advice.current, "at_least": advice.advised, "calls": advice.calls},
@@ -49,7 +50,7 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 def _sample(traffic: Traffic, spell: Spell) -> pd.DataFrame:
     calls, buckets = traffic.sample, spell.rows["bucket"]
     during = calls["start_ns"].between(buckets.min(), buckets.max() + traffic.width_ns)
-    return calls[during & (calls["service"] == spell.key["service"])]
+    return pd.DataFrame(calls[during & (calls["service"] == spell.key["service"])])
 
 
 def _oversized(traffic: Traffic) -> Iterator[Finding]:

@@ -39,6 +39,7 @@ class Fit(Struct, frozen=True):
             "slope": line and round(line.slope, 3),
             "offset": line and round(line.offset),
             "verdict": verdict,
+            "other_verdict": None if self.route["estimated"] else other and other.verdict,
             "changed_at": self.changed_at,
             # Before the change or, with no moment of change, for a minority of calls.
             "other_slope": other and round(other.slope, 3),
@@ -62,10 +63,17 @@ def fits(traffic: Traffic) -> list[Fit]:
             split = change_point(lines[1].members)
             changed_at = None if split is None else from_ns(calls["start_ns"].iloc[split])
             lines.sort(key=lambda line: -line.members[split:].sum())
-        route = {name: None if pd.isna(value) else value for name, value in zip(ROUTE, key, strict=True)}  # type: ignore[call-overload]
+        route = {name: None if pd.isna(value) else value for name, value in zip(ROUTE, key, strict=True)}
         route["estimated"] = bool(route["estimated"])
         found.append(Fit(route, calls, len(known) / len(group), len(known) - len(calls), lines, changed_at))
-    return sorted(found, key=lambda fit: (fit.route["estimated"], -len(fit.calls)))
+    return sorted(
+        found,
+        key=lambda fit: (
+            fit.route["estimated"],
+            all(line.verdict == "ok" for line in fit.lines),
+            -len(fit.calls),
+        ),
+    )
 
 
 def advice_rows(traffic: Traffic, risk: float = DEFAULT_RISK) -> list[dict[str, Any]]:

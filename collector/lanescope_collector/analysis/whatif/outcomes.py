@@ -115,7 +115,7 @@ class Tally:
             else:
                 totals[candidate.lane, reason] += 1
         selected = sum(sizes)
-        reusable = self._prefixes.observe(call and (call["provider"], call["model"]), items, sizes)
+        reusable = self._prefixes.observe((call["provider"], call["model"]) if call else None, items, sizes)
         totals["candidates"] += len(outcome.reasons)
         totals["drops"] += len(outcome.reasons) - len(items)
         totals["selected_tokens"] += selected

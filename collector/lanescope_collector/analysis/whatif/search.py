@@ -173,7 +173,7 @@ def _search(
     max_increase: float | None,
 ) -> tuple[Policy, dict[str, str]]:
     """Coordinate ascent: for each setting in turn, take the value that gains most."""
-    best, score, reasons = start, (first := judge(start)), {}
+    best, score, reasons = start, (first := judge(start)), dict[str, str]()
 
     def attempt(moves: list[Move], min_gain: float) -> bool:
         nonlocal best, score
@@ -195,10 +195,10 @@ def _search(
                 tried.append((result, policy, dict.fromkeys(changes, why)))
         # Of the values that are about as good as the best, the first listed is the most modest.
         top = max((result.value for result, _, _ in tried), default=0.0)
-        for result, policy, why in tried:
+        for result, policy, explained in tried:
             if result.value >= top - MIN_GAIN / 2 and result.value > score.value + min_gain:
                 best, score = policy, result
-                reasons.update(why)
+                reasons.update(explained)
                 return True
         return False
 
@@ -267,6 +267,8 @@ def _reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[
         need = advice.advised * (2 if advice.lower_bound else 1) - (
             policy.reserves.reasoning if advice.reserve == "output" else 0
         )
+        if advice.lower_bound and 4 * need > policy.context_window:
+            continue  # Doubling is a guess, and not one to stake over a quarter of the window on.
         if need > current:
             size = need if advice.reserve == "protocol" else round_up(need)
             needed.append(

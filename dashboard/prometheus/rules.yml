@@ -1,0 +1,85 @@
+# Every rule keeps the job label, so a request that both an application and the collector report is not added twice.
+groups:
+  - name: lanescope-recording
+    rules:
+      - record: job_release:lanescope_allocations:rate10m
+        expr: sum by (job, policy_release) (rate(lanescope_allocations_total[10m]))
+      - record: job_release:lanescope_calls:rate10m
+        expr: sum by (job, policy_release) (rate(lanescope_calls_total[10m]))
+      - record: job_release_lane:lanescope_starved:ratio10m
+        expr: |
+          sum by (job, policy_release, lane) (rate(lanescope_lane_starved_total[10m]))
+          / on (job, policy_release) group_left job_release:lanescope_allocations:rate10m
+      - record: job_model:lanescope_token_undercount:ratio10m
+        expr: |
+          sum by (job, model) (rate(lanescope_token_error_tokens_sum{direction="under"}[10m]))
+          / sum by (job, model) (rate(lanescope_input_tokens_total[10m]))
+      - record: job_model:lanescope_cache_hits:ratio10m
+        expr: |
+          sum by (job, model) (rate(lanescope_cache_read_tokens_total[10m]))
+          / (sum by (job, model) (rate(lanescope_cacheable_input_tokens_total[10m])) > 0)
+      - record: job_release_reserve:lanescope_exhausted:ratio10m
+        expr: |
+          sum by (job, policy_release, reserve) (rate(lanescope_reserve_exhausted_total[10m]))
+          / on (job, policy_release) group_left job_release:lanescope_calls:rate10m
+
+  - name: lanescope-alerts
+    rules:
+      - alert: LanescopeLaneStarved
+        expr: |
+          job_release_lane:lanescope_starved:ratio10m > 0.1
+          and on (job, policy_release) job_release:lanescope_allocations:rate10m > 20 / 600
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The {{ $labels.lane }} lane starves in over 10% of requests.
+          runbook: Run `lanescope doctor --since 1h`. Rule out duplicates and oversized items before enlarging the lane, and test the change with `lanescope replay`.
+      - alert: LanescopeRequiredOverflow
+        expr: sum by (job, policy_release) (increase(lanescope_allocation_errors_total{code=~"required_.*|preflight_failed"}[10m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: Requests under {{ $labels.policy_release }} fail before the model is called.
+          runbook: Run `lanescope doctor --since 1h` for the candidate and its shortfall. Roll back a new policy, shorten the item, or raise its limit.
+      - alert: LanescopeTokenError
+        expr: job_model:lanescope_token_undercount:ratio10m > 0.03
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} counts over 3% more input than was predicted."
+          runbook: Run `lanescope token-error --since 1h`. For an offset, raise reserves.protocol by it. For a slope, change the counter.
+      - alert: LanescopeCacheHitsFalling
+        expr: |
+          job_model:lanescope_cache_hits:ratio10m < 0.5 * avg_over_time(job_model:lanescope_cache_hits:ratio10m[6h] offset 30m)
+          and avg_over_time(job_model:lanescope_cache_hits:ratio10m[6h] offset 30m) > 0.1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The cache hit rate of {{ $labels.model }} has halved.
+          runbook: Run `lanescope sql cache_misses_by_cause`. If it blames a stable item, look at what the last deploy changed in it. If the cause is unexplained, look at the provider.
+      - alert: LanescopeReserveExhausted
+        expr: |
+          job_release_reserve:lanescope_exhausted:ratio10m{reserve!="protocol"} > 0.05
+          and on (job, policy_release) job_release:lanescope_calls:rate10m > 20 / 600
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The {{ $labels.reserve }} reserve runs out in over 5% of calls.
+          runbook: Run `lanescope reserves --since 1h` for a size. Cut answers show only a lower bound, so look again after raising it.
+      - alert: LanescopeBudgetExhausted
+        expr: sum by (job, scope) (rate(lanescope_budget_holds_total{outcome="refused"}[10m])) / sum by (job, scope) (rate(lanescope_budget_holds_total[10m])) > 0.02
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Over 2% of calls are refused by a {{ $labels.scope }} budget.
+          runbook: Open the Budgets page to see whose. Raise a tenant's limit with `lanescope budget set`; for a run, look for a loop.
+      - alert: LanescopeCollectorFailing
+        expr: |
+          up{job="lanescope-collector"} == 0
+          or rate(lanescope_collector_commit_failures_total[5m]) > 0
+          or rate(lanescope_collector_requests_total{outcome="unavailable"}[5m]) > 0
+          or lanescope_collector_disk_free_bytes < 2^30
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The collector at {{ $labels.instance }} is down, refusing spans or short of disk.
+          runbook: Exporters drop a batch after 10 s, so traces are being lost; applications are unaffected. Read its log and /healthz. For space, run `lanescope store prune --before 30d --now`.

@@ -1,0 +1,207 @@
+import random
+
+import pytest
+
+from benchmarks.doctor_accuracy import SUBJECTS, faulty
+from lanescope import LanescopeError, Manifest, Policy, Usage, load_candidates, verify
+from lanescope_cli.demo.simulator import simulate
+from lanescope_cli.demo.workloads import Workload
+from lanescope_collector import analysis
+from lanescope_collector.analysis import Scope
+from tests.builders import ROOT, candidates, form, policy, triage, triage_policy
+
+ROOMY = policy(200_000, reserves={"output": 200})
+
+
+def call(app, predicted, counted, model="m", method="local_tokenizer", **usage):
+    context = app.budgeter(ROOMY).allocate(candidates(("u", "conversation", predicted, {"method": method})))
+    with context.call(provider="p", model=model) as made:
+        made.record(Usage(input_tokens=counted, **usage))
+
+
+def kinds(filled):
+    return [(finding.kind, finding.subject) for finding in analysis.doctor(filled.reader)]
+
+
+def test_c1_a_constant_error_is_an_offset(filled, app):
+    for size in (1000, 10_000, 100_000):
+        call(app, size, size + 700)
+    filled.take(app)
+    (fit,), (finding,) = analysis.token_error(filled.reader), analysis.doctor(filled.reader)
+    assert (fit["slope"], fit["offset"], finding.kind, finding.fix) == (
+        1,
+        700,
+        "framing_offset",
+        {"reserves": {"protocol": 700}},
+    )
+    advice = {row["reserve"]: row for row in analysis.reserve_advice(filled.reader)}
+    assert (advice["protocol"]["advised"], advice["safety"]["advised"]) == (700, None)
+    assert "3 of the 99 calls" in advice["safety"]["note"]
+
+
+def test_c2_models_are_fitted_apart_and_estimates_infer_nothing(filled, app):
+    for size in (1000, 2000):
+        call(app, size, size, "a")
+        call(app, size, size * 13 // 10, "b")
+        call(app, size, size // 2, "c", "conservative_estimate")
+    filled.take(app)
+    assert {row["model"]: row["slope"] for row in analysis.token_error(filled.reader)} == {
+        "a": 1,
+        "b": 1.3,
+        "c": 0.5,
+    }
+    assert kinds(filled) == [("counter_drift", "b")]
+
+
+def test_c5_and_u6_a_cut_prompt_is_flagged_and_an_unknown_count_is_not(filled, app):
+    for counted in (50_010, 50_010, 50_010, 16_386):
+        call(app, 50_000, counted)
+    call(app, 50_000, None, "silent")
+    filled.take(app)
+    assert [kind for kind in kinds(filled) if kind[0] != "reserve_exhausted"] == [
+        ("suspected_truncation", "m")
+    ]
+    protocol = next(row for row in analysis.reserve_advice(filled.reader) if row["reserve"] == "protocol")
+    assert (protocol["advised"], protocol["calls"]) == (10, 3)
+
+
+def test_u5_a_cut_answer_is_only_a_lower_bound(filled, app):
+    for number in range(100):
+        call(
+            app, 10, 10, output_tokens=200 if number % 10 == 0 else number, output_truncated=number % 10 == 0
+        )
+    filled.take(app)
+    strict, lax = (analysis.reserve_advice(filled.reader, risk=risk)[0] for risk in (0.01, 0.2))
+    assert (strict["advised"], strict["lower_bound"], lax["advised"], lax["lower_bound"]) == (
+        200,
+        True,
+        88,
+        False,
+    )
+
+
+def test_the_fit_finds_when_the_offset_changed_and_advises_from_then_on(filled, app):
+    rng = random.Random(1)
+    for number in range(200):
+        call(app, size := rng.randint(1000, 9000), size + rng.randint(0, 5) + 300 * (number >= 130))
+    filled.take(app, range(200))
+    (fit,) = analysis.token_error(filled.reader)
+    assert (round(fit["offset"], -2), round(fit["other_offset"], -2), fit["changed_at"].timestamp()) == (
+        300,
+        0,
+        1_790_000_130,
+    )
+    assert 300 <= analysis.reserve_advice(filled.reader)[0]["advised"] <= 305
+
+
+@pytest.mark.parametrize("kind", SUBJECTS)
+def test_each_planted_fault_makes_its_one_finding(filled, kind):
+    filled.add(simulate(faulty(kind, random.Random(0), requests=200, share=0.5), seed="test", start=1.79e9))
+    assert kinds(filled) == [(kind, SUBJECTS[kind])]
+    (finding,) = analysis.doctor(filled.reader)
+    assert finding.examples and finding.since and finding.release and finding.remedy and finding.simulated
+
+
+def test_healthy_noisy_traffic_has_no_finding(filled):
+    filled.add(simulate(Workload(service="ok", requests=400, mishaps=0.01), seed="test", start=1.79e9))
+    assert kinds(filled) == []
+
+
+def test_explain_answers_why_the_model_missed_it(filled, app, tmp_path):
+    extra = candidates(
+        ("denied", "memory", 5, {"rejected": True, "original_position": 8}),
+        ("long", "tools", 500, {"fallbacks": (form("short", 10),), "priority": 1, "original_position": 9}),
+    )
+    first = app.budgeter(triage_policy()).allocate(triage() + extra).manifest
+    second = app.budgeter(triage_policy()).allocate(triage(291) + extra).manifest
+    filled.take(app)
+    found = analysis.explain(filled.reader, first.manifest_sha256[:20].upper())
+    fates = {name: found.why(name)[0] for name in ("demo", "screenshot", "denied", "long", "absent")}
+    assert list(fates.values()) == ["sent", "dropped", "rejected", "shortened", "never_offered"]
+    assert (
+        "80 more tokens" in found.why("screenshot")[1] and "'crash-log' (180)" in found.why("screenshot")[1]
+    )
+    step = next(step for step in found.steps if step.id == "screenshot")
+    assert (found.verified, step.turn, step.total_left, step.lane_left) == (True, 4, 250, 140)
+    changes = analysis.explain(filled.reader, second.manifest_sha256).changes_since(found)
+    assert {
+        "id": "demo",
+        "lane": "demonstrations",
+        "change": "outcome changed",
+        "before": "sent",
+        "after": "total_budget",
+    } in changes
+    rules, offered, manifest = found.export(tmp_path / "case")
+    verify(Policy.load(rules), load_candidates(offered), Manifest.load(manifest))
+
+
+def test_s6_replay_with_a_bigger_lane_drops_nothing(filled, app):
+    turns = candidates(*[(f"t{i}", "conversation", 1000) for i in range(10)])
+    app.budgeter(policy(100_000, lanes={"conversation": 6000})).allocate(turns)
+    app.budgeter(policy(100_000), detail_rate=0).allocate(turns)
+    filled.take(app)
+    result = analysis.replay(filled.reader, policy(100_000, lanes={"conversation": 10_000}))
+    assert (result.requests, result.replayed, result.before["drops"], result.after["drops"]) == (2, 1, 4, 0)
+    assert (result.before["stranded_tokens"], result.most_changed[0]["gained"]) == (
+        4000,
+        ["t6", "t7", "t8", "t9"],
+    )
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_replay_under_the_recorded_policy_reproduces_every_digest(demo, version):
+    result = analysis.replay(
+        demo, Policy.load(ROOT / f"examples/support/{version}.toml"), Scope(releases=(f"support-{version}",))
+    )
+    assert (result.replayed, result.reproduced, result.changed, result.before) == (160, 160, 0, result.after)
+    assert result.regret["solved"] > 0
+
+
+def test_replay_in_several_processes_gives_the_same_result(demo, monkeypatch):
+    arguments = demo, Workload(service="sim-agent").policy({}), Scope(models=("gpt-4.1",))
+    monkeypatch.setattr("lanescope_collector.analysis.whatif.source.WINDOW_REQUESTS", 200)
+    monkeypatch.setattr("lanescope_collector.analysis.whatif.run.PARALLEL_FROM", 1)
+    assert analysis.replay(*arguments, processes=2) == analysis.replay(*arguments)
+
+
+def test_tune_improves_later_traffic_within_the_constraints(demo):
+    path = ROOT / "examples/support/v1.toml"
+    start = {"policy": Policy.load(path), "text": path.read_text()}
+    proposal = analysis.tune(demo, Scope(releases=("support-v1",)), keep=["lanes.conversation"], **start)
+    assert proposal.holdout.after["starved_rate"] < 0.5 < proposal.holdout.before["starved_rate"]
+    assert proposal.searched + proposal.holdout.replayed == 160 and proposal.holdout.new_failures == 0
+    assert proposal.policy.lanes["conversation"] == start["policy"].lanes["conversation"]
+    assert (
+        "#   lanes.evidence.max_tokens: 150 ->" in proposal.toml and "plausible first guess" in proposal.toml
+    )
+
+
+def test_tune_says_when_nothing_is_better_or_there_is_too_little(filled, app):
+    with pytest.raises(LanescopeError, match="needs 30"):
+        analysis.tune(filled.reader)
+    for _ in range(40):
+        app.budgeter(policy()).allocate(triage()[:2])
+    filled.take(app, range(40))
+    proposal = analysis.tune(filled.reader)
+    assert (proposal.improved, proposal.changes, proposal.policy) == (False, [], policy())
+
+
+def test_releases_are_compared_on_scores_that_come_later(filled, app):
+    for release, values in (("a", [0, 1] * 20), ("b", [1] * 39 + [0])):
+        budgeter, ids = app.budgeter(triage_policy(release=release)), []
+        for _ in values:
+            with budgeter.allocate(triage()[: 7 if release == "a" else 2]).call(
+                provider="p", model="m"
+            ) as made:
+                made.score(-5)
+                ids.append(made.id)
+        for call_id, score in zip(ids, values, strict=True):
+            budgeter.score(call_id, score)
+    filled.take(app)
+    row = analysis.compare(filled.reader, "a", "b")[0]
+    assert (row["figure"], row["first"], row["second"], row["clear"]) == ("score:quality", 0.5, 0.975, True)
+    assert row["high"] - row["difference"] == pytest.approx(0.1644, abs=1e-3)
+    assert {(row["lane"], row["second"]) for row in analysis.scores_by_drops(filled.reader)} == {
+        ("conversation", 0.5),
+        ("evidence", 0.5),
+    }

@@ -1,0 +1,154 @@
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+from deltalake import DeltaTable
+
+from lanescope import LanescopeError
+from lanescope_collector.store import health
+from lanescope_collector.store.sandbox import MAX_ROWS, run_untrusted
+from lanescope_collector.store.saved import saved_queries
+from lanescope_collector.store.store import Store
+from lanescope_collector.store.table import Table
+from tests.servers import need
+from tests.traces import T0, chat, span
+
+
+def test_a_span_is_stored_once_across_batches_merges_and_ages(filled):
+    batches = [
+        [span(100 * n + k + 1, chat(1) if k % 2 else None, at=n + k / 10) for k in range(4)]
+        for n in range(20)
+    ]
+    for batch in batches:
+        filled.send(*batch, batch[0])
+    assert health.describe(filled.store)["files"] == 5
+    report = filled.send(*batches[0], *batches[-1], span(9999, at=-(10**8)), span(1, trace=2))
+    assert (report.stored, report.duplicates) == (2, 8)
+    assert (
+        filled.one("SELECT count(*) FROM spans")
+        == DeltaTable(filled.path / "spans").to_pyarrow_table().num_rows
+        == 82
+    )
+    assert health.check(filled.store) == []
+
+
+def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, monkeypatch):
+    events, commit = [], Table.commit
+    monkeypatch.setattr(
+        os, "fsync", lambda descriptor: events.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+    )
+    monkeypatch.setattr(
+        Table, "commit", lambda *args, **options: events.append("commit") or commit(*args, **options)
+    )
+    filled.send(span(1))
+    names = [event.rpartition("/")[2] for event in events]
+    assert names[0].endswith(".parquet") and names[1:5] == [
+        "spans",
+        "commit",
+        f"{0:020}.json",
+        f"{1:020}.json",
+    ]
+    assert "_delta_log" in names[5:]
+    # A process that finds only duplicates syncs too: their writer may have died before it could.
+    filled.store, events[:] = Store(filled.path), []
+    assert filled.send(span(1)).duplicates == 1
+    assert str(filled.path / "spans/_delta_log" / f"{1:020}.json") in events
+
+
+def test_prune_cuts_at_the_moment_given_and_frees_space(filled):
+    filled.send(span(1, at=0))
+    filled.send(span(2, at=9.999), span(3, at=10), span(4, at=11))
+    assert filled.store.prune(datetime.fromtimestamp(T0 / 1e9 + 10, UTC)) == 2
+    filled.store.vacuum()
+    assert len(list(filled.path.glob("spans/*.parquet"))) == 3
+    filled.store.vacuum(now=True)
+    assert (len(list(filled.path.glob("spans/*.parquet"))), filled.one("SELECT count(*) FROM spans")) == (
+        1,
+        2,
+    )
+
+
+def test_a_newer_format_is_refused_untouched(filled):
+    (filled.path / "lanescope.json").write_text('{"format": 2}')
+    before = {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")}
+    with pytest.raises(LanescopeError, match="format 2"):
+        Store(filled.path, create=True)
+    assert {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")} == before
+
+
+def test_a_folder_of_other_files_is_not_made_a_store(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(LanescopeError, match="other files"):
+        Store(tmp_path, create=True)
+
+
+def test_check_names_a_damaged_file(filled):
+    filled.send(span(1))
+    (path,) = filled.path.glob("spans/*.parquet")
+    data = bytearray(path.read_bytes())
+    data[80:600] = bytes(520)
+    path.write_bytes(data)
+    assert path.name in health.check(filled.store)[0]
+
+
+def test_views_sql_works_in_the_duckdb_shell_from_anywhere_and_after_a_move_or_copy(filled, tmp_path):
+    def count(script, folder):
+        command = [need("duckdb"), "-init", script, "-csv", "-noheader", "-c", "SELECT count(*) FROM calls"]
+        return int(subprocess.check_output(command, cwd=folder, stdin=subprocess.DEVNULL))
+
+    assert count(filled.path / "views.sql", "/") == 0
+    filled.send(span(1, chat(5)))
+    assert count(filled.path / "views.sql", "/") == 1
+    assert count("views.sql", shutil.copytree(filled.path, tmp_path / "copy")) == 1
+    assert count("views.sql", filled.path.rename(tmp_path / "it's moved")) == 1
+
+
+def test_t2_eight_threads_share_a_reader(filled):
+    filled.send(*[span(number + 1) for number in range(400)])
+    with ThreadPoolExecutor(8) as pool:
+        answers = pool.map(
+            lambda n: filled.one(f"SELECT count(*) FROM spans WHERE span_id <= '{n:016x}'"), range(400)
+        )
+        assert list(answers) == list(range(400))
+
+
+@pytest.mark.parametrize("name", saved_queries())
+def test_each_saved_query_has_an_answer_on_the_samples(demo, name):
+    assert run_untrusted(demo, saved_queries()[name])[0].num_rows > 0
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT * FROM read_text('{file}')",
+        "SELECT * FROM '{file}'",
+        'SELECT (SELECT count(*) FROM spans, "{file}")',
+        'WITH "{file}" AS (SELECT * FROM "{file}") SELECT * FROM "{file}"',
+        'SELECT * FROM (WITH "{file}" AS (SELECT 1) SELECT 1), "{file}"',
+        "SELECT * FROM query('SELECT 1')",
+        "SELECT * FROM _spans",
+        "SELECT * FROM information_schema.tables",
+        "SELECT current_setting('temp_directory')",
+        "DESCRIBE '{file}'",
+        "COPY spans TO '{file}'",
+        "SELECT 1; DROP VIEW spans",
+        "SET threads = 1",
+        "",
+    ],
+)
+def test_a_typed_query_reads_the_views_and_nothing_else(demo, tmp_path, query):
+    (file := tmp_path / "private.csv").write_text("a\n1\n")
+    with pytest.raises(LanescopeError, match="Write one SELECT"):
+        run_untrusted(demo, query.format(file=file))
+    assert file.read_text() == "a\n1\n"
+
+
+def test_a_typed_query_has_a_row_and_a_time_limit(demo):
+    rows, more = run_untrusted(demo, "WITH d AS (SELECT tokens FROM decisions) SELECT * FROM d")
+    assert (rows.num_rows, more) == (MAX_ROWS, True)
+    with pytest.raises(LanescopeError) as caught:
+        run_untrusted(demo, "SELECT sum(hash(range)) FROM range(1000000000000)", seconds=0.2)
+    assert caught.value.code == "query_timeout"

@@ -1,0 +1,115 @@
+"""Spans in OTLP's shapes, and a store to put them in."""
+
+import gzip
+import io
+import json
+import urllib.error
+import urllib.request
+
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+from lanescope_collector import connect
+from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.ingest import protobuf
+from lanescope_collector.ingest.files import Importer
+from lanescope_collector.store.store import Store
+
+T0 = 1_790_000_000 * 10**9
+
+
+def value(item):
+    if isinstance(item, list | tuple):
+        return {"arrayValue": {"values": [value(each) for each in item]}}
+    kind = {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[type(item)]
+    return {kind: str(item) if kind == "intValue" else item}
+
+
+def span(number, attributes=None, *, parent=None, trace=1, name="chat", at=0, lasts=1, **fields):
+    return {
+        "traceId": f"{trace:032x}",
+        "spanId": f"{number:016x}",
+        "parentSpanId": f"{parent:016x}" if parent else "",
+        "name": name,
+        "startTimeUnixNano": str(T0 + round(at * 10**9)),
+        "endTimeUnixNano": str(T0 + round((at + lasts) * 10**9)),
+        "attributes": [{"key": key, "value": value(item)} for key, item in (attributes or {}).items()],
+    } | fields
+
+
+def chat(tokens, **more):
+    usage = {"gen_ai.usage.input_tokens": tokens, "gen_ai.usage.output_tokens": 1}
+    return {"gen_ai.operation.name": "chat", **usage} | {
+        key.replace("__", "."): item for key, item in more.items()
+    }
+
+
+def request(*spans):
+    resource = {"attributes": [{"key": "service.name", "value": value("app")}]}
+    return {"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": list(spans)}]}]}
+
+
+def post(url, body, headers=None, *, compress=False, context=None):
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    sent = (
+        {"Content-Type": "application/json"}
+        | ({"Content-Encoding": "gzip"} if compress else {})
+        | (headers or {})
+    )
+    return fetch(urllib.request.Request(url, gzip.compress(data) if compress else data, sent), context)
+
+
+def fetch(target, context=None):
+    try:
+        response = urllib.request.urlopen(target, timeout=60, context=context)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read(), response.headers
+
+
+class Filled:
+    """A store that is filled by the same code as `lanescope ingest`."""
+
+    def __init__(self, path):
+        self.path, self.store = path, Store(path, create=True)
+        self.reader = connect(path)
+
+    def _finish(self, importer):
+        report = importer.finish()
+        Deriver(self.store).catch_up()
+        self.reader.refresh()
+        return report
+
+    def read(self, data, name="file.json", keep=()):
+        importer = Importer(self.store, keep)
+        importer.add_stream(io.BytesIO(data.encode() if isinstance(data, str) else data), name)
+        return self._finish(importer)
+
+    def send(self, *spans):
+        return self.read(json.dumps(request(*spans)))
+
+    def add(self, spans):
+        importer = Importer(self.store)
+        for each in spans:
+            importer.add(each)
+        return self._finish(importer)
+
+    def take(self, app, seconds=None):
+        """Store what an application has recorded. `seconds` gives each request its time."""
+        spans = list(protobuf.read_request(encode_spans(app.spans()).SerializeToString()))
+        app.exporter.clear()
+        if seconds is not None:
+            moments = iter(seconds)
+            for each in sorted(spans, key=lambda each: each.start_ns):
+                now = T0 + next(moments) * 10**9 if each.name == "lanescope.allocate" else now + 10**6  # noqa: F821
+                each.start_ns = each.end_ns = now
+        self.add(spans)
+        return spans
+
+    def rows(self, sql):
+        self.reader.refresh()
+        return [tuple(row.values()) for row in self.reader.rows(sql)]
+
+    def one(self, sql):
+        (row,) = self.rows(sql)
+        return row if len(row) > 1 else row[0]
