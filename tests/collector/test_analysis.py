@@ -86,7 +86,11 @@ def test_the_fit_finds_when_the_offset_changed_and_advises_from_then_on(filled, 
         call(app, size := rng.randint(1000, 9000), size + rng.randint(0, 5) + 300 * (number >= 130))
     filled.take(app, range(200))
     (fit,) = analysis.token_error(filled.reader)
-    assert (round(fit["offset"], -2), round(fit["other_offset"], -2), fit["changed_at"].timestamp()) == (
+    assert (
+        round(fit["offset"], -2),
+        round(fit["other_offset"], -2),
+        round(fit["changed_at"].timestamp()),
+    ) == (
         300,
         0,
         1_790_000_130,

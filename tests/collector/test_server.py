@@ -44,7 +44,8 @@ def test_t1_two_applications_write_while_the_dashboard_and_sql_read(server):
     applications = [
         subprocess.Popen([sys.executable, "-c", APPLICATION, server.url], cwd=ROOT) for _ in range(2)
     ]
-    query = "SELECT count(*) AS n, max(token_error) AS e FROM allocations a JOIN calls USING (allocation_id) WHERE a.service = 't1'"
+    query = "SELECT count(*) AS n, max(token_error) AS e FROM allocations a JOIN calls USING (allocation_id)"
+    query += " WHERE a.service = 't1'"
     command = [*LANESCOPE, "sql", query, "--store", server.filled.path, "--format", "json"]
     assert fetch(server.ui)[0] == 200
     subprocess.run(command, check=True, capture_output=True)

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from deltalake import DeltaTable
@@ -27,18 +28,14 @@ def test_a_span_is_stored_once_across_batches_merges_and_ages(filled):
     assert health.describe(filled.store)["files"] == 5
     report = filled.send(*batches[0], *batches[-1], span(9999, at=-(10**8)), span(1, trace=2))
     assert (report.stored, report.duplicates) == (2, 8)
-    assert (
-        filled.one("SELECT count(*) FROM spans")
-        == DeltaTable(filled.path / "spans").to_pyarrow_table().num_rows
-        == 82
-    )
+    assert filled.one("SELECT count(*) FROM spans") == DeltaTable(filled.path / "spans").count() == 82
     assert health.check(filled.store) == []
 
 
 def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, monkeypatch):
     events, commit = [], Table.commit
     monkeypatch.setattr(
-        os, "fsync", lambda descriptor: events.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+        os, "fsync", lambda descriptor: events.append(str(Path(f"/proc/self/fd/{descriptor}").readlink()))
     )
     monkeypatch.setattr(
         Table, "commit", lambda *args, **options: events.append("commit") or commit(*args, **options)

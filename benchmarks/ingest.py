@@ -1,0 +1,82 @@
+"""Durable OTLP ingest, and bytes on disk: python -m benchmarks.ingest [GIGABYTES]
+
+With GIGABYTES, it ingests one file of that size instead, and reports the peak memory.
+"""
+
+import json
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.traffic import bodies
+from lanescope_collector.ingest import protobuf
+from lanescope_collector.store.health import describe
+from lanescope_collector.store.store import Store
+from tests.builders import ROOT
+from tests.servers import LANESCOPE, serving
+from tests.traces import fetch, post
+
+HEADERS = {"Content-Type": "application/x-protobuf"}
+
+
+def over_the_wire(batches: int, recurring: float) -> None:
+    prepared = list(bodies(batches, recurring))
+    started = time.perf_counter()
+    spans = sum(1 for body in prepared for _ in protobuf.read_request(body))
+    decoding = spans / (time.perf_counter() - started)
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        with serving(folder) as server, ThreadPoolExecutor(4) as senders:
+            fetch(f"{server.url}/healthz")
+            ready, started = time.perf_counter() - started, time.perf_counter()
+            assert set(
+                senders.map(lambda body: post(f"{server.url}/v1/traces", body, HEADERS)[0], prepared)
+            ) == {200}
+            rate = spans / (time.perf_counter() - started)
+            time.sleep(3)  # For the merges that are due.
+            peak = int(
+                re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
+            )
+        size = describe(Store(folder))["bytes"] / spans
+    print(
+        f"{recurring:.0%} recurring, {spans:,} spans: {rate:,.0f} a second (decoding alone {decoding:,.0f}), "
+        f"{peak / 1024:,.0f} MB, {size:,.0f} bytes a span; ready in {ready:.1f} s"
+    )
+
+
+def one_large_file(gigabytes: float) -> None:
+    """One JSON document, the hardest shape to stream: the recorded traffic over and over, under new ids."""
+    lines = (ROOT / "sample_traces/support-v1.jsonl").read_text().splitlines()
+    groups = ",".join(json.dumps(group) for line in lines for group in json.loads(line)["resourceSpans"])
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "large.json")).open("w") as file:
+            for copy in range(1 + int(gigabytes * 1e9 / len(groups))):
+                text = re.sub(
+                    r'("(?:traceId|spanId|parentSpanId)": "|allocation_id", "value": \{"stringValue": ")....',
+                    rf"\g<1>{copy:04x}",
+                    groups,
+                )
+                text = re.sub(
+                    r'(?<=UnixNano": ")\d+', lambda at, copy=copy: str(int(at[0]) + copy * 10**12), text
+                )
+                file.write(("," if copy else '{"resourceSpans":[') + text)
+            file.write("]}")
+        started = time.perf_counter()
+        subprocess.run([*LANESCOPE, "ingest", path, "--store", f"{folder}/store"], check=True)
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+        print(
+            f"{path.stat().st_size / 1e9:.2f} GB in {time.perf_counter() - started:.0f} s, at most {peak:,.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        one_large_file(float(sys.argv[1]))
+    else:
+        over_the_wire(120, 0.8)
+        over_the_wire(32, 0.0)

@@ -1,0 +1,135 @@
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import lanescope_collector.analysis
+from benchmarks.durability import survive_kills
+from lanescope import Policy
+from lanescope_cli.demo.samples import fill
+from lanescope_collector import analysis, connect
+from lanescope_collector.analysis import Scope, explanation, figures, requests
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.store.saved import saved_queries
+from lanescope_collector.store.store import Store
+from lanescope_collector.store.views import PUBLIC
+from tests.builders import ROOT
+from tests.servers import LANESCOPE, free_port, serving
+from tests.traces import post, request, span
+
+pytestmark = pytest.mark.cluster
+
+
+def test_two_collectors_lose_nothing_through_kills_and_a_storage_restart(storage):
+    with serving("s3://traces/outage") as bystander:
+
+        def restart():
+            with storage.down():
+                assert post(f"{bystander.url}/v1/traces", request(span(1)))[0] == 503
+            time.sleep(4)
+
+        outcome = survive_kills("s3://traces/shared", kills=3, meanwhile=restart)
+        assert post(f"{bystander.url}/v1/traces", request(span(2)))[0] == 200
+    print(outcome)
+    assert outcome["acknowledged"] > 0 and (outcome["lost"], outcome["stored_twice"]) == (0, 0)
+
+
+def test_a_wrong_bucket_key_or_engine_is_named_without_its_secret(storage):
+    Store("s3://traces/named", create=True)
+    attempts = [
+        (["serve", "--store", "s3://absent/x"], {}, "'absent' does not exist"),
+        (
+            ["serve", "--store", "s3://traces/named"],
+            {"AWS_SECRET_ACCESS_KEY": "hunter2"},
+            "s3://traces/named",
+        ),
+        (
+            ["doctor", "--store", "s3://traces/named", "--engine", f"trino://127.0.0.1:{free_port()}/a/b"],
+            {},
+            "cannot be reached",
+        ),
+        (
+            ["doctor", "--store", "s3://traces/named", "--engine", "trino://u:hunter2@127.0.0.1:1/a/b"],
+            {},
+            "TRINO_PASSWORD",
+        ),
+    ]
+    for arguments, settings, says in attempts:
+        failed = subprocess.run(
+            [*LANESCOPE, *arguments], env=os.environ | settings, capture_output=True, text=True, timeout=60
+        )
+        assert failed.returncode == 1 and says in failed.stderr and "hunter2" not in failed.stderr
+
+
+def comparable(rows):
+    plain = [
+        {key: float(f"{value:.9g}") if isinstance(value, float) else value for key, value in row.items()}
+        for row in rows
+    ]
+    return sorted(
+        plain,
+        key=lambda row: str([(key, value) for key, value in row.items() if not hasattr(value, "tzinfo")]),
+    )
+
+
+def dashboard_queries(reader, monkeypatch):
+    """One of each query that the pages and the analysis send."""
+    sent, batches = {}, reader.batches
+
+    def noting(sql, *arguments):
+        sent.setdefault(re.sub(r"\s+", " ", sql)[:150], sql)
+        return batches(sql, *arguments)
+
+    monkeypatch.setattr(reader, "batches", noting)
+    traffic = Traffic(reader)
+    findings = analysis.doctor(reader)
+    for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, figures.refusals):
+        table(traffic)
+    figures.run_steps(traffic, figures.accounts(traffic, "run")["account"][0])
+    found = analysis.explain(reader, requests.listed(traffic, "all")["trace_id"][0])
+    explanation.previous_in_conversation(reader, found)
+    requests.conversation(traffic, found.request["service"], found.request["conversation"])
+    analysis.compare(reader, "support-v1", "support-v2")
+    analysis.scores_by_drops(reader)
+    analysis.replay(reader, found.policy, Scope(releases=("support-v2",)))
+    monkeypatch.undo()
+    assert findings
+    return list(sent.values())
+
+
+def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
+    address = "s3://traces/demo"
+    fill(Store(address, create=True))
+    twice = [{"gen_ai.usage.input_tokens": 9, "gen_ai.usage.output_tokens": 1}] * 2
+    with serving(address) as server:
+        post(
+            f"{server.url}/v1/traces",
+            request(*[span(n + 1, each, parent=n, at=8 * 10**6) for n, each in enumerate(twice)]),
+        )
+    subprocess.run([*LANESCOPE, "store", "register", "--store", address, "--engine", trino], check=True)
+    embedded, distributed = connect(address), connect(address, engine=trino)
+
+    queries = dashboard_queries(embedded, monkeypatch)
+    folder = Path(lanescope_collector.analysis.__file__).with_name("sql")
+    for path in folder.glob("*.sql"):  # Only the collector's own DuckDB runs the cache_ ones.
+        opening = path.read_text().partition("$")[0]
+        assert path.stem.startswith("cache_") or any(query.startswith(opening) for query in queries), (
+            path.name
+        )
+    views = [
+        f"SELECT * FROM {view}" + " WHERE service = 'support-assistant'" * (view == "decisions")
+        for view in PUBLIC
+    ]
+    different = []
+    for query in [*views, *saved_queries().values(), *queries]:
+        try:
+            assert comparable(distributed.rows(query)) == comparable(embedded.rows(query))
+        except Exception as error:
+            different.append(f"{query[:200]}\n{str(error)[:900]}")
+    assert not different, "\n\n".join(different)
+
+    policy, scope = Policy.load(ROOT / "examples/support/v1.toml"), Scope(releases=("support-v1",))
+    assert analysis.replay(distributed, policy, scope).reproduced == 160

@@ -1,0 +1,34 @@
+# In each case the series is healthy for an hour and then goes wrong: the alert must be silent, then fire.
+rule_files:
+  - ../../dashboard/prometheus/rules.yml
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'lanescope_allocations_total{job="a",policy_release="r"}', values: 0+100x100 }
+      - { series: 'lanescope_calls_total{job="a",policy_release="r",model="m"}', values: 0+100x100 }
+      - { series: 'lanescope_lane_starved_total{job="a",policy_release="r",lane="evidence"}', values: 0+2x60 170+50x39 }
+      - { series: 'lanescope_allocation_errors_total{job="a",policy_release="r",code="required_lane_budget_exceeded"}', values: 0+0x90 1+0x9 }
+      - { series: 'lanescope_input_tokens_total{job="a",model="m"}', values: 0+1000x100 }
+      - { series: 'lanescope_cacheable_input_tokens_total{job="a",model="m"}', values: 0+1000x100 }
+      - { series: 'lanescope_cache_read_tokens_total{job="a",model="m"}', values: 0+600x60 36100+100x39 }
+      - { series: 'lanescope_token_error_tokens_sum{job="a",model="m",direction="under"}', values: 0+5x60 400+100x39 }
+      - { series: 'lanescope_reserve_exhausted_total{job="a",policy_release="r",reserve="output"}', values: 0+1x60 80+20x39 }
+      - { series: 'lanescope_reserve_exhausted_total{job="a",policy_release="r",reserve="protocol"}', values: 0+50x100 }
+      - { series: 'lanescope_budget_holds_total{job="a",scope="run",outcome="settled"}', values: 0+100x100 }
+      - { series: 'lanescope_budget_holds_total{job="a",scope="run",outcome="refused"}', values: 0+1x60 80+20x39 }
+      - { series: 'lanescope_collector_commit_failures_total{job="lanescope-collector",instance="c"}', values: 0+0x60 1+1x39 }
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 59m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 95m
+        exp_samples:
+          - { labels: '{alertname="LanescopeLaneStarved"}', value: 1 }
+          - { labels: '{alertname="LanescopeRequiredOverflow"}', value: 1 }
+          - { labels: '{alertname="LanescopeTokenError"}', value: 1 }
+          - { labels: '{alertname="LanescopeCacheHitsFalling"}', value: 1 }
+          - { labels: '{alertname="LanescopeReserveExhausted"}', value: 1 }
+          - { labels: '{alertname="LanescopeBudgetExhausted"}', value: 1 }
+          - { labels: '{alertname="LanescopeCollectorFailing"}', value: 1 }
