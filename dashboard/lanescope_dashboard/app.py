@@ -7,6 +7,11 @@ import streamlit as st
 from lanescope.errors import LanescopeError
 from lanescope_dashboard import data, filters, links, widgets
 
+# Without one of our own, the browser would fetch each page's icon from Google.
+ICON = (
+    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16"><path fill="#0072B2" d="M1 2h14v3H1z"/>'
+    '<path fill="#009E73" d="M1 6.5h10v3H1z"/><path fill="#E69F00" d="M1 11h5v3H1z"/></svg>'
+)
 # Module and URL: title, icon, and whether the menu lists it. The others are reached by links.
 PAGES = {
     "overview": ("Overview", "monitor_heart", True),
@@ -43,7 +48,7 @@ def _page(name: str) -> links.Page:
     )
 
 
-st.set_page_config(page_title="lanescope", layout="wide")
+st.set_page_config(page_title="lanescope", page_icon=ICON, layout="wide")
 widgets.style()
 pages = {name: _page(name) for name in PAGES}
 links.register(pages)
