@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from lanescope.spend import RunBudget
 
 T = TypeVar("T")
+current_call: ContextVar["Call | None"] = ContextVar("lanescope_call", default=None)
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "EndpointConnectionError"}
 
 
@@ -114,7 +116,8 @@ class Call:
 
     def _start(self) -> Self:
         self._span = self._budgeter._emitter.start(CallRecord, self._context._span)
-        self._token = None
+        self._token, self._outer = None, current_call.get()
+        current_call.set(self)
         with guard:
             self.id = span_id(self._span)
             self._token = otel_context.attach(trace.set_span_in_context(self._span))
@@ -122,6 +125,7 @@ class Call:
 
     def _end(self, error: BaseException | None) -> None:
         usage, record = self.usage, self._record
+        current_call.set(self._outer)
         with guard:
             if self._token is not None:
                 otel_context.detach(self._token)
@@ -159,15 +163,19 @@ class Call:
 
     def _hold(self) -> None:
         assert self._charges
-        policy, manifest = self._context.policy, self._context.manifest
-        counted = self._context.preflight.tokens if self._context.preflight else 0
+        self._held = self._context._worst_case
         try:
-            self._charges.hold(
-                counted or manifest.selected_tokens + policy.reserves.protocol, policy.output_cap
-            )
+            self._charges.hold(*self._held)
         except LanescopeError:
             self._report_spend()
+            self._sent = False
             raise
+
+    def _top_up(self) -> None:
+        """The request was rendered inside the block, and may have come out larger than what was held."""
+        if self._charges and sum(self._context._worst_case) > sum(self._held):
+            self._charges.release()
+            self._hold()
 
     def _release(self) -> None:
         assert self._charges

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.trace import Span
 
 from lanescope import preflight
-from lanescope.call import Call
+from lanescope.call import Call, current_call
 from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.content.offer import Offer
 from lanescope.content.wire import Json, to_text
@@ -57,6 +57,7 @@ class Context:
         self.policy, self.candidates = policy, candidates
         self.superseded = self.preflight = None
         self._api: Api | None = None
+        self._answers = 1
         self._settings_sha256: str | None = None
         self._span: Span
         self.manifest, self._span = budgeter._recorder.allocate(origin, policy, candidates)
@@ -118,11 +119,21 @@ class Context:
             raise error
         self._api, self.preflight = api, compiled.receipt
         self._settings_sha256 = settings_digest(settings) or self._settings_sha256
+        self._answers = max(1, settings.get("n") or 1)
+        if (call := current_call.get()) and call._context is self:
+            call._top_up()
         return compiled.request
 
     @property
     def _could_be_sent(self) -> bool:
         return self._offer is None or self._api is not None
+
+    @property
+    def _worst_case(self) -> tuple[int, int]:
+        """The input and output tokens that a call could be billed for."""
+        counted = self.preflight.tokens if self.preflight else 0
+        predicted = self.manifest.selected_tokens + self.policy.reserves.protocol
+        return max(counted, predicted), self._answers * self.policy.output_cap
 
     def _describe(self, record: CallRecord) -> None:
         describe_call(record, self.policy, self.candidates, self.manifest)

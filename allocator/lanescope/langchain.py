@@ -45,7 +45,7 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
     def _fit(self, request: ModelRequest[Any]) -> tuple[ModelRequest[Any], Call]:
         bodies, owners = [], []
         for message in request.messages:
-            for body in convert_to_openai_messages([message]):
+            for body in convert_to_openai_messages([_countable(message)]):
                 bodies.append(body)
                 owners.append(message)
         context = self._budgeter.fit(
@@ -55,30 +55,27 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
             evidence=self._evidence(request) if self._evidence else None,
             conversation=get_config().get("configurable", {}).get("thread_id"),
         )
-        sent = iter(context.openai_chat()["messages"])  # Rendering runs the preflight.
+        context.openai_chat()  # Rendering runs the preflight.
+        assert context._offer
+        chosen = context._offer.resolve(context.manifest).sections
         decisions = context.manifest.decisions
-        tools = [
-            tool for tool, decision in zip(request.tools, decisions, strict=False) if decision.reason is None
-        ]
+        tools = [tool for tool, fate in zip(request.tools, decisions, strict=False) if fate.reason is None]
 
         # The original objects go on, so that nothing particular to a provider is lost in translation.
         messages: list[BaseMessage] = []
-        kept = [decision for decision in decisions if decision.reason is None and decision.lane != "tools"]
-        noted = False
-        for decision in kept:
-            if decision.lane == "evidence":
-                if not noted:
-                    messages.append(HumanMessage(next(sent)["content"]))
-                noted = True
-                continue
-            body = next(sent)
-            if decision.id == "system" and request.system_message:
-                continue
-            owner = owners[int(decision.id.partition(":")[2] or 0)]
-            if decision.form:
-                messages.append(owner.model_copy(update={"content": body["content"]}))
-            elif not messages or messages[-1] is not owner:
-                messages.append(owner)
+        turns = (d for d in decisions if d.reason is None and d.lane in ("instructions", "conversation"))
+        for section, sent in chosen.items():
+            if section == "notes":
+                messages.append(HumanMessage("".join(sent)))
+            for body in sent if section not in ("notes", "tools") else ():
+                decision = next(turns)
+                if section == "system":
+                    continue
+                owner = owners[int(decision.id.partition(":")[2] or 0)]
+                if decision.form:
+                    messages.append(owner.model_copy(update={"content": body["content"]}))
+                elif not messages or messages[-1] is not owner:
+                    messages.append(owner)
 
         described = request.model._get_ls_params()
         settings = dict(request.model_settings)
@@ -88,6 +85,14 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
             provider=described.get("ls_provider", "unknown"), model=described.get("ls_model_name", "unknown")
         )
         return request.override(messages=messages, tools=tools, model_settings=settings), call  # type: ignore[arg-type]
+
+
+def _countable(message: BaseMessage) -> BaseMessage:
+    """An answer's blocks differ by provider. Its text, reasoning and tool calls are what take room."""
+    if not isinstance(message, AIMessage) or isinstance(message.content, str):
+        return message
+    texts = [str(block.get("text") or block.get("reasoning") or "") for block in message.content_blocks]
+    return AIMessage("".join(texts), tool_calls=message.tool_calls)
 
 
 def _record(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:

@@ -282,3 +282,35 @@ def test_recorded_requests_come_back_unchanged_and_stay_paired_when_cut(api):
                 assert_paired([] if isinstance(sent, str) else sent)
     print(api, "refused:", sorted(refused))
     assert len(refused) <= 12
+
+
+def test_settings_that_a_provider_would_refuse_are_named():
+    context = fit("hi", rules={"max_tools": 1}, tools=[tool("a"), tool("forced")])
+    with pytest.raises(LanescopeError, match="'forced', which was not selected"):
+        context.openai_chat(tool_choice={"type": "function", "function": {"name": "forced"}})
+    with pytest.raises(LanescopeError, match=r"reserves\.reasoning"):
+        fit("hi").anthropic_messages(thinking={"type": "enabled", "budget_tokens": 2048})
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_an_empty_answer_is_not_sent_to_anthropic(content):
+    request = fit([say("user"), {"role": "assistant", "content": content}, say("user")]).anthropic_messages()
+    assert [message["role"] for message in request["messages"]] == ["user", "user"]
+
+
+def test_repeated_chunk_ids_and_custom_tools_get_ids_of_their_own():
+    custom = [{"type": "custom", "custom": {"name": name}} for name in "ab"]
+    context = fit("hi", tools=custom, memory=[Chunk("1", "m")], evidence=[Chunk("1", "x")] * 2)
+    assert context.manifest.selected == ("tool:a", "tool:b", "1", "1#evidence2", "1#evidence3", "turn:0")
+
+
+def test_in_chat_a_result_comes_directly_after_its_call():
+    call = {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}
+    items = [
+        say("user"),
+        call,
+        say("assistant", 1),
+        {"type": "function_call_output", "call_id": "c", "output": "x"},
+    ]
+    sent = fit(items).openai_chat()["messages"]
+    assert ([message["role"] for message in sent], sent[1]["content"]) == (["user", "assistant", "tool"], "w")

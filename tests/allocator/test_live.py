@@ -98,7 +98,15 @@ def test_langchain_middleware_fits_what_the_model_sees(app):
     agent = create_agent(
         Model(messages=iter(replies)), [look], system_prompt="Be brief.", middleware=[middleware]
     )
-    state = agent.invoke({"messages": [("user", "old " * 50), ("assistant", "answer"), ("user", "now")]})
+    state = agent.invoke(
+        {
+            "messages": [
+                ("user", "old " * 50),
+                AIMessage([{"type": "reasoning", "reasoning": "hm"}]),
+                ("user", "now"),
+            ]
+        }
+    )
     assert [text[:9] for text in seen[-1]] == ["Be brief.", "<evidence", "now", "", "shipped"]
     assert len(state["messages"]) == 6
     assert app.spans()[-1].attributes["lanescope.input_tokens"] == 30

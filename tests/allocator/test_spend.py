@@ -319,3 +319,15 @@ def test_parallel_steps_cannot_overspend_a_run():
     with RunBudget(1000) as run:
         asyncio.run(fan_out(run))
     assert (run.outcome.status, run.balance.spent, run.balance.held) == ("exhausted", 900, 0)
+
+
+def test_the_hold_grows_to_what_is_rendered_inside_the_block(ledger, app):
+    context = app.budgeter(policy(), ledger=ledger, counter=Words()).fit("w " * 100)
+    with context.call(provider="p", model="m", tenant="acme") as call:
+        context.openai_chat(n=3, response_format={"description": "w " * 49})
+        assert ledger.balance("acme").held == 450
+        call.not_sent()
+    with pytest.raises(BudgetExhausted), context.call(provider="p", model="m", tenant="acme"):
+        context.openai_chat(n=20)
+    assert ledger.available("acme") == 1000
+    assert [span.attributes.get("lanescope.outcome") for span in app.spans()[1:]] == ["settled", "refused"]

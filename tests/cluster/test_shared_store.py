@@ -12,6 +12,7 @@ from lanescope import Policy
 from lanescope_cli.demo.samples import fill
 from lanescope_collector import analysis, connect
 from lanescope_collector.analysis import Scope, explanation, figures, requests
+from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.store import Store
@@ -92,6 +93,7 @@ def dashboard_queries(reader, monkeypatch):
     found = analysis.explain(reader, requests.listed(traffic, "all")["trace_id"][0])
     explanation.previous_in_conversation(reader, found)
     requests.conversation(traffic, found.request["service"], found.request["conversation"])
+    latest_policy(reader, Scope())
     analysis.compare(reader, "support-v1", "support-v2")
     analysis.scores_by_drops(reader)
     analysis.replay(reader, found.policy, Scope(releases=("support-v2",)))

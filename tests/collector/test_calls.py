@@ -251,3 +251,9 @@ def test_a_repair_supersedes_the_first_allocation(filled, app):
     filled.take(app)
     query = "SELECT superseded, dropped_candidates, c.model FROM allocations a LEFT JOIN calls c USING (allocation_id) ORDER BY 1"
     assert filled.rows(query) == [(False, 1, "m"), (True, 0, None)]
+
+
+def test_of_two_spans_for_one_response_the_one_with_usage_is_kept(filled):
+    bare = {"gen_ai.operation.name": "chat", "gen_ai.response.id": "r"}
+    filled.send(span(1, bare), span(2, chat(9) | bare, at=0.1))
+    assert filled.one("SELECT input_tokens FROM calls") == 9

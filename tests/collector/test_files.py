@@ -60,14 +60,15 @@ def test_the_file_exporters_protobuf(app, compress):
     assert found(message, "trace.pb")[0].name == "lanescope.allocate"
 
 
+@pytest.mark.parametrize("limit", [100, 2000, 9000, 20_000, 40_000])
 @pytest.mark.parametrize("indent", [None, 1])
-def test_a_very_large_document_is_read_in_pieces(monkeypatch, indent):
+def test_a_very_large_document_is_read_in_pieces(monkeypatch, indent, limit):
     data = json.dumps(
         [request(*[span(number + 1, chat(number)) for number in range(60)])] * 2, indent=indent
     ).encode()
     whole = found(data)
     monkeypatch.setattr(documents, "BLOCK", 64)
-    monkeypatch.setattr(documents, "WHOLE", 2000)
+    monkeypatch.setattr(documents, "WHOLE", limit)
     assert found(data) == whole and len(whole) == 120
 
 
@@ -181,3 +182,19 @@ def test_any_value_in_any_place_is_stored_or_rejected(data):
     ]
     rows = [row for row in rows if isinstance(row, Row)]
     assert not rows or to_arrow(rows).num_rows == len(rows)
+
+
+def test_a_large_jaeger_trace_keeps_its_service(monkeypatch):
+    spans = [{"traceID": "a", "spanID": f"{n + 1:x}", "startTime": 1, "processID": "p"} for n in range(50)]
+    data = json.dumps(
+        {"data": [{"traceID": "a", "spans": spans, "processes": {"p": {"serviceName": "shop"}}}]}
+    )
+    monkeypatch.setattr(documents, "BLOCK", 64)
+    monkeypatch.setattr(documents, "WHOLE", 200)
+    assert [each.resource["service.name"] for each in found(data.encode())] == ["shop"] * 50
+
+
+def test_a_bad_entry_in_an_array_costs_only_itself(filled):
+    report = filled.read(f"[\n  {LINES[0]},\n  {{oops}},\n  {LINES[1]}\n]", "a.json")
+    assert (report.stored, [problem[:9] for problem in report.problems]) == (2, ["a.json:3:"])
+    assert filled.read('{"resourceLogs": []}', "logs.json").without_spans == ["logs.json"]

@@ -101,6 +101,7 @@ def test_t7_bad_spans_cost_nothing_but_themselves(server):
         (b'{"spans": []}', {}, 400),
         (b"[" * 100_000, {}, 400),
         (b"\xff\xff", {"Content-Type": "application/x-protobuf"}, 400),
+        (b"x", {"Content-Type": "application/x-protobuf", "Content-Encoding": "deflate"}, 400),
         (b"plain", {"Content-Encoding": "gzip"}, 400),
         (gzip.compress(bytes(65 * 2**20), 1), {"Content-Encoding": "gzip"}, 413),
         (zlib.compress(bytes(65 * 2**20), 1), {"Content-Encoding": "deflate"}, 413),
@@ -108,7 +109,7 @@ def test_t7_bad_spans_cost_nothing_but_themselves(server):
         (b"{}", {"Origin": "http://other.example"}, 403),
         (b"{}", {"Host": "rebound.example"}, 403),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_status_codes(server, body, headers, status):
     assert post(server.traces, body, headers)[0] == status

@@ -87,7 +87,7 @@ def _read(body: Json) -> Message:
     parts = _read_content(body.get("content"), apis)
     if extra := body.keys() - {"role", "content"}:
         apis &= {RESPONSES} if extra & {"type", "status", "phase"} else {CHAT}
-    if role == "developer":
+    if role == "developer" or (role == "assistant" and not body.get("content")):
         apis.discard(ANTHROPIC)
     if role == "tool":
         return Message("tool", [Part("result", call_id=body["tool_call_id"], parts=parts)], apis)
@@ -171,6 +171,7 @@ def read_tool(body: Any, name: str) -> Tool:
         api = CHAT if nested else ANTHROPIC if "input_schema" in body else None
         if not nested and body.get("type") == "function":
             api = RESPONSES
+        spec = body["custom"] if isinstance(body.get("custom"), dict) else spec
         label = spec.get("name") or (spec.get("server_label") or body.get("type") if api is None else None)
         if isinstance(label, str):
             schema = spec.get("input_schema", spec.get("parameters"))

@@ -1,6 +1,7 @@
 """Lays an application's content out as candidates, and finds the selected content again."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -125,13 +126,15 @@ class Offer:
                 self._add(item, name, "demonstrations", "instruction", False, priority, f"demo:{example}")
 
     def _add_chunks(self, given: Sequence[Any], lane: Lane) -> None:
+        taken = Counter(candidate.id for candidate in self.candidates) if given else Counter()
         for chunk, utility in read_chunks(given, lane):
+            taken[chunk.id] += 1  # Two retrievers can return one id, and so can two chunks of one document.
             text = quoted(chunk, lane)
             item = _Item("notes", text, self.receipts.count("text", text, chunk.id))
             # The digest is of the text alone, so that one passage under two ids is seen as a duplicate.
             content = digest(chunk.text)
             candidate = Candidate(
-                id=chunk.id,
+                id=chunk.id if taken[chunk.id] == 1 else f"{chunk.id}#{lane}{taken[chunk.id]}",
                 lane=lane,
                 trust="untrusted",
                 placement="variable_body",

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from lanescope.content.messages import Message, Part, Tool
-from lanescope.content.wire import Json
+from lanescope.content.wire import Json, to_text
 from lanescope.providers.media import image_url, not_portable, only_text, spoken
 
 OUTPUT_CAP = "max_completion_tokens"
@@ -58,9 +58,14 @@ def write_tool(tool: Tool) -> Json:
 def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
     joined = [] if system is None else [{"role": "system", "content": system}]
     for body in preamble + messages:
-        # Responses lists parallel calls as separate items; Chat wants them in one message.
-        if body.get("tool_calls") and not body.get("content") and joined and joined[-1].get("tool_calls"):
-            joined[-1]["tool_calls"] += body["tool_calls"]
+        # Responses lists calls and text as separate items; Chat wants the results directly after the calls.
+        last = joined[-1] if joined else {}
+        if body["role"] == "assistant" and last.get("tool_calls"):
+            last["tool_calls"] += body.get("tool_calls") or []
+            if body.get("content"):
+                last["content"] = "\n".join(
+                    to_text(each["content"]) for each in (last, body) if each.get("content")
+                )
         else:
             joined.append(body)
     return {"messages": joined}

@@ -7,6 +7,7 @@ from lanescope.content.selected import Section, Selected
 from lanescope.content.wire import Json
 from lanescope.errors import InvalidInput
 from lanescope.providers import anthropic_messages, openai_chat, openai_responses
+from lanescope.providers.reports import at
 
 # Any change to how content is laid out or rendered needs a new release.
 ADAPTER_RELEASE = "fit-1"
@@ -52,6 +53,7 @@ def render(selected: Selected, api: Api, output_cap: int, settings: Json) -> Jso
         request.pop("parallel_tool_calls", None)
         if request.get("tool_choice") in ("auto", "none", {"type": "auto"}, {"type": "none"}):
             del request["tool_choice"]
+    _check_consistent(request, output_cap)
     if output_cap:
         request[writer.OUTPUT_CAP] = output_cap
     if api == ANTHROPIC:
@@ -59,6 +61,23 @@ def render(selected: Selected, api: Api, output_cap: int, settings: Json) -> Jso
         tail = request["messages"][-1:] if not notes or len(current) > 1 else []
         anthropic_messages.mark_cache(request, demonstrations[-1:] + history[-1:] + tail)
     return request
+
+
+def _check_consistent(request: Json, output_cap: int) -> None:
+    """What a provider would refuse, once tools have been dropped and the cap is set."""
+    choice, sent = (
+        request.get("tool_choice"),
+        {read_tool(body, "a tool").name for body in request.get("tools", ())},
+    )
+    forced = at(choice, "name") or at(choice, "function", "name") or at(choice, "custom", "name")
+    if (forced and forced not in sent) or (choice and not sent):
+        message = f"tool_choice needs {repr(forced) if forced else 'a tool'}, which was not selected."
+        raise InvalidInput(
+            "invalid_request", f"{message} Offer fewer tools, or raise the tools lane's limits."
+        )
+    if 0 < output_cap <= (budget := at(request, "thinking", "budget_tokens") or 0):
+        message = f"the thinking budget of {budget:,} must be under the output cap of {output_cap:,}."
+        raise InvalidInput("invalid_request", f"{message} Set reserves.reasoning to it.")
 
 
 def _check_settings(settings: Json) -> None:

@@ -30,7 +30,7 @@ class Charges:
 
     def hold(self, input_tokens: int, output_cap: int) -> None:
         """Place both holds, or neither."""
-        output = output_cap
+        output, self._holds = output_cap, []
         try:
             if self._run is not None:
                 hold = self._run._reserve(self._worst_case(input_tokens, output, self._run._unit))
@@ -70,7 +70,10 @@ class Charges:
             self._charge(hold, 0)
 
     def records(self) -> list[SpendRecord]:
-        return [self._refusal] if self._refusal else [hold._record for hold in self._holds]
+        """Each is given out once."""
+        found = [self._refusal] if self._refusal else [hold._record for hold in self._holds]
+        self._refusal, self._holds = None, []
+        return found
 
     def _keep(self, record: SpendRecord, output: int) -> SpendRecord:
         record.model = self._model

@@ -43,8 +43,10 @@ def ingest(paths: Sequence[Path], store: str, keep: Sequence[str]) -> None:
         Deriver(opened).catch_up()
     for problem in report.problems:
         say(f"error [invalid_trace]: {problem}", err=True)
+    for name in report.without_spans:
+        say(f"{name} holds no spans: it is empty, or has only logs or metrics.", err=True)
     say(report.summary(), err=True)
-    sys.exit(1 if report.rejected else 0)
+    sys.exit(1 if report.rejected or (report.without_spans and not report.stored + report.duplicates) else 0)
 
 
 @click.command()

@@ -38,7 +38,9 @@ def opened(stream: IO[bytes], encoding: str) -> IO[bytes]:
 def decompress(body: bytes, encoding: str) -> bytes:
     try:
         if encoding == "deflate":
-            data = zlib.decompressobj().decompress(body, MAX_BODY_BYTES + 1)
+            data = (inflater := zlib.decompressobj()).decompress(body, MAX_BODY_BYTES + 1)
+            if not inflater.eof and len(data) <= MAX_BODY_BYTES:
+                raise EOFError
         else:
             data = io.BufferedReader(opened(io.BytesIO(body), encoding)).read(MAX_BODY_BYTES + 1)  # type: ignore[type-var]
     except ERRORS:

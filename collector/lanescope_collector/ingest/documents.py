@@ -17,7 +17,8 @@ MAX_VALUE = 64 * 2**20
 MAX_PIECE_DEPTH = 8
 _decode = json.JSONDecoder().raw_decode
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_NEXT_DOCUMENT = re.compile(r"\n(?=\ufeff?\{)")
+_CONTAINERS = {"resourceSpans", "resource_spans", "batches", "trace", "data", "spans"}
+_CONTAINERS |= {"scopeSpans", "scope_spans", "instrumentationLibrarySpans"}
 _TOO_LONG = object()
 
 
@@ -27,47 +28,72 @@ class Documents:
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Yields a Malformed in place of a document that is not JSON."""
-        while self._peek():
+        while opener := self._peek():
             try:
-                yield from self._pieces(0)
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                reached = f" on line {line}" if line > self._line + 1 else ""
-                yield self._line, Malformed(f"not valid JSON ({error.msg.removesuffix(' at')}{reached})")
-                self._skip_to_next_document()
-            except (RecursionError, ValueError):
-                yield self._line, Malformed("the JSON is nested too deeply, or one value in it is too large")
-                self._skip_to_next_document()
+                yield from self._entries() if opener == "[" else self._pieces(0)
+            except (RecursionError, ValueError) as error:
+                yield self._line, self._problem(error)
+                self._skip_to("")
+
+    def _entries(self) -> Iterator[tuple[int, Any]]:
+        """A top-level array. Where each entry begins a line, a bad one costs only itself."""
+        self._expect("[")
+        while self._peek() != "]":
+            before = self._text[max(0, self._at - 64) : self._at].rpartition("\n")
+            try:
+                yield from self._pieces(1)
+                if self._peek() != "]":
+                    self._expect(",")
+            except (RecursionError, ValueError) as error:
+                if not before[1] or before[2].strip():
+                    raise
+                yield self._line, self._problem(error)
+                if not self._skip_to(before[2]):
+                    return
+        self._expect("]")
+
+    def _problem(self, error: Exception) -> Malformed:
+        if not isinstance(error, json.JSONDecodeError):
+            return Malformed("the JSON is nested too deeply, or one value in it is over 64 MiB")
+        line = self._line + self._text.count("\n", self._at, error.pos)
+        reached = f" on line {line}" if line > self._line + 1 else ""
+        return Malformed(f"not valid JSON ({error.msg.removesuffix(' at')}{reached})")
 
     def _pieces(self, depth: int) -> Iterator[tuple[int, Any]]:
         opener, line = self._peek(), self._line
-        value = self._value(WHOLE if opener in "[{" else MAX_VALUE)
+        value = self._value(WHOLE)
         if value is not _TOO_LONG:
             yield line, value
-            return
-        if opener not in "[{" or depth > MAX_PIECE_DEPTH:
+        elif opener not in "[{" or depth > MAX_PIECE_DEPTH:
             raise ValueError
-        self._expect(opener)
-        siblings: dict[str, Any] = {}
-        while True:
-            if opener == "[":
-                yield from ((line, [piece]) for line, piece in self._pieces(depth + 1))
-            else:
-                yield from self._member(siblings, depth)
-            if self._expect(",]" if opener == "[" else ",}") != ",":
-                return
-
-    def _member(self, siblings: dict[str, Any], depth: int) -> Iterator[tuple[int, Any]]:
-        self._peek()
-        key = self._value(WHOLE)
-        if not isinstance(key, str):
-            raise ValueError
-        self._expect(":")
-        self._peek()
-        if (value := self._value(WHOLE)) is _TOO_LONG:
-            yield from ((line, {**siblings, key: piece}) for line, piece in self._pieces(depth + 1))
+        elif self._expect(opener) == "{":
+            yield from self._members(depth)
         else:
-            siblings[key] = value
+            while True:
+                yield from ((line, [piece]) for line, piece in self._pieces(depth + 1))
+                if self._expect(",]") == "]":
+                    return
+
+    def _members(self, depth: int) -> Iterator[tuple[int, Any]]:
+        line, siblings, split = self._line, dict[str, Any](), False
+        while True:
+            self._peek()
+            if not isinstance(key := self._value(WHOLE), str):
+                raise ValueError
+            self._expect(":")
+            self._peek()
+            # A Jaeger trace names its services after its spans, so it is kept in one piece.
+            if key in _CONTAINERS and "traceID" not in siblings:
+                split = True
+                yield from ((line, {**siblings, key: piece}) for line, piece in self._pieces(depth + 1))
+            elif (value := self._value(MAX_VALUE)) is _TOO_LONG:
+                raise ValueError
+            else:
+                siblings[key] = value
+            if self._expect(",}") == "}":
+                break
+        if not split:
+            yield line, siblings
 
     def _value(self, limit: int) -> Any:
         while True:
@@ -96,14 +122,16 @@ class Documents:
     def _peek(self) -> str:
         return self._text[self._at] if self._seek(_NOT_SPACE) else ""
 
-    def _skip_to_next_document(self) -> None:
+    def _skip_to(self, indent: str) -> bool:
+        """Move to the next line that opens an object at this indentation."""
         self._advance(min(self._at + 1, len(self._text)))
-        if not self._seek(_NEXT_DOCUMENT):
+        if not (found := self._seek(re.compile(rf"\n{re.escape(indent)}\ufeff?\{{"))):
             self._advance(len(self._text))
+        return found
 
     def _seek(self, pattern: re.Pattern[str]) -> bool:
         while not (match := pattern.search(self._text, self._at)):
-            self._advance(max(self._at, len(self._text) - 2))
+            self._advance(max(self._at, len(self._text) - 80))
             if not self._read(BLOCK):
                 return False
         self._advance(match.start())

@@ -27,6 +27,7 @@ class Report(Struct):
     duplicates: int = 0
     unfinished: int = 0
     rejected: int = 0
+    without_spans: list[str] = []  # Files that are empty, or hold only logs or metrics.
     problems: list[str] = []  # The first MAX_PROBLEMS.
 
     def summary(self) -> str:
@@ -74,8 +75,11 @@ class Importer:
             self.add_stream(wrap(file), str(path))
 
     def add_stream(self, stream: IO[bytes], name: str) -> None:
+        found = None
         for place, found in read_stream(stream, name):
             self.add(found, f"{name}{place}")
+        if found is None:
+            self._report.without_spans.append(name)
 
     def add(self, found: Span | Malformed, place: str = "") -> None:
         row = found if isinstance(found, Malformed) else self._maker.make(found)

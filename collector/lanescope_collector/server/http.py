@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.ingest.compression import ENCODINGS, MAX_BODY_BYTES, TooLarge, decompress
+from lanescope_collector.ingest.compression import ENCODINGS, MAX_BODY_BYTES, TooLarge
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server.access import Access, SameOriginOnly
 from lanescope_collector.server.intake import RETRY_SECONDS, Intake, Unavailable
@@ -45,9 +45,7 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
         try:
             body = await _read_body(request, intake)
             is_json = _media_type(request) == JSON
-            response = await run_in_threadpool(
-                lambda: intake.export(decompress(body, encoding), is_json=is_json)
-            )
+            response = await run_in_threadpool(intake.export, body, is_json=is_json, encoding=encoding)
         except Malformed as problem:
             return fail(request, 413 if isinstance(problem, TooLarge) else 400, str(problem))
         except (Unavailable, ClientDisconnect) as problem:

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from lanescope.errors import LanescopeError
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest import protobuf, shapes
+from lanescope_collector.ingest.compression import decompress
 from lanescope_collector.ingest.rows import Row, RowMaker, to_arrow
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.server.monitoring import Monitoring
@@ -50,11 +51,15 @@ class Intake:
             self._queued_bytes += size
             self._monitoring.queued_bytes.set(self._queued_bytes)
 
-    def export(self, body: bytes, *, is_json: bool) -> ExportTraceServiceResponse:
+    def export(self, body: bytes, *, is_json: bool, encoding: str = "identity") -> ExportTraceServiceResponse:
         """Returns after the commit. Raises Malformed or Unavailable."""
-        with self._holding(len(body)):
-            rows, problems = [], []
+        rows, problems = [], []
+        with ExitStack() as held:
+            held.enter_context(self._holding(len(body)))
             with self._decoding:
+                if encoding != "identity":
+                    body = decompress(body, encoding)
+                    held.enter_context(self._holding(len(body)))
                 for found in _read_json(body) if is_json else protobuf.read_request(body):
                     row = found if isinstance(found, Malformed) else self._maker.make(found)
                     if isinstance(row, Malformed):

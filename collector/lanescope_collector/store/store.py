@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +59,7 @@ class Store:
                 if self.location.local
                 else "Check the AWS_* keys and endpoint"
             )
-            problem = " ".join(str(error).split())[:400]
+            problem = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:400]
             for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
                 problem = problem.replace(os.environ.get(key) or "\0", "***")
             message = f"the store {self.location.uri} cannot be used: {problem}. {remedy}."

@@ -54,6 +54,8 @@ def _sample(traffic: Traffic, spell: Spell) -> pd.DataFrame:
 
 
 def _oversized(traffic: Traffic) -> Iterator[Finding]:
+    if not (traffic.drops["reason"] == "total_budget").any():
+        return
     keys = ["bucket", "service", "policy_release"]
     full = (
         traffic.drops[traffic.drops["reason"] == "total_budget"]

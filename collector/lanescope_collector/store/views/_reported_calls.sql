@@ -60,9 +60,12 @@ innermost AS (
         coalesce(c.cache_read_tokens, x.cache_read_tokens) AS cache_read_tokens,
         coalesce(c.cache_write_tokens, x.cache_write_tokens) AS cache_write_tokens,
         -- Servers reuse response ids, so one only marks a repeat between spans of a trace that overlap in time.
+        -- Those with usage come first, so that they are the ones kept.
         lag(c.start_ns + c.duration_ns) OVER (
-            PARTITION BY c.trace_id, coalesce(c.response_id, c.span_id) ORDER BY c.start_ns, c.span_id
-        ) > c.start_ns AS twin
+            PARTITION BY c.trace_id, coalesce(c.response_id, c.span_id) ORDER BY c.input_tokens IS NULL, c.start_ns, c.span_id
+        ) > c.start_ns AND lag(c.start_ns) OVER (
+            PARTITION BY c.trace_id, coalesce(c.response_id, c.span_id) ORDER BY c.input_tokens IS NULL, c.start_ns, c.span_id
+        ) < c.start_ns + c.duration_ns AS twin
     FROM _spans AS c
     LEFT JOIN context AS x ON x.trace_id = c.trace_id AND x.span_id = c.span_id
     WHERE c.kind = 'model_call' AND NOT coalesce(x.repeated, FALSE)
