@@ -33,7 +33,6 @@ PAGES = {
 
 def _page(name: str) -> links.Page:
     def show() -> None:
-        traffic = filters.sidebar()
         shown = "add_data" if data.is_empty() and name != "sql" else name
         import_module(f"lanescope_dashboard.screens.{shown}").show(traffic)
 
@@ -53,6 +52,8 @@ widgets.style()
 pages = {name: _page(name) for name in PAGES}
 links.register(pages)
 try:
-    st.navigation(list(pages.values()), expanded=True).run()
+    chosen = st.navigation(list(pages.values()), expanded=True)
+    traffic = filters.sidebar()  # Made here, not in a page, so that the filters outlive a change of page.
+    chosen.run()
 except LanescopeError as error:
     widgets.problem(error)

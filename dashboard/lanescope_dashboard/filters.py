@@ -54,12 +54,9 @@ def sidebar() -> Traffic:
 def _take_grafana_range() -> None:
     """Grafana's links carry their range as `from` and `to`, in milliseconds."""
     if (since := links.moment("from")) and (until := links.moment("to")):
-        minutes = (
-            each.replace(second=0, microsecond=0, tzinfo=None)
-            for each in (since, until + timedelta(minutes=1))
-        )
-        st.session_state.update(zip(("range", "since", "until"), ("Custom", *minutes), strict=True))
         del st.query_params["from"], st.query_params["to"]
+        until += timedelta(minutes=1)
+        st.query_params.update(range="Custom", since=f"{since:%Y-%m-%dT%H:%M}", until=f"{until:%Y-%m-%dT%H:%M}")
 
 
 def _moment(label: str, key: str, default: datetime) -> datetime:

@@ -51,7 +51,7 @@ def settled(page, heading=None):
     expect(page.get_by_role("heading", name=heading, exact=True, level=2).first).to_be_visible()
     page.wait_for_selector("[data-test-script-state=notRunning]", timeout=60_000)
     expect(page.locator("[data-testid=stSkeleton]")).to_have_count(0)
-    assert page.locator("[data-testid=stException]").all_inner_texts() == []
+    assert page.locator("[data-testid=stException]").all_inner_texts() == [], page.url
     return page.locator("[data-testid=stMain]")
 
 
