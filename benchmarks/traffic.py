@@ -50,8 +50,9 @@ def offered(count: int, rng: random.Random, recurring: float = 0.0) -> list[Cand
 def bodies(batches: int, recurring: float = 0.8, spans: int = 512) -> Iterator[bytes]:
     """OTLP requests in protobuf: an allocation of 24 candidates and its call, over and over."""
     app, rng = App(), random.Random(1)
-    budgeter = app.budgeter(sized_policy(24))
-    for _ in range(batches):
+    budgeters = [app.budgeter(sized_policy(24).override({"release": name})) for name in ("r1", "r2")]
+    for batch in range(batches):
+        budgeter = budgeters[2 * batch // batches]
         for _ in range(spans // 2):
             context = budgeter.allocate(offered(24, rng, recurring), conversation=f"c{rng.randrange(1000)}")
             with context.call(provider="openai", model="gpt-5-mini") as call:

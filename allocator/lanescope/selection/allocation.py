@@ -83,10 +83,12 @@ def decide(candidates: Sequence[Candidate], units: Sequence[Unit]) -> tuple[Deci
     decisions = {}
     for turn, unit in enumerate(units):
         for member in unit.members:
-            form = min(unit.form, len(member.fallbacks)) if unit.form and unit.reason is None else 0
-            tokens = (member.form(form) if form else member).token_count.tokens
+            form, count = 0, member.token_count
+            if unit.form and unit.reason is None:
+                form = min(unit.form, len(member.fallbacks))
+                count = member.form(form).token_count
             decisions[member.id] = Decision(
-                member.id, member.lane, tokens, unit.reason, unit.shortfall, form, turn
+                member.id, member.lane, count.tokens, unit.reason, unit.shortfall, form, turn
             )
     return tuple([decisions[candidate.id] for candidate in candidates])
 

@@ -1,7 +1,6 @@
 """Units, which are admitted or dropped whole, and the order in which they are considered."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -15,7 +14,7 @@ class Unit(Struct, gc=False, eq=False):
 
     members: Sequence[Candidate]
     tokens: int
-    lanes: Sequence[tuple[Lane, int]]
+    lanes: Iterable[tuple[Lane, int]]
     priority: int
     utility: int
     required: bool
@@ -37,18 +36,17 @@ class Unit(Struct, gc=False, eq=False):
 
 
 def _combine(members: Sequence[Candidate], form: int = 0) -> Unit:
-    lanes: Counter[Lane] = Counter()
+    lanes: dict[Lane, int] = {}
+    unit = Unit(members, 0, lanes.items(), 0, 0, False, form)
     for member in members:
-        lanes[member.lane] += member.form(form).token_count.tokens
-    return Unit(
-        members,
-        lanes.total(),
-        tuple(lanes.items()),
-        max([member.priority for member in members]),
-        sum([member.utility_microunits for member in members]),
-        any(member.required for member in members),
-        form,
-    )
+        tokens = (member.form(form) if form else member).token_count.tokens
+        lanes[member.lane] = lanes.get(member.lane, 0) + tokens
+        unit.tokens += tokens
+        unit.utility += member.utility_microunits
+        unit.required |= member.required
+        if member.priority > unit.priority:
+            unit.priority = member.priority
+    return unit
 
 
 def order(policy: Policy, candidates: Sequence[Candidate]) -> tuple[list[Unit], list[Unit]]:

@@ -58,7 +58,7 @@ def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Read
 
 
 class DuckDbReader(Reader):
-    def __init__(self, store: Store, memory_limit: str = MEMORY_LIMIT) -> None:
+    def __init__(self, store: Store, **settings: str | int) -> None:
         self.store = store
         self._lock = threading.Lock()
         self._state: tuple[int, int, Models] | None = None
@@ -67,9 +67,10 @@ class DuckDbReader(Reader):
         self._database = duckdb.connect(
             config={
                 "autoinstall_known_extensions": False,
-                "memory_limit": memory_limit,
+                "memory_limit": MEMORY_LIMIT,
                 "temp_directory": str(spill),
                 "enable_external_file_cache": False,
+                **settings,
             }
         )
         self._database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")

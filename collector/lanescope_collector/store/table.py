@@ -30,6 +30,10 @@ _CONFIGURATION = {
 # A dictionary only adds to columns whose values do not repeat.
 _UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_span_id", "manifest_sha256"}
 _UNIQUE |= {"allocation_id", "call_id", "response_id"}
+# What lets a query skip a row group: the range of some columns, and a Bloom filter of the ids that people look up.
+_RANGED = {"time", "start_ns", "kind", "supersedes"}
+_LOOKED_UP = {"trace_id", "span_id", "manifest_sha256"}
+_BLOOM_FILTER = {"ndv": 65_536, "fpp": 0.01}  # The writer shrinks it to fit a smaller group.
 
 
 class DataFile(Struct, frozen=True):
@@ -109,7 +113,8 @@ class Table:
                 compression="zstd",
                 use_dictionary=self._dictionaries,
                 column_encoding=dict.fromkeys(("time", "start_ns"), "DELTA_BINARY_PACKED"),
-                write_statistics=[column for column in ("time", "kind") if column in self.schema.names],
+                write_statistics=list(_RANGED.intersection(self.schema.names)),
+                bloom_filter_options=dict.fromkeys(_LOOKED_UP.intersection(self.schema.names), _BLOOM_FILTER),
                 dictionary_pagesize_limit=8 * 2**20,
                 write_page_checksum=True,
                 store_schema=False,

@@ -25,7 +25,7 @@ from lanescope_collector.store.table import Conflict, from_ms
 
 LOOKBACK_MS = 24 * 3_600_000  # The longest cache lifetime on offer. An older call is no baseline.
 LATE_CHILD_MS = 60_000  # A span can change the call that began this long before it.
-CHUNK_CALLS = 25_000
+CHUNK_CALLS = 20_000
 RULES_RELEASE = 1  # Raise it when the causes change, and every store derives its table again.
 
 
@@ -38,7 +38,7 @@ class Deriver:
 
     @cached_property
     def _reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store, "400MB")
+        return DuckDbReader(self._store, memory_limit="200MB", threads=1)  # It shares a process with ingest.
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the table is current, or until `seconds` have passed; the next call goes on from there."""
