@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lanescope_cli.commands import budget, investigate, policies, serving, store, what_if
+from lanescope_cli.commands import budget, doctor, explain, policies, reports, serving, store, what_if
 
 
 class _Commands(click.Group):
@@ -28,6 +28,6 @@ def main() -> None:
     """See what entered an LLM's context window, what was dropped, and why. Start with `lanescope demo`."""
 
 
-for module in (budget, investigate, policies, serving, store, what_if):
+for module in (budget, doctor, explain, policies, reports, serving, store, what_if):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -4,30 +4,34 @@ import functools
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import click
 
 Command = Callable[..., Any]
+# Left unchecked here: the loader's error names the file and has a code.
+INPUT_FILE = click.Path(path_type=Path, readable=False)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def duration(text: str) -> timedelta:
-    if not (match := re.fullmatch(r"\s*(\d{1,5})\s*([smhdw])\s*", text.lower())) or not int(match[1]):
+    match = re.fullmatch(r"\s*(\d{1,5})\s*([smhdw])\s*", text.lower())
+    if not match or int(match[1]) == 0:
         raise ValueError(f"{text!r} is not a duration such as 90m, 12h or 30d.")
     return timedelta(**{_UNITS[match[2]]: int(match[1])})
 
 
 def moment(text: str) -> datetime:
+    """An age or a time, in UTC."""
     try:
         if text.strip()[-1:].lower() in _UNITS:
             return datetime.now(UTC) - duration(text)
         parsed = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise ValueError(
-            f"{text!r} is neither an age such as 7d nor a time such as 2026-01-31T09:00."
-        ) from None
-    return parsed.replace(tzinfo=parsed.tzinfo or UTC)
+        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        message = f"{text!r} is neither an age such as 7d nor a time such as 2026-01-31T09:00."
+        raise ValueError(message) from None
 
 
 def store(default: str = "lanescope-store") -> Callable[[Command], Command]:
@@ -38,9 +42,18 @@ def store(default: str = "lanescope-store") -> Callable[[Command], Command]:
 
 
 engine = click.option(
-    "--engine", envvar="LANESCOPE_ENGINE", show_envvar=True, metavar="URL",
+    "--engine",
+    envvar="LANESCOPE_ENGINE",
+    show_envvar=True,
+    metavar="URL",
     help="trino://host:port/catalog/schema, in place of the embedded DuckDB.",
-)  # fmt: skip
+)
+risk = click.option(
+    "--risk",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    default=0.01,
+    help="The share of calls that may exceed a reserve.",
+)
 keep = click.option(
     "--keep-attribute",
     "keep",

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,6 +12,7 @@ import click
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+GATE_FAILED = 3  # The exit status for --fail-on and --fail-if.
 MAX_TABLE_ROWS = 1000
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -46,8 +48,6 @@ def show_record(record: Any) -> None:
 
 
 def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> None:
-    from itertools import islice
-
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -72,7 +72,9 @@ def cell(value: Any) -> str:
         return f"{value:%Y-%m-%d %H:%M:%S}"
     if isinstance(value, float):
         return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
-    return "-" if value is None else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "-" if value is None else str(value)
 
 
 def progress() -> "Progress":

@@ -10,7 +10,8 @@ _TEMPLATE = """\
 # How one model's context window is divided. All sizes are in tokens.
 release = {release}  # Give each change a new name; charts can be split by it.
 context_window = {window}
-{input_limit}
+{limit_line}
+
 # The default counter is an estimate that errs high. With a real tokenizer, remove this line.
 allow_estimated_required = true
 protect_prefix = true  # Tools, instructions and examples go in first, so that the cache keeps them.
@@ -34,22 +35,25 @@ tools = {{ max_tokens = {quarter} }}
 
 
 def starter_policy(model: str, window: int | None) -> str:
-    found = find_model(None, model)
-    if not (window := window or (found[1].context_window if found else None)):
-        raise LanescopeError(
-            "unknown_model", f"the context window of {model!r} is not known. Give it with --window."
-        )
+    if window is None and (found := find_model(None, model)):
+        window = found[1].context_window
+    if not window:
+        message = f"the context window of {model!r} is not known. Give it with --window."
+        raise LanescopeError("unknown_model", message)
     output, safety = min(4096, window // 8), window // 50
-    protocol = min(window // 8, 32 + ANTHROPIC_TOOL_PROMPT * ("claude" in model.lower()))
-    # The GPT-5 models with a 400,000 window take at most 272,000 of input.
-    limited = model.lower().startswith("gpt-5") and window == 400_000
-    capacity = (272_000 if limited else window - output) - protocol - safety
+    tool_prompt = ANTHROPIC_TOOL_PROMPT if "claude" in model.lower() else 0
+    protocol = min(window // 8, 32 + tool_prompt)
+    if model.lower().startswith("gpt-5") and window == 400_000:
+        input_limit = 272_000  # These models limit input apart from the window.
+        limit_line = f"max_input_tokens = {input_limit}"
+    else:
+        input_limit = window - output
+        limit_line = "# If the route limits input apart from the window, set max_input_tokens."
+    capacity = input_limit - protocol - safety
     return _TEMPLATE.format(
         release=json.dumps(f"{model[:150]}-v1", ensure_ascii=False),
         window=window,
-        input_limit="max_input_tokens = 272000\n"
-        if limited
-        else "# If the route limits input apart from the window, set max_input_tokens.\n",
+        limit_line=limit_line,
         output=output,
         protocol=protocol,
         safety=safety,

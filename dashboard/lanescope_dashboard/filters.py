@@ -56,7 +56,9 @@ def _take_grafana_range() -> None:
     if (since := links.moment("from")) and (until := links.moment("to")):
         del st.query_params["from"], st.query_params["to"]
         until += timedelta(minutes=1)
-        st.query_params.update(range="Custom", since=f"{since:%Y-%m-%dT%H:%M}", until=f"{until:%Y-%m-%dT%H:%M}")
+        st.query_params.update(
+            range="Custom", since=f"{since:%Y-%m-%dT%H:%M}", until=f"{until:%Y-%m-%dT%H:%M}"
+        )
 
 
 def _moment(label: str, key: str, default: datetime) -> datetime:

@@ -58,6 +58,7 @@ def test_init_writes_a_policy_that_fit_takes_as_it_is(run, model):
         (["serve", "--host", "0.0.0.0"], "--insecure"),
         (["serve", "--http-port", "70000"], "--http-port"),
         (["doctor", "--since", "lately"], "neither an age"),
+        (["replay", "p.toml", "--fail-if", "utility<nan"], "is not like"),
         (["budget", "set", "acme", "--tokens", "-5"], "invalid_amount"),
     ],
 )
@@ -125,6 +126,28 @@ def test_tune_writes_a_policy_that_passes_a_replay_gate(on_demo):
         for path in ("tuned.toml", ROOT / "examples/support/v1.toml")
     ]
     assert codes == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["tune", "--release", "support-v1", "--keep", "lanes.memroy"], "matches no policy key"),
+        (["tune", "--release", "support-v1", "--risk", "nan"], "risk"),
+        (["explain", "0" * 16, "--candidate", "system", "--export", "case"], "only one of"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(on_demo, arguments, says):
+    result = on_demo(*arguments)
+    assert result.exit_code and says in result.stderr and not result.stdout
+
+
+def test_csv_has_its_header_when_there_is_no_finding(on_demo):
+    assert on_demo("doctor", "--service", "absent", "--format", "csv").stdout.startswith("kind,subject,")
+
+
+def test_a_time_with_an_offset_is_reported_in_utc(run, filled):
+    result = run("store", "prune", "--before", "2026-01-31T09:00+02:00", "--store", filled.path)
+    assert "2026-01-31 07:00 UTC" in result.stderr
 
 
 def test_budget_set_keeps_the_period(run):

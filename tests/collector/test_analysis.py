@@ -3,12 +3,13 @@ import random
 import pytest
 
 from benchmarks.doctor_accuracy import SUBJECTS, faulty
-from lanescope import LanescopeError, Manifest, Policy, Usage, load_candidates, verify
+from lanescope import LanescopeError, Manifest, Policy, Usage, allocate, load_candidates, verify
 from lanescope_cli.demo.simulator import simulate
 from lanescope_cli.demo.workloads import Workload
 from lanescope_collector import analysis
 from lanescope_collector.analysis import Scope
-from tests.builders import ROOT, candidates, form, policy, triage, triage_policy
+from lanescope_collector.analysis.whatif.policy_text import to_toml
+from tests.builders import ROOT, Words, candidates, form, policy, triage, triage_policy
 
 ROOMY = policy(200_000, reserves={"output": 200})
 
@@ -17,6 +18,22 @@ def call(app, predicted, counted, model="m", method="local_tokenizer", **usage):
     context = app.budgeter(ROOMY).allocate(candidates(("u", "conversation", predicted, {"method": method})))
     with context.call(provider="p", model=model) as made:
         made.record(Usage(input_tokens=counted, **usage))
+
+
+def answer(app, rules, offered, output_tokens, truncated=False):
+    context = app.budgeter(rules).allocate(offered)
+    with context.call(provider="p", model="m") as made:
+        made.record(Usage(output_tokens=output_tokens, output_truncated=truncated))
+
+
+def refuse(app, rules, offered):
+    with pytest.raises(LanescopeError):
+        app.budgeter(rules).allocate(offered)
+
+
+def only_finding(filled, kind):
+    (finding,) = [finding for finding in analysis.doctor(filled.reader) if finding.kind == kind]
+    return finding
 
 
 def kinds(filled):
@@ -98,6 +115,73 @@ def test_the_fit_finds_when_the_offset_changed_and_advises_from_then_on(filled, 
     assert 300 <= analysis.reserve_advice(filled.reader)[0]["advised"] <= 305
 
 
+@pytest.mark.parametrize(("first", "end"), [(30, 70), (100, 140), (100, 180)])
+def test_a_drift_that_came_and_went_is_dated_and_counted(filled, app, first, end):
+    rng = random.Random(1)
+    for number in range(200):
+        size = rng.randint(1000, 9000)
+        slope = 1.2 if first <= number < end else 1
+        call(app, size, round(slope * size) + rng.randint(0, 5))
+    filled.take(app, range(200))
+    (fit,) = analysis.token_error(filled.reader)
+    assert (fit["verdict"], round(fit["changed_at"].timestamp())) == ("ok", 1_790_000_000 + end)
+    finding = only_finding(filled, "counter_drift")
+    assert finding.requests >= end - first - 2 and finding.share > 0.9
+
+
+def test_cut_answers_are_blamed_on_the_cap_that_cut_them(filled, app):
+    mended = policy(reserves={"output": 2000}, release="r2")
+    for _ in range(52):
+        answer(app, policy(), triage()[:1], 100, truncated=True)
+    for _ in range(48):
+        answer(app, mended, triage()[:1], 50)
+    filled.take(app, range(100))
+    finding = only_finding(filled, "reserve_exhausted")
+    assert "cap of 100." in finding.message and finding.fix == {"reserves": {"output": 200}}
+
+
+def test_a_larger_output_cap_counts_the_reasoning_reserve(filled, app):
+    for _ in range(10):
+        answer(app, policy(reserves={"output": 100, "reasoning": 900}), triage()[:1], 1000, truncated=True)
+    filled.take(app, range(10))
+    assert only_finding(filled, "reserve_exhausted").fix == {"reserves": {"output": 1100}}
+
+
+def test_an_idle_output_cap_is_lowered_with_its_reasoning_reserve(filled, app):
+    rules = policy(500, reserves={"output": 200, "reasoning": 3800})
+    for _ in range(60):
+        answer(app, rules, triage(), 300)
+    filled.take(app, range(60))
+    assert rules.override(only_finding(filled, "reserve_oversized").fix).output_cap == 380
+
+
+def test_the_fix_for_an_overflow_admits_every_required_item(filled, app):
+    rules = policy(lanes={"conversation": 100})
+    offered = candidates(*[(name, "conversation", 200, {"required": True}) for name in ("file", "question")])
+    refuse(app, rules, offered)
+    filled.take(app)
+    assert allocate(rules.override(only_finding(filled, "required_overflow").fix), offered).selected
+
+
+def test_an_overflow_of_the_item_limit_is_not_blamed_on_the_lane_size(filled, app):
+    offered = candidates(("file", "evidence", 200, {"required": True}))
+    refuse(app, policy(lanes={"evidence": {"max_item_tokens": 100}}), offered)
+    filled.take(app)
+    finding = only_finding(filled, "required_overflow")
+    assert "lanes.evidence.max_item_tokens" in finding.remedy and not finding.fix
+
+
+def test_failed_preflights_are_not_pooled_with_overflowing_turns(filled, app):
+    for number in range(4):
+        refuse(app, policy(), candidates((f"turn:{number}", "conversation", 2000, {"required": True})))
+    for _ in range(2):
+        with pytest.raises(LanescopeError):
+            app.budgeter(policy(max_request_bytes=10), counter=Words()).fit("Hello").openai_chat()
+    filled.take(app)
+    counts = {finding.subject: finding.requests for finding in analysis.doctor(filled.reader)}
+    assert counts == {"turn:0": 4, "preflight_failed": 2}
+
+
 @pytest.mark.parametrize("kind", SUBJECTS)
 def test_each_planted_fault_makes_its_one_finding(filled, kind):
     filled.add(simulate(faulty(kind, random.Random(0), requests=200, share=0.5), seed="test", start=1.79e9))
@@ -137,6 +221,30 @@ def test_explain_answers_why_the_model_missed_it(filled, app, tmp_path):
     } in changes
     rules, offered, manifest = found.export(tmp_path / "case")
     verify(Policy.load(rules), load_candidates(offered), Manifest.load(manifest))
+
+
+def test_explain_blames_the_lane_that_made_an_item_shrink_or_drop(filled, app):
+    offered = candidates(
+        ("system", "instructions", 400, {"required": True}),
+        ("best", "evidence", 150, {"priority": 900}),
+        ("shrunk", "evidence", 100, {"priority": 800, "fallbacks": (form("a", 40),)}),
+        ("lost", "evidence", 300, {"priority": 700, "fallbacks": (form("b", 40),)}),
+    )
+    manifest = app.budgeter(policy(lanes={"evidence": 200})).allocate(offered).manifest
+    filled.take(app)
+    found = analysis.explain(filled.reader, manifest.manifest_sha256)
+    assert found.why("shrunk")[1].endswith("The room went to 'best' (150).")
+    assert found.why("lost")[1].endswith("The room went to 'best' (150), 'shrunk' (40).")
+
+
+def test_only_the_item_that_changed_place_has_moved(filled, app):
+    manifests = [
+        app.budgeter(policy()).allocate(candidates(*[(name, "tools", 10) for name in order])).manifest
+        for order in ("abcd", "dabc")
+    ]
+    filled.take(app)
+    old, new = (analysis.explain(filled.reader, manifest.manifest_sha256) for manifest in manifests)
+    assert [(row["id"], row["change"]) for row in new.changes_since(old)] == [("d", "moved")]
 
 
 def test_s6_replay_with_a_bigger_lane_drops_nothing(filled, app):
@@ -188,6 +296,31 @@ def test_tune_says_when_nothing_is_better_or_there_is_too_little(filled, app):
     filled.take(app, range(40))
     proposal = analysis.tune(filled.reader)
     assert (proposal.improved, proposal.changes, proposal.policy) == (False, [], policy())
+
+
+def test_tune_sees_a_loss_that_comes_in_a_fixed_rhythm(filled, app):
+    rules = policy(lanes={"evidence": 100})
+    for number in range(60):
+        app.budgeter(rules).allocate(candidates(("page", "evidence", 300 if number % 3 == 2 else 50)))
+    filled.take(app, range(60))
+    assert analysis.tune(filled.reader).policy.lanes["evidence"].max_tokens == 300
+    assert analysis.tune(filled.reader, keep=["release"]).policy.release == rules.release
+    assert analysis.tune(filled.reader, text=to_toml(policy(release="mine"))).policy.release == "mine"
+
+
+def test_tune_checks_on_requests_that_have_detail(filled, app):
+    for number in range(50):
+        app.budgeter(policy(), detail_rate=1 if number < 40 else 0).allocate(triage()[:2])
+    filled.take(app, [0] * 10 + [1] * 30 + [2] * 10)
+    assert analysis.tune(filled.reader).holdout.replayed == 30
+
+
+def test_tune_does_not_shrink_a_reserve_on_the_evidence_of_cut_answers(filled, app):
+    for _ in range(40):
+        answer(app, policy(), triage(), 100, truncated=True)
+    filled.take(app, range(40))
+    raised = policy(500, lanes=dict.fromkeys(policy().lanes, 1000), reserves={"output": 1500})
+    assert analysis.tune(filled.reader, policy=raised).policy.reserves.output == 1500
 
 
 def test_releases_are_compared_on_scores_that_come_later(filled, app):

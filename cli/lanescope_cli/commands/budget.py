@@ -1,16 +1,25 @@
 """Tenants' ceilings."""
 
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lanescope_cli import options
 from lanescope_cli.output import show
 
+if TYPE_CHECKING:
+    from lanescope.spend import Ledger
+
 ledger_option = click.option(
-    "--ledger", "url", default="sqlite:///spend.db", envvar="LANESCOPE_LEDGER", show_envvar=True, metavar="URL",
+    "--ledger",
+    "url",
+    default="sqlite:///spend.db",
+    envvar="LANESCOPE_LEDGER",
+    show_envvar=True,
+    metavar="URL",
     help="sqlite:///file.db or redis://host:port/0.",
-)  # fmt: skip
+)
 
 
 @click.group()
@@ -36,7 +45,8 @@ def set_limit(tenant: str, tokens: int | None, usd: str | None, period: Any, url
     if (tokens is None) == (usd is None):
         raise click.UsageError("give either --tokens or --usd.")
     ledger = Ledger.open(url)
-    period = period or (ledger.balance(tenant).period if tenant in ledger.tenants() else "total")
+    if period is None:
+        period = ledger.balance(tenant).period if tenant in ledger.tenants() else "total"
     ledger.set_limit(tenant, tokens=tokens, usd=usd, period=period)
     _show(ledger, [tenant], form)
 
@@ -47,8 +57,6 @@ def set_limit(tenant: str, tokens: int | None, usd: str | None, period: Any, url
 @options.output()
 def show_limits(tenant: str | None, url: str, form: str) -> None:
     """Show the balance of TENANT, or of every tenant."""
-    from pathlib import Path
-
     from lanescope import LanescopeError
     from lanescope.spend import Ledger
 
@@ -58,7 +66,7 @@ def show_limits(tenant: str | None, url: str, form: str) -> None:
     _show(ledger, [tenant] if tenant else ledger.tenants(), form)
 
 
-def _show(ledger: Any, tenants: list[str], form: str) -> None:
+def _show(ledger: "Ledger", tenants: list[str], form: str) -> None:
     import msgspec
 
     show([{"tenant": name, **msgspec.structs.asdict(ledger.balance(name))} for name in tenants], form)

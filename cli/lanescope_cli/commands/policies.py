@@ -7,14 +7,15 @@ import click
 from lanescope_cli import options
 from lanescope_cli.output import say, show
 
-_FILE = click.Path(path_type=Path, readable=False)
+task_option = click.option("--task", help="Apply this task's profile.")
+tenant_option = click.option("--tenant", help="Apply this tenant's profile.")
 
 
 @click.command()
-@click.argument("policy", type=_FILE)
-@click.argument("candidates", type=_FILE)
-@click.option("--task", help="Apply this task's profile.")
-@click.option("--tenant", help="Apply this tenant's profile.")
+@click.argument("policy", type=options.INPUT_FILE)
+@click.argument("candidates", type=options.INPUT_FILE)
+@task_option
+@tenant_option
 @click.option("--exact", is_flag=True, help="Also solve exactly, and report the regret on stderr.")
 @options.output("json")
 def allocate(
@@ -23,39 +24,37 @@ def allocate(
     """Select from CANDIDATES under POLICY, and print the manifest."""
     import lanescope
 
-    inputs = (
-        lanescope.Policy.load(policy).resolve(task=task, tenant=tenant),
-        lanescope.load_candidates(candidates),
-    )
-    manifest = lanescope.allocate(*inputs)
+    rules = lanescope.Policy.load(policy).resolve(task=task, tenant=tenant)
+    offered = lanescope.load_candidates(candidates)
+    manifest = lanescope.allocate(rules, offered)
     if form == "json":
         click.echo(manifest.to_json())
     else:
         show(manifest.to_dict()["decisions"], form)
-        say(
-            f"{manifest.selected_tokens:,} of {manifest.input_capacity:,} tokens; {manifest.manifest_sha256}",
-            err=True,
-        )
-    if exact:
-        best = lanescope.solve_exact(*inputs)
-        gap = f"{best.regret:,} microunits at priority {best.regret_priority}; the best is {', '.join(best.selected)}"
-        say(f"Regret: {gap if best.regret else 'none'}.", err=True)
+        size = f"{manifest.selected_tokens:,} of {manifest.input_capacity:,} tokens"
+        say(f"{size}; {manifest.manifest_sha256}", err=True)
+    if not exact:
+        return
+    best = lanescope.solve_exact(rules, offered)
+    if best.regret:
+        gap = f"{best.regret:,} microunits at priority {best.regret_priority}"
+        say(f"Regret: {gap}; the best is {', '.join(best.selected)}.", err=True)
+    else:
+        say("Regret: none.", err=True)
 
 
 @click.command()
-@click.argument("policy", type=_FILE)
-@click.argument("candidates", type=_FILE)
-@click.argument("manifest", type=_FILE)
-@click.option("--task", help="Apply this task's profile.")
-@click.option("--tenant", help="Apply this tenant's profile.")
+@click.argument("policy", type=options.INPUT_FILE)
+@click.argument("candidates", type=options.INPUT_FILE)
+@click.argument("manifest", type=options.INPUT_FILE)
+@task_option
+@tenant_option
 def verify(policy: Path, candidates: Path, manifest: Path, task: str | None, tenant: str | None) -> None:
     """Check that POLICY and CANDIDATES give exactly MANIFEST."""
     import lanescope
 
-    rules, stored = (
-        lanescope.Policy.load(policy).resolve(task=task, tenant=tenant),
-        lanescope.Manifest.load(manifest),
-    )
+    rules = lanescope.Policy.load(policy).resolve(task=task, tenant=tenant)
+    stored = lanescope.Manifest.load(manifest)
     lanescope.verify(rules, lanescope.load_candidates(candidates), stored)
     say(f"verified {stored.manifest_sha256}")
 

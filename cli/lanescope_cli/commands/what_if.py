@@ -1,44 +1,57 @@
 """Commands that try a policy on recorded traffic."""
 
+import math
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from lanescope_cli import options
-from lanescope_cli.commands.investigate import risk_option
-from lanescope_cli.output import cell, progress, say, show, show_record
+from lanescope_cli.output import GATE_FAILED, cell, progress, say, show, show_record
 
 if TYPE_CHECKING:
     from lanescope_collector import Reader
     from lanescope_collector.analysis.queries import Scope
     from lanescope_collector.analysis.whatif.run import Replay
 
-_FILE = click.Path(path_type=Path, readable=False)
+MAX_PROCESSES = 8
 
 
-def threshold(text: str) -> tuple[str, bool, float | None]:
+class Gate(NamedTuple):
+    figure: str
+    is_ceiling: bool
+    limit: float | None  # None stands for the figure's value before.
+
+
+def parse_gate(text: str) -> Gate:
     """FIGURE>LIMIT or FIGURE<LIMIT, where the limit may be `before`."""
-    name, sign, limit = text.replace(" ", "").partition(">" if ">" in text else "<")
+    sign = ">" if ">" in text else "<"
+    figure, _, limit = text.replace(" ", "").partition(sign)
     try:
-        return name, sign == ">", None if limit == "before" else float(limit)
+        number = None if limit == "before" else float(limit)
     except ValueError:
-        raise ValueError(f"{text!r} is not like 'starved_rate>0.05' or 'utility<before'.") from None
+        number = math.nan
+    if number is not None and math.isnan(number):
+        raise ValueError(f"{text!r} is not like 'starved_rate>0.05' or 'utility<before'.")
+    return Gate(figure, sign == ">", number)
 
 
 @click.command()
-@click.argument("policy", type=_FILE)
+@click.argument("policy", type=options.INPUT_FILE)
 @click.option(
-    "--fail-if", "gates", type=threshold, multiple=True, metavar="RULE",
+    "--fail-if",
+    "gates",
+    type=parse_gate,
+    multiple=True,
+    metavar="RULE",
     help="Exit 3 if a figure passes a limit: 'new_failures>0', 'starved_rate>0.05', 'utility<before'.",
-)  # fmt: skip
+)
 @options.output()
 @options.scope
 @options.reader
-def replay(
-    reader: "Reader", scope: "Scope", policy: Path, gates: list[tuple[str, bool, float | None]], form: str
-) -> None:
+def replay(reader: "Reader", scope: "Scope", policy: Path, gates: tuple[Gate, ...], form: str) -> None:
     """Run recorded requests again under POLICY, and compare."""
     from lanescope import Policy
     from lanescope_collector import analysis
@@ -50,65 +63,78 @@ def replay(
             reader,
             rules,
             scope,
-            processes=8,
+            processes=MAX_PROCESSES,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
-    show_record(result) if form == "json" else _print_replay(result, form)
+    if form == "json":
+        show_record(result)
+    else:
+        _print_replay(result, form)
+    passed = [_check_gate(gate, result) for gate in gates]
+    if not all(passed):
+        sys.exit(GATE_FAILED)
+
+
+def _check_gate(gate: Gate, result: "Replay") -> bool:
     after = result.after | {
         "new_failures": result.new_failures,
         "changed": result.changed,
         "coverage": result.replayed / result.requests,
     }
-    failed = False
-    for name, is_ceiling, limit in gates:
-        if name not in after:
-            raise click.BadParameter(f"{name!r} is not one of {', '.join(after)}.", param_hint="--fail-if")
-        value, limit = after[name], result.before.get(name, 0) if limit is None else limit
-        # A gate on a figure that is not known must not pass.
-        if value is None or limit is None or (value > limit if is_ceiling else value < limit):
-            say(f"failed: {name} is {cell(value)}; the limit is {cell(limit)}.", err=True)
-            failed = True
-    sys.exit(3 if failed else 0)
+    if gate.figure not in after:
+        raise click.BadParameter(f"{gate.figure!r} is not one of {', '.join(after)}.", param_hint="--fail-if")
+    value = after[gate.figure]
+    limit = result.before.get(gate.figure, 0) if gate.limit is None else gate.limit
+    passed = False  # A gate on a figure that is not known must not pass.
+    if value is not None and limit is not None:
+        passed = value <= limit if gate.is_ceiling else value >= limit
+    if not passed:
+        say(f"failed: {gate.figure} is {cell(value)}; the limit is {cell(limit)}.", err=True)
+    return passed
 
 
 def _print_replay(result: "Replay", form: str) -> None:
+    coverage = f"Replayed {result.replayed:,} of {result.requests:,} requests"
+    if result.simulated:
+        coverage += " (some simulated)"
+    effect = f"{result.changed:,} change, and {result.new_failures:,} newly fail"
+    say(f"{coverage}: {effect}.\n", err=form == "csv")
     figures = [
         {"figure": name, "before": value, "after": result.after[name]}
         for name, value in result.before.items()
     ]
-    coverage = f"Replayed {result.replayed:,} of {result.requests:,} requests{' (some simulated)' * result.simulated}"
-    say(
-        f"{coverage}: {result.changed:,} change, and {result.new_failures:,} newly fail.\n", err=form == "csv"
-    )
     show(figures, form)
     if form == "csv":
         return
-    changed = [{key: row[key] for key in row if key != "trace_id"} for row in result.most_changed[:5]]
-    for rows in (
-        result.lanes,
-        [row | {key: _few(row[key]) for key in ("gained", "lost")} for row in changed],
-    ):
+    most_changed = [_abridged(row) for row in result.most_changed[:5]]
+    for rows in (result.lanes, most_changed):
         if rows:
             say()
             show(rows, form)
     say()
     if result.same_policy:
-        say(
-            f"{result.reproduced:,} of the {result.same_policy:,} requests recorded under this policy gave the same digest."
-        )
-    if (regret := result.regret)["solved"]:
-        say(
-            f"The exact solver did better on {regret['share_with_regret']:.0%} of {regret['solved']} sampled requests."
-        )
+        counts = f"{result.reproduced:,} of the {result.same_policy:,} requests"
+        say(f"{counts} recorded under this policy gave the same digest.")
+    if solved := result.regret["solved"]:
+        share = result.regret["share_with_regret"]
+        say(f"The exact solver did better on {share:.0%} of {solved} sampled requests.")
     say(result.unknowns)
 
 
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+def _abridged(change: dict[str, Any]) -> dict[str, Any]:
+    row = {key: value for key, value in change.items() if key != "trace_id"}
+    for key in ("gained", "lost"):
+        names = change[key]
+        row[key] = ", ".join(names[:3])
+        if len(names) > 3:
+            row[key] += f" and {len(names) - 3} more"
+    return row
 
 
 @click.command()
-@click.option("--policy", type=_FILE, help="The policy to start from. Left out, the latest recorded one.")
+@click.option(
+    "--policy", type=options.INPUT_FILE, help="The policy to start from. Left out, the latest recorded one."
+)
 @click.option(
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -132,7 +158,7 @@ def _few(names: list[str]) -> str:
     default=0.05,
     help="The share of utility that doubling the cost must buy.",
 )
-@risk_option
+@options.risk
 @options.output()
 @options.scope
 @options.reader
@@ -140,8 +166,6 @@ def tune(
     reader: "Reader", scope: "Scope", policy: Path | None, output: Path | None, form: str, **limits: Any
 ) -> None:
     """Propose a better policy, and test it on later traffic that the search did not see."""
-    from contextlib import redirect_stdout
-
     from lanescope import LanescopeError, Policy
     from lanescope_collector import analysis
 
@@ -158,10 +182,11 @@ def tune(
         show_record(proposal)
         return
     if form == "csv":
-        show(proposal.changes, form)
+        show(proposal.changes, form, ["key", "from", "to", "why"])
     elif proposal.improved and not output:
         click.echo(proposal.toml)
-    with redirect_stdout(sys.stdout if output and form == "table" else sys.stderr):
+    stdout_is_free = output is not None and form == "table"
+    with redirect_stdout(sys.stdout if stdout_is_free else sys.stderr):
         say(proposal.message + "\n")
         if proposal.improved:
             show(proposal.changes, "table")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from random import Random
+from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
@@ -36,15 +37,14 @@ class _Recorder(SpanProcessor, IdGenerator):
         return self._rng.getrandbits(128)
 
     def on_end(self, span: ReadableSpan) -> None:
-        start, duration = round(self.now * 1e9), 1_500_000_000 if span.name == "lanescope.call" else 200_000
+        start = round(self.now * 1e9)
+        end = start + (1_500_000_000 if span.name == "lanescope.call" else 200_000)
         self.now += 0.002
-        ids = (
-            f"{span.context.trace_id:032x}",
-            f"{span.context.span_id:016x}",
-            span.parent and f"{span.parent.span_id:016x}",
-        )
+        trace_id, span_id = f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}"
+        parent_id = f"{span.parent.span_id:016x}" if span.parent else None
+        attributes = dict(span.attributes or {})
         self.spans.append(
-            Span(*ids, span.name, start, start + duration, dict(span.attributes or {}), self._resource)
+            Span(trace_id, span_id, parent_id, span.name, start, end, attributes, self._resource)
         )
 
 
@@ -57,25 +57,12 @@ class _Provider:
         self._cache: dict[int, float] = {}
 
     def answer(self, context: Context, now: float, active: dict[str, Fault]) -> Usage:
-        rng, prefix, cached = self._rng, 0, 0
-        for candidate, decision in zip(context.candidates, context.manifest.decisions, strict=True):
-            if decision.reason is None:
-                prefix = hash((prefix, candidate.content_sha256, candidate.id))
-                cached += decision.tokens * (now - self._cache.get(prefix, -1e9) <= self._lifetime)
-                self._cache[prefix] = now
-        if len(self._cache) > 100_000:
-            self._cache = {key: used for key, used in self._cache.items() if now - used <= self._lifetime}
-        selected = context.manifest.selected_tokens
-        counted = selected * (active["counter_drift"].size if "counter_drift" in active else 1)
-        counted += 20 + rng.gauss(0, 2 + self._workload.noise * selected)
-        counted += active["framing_offset"].size if "framing_offset" in active else 0
-        counted = max(1, round(0.4 * selected if "suspected_truncation" in active else counted))
-        read = (
-            0
-            if counted < self._minimum or "evicted" in active
-            else min(cached, counted) // self._block * self._block
-        )
-        wanted = self._workload.scale * rng.lognormvariate(7.6 if "reserve_exhausted" in active else 5.5, 0.4)
+        counted = self._count(context.manifest.selected_tokens, active)
+        read = min(self._use_cache(context, now), counted) // self._block * self._block
+        if counted < self._minimum or "evicted" in active:
+            read = 0
+        log_length = 7.6 if "reserve_exhausted" in active else 5.5
+        wanted = self._workload.scale * self._rng.lognormvariate(log_length, 0.4)
         cap = context.policy.output_cap
         return Usage(
             input_tokens=counted,
@@ -84,6 +71,28 @@ class _Provider:
             cache_write_tokens=0,
             output_truncated=wanted > cap,
         )
+
+    def _count(self, selected: int, active: dict[str, Fault]) -> int:
+        slope = active["counter_drift"].size if "counter_drift" in active else 1
+        offset = active["framing_offset"].size if "framing_offset" in active else 0
+        framing = 20 + self._rng.gauss(0, 2 + self._workload.noise * selected)
+        counted = slope * selected + framing + offset
+        if "suspected_truncation" in active:
+            counted = 0.4 * selected
+        return max(1, round(counted))
+
+    def _use_cache(self, context: Context, now: float) -> int:
+        """Cache this prompt, and return how many of its tokens were cached already."""
+        prefix, cached = 0, 0
+        for candidate, decision in zip(context.candidates, context.manifest.decisions, strict=True):
+            if decision.reason is None:
+                prefix = hash((prefix, candidate.content_sha256, candidate.id))
+                if prefix in self._cache and now - self._cache[prefix] <= self._lifetime:
+                    cached += decision.tokens
+                self._cache[prefix] = now
+        if len(self._cache) > 100_000:
+            self._cache = {key: used for key, used in self._cache.items() if now - used <= self._lifetime}
+        return cached
 
 
 def simulate(workload: Workload, *, seed: object, start: float, seconds: float = 0) -> Iterator[Span]:
@@ -97,10 +106,12 @@ def simulate(workload: Workload, *, seed: object, start: float, seconds: float =
     tenants = {"acme": 40, "globex": 15, "initech": 8} if workload.run_tokens else {}
     for name, dollars in tenants.items():
         ledger.set_limit(name, usd=dollars)
-    policies = [workload.policy({}), *(workload.policy(fault.policy) for fault in workload.faults)]
-    budgeters = [
-        Budgeter(policy, tracer_provider=tracing, registry=registry, ledger=ledger) for policy in policies
-    ]
+
+    def budgeter_with(changes: dict[str, Any]) -> Budgeter:
+        return Budgeter(workload.policy(changes), tracer_provider=tracing, registry=registry, ledger=ledger)
+
+    usual = budgeter_with({})
+    by_fault = [(fault, budgeter_with(fault.policy)) for fault in workload.faults if fault.policy]
 
     recorder.now, sent, number = start, 0, 0
     while sent < workload.requests:
@@ -110,35 +121,33 @@ def simulate(workload: Workload, *, seed: object, start: float, seconds: float =
         run = RunBudget(workload.run_tokens, id=conversation) if workload.run_tokens else None
         tenant = rng.choices(list(tenants), (5, 3, 2))[0] if tenants else None
         for _ in range(min(rng.randint(3, 12), workload.requests - sent)):
-            current = [
-                f
-                for f in workload.faults
-                if f.start <= sent / workload.requests < f.end and rng.random() < f.share
-            ]
-            budgeter = next(
-                (budgeters[1 + workload.faults.index(f)] for f in current if f.policy), budgeters[0]
-            )
+            elapsed = sent / workload.requests
+            due = [fault for fault in workload.faults if fault.start <= elapsed < fault.end]
+            current = [fault for fault in due if rng.random() < fault.share]
+            budgeter = next((changed for fault, changed in by_fault if fault in current), usual)
             active = {fault.kind: fault for fault in current if not fault.policy}
             active |= {kind: Fault(kind) for kind in MISHAPS if rng.random() < workload.mishaps}
             sent += 1
             recorder.now += rng.uniform(400, 900) if "cache_expiry" in active else rng.uniform(4, 30)
             turns.append(rng.randint(20, 160))
             with suppress(LanescopeError):
-                context = budgeter.allocate(
-                    offer(workload, rng, conversation, turns, set(active)), conversation=conversation
-                )
+                offered = offer(workload, rng, conversation, turns, set(active))
+                context = budgeter.allocate(offered, conversation=conversation)
                 budget = RunBudget(1, id=conversation) if "budget_exhaustion" in active else run
-                with context.call(
+                call = context.call(
                     provider=workload.provider, model=workload.model, run=budget, tenant=tenant
-                ) as call:
+                )
+                with call:
                     if "cancelled" not in active:
                         call.record(provider.answer(context, recorder.now, active))
-                evidence = context.manifest.lanes["evidence"]
                 if rng.random() < 0.25:
-                    call.score(
-                        rng.random() < 0.55 + 0.35 * evidence.selected_tokens / evidence.offered_tokens,
-                        name="thumbs_up",
-                    )
+                    call.score(rng.random() < _approval(context), name="thumbs_up")
             turns.append(rng.randint(80, 400))
             yield from recorder.spans
             recorder.spans.clear()
+
+
+def _approval(context: Context) -> float:
+    """The chance of a thumbs up, which grows with the share of the evidence that was sent."""
+    evidence = context.manifest.lanes["evidence"]
+    return 0.55 + 0.35 * evidence.selected_tokens / evidence.offered_tokens

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from lanescope import Candidate, Policy, TokenCount
-from lanescope.vocabulary import Lane
+from lanescope.vocabulary import Lane, Trust
 
 
 class Fault(Struct, frozen=True):
@@ -73,13 +73,21 @@ def offer(
         digest = _digest(f"{workload.service}/{content or name}")
         count = TokenCount(max(1, round(tokens * workload.scale)), "local_tokenizer", "simulated-1", digest)
         stable = lane in ("tools", "instructions", "demonstrations")
-        made.append(
-            Candidate(
-                name, lane, "instruction" if stable else "user" if lane == "conversation" else "untrusted",
-                "stable_prefix" if stable else "variable_body", priority == 1000, priority, 1000 * round(1000 * utility),
-                len(made), digest, _digest(name), count,
-            )
-        )  # fmt: skip
+        speaker: Trust = "user" if lane == "conversation" else "untrusted"
+        candidate = Candidate(
+            id=name,
+            lane=lane,
+            trust="instruction" if stable else speaker,
+            placement="stable_prefix" if stable else "variable_body",
+            required=priority == 1000,
+            priority=priority,
+            utility_microunits=1000 * round(1000 * utility),
+            original_position=len(made),
+            content_sha256=digest,
+            provenance_sha256=_digest(name),
+            token_count=count,
+        )
+        made.append(candidate)
 
     for index, tool in enumerate(("search", "lookup", "escalate")):
         add(f"tool:{tool}", "tools", 180 + 40 * index, 900)

@@ -1,51 +1,28 @@
 """One request: each candidate in the order considered, and why it met its fate."""
 
-from collections import Counter
-from datetime import datetime
+from datetime import datetime, timedelta
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import tomlkit
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.allocation import allocate
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
+from lanescope_collector.analysis.fates import Step, describe, list_steps
 from lanescope_collector.analysis.queries import Sql, render
-from lanescope_collector.analysis.recorded import read_recorded
+from lanescope_collector.analysis.recorded import Recorded, read_recorded
 from lanescope_collector.analysis.requests import CALL_DELAY, find
+from lanescope_collector.analysis.whatif.policy_text import to_toml
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
-_WHY = {
-    "optional_item_limit": "max_optional_items had been reached",
-    "item_too_large": "it is {shortfall:,} tokens over lanes.{lane}.max_item_tokens",
-    "history_gap": "a newer turn did not fit, and the {lane} lane keeps an unbroken run",
-    "below_min_utility": "its utility is under lanes.{lane}.min_utility",
-    "duplicate": "the same content had already been offered",
-    "overlap": "it overlaps a chunk that was already selected",
-    "preflight_repair": "the compiled request was over a limit, and the repair removed it",
-    "total_budget": "it needed {shortfall:,} more tokens than the window had left",
-    "lane_budget": "it needed {shortfall:,} more tokens than the {lane} lane had left",
-}
-
-
-class Step(Struct, frozen=True):
-    """A candidate at the moment that it was considered."""
-
-    turn: int
-    id: str
-    lane: str
-    required: bool
-    priority: int
-    tokens: int
-    outcome: str  # sent, shortened, or the drop reason.
-    total_left: int
-    lane_left: int
-    shortfall: int
+CONVERSATION_GAP = timedelta(days=1)  # How far back a conversation's previous request is looked for.
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
@@ -63,113 +40,62 @@ class Explanation(Struct, frozen=True, kw_only=True):
 
     def why(self, candidate_id: str) -> tuple[str, str]:
         """The candidate's fate (never_offered, rejected, dropped, shortened or sent), and a sentence on it."""
-        self._need_detail()
+        policy = self._recorded_policy()
         offered = next((each for each in self.candidates if each.id == candidate_id), None)
         if offered is None:
-            return (
-                "never_offered",
-                f"{candidate_id!r} was never offered. Look at retrieval, not at the budget.",
-            )
+            sentence = f"{candidate_id!r} was never offered. Look at retrieval, not at the budget."
+            return "never_offered", sentence
         if self.failure:
             return "dropped", f"Nothing was sent: {self.failure}"
-        step = next(step for step in self.steps if step.id == candidate_id)
-        if step.outcome == "sent":
-            return "sent", f"{candidate_id!r} was sent whole ({step.tokens:,} tokens). The model had it."
-        if step.outcome == "shortened":
-            sizes = f"{offered.token_count.tokens:,} tokens to {step.tokens:,}"
-            return (
-                "shortened",
-                f"{candidate_id!r} was shortened from {sizes}. {self._took_the_room(step, 'total_budget')}",
-            )
-        if step.outcome == "rejected":
-            return "rejected", f"{candidate_id!r} was rejected by the application before selection."
-        return (
-            "dropped",
-            f"{candidate_id!r} ({step.tokens:,} tokens) was dropped, {step.outcome}: {self._cause(step)}",
-        )
-
-    def _cause(self, step: Step) -> str:
-        assert self.policy
-        cause = _WHY[step.outcome].format(lane=step.lane, shortfall=step.shortfall) + "."
-        if step.outcome not in ("total_budget", "lane_budget"):
-            return cause
-        if step.tokens > (limit := self.policy.lanes[step.lane].max_tokens):
-            return f"{cause} It is too big for even the empty lane ({limit:,})."
-        if not step.shortfall:
-            cause = "the history's cut was rounded up to its eviction_step."
-        return f"{cause} {self._took_the_room(step, step.outcome)}".strip()
-
-    def _took_the_room(self, step: Step, limit: str) -> str:
-        earlier = [s for s in self.steps if s.turn < step.turn and s.outcome in ("sent", "shortened")]
-        rivals = sorted(
-            (s for s in earlier if limit == "total_budget" or s.lane == step.lane), key=lambda s: -s.tokens
-        )
-        named = ", ".join(f"{s.id!r} ({s.tokens:,})" for s in rivals[:4])
-        return (
-            f"The room went to {named}{f' and {len(rivals) - 4} more' * (len(rivals) > 4)}." if rivals else ""
-        )
+        return describe(policy, offered, self.steps)
 
     def changes_since(self, earlier: "Explanation") -> list[dict[str, Any]]:
         """The candidates whose presence, content, order or fate differs."""
-        for side in (self, earlier):
-            side._need_detail()
-        old, new = ({each.id: each for each in side.candidates} for side in (earlier, self))
-        before, after = ({step.id: step.outcome for step in side.steps} for side in (earlier, self))
-        old_order, new_order = [name for name in old if name in new], [name for name in new if name in old]
-        moved = {a for a, b in zip(new_order, old_order, strict=True) if a != b}
+        new, after = self._by_id()
+        old, before = earlier._by_id()
+        moved = _moved([name for name in old if name in new], [name for name in new if name in old])
         rows = []
         for name, candidate in (old | new).items():
-            if name not in old or name not in new:
-                change = "new" if name in new else "no longer offered"
+            outcomes = {"before": before.get(name), "after": after.get(name)}
+            if name not in old:
+                change = "new"
+            elif name not in new:
+                change = "no longer offered"
             elif old[name].content_sha256 != candidate.content_sha256:
                 change = "content changed"
-            elif before.get(name) != after.get(name):
+            elif outcomes["before"] != outcomes["after"]:
                 change = "outcome changed"
             elif name in moved:
                 change = "moved"
             else:
                 continue
-            rows.append(
-                {
-                    "id": name,
-                    "lane": candidate.lane,
-                    "change": change,
-                    "before": before.get(name),
-                    "after": after.get(name),
-                }
-            )
+            rows.append({"id": name, "lane": candidate.lane, "change": change, **outcomes})
         return rows
 
     def window(self) -> list[dict[str, Any]]:
         """The whole window from left to right: prefix, body, free room and reserves."""
-        self._need_detail()
-        assert self.policy
+        reserves = self._recorded_policy().reserves
         if not self.manifest:
             return []
-        parts: list[dict[str, Any]] = [
-            {
-                "part": "prefix" if each.placement == "stable_prefix" else "body",
-                "lane": each.lane,
-                "id": each.id,
-                "tokens": d.tokens,
-            }
-            for each, d in zip(self.candidates, self.manifest.decisions, strict=True)
-            if d.reason is None
-        ]
+        parts: list[dict[str, Any]] = []
+        for candidate, decision in zip(self.candidates, self.manifest.decisions, strict=True):
+            if decision.reason is None:
+                part = "prefix" if candidate.placement == "stable_prefix" else "body"
+                parts.append(
+                    {"part": part, "lane": decision.lane, "id": decision.id, "tokens": decision.tokens}
+                )
         parts.append({"part": "free", "lane": None, "id": "free", "tokens": self.manifest.remaining_tokens})
         for name in ("protocol", "safety", "reasoning", "output"):
-            parts.append(
-                {"part": "reserve", "lane": None, "id": name, "tokens": getattr(self.policy.reserves, name)}
-            )
-        return [part for part in parts if part["tokens"]]
+            parts.append({"part": "reserve", "lane": None, "id": name, "tokens": getattr(reserves, name)})
+        return [each for each in parts if each["tokens"]]
 
     def files(self) -> dict[str, str]:
         """What `lanescope allocate` and `verify` take, for a regression test."""
-        self._need_detail()
-        assert self.policy
         candidates = msgspec.json.format(msgspec.json.encode(self.candidates)).decode()
-        files = {"policy.toml": tomlkit.dumps(self.policy.to_dict()), "candidates.json": candidates + "\n"}
-        return files | ({"manifest.json": self.manifest.to_json() + "\n"} if self.manifest else {})
+        files = {"policy.toml": to_toml(self._recorded_policy()), "candidates.json": candidates + "\n"}
+        if self.manifest:
+            files["manifest.json"] = self.manifest.to_json() + "\n"
+        return files
 
     def export(self, folder: Path) -> list[Path]:
         files = {folder / name: text for name, text in self.files().items()}
@@ -180,13 +106,26 @@ class Explanation(Struct, frozen=True, kw_only=True):
             path.write_text(text, encoding="utf-8")
         return list(files)
 
-    def _need_detail(self) -> None:
+    def _by_id(self) -> tuple[dict[str, Candidate], dict[str, str]]:
+        """The candidates, and their outcomes."""
+        self._recorded_policy()
+        return {each.id: each for each in self.candidates}, {step.id: step.outcome for step in self.steps}
+
+    def _recorded_policy(self) -> Policy:
         if self.policy is None:
             raise LanescopeError(
                 "not_replayable",
                 f"request {self.id} has no record of its candidates. It had no allocation, or its detail was lost "
                 "to sampling, max_detail_bytes or the SDK's attribute length limit.",
             )
+        return self.policy
+
+
+def _moved(old: list[str], new: list[str]) -> set[str]:
+    """The ids that changed place, without those that only shifted to make room for them."""
+    matches = SequenceMatcher(a=old, b=new, autojunk=False).get_matching_blocks()
+    stayed = {name for match in matches for name in old[match.a : match.a + match.size]}
+    return set(old) - stayed
 
 
 def explain(reader: Reader, identifier: str, *, near: datetime | None = None) -> Explanation:
@@ -209,54 +148,32 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
         other_matches=others,
     )
     recorded = next(read_recorded(reader.table(render("recorded", condition=this, more=Sql("")))))
-    if (policy := recorded.policy) is None:
+    return _allocate_again(explanation, recorded)
+
+
+def _allocate_again(explanation: Explanation, recorded: Recorded) -> Explanation:
+    policy, candidates = recorded.policy, recorded.candidates
+    if policy is None:
         return explanation
-    known: dict[str, Any] = {"policy": policy, "candidates": recorded.candidates}
+    explanation = replace(explanation, policy=policy, candidates=candidates)
     try:
-        manifest = allocate(policy, recorded.candidates, removed=recorded.removed)
+        manifest = allocate(policy, candidates, removed=recorded.removed)
     except LanescopeError as error:
-        return msgspec.structs.replace(
-            explanation, verified=error.code == recorded.facts["error"], failure=str(error), **known
-        )
+        return replace(explanation, verified=error.code == recorded.facts["error"], failure=str(error))
     if recorded.facts["error"]:
         failure = "the compiled request was over the route's limit, even after a repair."
-        return msgspec.structs.replace(explanation, failure=failure, **known)
+        return replace(explanation, failure=failure)
     verified = manifest.manifest_sha256 == recorded.facts["manifest_sha256"]
-    steps = _steps(policy, recorded.candidates, manifest)
-    return msgspec.structs.replace(explanation, verified=verified, steps=steps, manifest=manifest, **known)
+    steps = list_steps(policy, candidates, manifest)
+    return replace(explanation, verified=verified, steps=steps, manifest=manifest)
 
 
 def previous_in_conversation(reader: Reader, explanation: Explanation) -> Explanation | None:
     request = explanation.request
     if not request.get("conversation"):
         return None
-    before = Sql(
-        f"start_ns < {request['start_ns']} AND time >= {literal(request['time'] - 24 * CALL_DELAY)} AND replayable"
-    )
+    since = literal(request["time"] - CONVERSATION_GAP)
+    before = Sql(f"start_ns < {request['start_ns']} AND time >= {since} AND replayable")
     values = {"conversation": request["conversation"], "service": request["service"], "limit": 1}
     rows = reader.rows(render("conversation", condition=before, **values))
     return explain(reader, rows[0]["id"], near=rows[0]["time"]) if rows else None
-
-
-def _steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) -> list[Step]:
-    steps, used = [], Counter[str]()
-    for candidate, decision in sorted(
-        zip(candidates, manifest.decisions, strict=True), key=lambda pair: pair[1].turn
-    ):
-        steps.append(
-            Step(
-                turn=decision.turn + 1,
-                id=decision.id,
-                lane=decision.lane,
-                required=candidate.required,
-                priority=candidate.priority,
-                tokens=decision.tokens,
-                outcome=decision.reason or ("shortened" if decision.form else "sent"),
-                total_left=manifest.input_capacity - used.total(),
-                lane_left=policy.lanes[decision.lane].max_tokens - used[decision.lane],
-                shortfall=decision.shortfall,
-            )
-        )
-        if decision.reason in (None, "preflight_repair"):  # A repaired item held its room during selection.
-            used[decision.lane] += decision.tokens
-    return steps

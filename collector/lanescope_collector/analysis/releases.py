@@ -10,7 +10,7 @@ from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.store.reader import Reader
 
 Z = 1.96
-Estimate = tuple[float, float | None]  # The value and its standard error.
+MIN_SAMPLE = 10  # Below this, a figure gets no interval.
 
 
 def compare(reader: Reader, first: str, second: str, scope: Scope | None = None) -> list[dict[str, Any]]:
@@ -28,10 +28,11 @@ def compare(reader: Reader, first: str, second: str, scope: Scope | None = None)
 
 def scores_by_drops(reader: Reader, scope: Scope | None = None) -> list[dict[str, Any]]:
     """Mean scores without (`first`) and with (`second`) a loss in each lane. This is association, not cause."""
-    sums = {
-        (row["name"], row["lane"], row["with_drops"]): row | {"b": row["n"], "ab": row["a"], "bb": row["n"]}
-        for row in reader.rows(render("scores_by_drops", scope))
-    }
+    sums = {}
+    for row in reader.rows(render("scores_by_drops", scope)):
+        # A mean is a ratio in which every b is 1.
+        as_ratio = row | {"b": row["n"], "ab": row["a"], "bb": row["n"]}
+        sums[row["name"], row["lane"], row["with_drops"]] = as_ratio
     return [
         {"score": name, "lane": lane, **_difference(sums.get((name, lane, False)), sums[name, lane, True])}
         for name, lane, with_drops in sorted(sums)
@@ -39,14 +40,20 @@ def scores_by_drops(reader: Reader, scope: Scope | None = None) -> list[dict[str
     ]
 
 
-def _estimate(sums: dict[str, Any]) -> Estimate:
+def _estimate(sums: dict[str, Any] | None) -> tuple[float | None, float | None]:
+    """The ratio Σa / Σb, and its standard error."""
+    if sums is None:
+        return None, None
     ratio, n = sums["a"] / sums["b"], sums["n"]
+    if n < MIN_SAMPLE:
+        return ratio, None
     residual = max(0.0, sums["aa"] - 2 * ratio * sums["ab"] + ratio**2 * sums["bb"])
-    return ratio, math.sqrt(residual * n / (n - 1)) / sums["b"] if n >= 10 else None
+    return ratio, math.sqrt(residual * n / (n - 1)) / sums["b"]
 
 
 def _difference(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any]:
-    (a, a_error), (b, b_error) = (_estimate(sums) if sums else (None, None) for sums in (first, second))
+    a, a_error = _estimate(first)
+    b, b_error = _estimate(second)
     difference = None if a is None or b is None else b - a
     row = {"first": a, "second": b, "difference": difference, "low": None, "high": None, "clear": None}
     if difference is not None and a_error is not None and b_error is not None:

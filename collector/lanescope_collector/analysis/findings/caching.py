@@ -25,6 +25,12 @@ _VERBS = {
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
+    yield from _stable_prefix(traffic)
+    yield from _history(traffic)
+    yield from _provider_limits(traffic)
+
+
+def _stable_prefix(traffic: Traffic) -> Iterator[Finding]:
     cache = traffic.cache
     blamed = cache.groupby("stable_id")["calls"].sum().nlargest(MAX_STABLE_IDS)
     reported = set()
@@ -35,74 +41,93 @@ def check(traffic: Traffic) -> Iterator[Finding]:
             if cause != "item_changed" and (spell.key["service"], cause) in reported:
                 continue
             reported.add((spell.key["service"], cause))
-            fix = {"protect_prefix": True} if cause == "dropped_by_allocator" else {}
-            message = (
-                f"{name!r} is in the stable prefix, but it {_VERBS[cause]} in {spell.share:.0%} of calls."
-            )
             yield _report(
-                traffic, spell, f"blamed:{name}", "prefix_break", name, message, _REMEDIES[cause], fix
+                traffic,
+                spell,
+                subset=f"blamed:{name}",
+                subject=name,
+                message=f"{name!r} is in the stable prefix, but it {_VERBS[cause]} in {spell.share:.0%} of calls.",
+                remedy=_REMEDIES[cause],
+                fix={"protect_prefix": True} if cause == "dropped_by_allocator" else {},
             )
-    stable = cache["candidate_role"] == "stable"
-    for spell in _spells(traffic, stable & (cache["cause"] == "reordered")):
+    reordered = (cache["candidate_role"] == "stable") & (cache["cause"] == "reordered")
+    for spell in _spells(traffic, reordered):
         if (spell.key["service"], "reordered") not in reported:
-            message = f"The stable prefix comes in a different order in {spell.share:.0%} of calls."
-            subject = _most_blamed(traffic, spell, "miss:reordered")
             yield _report(
-                traffic, spell, "miss:reordered", "prefix_break", subject, message, _REMEDIES["reordered"]
+                traffic,
+                spell,
+                subset="miss:reordered",
+                subject=_most_blamed(traffic, spell, "miss:reordered"),
+                message=f"The stable prefix comes in a different order in {spell.share:.0%} of calls.",
+                remedy=_REMEDIES["reordered"],
             )
-    yield from _history(traffic)
-    yield from _provider_limits(traffic)
 
 
 def _history(traffic: Traffic) -> Iterator[Finding]:
-    cache = traffic.cache
-    history, cut = cache["candidate_role"] == "history", cache["cause"] == "dropped_by_allocator"
+    history = traffic.cache["candidate_role"] == "history"
+    cut = traffic.cache["cause"] == "dropped_by_allocator"
     # A full history has to be cut now and then. Only cutting it in many calls is a fault.
     for spell in _spells(traffic, history & cut, usual=0.2, faulty=0.4):
-        policy = latest_policy(traffic.reader, spell.scope)
-        lane = policy.lanes["conversation"] if policy else None
-        step = min(round_up(lane.max_tokens / 2), lane.max_tokens) if lane else 0
-        fix = (
-            {"lanes": {"conversation": {"order": "recent", "eviction_step": step}}}
-            if lane and step > lane.eviction_step
-            else {}
-        )
-        message = f"The history is cut at a new turn in {spell.share:.0%} of calls, and each cut voids the cache behind it."
-        remedy = (
-            f"Set lanes.conversation.eviction_step = {step}, so that it is cut rarely."
-            if fix
-            else "Give the history more room."
-        )
+        remedy, fix = "Give the history more room.", {}
+        if step := _larger_eviction_step(traffic, spell):
+            remedy = f"Set lanes.conversation.eviction_step = {step}, so that it is cut rarely."
+            fix = {"lanes": {"conversation": {"order": "recent", "eviction_step": step}}}
         yield _report(
             traffic,
             spell,
-            "history_cut",
-            "prefix_break",
-            _most_blamed(traffic, spell, "history_cut"),
-            message,
-            remedy,
-            fix,
+            subset="history_cut",
+            subject=_most_blamed(traffic, spell, "history_cut"),
+            message=f"The history is cut at a new turn in {spell.share:.0%} of calls, "
+            "and each cut voids the cache behind it.",
+            remedy=remedy,
+            fix=fix,
         )
     for spell in _spells(traffic, history & ~cut):
         subject = _most_blamed(traffic, spell, "history_changed")
-        message = f"An earlier turn, most often {subject!r}, changes or moves in {spell.share:.0%} of calls."
-        remedy = "Keep the history append-only: leave sent turns as they are, and let the allocator trim it."
-        yield _report(traffic, spell, "history_changed", "prefix_break", subject, message, remedy)
+        yield _report(
+            traffic,
+            spell,
+            subset="history_changed",
+            subject=subject,
+            message=f"An earlier turn, most often {subject!r}, changes or moves in {spell.share:.0%} of calls.",
+            remedy="Keep the history append-only: leave sent turns as they are, and let the allocator trim it.",
+        )
+
+
+def _larger_eviction_step(traffic: Traffic, spell: Spell) -> int | None:
+    policy = latest_policy(traffic.reader, spell.scope)
+    if policy is None:
+        return None
+    lane = policy.lanes["conversation"]
+    step = min(round_up(lane.max_tokens / 2), lane.max_tokens)
+    return step if step > lane.eviction_step else None
 
 
 def _provider_limits(traffic: Traffic) -> Iterator[Finding]:
     for spell in _spells(traffic, traffic.cache["cause"] == "expired", "model"):
         model, missed = spell.key["model"], spell.rows[spell.rows["hits"] > 0]
         minutes = missed["gap_seconds"].sum() / spell.hits / 60
-        message = f"{spell.share:.0%} of calls to {model} find its cache expired, after {minutes:,.0f} minutes on average."
-        remedy = "Ask the provider for a longer cache lifetime, or send related calls closer together."
-        yield _report(traffic, spell, f"model_miss:{model}:expired", "cache_expiry", model, message, remedy)
+        yield _report(
+            traffic,
+            spell,
+            subset=f"model_miss:{model}:expired",
+            kind="cache_expiry",
+            subject=model,
+            message=f"{spell.share:.0%} of calls to {model} find its cache expired, "
+            f"after {minutes:,.0f} minutes on average.",
+            remedy="Ask the provider for a longer cache lifetime, or send related calls closer together.",
+        )
     for spell in _spells(traffic, traffic.cache["cause"] == "below_minimum", "model"):
         model, short = spell.key["model"], spell.rows["shortfall"].sum() / spell.hits
-        message = f"{spell.share:.0%} of calls to {model} are too short to be cached, by {short:,.0f} tokens on average."
-        remedy = "Move useful content, such as examples, into the stable prefix until it passes the minimum."
         yield _report(
-            traffic, spell, f"model_miss:{model}:below_minimum", "prefix_too_short", model, message, remedy
+            traffic,
+            spell,
+            subset=f"model_miss:{model}:below_minimum",
+            kind="prefix_too_short",
+            subject=model,
+            message=f"{spell.share:.0%} of calls to {model} are too short to be cached, "
+            f"by {short:,.0f} tokens on average.",
+            remedy="Move useful content, such as examples, into the stable prefix until it passes the minimum.",
         )
 
 
@@ -112,17 +137,17 @@ def _spells(traffic: Traffic, matches: "pd.Series[bool]", *by: str, **rates: flo
 
 
 def _most_blamed(traffic: Traffic, spell: Spell, subset: str) -> str:
-    rows = traffic.reader.rows(
-        render("prefix_breakers", spell.scope, condition=Subset.named(subset).condition)
-    )
+    condition = Subset.named(subset).condition
+    rows = traffic.reader.rows(render("prefix_breakers", spell.scope, condition=condition))
     return str(rows[0]["candidate_id"]) if rows else "conversation"
 
 
 def _report(
     traffic: Traffic,
     spell: Spell,
+    *,
     subset: str,
-    kind: str,
+    kind: str = "prefix_break",
     subject: str,
     message: str,
     remedy: str,
@@ -130,12 +155,17 @@ def _report(
 ) -> Finding:
     missed = spell.rows[spell.rows["hits"] > 0]
     lost = int(missed["lost_tokens"].sum())
+    causes = {str(cause): int(calls) for cause, calls in missed.groupby("cause")["hits"].sum().items()}
     return report(
-        traffic, spell.scope, subset, kind, subject,
+        traffic,
+        spell.scope,
+        subset=subset,
+        kind=kind,
+        subject=subject,
         message=f"{message} That lost {lost:,} cached tokens.",
         remedy=remedy,
-        evidence={"lost_tokens": lost, "causes": {str(k): int(v) for k, v in missed.groupby("cause")["hits"].sum().items()}},
+        evidence={"lost_tokens": lost, "causes": causes},
         fix=fix,
         share=spell.share,
         lost_usd=missed["lost_usd"].sum(min_count=1),
-    )  # fmt: skip
+    )

@@ -7,53 +7,73 @@ import numpy as np
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, report, spells
+from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.tokens.lines import Line
 from lanescope_collector.analysis.tokens.report import Fit, fits
 from lanescope_collector.analysis.traffic import Traffic, from_ns
+from lanescope_collector.store.table import to_ms
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    seen = set()
-    for fit in fits(traffic):
-        faulty = [line for line in fit.lines if line.verdict != "ok"]
-        if (
-            faulty
-            and not fit.route["estimated"]
-            and (key := (fit.route["model"], faulty[0].verdict)) not in seen
-        ):
-            seen.add(key)
-            yield _miscount(traffic, fit, faulty[0])
+    yield from _miscounts(traffic)
+    yield from _truncations(traffic)
+
+
+def _truncations(traffic: Traffic) -> Iterator[Finding]:
     # Even one is reported: nothing else makes a real tokenizer so wrong, and the answer came back as a success.
-    for spell in spells(
-        traffic, traffic.calls, ["model"], "suspected_truncations", "calls", usual=1e-6, faulty=0.01
-    ):
+    rates = {"usual": 1e-6, "faulty": 0.01}
+    for spell in spells(traffic, traffic.calls, ["model"], "suspected_truncations", "calls", **rates):
         model = spell.key["model"]
         yield report(
-            traffic, spell.scope, f"truncated_input:{model}", "suspected_truncation", model,
+            traffic,
+            spell.scope,
+            subset=f"truncated_input:{model}",
+            kind="suspected_truncation",
+            subject=model,
             message=f"In {spell.hits:,} calls {model} counted far fewer tokens than were sent. "
             "The server is probably cutting the prompt without saying so.",
             remedy="Check the server's real context size, and set context_window to it or raise the server's.",
             evidence={"calls": spell.hits},
             share=spell.share,
-        )  # fmt: skip
+        )
+
+
+def _miscounts(traffic: Traffic) -> Iterator[Finding]:
+    seen = set()
+    for fit in fits(traffic):
+        line = next((line for line in fit.lines if line.verdict != "ok"), None)
+        if line is None or fit.route["estimated"]:
+            continue
+        key = fit.route["model"], line.verdict
+        if key not in seen:
+            seen.add(key)
+            yield _miscount(traffic, fit, line)
+
+
+def _extent(traffic: Traffic, fit: Fit, line: Line) -> tuple[Scope, float]:
+    """Where and when calls followed `line`, and the share of the calls in that time that did."""
+    calls = fit.calls[line.members]
+    since = from_ns(calls["start_ns"].min())
+    until = from_ns(calls["start_ns"].max()) + timedelta(milliseconds=1)
+    # A few healthy calls lie on a faulty line by chance, so a clear change is the better bound.
+    if fit.changed_at and line is fit.lines[0]:
+        since = fit.changed_at
+    elif fit.changed_at:
+        until = fit.changed_at
+    during = (fit.calls["start_ns"] // 10**6).between(to_ms(since), to_ms(until))
+    services = tuple(sorted(set(calls["service"])))
+    scope = replace(traffic.scope, since=since, until=until, services=services)
+    return scope, float(line.members[during.to_numpy()].mean())
 
 
 def _miscount(traffic: Traffic, fit: Fit, line: Line) -> Finding:
     calls, model = fit.calls[line.members], fit.route["model"]
-    # A few healthy calls lie on a faulty line by chance, so a start is only given where there was a clear change.
-    since = fit.changed_at if fit.changed_at and line is fit.lines[0] else from_ns(calls["start_ns"].min())
-    until = fit.changed_at if fit.changed_at and line is not fit.lines[0] else None
-    until = until or from_ns(calls["start_ns"].max()) + timedelta(milliseconds=1)
-    scope = replace(traffic.scope, since=since, until=until, services=tuple(sorted(set(calls["service"]))))
-    times = fit.calls["start_ns"] / 1e9
-    share = line.members[times.between(since.timestamp(), until.timestamp()).to_numpy()].mean()
+    scope, share = _extent(traffic, fit, line)
     errors = calls["token_error"].to_numpy(float)
-    over = line.slope >= 1 or line.verdict == "framing_offset"
-    subset = (
-        f"error_over:{model}:{np.quantile(errors, 0.02) - 1:.0f}"
-        if over
-        else f"error_under:{model}:{np.quantile(errors, 0.98) + 1:.0f}"
-    )
+    if line.slope >= 1 or line.verdict == "framing_offset":
+        subset = f"error_over:{model}:{np.quantile(errors, 0.02) - 1:.0f}"
+    else:
+        subset = f"error_under:{model}:{np.quantile(errors, 0.98) + 1:.0f}"
     evidence = fit.route | {
         "slope": round(line.slope, 3),
         "offset": round(line.offset),
@@ -75,9 +95,9 @@ def _miscount(traffic: Traffic, fit: Fit, line: Line) -> Finding:
     return report(
         traffic,
         scope,
-        subset,
-        line.verdict,
-        model,
+        subset=subset,
+        kind=line.verdict,
+        subject=model,
         message=message,
         remedy=remedy,
         evidence=evidence,

@@ -1,79 +1,112 @@
 """Requests that never reach the provider: a required item does not fit, or a budget has run out."""
 
 from collections.abc import Iterator
-from typing import Any
 
+import pandas as pd
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
+from lanescope.selection.allocation import allocate
 from lanescope_collector.analysis.explanation import explain
-from lanescope_collector.analysis.findings.finding import Finding, report, round_up, spells, within
+from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
 from lanescope_collector.analysis.traffic import Traffic
 
 MAX_SUBJECTS = 3  # Beyond this, a service's failing ids (such as turn:12, turn:14) are taken to be one cause.
+_LANE_ERROR = "required_lane_budget_exceeded"
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     yield from _overflows(traffic)
     for spell in spells(traffic, traffic.spend, ["scope"], "refused", "holds", usual=0.002, faulty=0.02):
-        scope = spell.key["scope"]
-        what = (
-            "Raise RunBudget's limit, or shorten the loop"
-            if scope == "run"
-            else "Raise it with `lanescope budget set`"
-        )
-        used = spell.rows["used"].sum() / max(spell.rows["held"].sum(), 1e-9)
-        smaller = (
+        yield _exhaustion(traffic, spell)
+
+
+def _exhaustion(traffic: Traffic, spell: Spell) -> Finding:
+    payer = spell.key["scope"]
+    remedy = "Raise it with `lanescope budget set`."
+    if payer == "run":
+        remedy = "Raise RunBudget's limit, or shorten the loop."
+    used = spell.rows["used"].sum() / max(spell.rows["held"].sum(), 1e-9)
+    if 0 < used < 0.7:
+        remedy += (
             f" Calls use only {used:.0%} of what they hold, so a smaller output reserve would admit more."
         )
-        yield report(
-            traffic, spell.scope, f"refused:{scope}", "budget_exhaustion", scope,
-            message=f"{spell.hits:,} calls ({spell.share:.0%}) were refused because a {scope}'s budget had run out.",
-            remedy=f"{what}." + smaller * bool(0 < used < 0.7),
-            evidence={"refused": spell.hits, "holds": spell.total, "used_of_held": round(float(used), 3)},
-            share=spell.share,
-        )  # fmt: skip
+    return report(
+        traffic,
+        spell.scope,
+        subset=f"refused:{payer}",
+        kind="budget_exhaustion",
+        subject=payer,
+        message=f"{spell.hits:,} calls ({spell.share:.0%}) were refused because a {payer}'s budget had run out.",
+        remedy=remedy,
+        evidence={"refused": spell.hits, "holds": spell.total, "used_of_held": round(float(used), 3)},
+        share=spell.share,
+    )
 
 
 def _overflows(traffic: Traffic) -> Iterator[Finding]:
     if not traffic.requests["failed"].any():
         return
-    for service, failures in traffic.frame("failures").groupby("service"):
-        subjects = list(dict.fromkeys(failures["subject"]))
-        pooled = len(subjects) > MAX_SUBJECTS
-        for subject in subjects[:1] if pooled else subjects:
-            rows = failures if pooled else failures[failures["subject"] == subject]
-            count, shortfall = int(rows["requests"].sum()), int(rows["shortfall"].fillna(0).max())
-            scope = replace(traffic.scope, services=(str(service),))
-            over = (
-                f" does not fit, by up to {shortfall:,} tokens" if shortfall else " is over the route's limit"
-            )
-            what = f"required candidate {subject!r}" if shortfall else "the compiled request"
-            finding = report(
-                traffic, scope, "overflowed_any" if pooled else f"overflowed:{subject}", "required_overflow", subject,
-                message=f"{count:,} requests failed before the call: {what}{' (among others)' * pooled}{over}.",
-                remedy="Shorten it or give it a fallback. Otherwise lower the reserves, or use a larger window.",
-                evidence={"error": rows["error"].iloc[0], "largest_shortfall": shortfall},
-            )  # fmt: skip
-            during = within(traffic.requests, replace(scope, since=finding.since), traffic)
-            finding.share = round(count / max(count, int(during["requests"].sum())), 4)
-            if finding.evidence["error"] == "required_lane_budget_exceeded":
-                _advise_lane(traffic, finding, shortfall)
-            yield finding
+    failures = traffic.frame("failures")
+    # A failed preflight blames no candidate, so it is never pooled with those that do.
+    for _, rows in failures.groupby(["service", failures["error"] == "preflight_failed"]):
+        if rows["subject"].nunique() > MAX_SUBJECTS:
+            yield _overflow(traffic, rows)
+        else:
+            yield from (_overflow(traffic, own) for _, own in rows.groupby("subject", sort=False))
+
+
+def _overflow(traffic: Traffic, failures: pd.DataFrame) -> Finding:
+    """`failures` are rows of failures.sql for one service, the commonest first."""
+    commonest, pooled = failures.iloc[0], failures["subject"].nunique() > 1
+    subject, error = commonest["subject"], commonest["error"]
+    count, shortfall = int(failures["requests"].sum()), int(failures["shortfall"].fillna(0).max())
+    if error == "preflight_failed":
+        problem = "the compiled request is over the route's limit"
+    else:
+        culprit = f"{subject!r} (among others)" if pooled else repr(subject)
+        problem = f"required candidate {culprit} does not fit, by up to {shortfall:,} tokens"
+    scope = replace(traffic.scope, services=(commonest["service"],))
+    finding = report(
+        traffic,
+        scope,
+        subset="overflowed_any" if pooled else f"overflowed:{subject}",
+        kind="required_overflow",
+        subject=subject,
+        message=f"{count:,} requests failed before the call: {problem}.",
+        remedy="Shorten it or give it a fallback. Otherwise lower the reserves, or use a larger window.",
+        evidence={"error": error, "largest_shortfall": shortfall},
+    )
+    during = within(traffic.requests, replace(scope, since=finding.since), traffic)
+    finding.share = round(count / max(count, int(during["requests"].sum())), 4)
+    if error == _LANE_ERROR:
+        _advise_lane(traffic, finding, shortfall)
+    return finding
 
 
 def _advise_lane(traffic: Traffic, finding: Finding, shortfall: int) -> None:
+    """Advise a bigger lane, if that lets the latest failed request through."""
     try:
         example = explain(traffic.reader, finding.example_id or "", near=finding.until)
     except LanescopeError:
         return
-    culprit = next(
-        (each for each in example.candidates if each.id == example.request["error_candidate"]), None
+    blamed = example.request["error_candidate"]
+    culprit = next((each for each in example.candidates if each.id == blamed), None)
+    if example.policy is None or culprit is None:
+        return
+    # Selection stopped at the culprit, so its shortfall leaves out the required items behind it.
+    behind = sum(
+        each.token_count.tokens
+        for each in example.candidates
+        if each.required and each.lane == culprit.lane and each.original_position > culprit.original_position
     )
-    if example.policy and culprit:
-        size = round_up(example.policy.lanes[culprit.lane].max_tokens + shortfall)
-        fix: dict[str, Any] = {"lanes": {culprit.lane: {"max_tokens": size}}}
-        finding.remedy, finding.fix = (
-            f"Raise lanes.{culprit.lane}.max_tokens to {size:,}, or shorten the item.",
-            fix,
-        )
+    size = round_up(example.policy.lanes[culprit.lane].max_tokens + shortfall + behind)
+    fix = {"lanes": {culprit.lane: {"max_tokens": size}}}
+    try:
+        allocate(example.policy.override(fix), example.candidates)
+    except LanescopeError as error:
+        if error.code == _LANE_ERROR:  # Another of the lanes' limits is in the way, and the error names it.
+            finding.remedy = f"In the latest, {error}"
+        return
+    finding.remedy = f"Raise lanes.{culprit.lane}.max_tokens to {size:,}, or shorten the item."
+    finding.fix = fix

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells
-from lanescope_collector.analysis.tokens.advice import input_advice, needed_calls, output_advice
+from lanescope_collector.analysis.recorded import latest_policy
+from lanescope_collector.analysis.tokens.advice import Advice, input_advice, needed_calls, output_advice
 from lanescope_collector.analysis.traffic import Traffic
 
 RISK = 0.02
@@ -14,84 +15,127 @@ HEADROOM = 1.25
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     for spell in spells(traffic, traffic.calls, [], "output_out", "calls"):
-        advice = output_advice(_sample(traffic, spell), RISK)
-        size = advice.current and round_up(
-            max(
-                2 * advice.current if advice.lower_bound else 0, HEADROOM * (advice.advised or advice.current)
-            )
-        )
-        yield report(
-            traffic, spell.scope, "output_out", "reserve_exhausted", "output",
-            message=f"{spell.share:.0%} of answers were cut off at the output cap"
-            + (f" of {advice.current:,}." if advice.current else "."),
-            remedy=(f"Raise the output reserve to {size:,}" if size else "Raise the output cap")
-            + " and look again, since a cut answer only shows a lower bound. Or ask for shorter answers.",
-            evidence={"current": advice.current, "at_least": advice.advised, "calls": advice.calls},
-            fix={"reserves": {"output": size}} if size and spell.rows["allocated"].any() else {},
-            share=spell.share,
-        )  # fmt: skip
+        yield _output_exhausted(traffic, spell)
     for spell in spells(traffic, traffic.calls, [], "safety_out", "allocated"):
-        calls = _sample(traffic, spell)
-        current, worst = calls["safety_reserve"].max(), calls["token_error"].max()
-        size = round_up(HEADROOM * worst) if worst > current else None
-        overflows = int(spell.rows["overflows"].sum())
-        yield report(
-            traffic, spell.scope, "safety_out", "reserve_exhausted", "safety",
-            message=f"In {spell.share:.0%} of calls the provider counted more than the prediction and the safety reserve "
-            f"together. It refused {overflows:,} as too long.",
-            remedy=f"Raise reserves.safety to {size:,}." if size else "Check context_window and the counter against the route.",
-            evidence={"overflows": overflows, "largest_error": None if pd.isna(worst) else int(worst)},
-            fix={"reserves": {"safety": size}} if size else {},
-            share=spell.share,
-        )  # fmt: skip
-    yield from _oversized(traffic)
+        yield _safety_exhausted(traffic, spell)
+    for spell in _full_window_spells(traffic):
+        if finding := _oversized(traffic, spell):
+            yield finding
+
+
+def _output_exhausted(traffic: Traffic, spell: Spell) -> Finding:
+    advice = output_advice(_sample(traffic, spell), RISK)
+    cap, action, fix = "the output cap", "Raise the output cap", {}
+    if advice.current:
+        wanted = HEADROOM * (advice.advised or advice.current)
+        if advice.lower_bound:
+            wanted = max(wanted, 2 * advice.current)
+        size = round_up(wanted - _reasoning_reserve(traffic, spell))
+        cap, action = f"the output cap of {advice.current:,}", f"Raise the output reserve to {size:,}"
+        if spell.rows["allocated"].any():
+            fix = {"reserves": {"output": size}}
+    return report(
+        traffic,
+        spell.scope,
+        subset="output_out",
+        kind="reserve_exhausted",
+        subject="output",
+        message=f"{spell.share:.0%} of answers were cut off at {cap}.",
+        remedy=f"{action} and look again, since a cut answer only shows a lower bound. "
+        "Or ask for shorter answers.",
+        evidence={"current": advice.current, "at_least": advice.advised, "calls": advice.calls},
+        fix=fix,
+        share=spell.share,
+    )
+
+
+def _safety_exhausted(traffic: Traffic, spell: Spell) -> Finding:
+    calls = _sample(traffic, spell)
+    worst, overflows = calls["token_error"].max(), int(spell.rows["overflows"].sum())
+    remedy, fix = "Check context_window and the counter against the route.", {}
+    if worst > calls["safety_reserve"].max():
+        size = round_up(HEADROOM * worst)
+        remedy, fix = f"Raise reserves.safety to {size:,}.", {"reserves": {"safety": size}}
+    return report(
+        traffic,
+        spell.scope,
+        subset="safety_out",
+        kind="reserve_exhausted",
+        subject="safety",
+        message=f"In {spell.share:.0%} of calls the provider counted more than the prediction and the "
+        f"safety reserve together. It refused {overflows:,} as too long.",
+        remedy=remedy,
+        evidence={"overflows": overflows, "largest_error": None if pd.isna(worst) else int(worst)},
+        fix=fix,
+        share=spell.share,
+    )
+
+
+def _full_window_spells(traffic: Traffic) -> Iterator[Spell]:
+    drops = traffic.drops[traffic.drops["reason"] == "total_budget"]
+    if drops.empty:
+        return
+    keys = ["bucket", "service", "policy_release"]
+    full = drops.groupby(keys).agg(full=("requests", "max"), lost=("tokens", "sum"))
+    series = traffic.requests.join(full, on=keys).fillna({"full": 0, "lost": 0})
+    yield from spells(traffic, series, [], "full", "requests")
+
+
+def _oversized(traffic: Traffic, spell: Spell) -> Finding | None:
+    calls = _sample(traffic, spell)
+    fullest_release = spell.rows.groupby("policy_release")["full"].sum().idxmax()
+    calls = calls[calls["policy_release"] == fullest_release]
+    if len(calls) < needed_calls(RISK):
+        return None
+    counted = calls[~calls["estimated"].astype(bool)]
+    advice = max([output_advice(calls, RISK), *input_advice(counted, RISK)], key=_idle_tokens)
+    idle, capacity = _idle_tokens(advice), spell.rows["capacity_tokens"].sum() / spell.total
+    if not advice.current or idle < 0.1 * capacity:
+        return None
+    size = advice.current - idle
+    sizes = {advice.reserve: size}
+    if advice.reserve == "output" and (reasoning := _reasoning_reserve(traffic, spell)):
+        smaller = reasoning * size // advice.current
+        sizes = {"output": size - smaller, "reasoning": smaller}
+    lowered = " and ".join(f"reserves.{name} to {tokens:,}" for name, tokens in sizes.items())
+    return report(
+        traffic,
+        spell.scope,
+        subset="window_full",
+        kind="reserve_oversized",
+        subject=advice.reserve,
+        message=f"The {advice.reserve} reserve is {advice.current:,} tokens, "
+        f"but {1 - RISK:.0%} of calls need {advice.advised:,} or fewer. "
+        f"Meanwhile {spell.share:.0%} of requests drop candidates because the window is full.",
+        remedy=f"Lower {lowered}, which frees {idle:,} tokens for input.",
+        evidence={
+            "current": advice.current,
+            "needed": advice.advised,
+            "idle": idle,
+            "mean_dropped": round(spell.rows["lost"].sum() / spell.hits),
+        },
+        fix={"reserves": sizes},
+        share=spell.share,
+    )
+
+
+def _idle_tokens(advice: Advice) -> int:
+    """What the reserve could give up, or 0 unless that is over half of it."""
+    if advice.advised is None or not advice.current or advice.lower_bound:
+        return 0
+    size = round_up(HEADROOM * advice.advised + 1)
+    return advice.current - size if 2 * size < advice.current else 0
+
+
+def _reasoning_reserve(traffic: Traffic, spell: Spell) -> int:
+    """Calls record only the output cap, which is this and the output reserve together."""
+    policy = latest_policy(traffic.reader, spell.scope)
+    return policy.reserves.reasoning if policy else 0
 
 
 def _sample(traffic: Traffic, spell: Spell) -> pd.DataFrame:
     calls, buckets = traffic.sample, spell.rows["bucket"]
     during = calls["start_ns"].between(buckets.min(), buckets.max() + traffic.width_ns)
+    if spell.scope.releases:  # The release that mended it may begin in the spell's last bucket.
+        during &= calls["policy_release"].isin(spell.scope.releases)
     return pd.DataFrame(calls[during & (calls["service"] == spell.key["service"])])
-
-
-def _oversized(traffic: Traffic) -> Iterator[Finding]:
-    if not (traffic.drops["reason"] == "total_budget").any():
-        return
-    keys = ["bucket", "service", "policy_release"]
-    full = (
-        traffic.drops[traffic.drops["reason"] == "total_budget"]
-        .groupby(keys)
-        .agg(full=("requests", "max"), lost=("tokens", "sum"))
-    )
-    series = traffic.requests.join(full, on=keys).fillna({"full": 0, "lost": 0})
-    for spell in spells(traffic, series, [], "full", "requests"):
-        calls = _sample(traffic, spell)
-        calls = calls[calls["policy_release"] == spell.rows.groupby("policy_release")["full"].sum().idxmax()]
-        if len(calls) < needed_calls(RISK):
-            continue
-        capacity = spell.rows["capacity_tokens"].sum() / spell.total
-        sizes = {
-            advice: round_up(HEADROOM * advice.advised + 1)
-            for advice in (
-                output_advice(calls, RISK),
-                *input_advice(calls[~calls["estimated"].astype(bool)], RISK),
-            )
-            if advice.advised is not None and advice.current and not advice.lower_bound
-        }
-        idle = {
-            advice: (advice.current or 0) - size
-            for advice, size in sizes.items()
-            if 2 * size < (advice.current or 0)
-        }
-        if not idle or max(idle.values()) < 0.1 * capacity:
-            continue
-        advice = max(idle, key=idle.__getitem__)
-        lost = spell.rows["lost"].sum() / spell.hits
-        yield report(
-            traffic, spell.scope, "window_full", "reserve_oversized", advice.reserve,
-            message=f"The {advice.reserve} reserve is {advice.current:,} tokens, but {1 - RISK:.0%} of calls need "
-            f"{advice.advised:,} or fewer. Meanwhile {spell.share:.0%} of requests drop candidates because the window is full.",
-            remedy=f"Lower reserves.{advice.reserve} to {sizes[advice]:,}, which frees {idle[advice]:,} tokens for input.",
-            evidence={"current": advice.current, "needed": advice.advised, "idle": idle[advice], "mean_dropped": round(lost)},
-            fix={"reserves": {advice.reserve: sizes[advice]}},
-            share=spell.share,
-        )  # fmt: skip

@@ -29,20 +29,16 @@ def examine(traffic: Traffic) -> list[Finding]:
 def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.service not in (None, effect.service):
         return False
-    if (
-        cause.since
-        and cause.until
-        and effect.since
-        and effect.until
-        and (cause.until < effect.since or effect.until < cause.since)
-    ):
+    if _ends_before(cause, effect) or _ends_before(effect, cause):
         return False
     if (effect.kind, effect.subject) == ("reserve_exhausted", "safety"):
         return cause.kind in ("counter_drift", "framing_offset")
     if cause.kind == "reserve_oversized" and effect.kind in ("lane_starvation", "oversized_item"):
-        window_is_the_limit = (
-            effect.evidence["mean_stranded"] == 0
-            or effect.evidence["mean_offered"] <= effect.evidence["max_tokens"]
-        )
+        lane = effect.evidence
+        window_is_the_limit = lane["mean_stranded"] == 0 or lane["mean_offered"] <= lane["max_tokens"]
         return bool(window_is_the_limit and 2 * cause.evidence["idle"] >= cause.evidence["mean_dropped"])
     return False
+
+
+def _ends_before(first: Finding, second: Finding) -> bool:
+    return first.until is not None and second.since is not None and first.until < second.since

@@ -6,6 +6,9 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
+from lanescope.errors import LanescopeError
+
+DEFAULT_RISK = 0.01
 MIN_CALLS = 3
 
 
@@ -16,6 +19,16 @@ class Advice(Struct, frozen=True):
     calls: int
     note: str
     lower_bound: bool = False  # The need is at least this; truncated answers hide the rest.
+
+
+def check_risk(risk: float) -> None:
+    if not 0 < risk < 1:
+        raise LanescopeError("invalid_query", f"the risk must be between 0 and 1, not {risk}.")
+
+
+def measured(calls: pd.DataFrame) -> pd.DataFrame:
+    """The calls whose token error is known, and is not that of a prompt that the server cut."""
+    return calls[calls["token_error"].notna() & ~calls["suspected_truncation"].astype(bool)]
 
 
 def needed_calls(risk: float) -> int:
@@ -33,25 +46,24 @@ def _too_few(calls: int, needed: int) -> str:
 
 def input_advice(calls: pd.DataFrame, risk: float) -> list[Advice]:
     """The protocol reserve takes the usual framing, and the safety reserve what exceeds it. Calls are in time order."""
-    calls = calls[calls["token_error"].notna() & ~calls["suspected_truncation"].astype(bool)]
-    current = _latest(calls["protocol_reserve"]), _latest(calls["safety_reserve"])
-    framing, count = np.sort((calls["input_tokens"] - calls["selected_tokens"]).to_numpy(float)), len(calls)
-    protocol = max(0, math.ceil(np.median(framing))) if count >= MIN_CALLS else None
-    note = (
-        _too_few(count, MIN_CALLS)
-        if protocol is None
-        else "The median of provider input minus selected tokens."
-    )
-    advice = [Advice("protocol", current[0], protocol, count, note)]
-    if protocol is None or count < needed_calls(risk):
-        return [
-            *advice,
-            Advice("safety", current[1], None, count, _too_few(count, max(MIN_CALLS, needed_calls(risk)))),
-        ]
-    # A further call exceeds this order statistic with a probability of at most `risk`.
-    bound = framing[min(count, math.ceil((count + 1) * (1 - risk) - 1e-9)) - 1]
-    note = f"With that protocol reserve, at most {risk:.1%} of calls would pass it."
-    return [*advice, Advice("safety", current[1], max(0, math.ceil(bound) - protocol), count, note)]
+    calls = measured(calls)
+    count = len(calls)
+    framing = np.sort((calls["input_tokens"] - calls["selected_tokens"]).to_numpy(float))
+    protocol = safety = None
+    protocol_note = _too_few(count, MIN_CALLS)
+    safety_note = _too_few(count, max(MIN_CALLS, needed_calls(risk)))
+    if count >= MIN_CALLS:
+        protocol = max(0, math.ceil(np.median(framing)))
+        protocol_note = "The median of provider input minus selected tokens."
+    if protocol is not None and count >= needed_calls(risk):
+        # A further call exceeds this order statistic with a probability of at most `risk`.
+        rank = min(count, math.ceil((count + 1) * (1 - risk) - 1e-9))
+        safety = max(0, math.ceil(framing[rank - 1]) - protocol)
+        safety_note = f"With that protocol reserve, at most {risk:.1%} of calls would pass it."
+    return [
+        Advice("protocol", _latest(calls["protocol_reserve"]), protocol, count, protocol_note),
+        Advice("safety", _latest(calls["safety_reserve"]), safety, count, safety_note),
+    ]
 
 
 def output_advice(calls: pd.DataFrame, risk: float) -> Advice:

@@ -12,6 +12,9 @@ TRIALS = 200
 # Framing grows a little with the number of messages, so a slope just above 1 is not a wrong counter.
 MAX_SLOPE, MIN_SLOPE = 1.035, 0.93
 MAX_OFFSET = 24
+MIN_RUN = 10  # Calls. Fewer on the other line are outliers, not a change back.
+# The lower quartile and the median of |x|, for a standard normal x.
+_QUARTILE_SIGMAS, _MEDIAN_SIGMAS = 0.3186, 0.6745
 
 
 class Line(Struct, frozen=True):
@@ -43,7 +46,17 @@ def fit_lines(predicted: Values, counted: Values) -> list[Line]:
 
 
 def change_point(second: Mask) -> int | None:
-    """The index at which the calls went over from one line to the other, if they did so at one moment."""
+    """The index at which the calls last went over from one line to the other, if they did so at one moment."""
+    split = _clearest_change(second)
+    while split is not None:
+        later = _clearest_change(second[split:])
+        if later is None or min(later, len(second) - split - later) < MIN_RUN:
+            break
+        split += later
+    return split
+
+
+def _clearest_change(second: Mask) -> int | None:
     flags = second.astype(float)
     drift = np.cumsum(flags - flags.mean())
     split = int(np.argmax(np.abs(drift))) + 1
@@ -51,7 +64,8 @@ def change_point(second: Mask) -> int | None:
         return None
     low, high = sorted((flags[:split].mean(), flags[split:].mean()))
     noise = np.sqrt(flags.var() * (1 / split + 1 / (len(flags) - split)))
-    return split if high - low > 5 * noise and (low < 0.2 * high or 1 - high < 0.2 * (1 - low)) else None
+    one_side_is_pure = low < 0.2 * high or 1 - high < 0.2 * (1 - low)
+    return split if high - low > 5 * noise and one_side_is_pure else None
 
 
 def _fit(predicted: Values, counted: Values, among: Mask) -> Line:
@@ -60,12 +74,12 @@ def _fit(predicted: Values, counted: Values, among: Mask) -> Line:
     scale = np.sqrt(np.maximum(x, 1) / max(1.0, float(np.median(x))))
     slope, offset = _rough(x, y, scale)
     residual = np.abs(y - slope * x - offset) / scale
-    sigma = float(np.quantile(residual, 0.25)) / 0.3186
+    sigma = float(np.quantile(residual, 0.25)) / _QUARTILE_SIGMAS
     for _ in range(4):
         near = residual <= 3 * sigma + 2 if len(x) >= 8 else np.ones(len(x), dtype=bool)
         slope, offset, slope_error, offset_error = _least_squares(x[near], y[near], scale[near])
         residual = np.abs(y - slope * x - offset) / scale
-        sigma = float(np.median(residual[near])) / 0.6745
+        sigma = float(np.median(residual[near])) / _MEDIAN_SIGMAS
     members = np.zeros(len(predicted), dtype=bool)
     members[among] = residual <= 4 * sigma + 4
     return Line(slope, offset, slope_error, offset_error, members)
@@ -94,12 +108,8 @@ def _least_squares(x: Values, y: Values, scale: Values) -> tuple[float, float, f
         variance = float(np.sum(weights * (y - slope * x - offset) ** 2)) / max(1, len(x) - 2)
         slope_error = (variance / spread) ** 0.5
         if abs(slope - 1) > max(3 * slope_error, 1e-9):
-            return (
-                slope,
-                offset,
-                slope_error,
-                float(np.sqrt(variance / weights.sum() + (slope_error * mean_x) ** 2)),
-            )
+            offset_error = float(np.sqrt(variance / weights.sum() + (slope_error * mean_x) ** 2))
+            return slope, offset, slope_error, offset_error
     # The calls give no sign of a slope other than 1, or are too alike in size to show one.
     offset = float(mean_y - mean_x)
     variance = float(np.sum(weights * (y - x - offset) ** 2)) / max(1, len(x) - 1)

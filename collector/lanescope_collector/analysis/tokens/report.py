@@ -6,16 +6,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from lanescope.errors import LanescopeError
 from lanescope_collector.analysis.queries import Scope
-from lanescope_collector.analysis.tokens.advice import input_advice, output_advice
+from lanescope_collector.analysis.tokens.advice import (
+    DEFAULT_RISK,
+    check_risk,
+    input_advice,
+    measured,
+    output_advice,
+)
 from lanescope_collector.analysis.tokens.lines import Line, change_point, fit_lines
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
 
 ROUTE = ["provider", "model", "counter_release", "adapter_release", "estimated"]
-DEFAULT_RISK = 0.01
 
 
 class Fit(Struct, frozen=True):
@@ -27,11 +32,14 @@ class Fit(Struct, frozen=True):
     changed_at: datetime | None
 
     def row(self) -> dict[str, Any]:
-        line, errors = self.lines[0] if self.lines else None, self.calls["token_error"]
+        errors = self.calls["token_error"]
+        line = self.lines[0] if self.lines else None
         other = self.lines[1] if len(self.lines) > 1 else None
-        verdict = (
-            "too little data" if line is None else "estimate" if self.route["estimated"] else line.verdict
-        )
+        verdict, other_verdict = "too little data", None
+        if line and self.route["estimated"]:
+            verdict = "estimate"
+        elif line:
+            verdict, other_verdict = line.verdict, other.verdict if other else None
         return self.route | {
             "calls": len(errors),
             "coverage": round(self.coverage, 4),
@@ -39,7 +47,7 @@ class Fit(Struct, frozen=True):
             "slope": line and round(line.slope, 3),
             "offset": line and round(line.offset),
             "verdict": verdict,
-            "other_verdict": None if self.route["estimated"] else other and other.verdict,
+            "other_verdict": other_verdict,
             "changed_at": self.changed_at,
             # Before the change or, with no moment of change, for a minority of calls.
             "other_slope": other and round(other.slope, 3),
@@ -49,53 +57,46 @@ class Fit(Struct, frozen=True):
 
 
 def fits(traffic: Traffic) -> list[Fit]:
+    """One for each route: faulty ones first, estimates last, and otherwise the busiest first."""
+
+    def rank(fit: Fit) -> tuple[bool, bool, int]:
+        healthy = all(line.verdict == "ok" for line in fit.lines)
+        return fit.route["estimated"], healthy, -len(fit.calls)
+
     found = []
     predicted = traffic.sample[traffic.sample["predicted_tokens"].notna()]
-    for key, group in predicted.groupby(ROUTE, dropna=False):
-        known = group[group["token_error"].notna()]
-        calls = known[~known["suspected_truncation"].astype(bool)]
-        lines, changed_at = [], None
-        if len(calls) >= 2:
-            lines = fit_lines(
-                calls["predicted_tokens"].to_numpy(float), calls["input_tokens"].to_numpy(float)
-            )
-        if len(lines) == 2:
-            split = change_point(lines[1].members)
-            changed_at = None if split is None else from_ns(calls["start_ns"].iloc[split])
-            lines.sort(key=lambda line: -line.members[split:].sum())
+    for key, calls in predicted.groupby(ROUTE, dropna=False):
         route = {name: None if pd.isna(value) else value for name, value in zip(ROUTE, key, strict=True)}
         route["estimated"] = bool(route["estimated"])
-        found.append(Fit(route, calls, len(known) / len(group), len(known) - len(calls), lines, changed_at))
-    return sorted(
-        found,
-        key=lambda fit: (
-            fit.route["estimated"],
-            all(line.verdict == "ok" for line in fit.lines),
-            -len(fit.calls),
-        ),
-    )
+        found.append(_fit_route(route, calls))
+    return sorted(found, key=rank)
+
+
+def _fit_route(route: dict[str, Any], predicted: pd.DataFrame) -> Fit:
+    calls, lines, changed_at = measured(predicted), [], None
+    if len(calls) >= 2:
+        lines = fit_lines(calls["predicted_tokens"].to_numpy(float), calls["input_tokens"].to_numpy(float))
+    if len(lines) == 2:
+        split = change_point(lines[1].members)
+        changed_at = None if split is None else from_ns(calls["start_ns"].iloc[split])
+        lines.sort(key=lambda line: -line.members[split:].sum())
+    counted = int(predicted["token_error"].count())
+    return Fit(route, calls, counted / len(predicted), counted - len(calls), lines, changed_at)
 
 
 def advice_rows(traffic: Traffic, risk: float = DEFAULT_RISK) -> list[dict[str, Any]]:
-    if not 0 < risk < 1:
-        raise LanescopeError("invalid_query", f"the risk must be between 0 and 1, not {risk}.")
+    check_risk(risk)
     rows = []
     for (service, model), calls in traffic.sample.groupby(["service", "model"]):
         for advice in (output_advice(calls, risk), *input_advice(since_last_change(calls), risk)):
             if advice.calls:
-                rows.append(
-                    {
-                        "service": service,
-                        "model": model,
-                        **{k: getattr(advice, k) for k in advice.__struct_fields__},
-                    }
-                )
+                rows.append({"service": service, "model": model, **asdict(advice)})
     return rows
 
 
 def since_last_change(calls: pd.DataFrame) -> pd.DataFrame:
     """The calls under the latest counter and adapter, since their framing last changed."""
-    calls = calls[calls["token_error"].notna() & ~calls["suspected_truncation"].astype(bool)]
+    calls = measured(calls)
     for column in ("counter_release", "adapter_release"):
         names = calls[column].fillna("")
         calls = calls[names == names.iloc[-1]] if len(calls) else calls
@@ -116,12 +117,12 @@ def error_by_release(fit: Fit) -> pd.DataFrame:
 def histogram(values: "pd.Series[float]", bins: int = 40) -> pd.DataFrame:
     known = values.dropna().to_numpy(float)
     whole_and_few = len(known) and np.ptp(known) < bins and (known == known.round()).all()
-    counts, edges = np.histogram(
-        known, np.arange(known.min() - 0.5, known.max() + 1) if whole_and_few else bins
-    )
-    return pd.DataFrame(
-        {"low": edges[:-1], "high": edges[1:], "middle": (edges[:-1] + edges[1:]) / 2, "calls": counts}
-    )
+    if whole_and_few:
+        counts, edges = np.histogram(known, np.arange(known.min() - 0.5, known.max() + 1))
+    else:
+        counts, edges = np.histogram(known, bins)
+    low, high = edges[:-1], edges[1:]
+    return pd.DataFrame({"low": low, "high": high, "middle": (low + high) / 2, "calls": counts})
 
 
 def token_error(reader: Reader, scope: Scope | None = None) -> list[dict[str, Any]]:

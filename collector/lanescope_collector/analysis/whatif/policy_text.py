@@ -1,4 +1,4 @@
-"""A policy as TOML that people read and edit."""
+"""A policy as people read and edit it: as TOML, and by dotted keys such as `lanes.memory.max_tokens`."""
 
 import tomllib
 from typing import Any
@@ -6,7 +6,13 @@ from typing import Any
 import tomlkit
 
 from lanescope.errors import InvalidInput
-from lanescope.selection.policy import Policy
+from lanescope.selection.policy import LanePolicy, Policy, Reserves
+
+
+def dotted_keys(policy: Policy) -> list[str]:
+    reserves = [f"reserves.{name}" for name in Reserves.__struct_fields__]
+    lanes = [f"lanes.{lane}.{name}" for lane in policy.lanes for name in LanePolicy.__struct_fields__]
+    return [*policy.__struct_fields__, *reserves, *lanes]
 
 
 def value_at(policy: Policy, key: str) -> Any:
@@ -14,6 +20,13 @@ def value_at(policy: Policy, key: str) -> Any:
     for name in key.split("."):
         value = value[name] if isinstance(value, dict) else getattr(value, name)
     return value
+
+
+def with_values(policy: Policy, values: dict[str, Any]) -> Policy:
+    document = policy.to_dict()
+    for key, value in values.items():
+        _set(document, key, value)
+    return Policy.from_dict(document)
 
 
 def to_toml(policy: Policy) -> str:
@@ -34,15 +47,18 @@ def from_toml(text: str) -> Policy:
 def annotated(policy: Policy, text: str | None, changes: list[dict[str, Any]]) -> str:
     """The policy's text with the changes made, under a comment that lists them."""
     document = tomlkit.parse(text or to_toml(policy))
-    notes = []
+    if not changes:
+        return tomlkit.dumps(document)
+    lines = ["# Proposed by lanescope tune:"]
     for change in changes:
-        *path, last = change["key"].split(".")
-        table: Any = document
-        for name in path:
-            table = table[name]
-        table[last] = change["to"]
+        _set(document, change["key"], change["to"])
         old, new = (tomlkit.item(change[end]).as_string() for end in ("from", "to"))
-        notes.append(f"#   {change['key']}: {old} -> {new} ({change['why']})\n")
-    return "".join(["# Proposed by lanescope tune:\n", *notes, "\n"] if notes else []) + tomlkit.dumps(
-        document
-    )
+        lines.append(f"#   {change['key']}: {old} -> {new} ({change['why']})")
+    return "\n".join([*lines, "", tomlkit.dumps(document)])
+
+
+def _set(table: Any, key: str, value: Any) -> None:
+    *path, last = key.split(".")
+    for name in path:
+        table = table[name]
+    table[last] = value

@@ -1,7 +1,7 @@
 """`tune`: looks for a better policy on earlier traffic, and reports on later traffic that it did not see."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,16 +11,14 @@ from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
-from lanescope.vocabulary import LANES, SCREENED
-from lanescope_collector.analysis.findings.finding import round_up
 from lanescope_collector.analysis.queries import Scope
-from lanescope_collector.analysis.recorded import Recorded, latest_policy, read_recorded
-from lanescope_collector.analysis.tokens.advice import input_advice, output_advice
-from lanescope_collector.analysis.tokens.report import DEFAULT_RISK, since_last_change
+from lanescope_collector.analysis.recorded import latest_policy, read_recorded
+from lanescope_collector.analysis.tokens.advice import DEFAULT_RISK, check_risk
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif import source
-from lanescope_collector.analysis.whatif.outcomes import Call, Rerun, Tally
-from lanescope_collector.analysis.whatif.policy_text import annotated, value_at
+from lanescope_collector.analysis.whatif import policy_text, source
+from lanescope_collector.analysis.whatif.judge import Judge
+from lanescope_collector.analysis.whatif.moves import Choice, reserve_moves, selection_choices
+from lanescope_collector.analysis.whatif.policy_text import value_at
 from lanescope_collector.analysis.whatif.run import Replay, replay
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms
@@ -29,9 +27,8 @@ MIN_REQUESTS = 30
 SEARCH_SHARE = 0.7
 SEARCH_REQUESTS = 600
 CHECK_REQUESTS = 3_000
+ROUNDS = 3
 MIN_GAIN = 0.005  # A change must earn its place in the diff.
-CACHED_PRICE = 0.1  # Of the uncached price, as most providers charge.
-Move = tuple[dict[str, Any], str]  # Dotted keys with their values, and the reason.
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
@@ -42,50 +39,6 @@ class Proposal(Struct, frozen=True, kw_only=True):
     changes: list[dict[str, Any]]
     searched: int
     holdout: Replay  # The starting policy against the proposal, on the later traffic.
-
-
-class _Score(Struct, frozen=True):
-    value: float
-    cost: float
-    failures: set[str]
-
-
-class _Judge:
-    """Value = the mean share of each lane's utility that is sent − 0.1 × the starved share − cost_weight × cost."""
-
-    def __init__(
-        self, requests: list[tuple[Recorded, Call | None]], start: Policy, cost_weight: float
-    ) -> None:
-        self.requests, self._cost_weight = requests, cost_weight
-        self._offered = Counter[str]()
-        for request, _ in requests:
-            distinct = {
-                (c.lane, c.content_sha256): c.utility_microunits for c in request.candidates if not c.rejected
-            }
-            for (lane, _digest), utility in distinct.items():
-                self._offered[lane] += utility + 1
-        self._unit_cost = 1.0
-        self._unit_cost = max(1.0, self(start).cost)
-
-    def __call__(self, policy: Policy) -> _Score:
-        rerun, tally, sent, failures = Rerun(policy), Tally(), Counter[str](), set()
-        for request, call in self.requests:
-            outcome = rerun(request)
-            tally.add(request, outcome, call)
-            if outcome.error:
-                failures.add(request.facts["allocation_id"])
-            pairs = zip(request.candidates, outcome.reasons, strict=False)
-            for (lane, _), utility in {
-                (c.lane, c.content_sha256): c.utility_microunits for c, r in pairs if r is None
-            }.items():
-                sent[lane] += utility + 1
-        totals = tally.totals
-        cost = (totals["selected_tokens"] - (1 - CACHED_PRICE) * totals["reusable_tokens"]) / self._unit_cost
-        kept = sum(sent[lane] / offered for lane, offered in self._offered.items()) / max(
-            1, len(self._offered)
-        )
-        trouble = (0.1 * totals["starved"] + totals["failures"]) / len(self.requests)
-        return _Score(kept - trouble - self._cost_weight * cost, cost, failures)
 
 
 def tune(
@@ -103,52 +56,39 @@ def tune(
 
     `keep` names keys that must not change, such as `reserves.*`. `max_cost_increase` is a share.
     """
+    check_risk(risk)
     traffic = Traffic(reader, scope)
-    if len(services := sorted(set(traffic.requests["service"]))) > 1:
-        raise LanescopeError(
-            "invalid_query",
-            f"a policy serves one service. Choose one of {', '.join(services)} with --service.",
-        )
-    parts = source.slices(reader, traffic.scope)
-    counts = np.cumsum([part.replayable for part in parts])
-    if len(parts) < 2 or counts[-1] < MIN_REQUESTS:
-        found = counts[-1] if parts else 0
-        raise LanescopeError(
-            "too_little_data", f"tuning needs {MIN_REQUESTS} replayable requests; this scope has {found}."
-        )
-    split = min(len(parts) - 1, int(np.searchsorted(counts, SEARCH_SHARE * counts[-1])) + 1)
-    moment = from_ms(parts[split].first_ms)
-    start = policy or latest_policy(reader, traffic.scope)
+    scope = traffic.scope
+    earlier_slices, later_slices = _split(traffic)
+    moment = from_ms(later_slices[0].first_ms)
+    start = policy or (policy_text.from_toml(text) if text else latest_policy(reader, scope))
     assert start
+    kept = _keys_matching(start, keep)
 
-    def judge(within: list[source.Slice], count: int) -> _Judge:
-        requests = []
-        for rows, call_rows in source.windows(reader, traffic.scope, source.latest(within, count)):
-            calls = {call["allocation_id"]: call for call in call_rows.to_pylist()}
-            requests += [
-                (each, calls.get(each.facts["allocation_id"])) for each in read_recorded(rows) if each.policy
-            ]
-        return _Judge(requests[-count:], start, cost_weight)
+    earlier = _judge(traffic, earlier_slices, SEARCH_REQUESTS, start, cost_weight)
+    needed, optional = reserve_moves(traffic.narrowed(until=moment), start, risk)
+    search = _Search(earlier, start, kept, max_cost_increase)
+    for move in needed:
+        search.attempt([move], min_gain=-math.inf)
+    search.climb([*([move] for move in optional), *selection_choices(earlier.requests, start)])
+    best, reasons = search.best, search.reasons()
 
-    earlier = judge(parts[:split], SEARCH_REQUESTS)
-    needed, optional = _reserve_moves(traffic.narrowed(until=moment), start, risk)
-    best, reasons = _search(earlier, start, needed, optional, keep, max_cost_increase)
-    later = judge(parts[split:], CHECK_REQUESTS)
-    old, new = later(start), later(best)
-    mends_reserve = any(key in reasons for move, _ in needed for key in move)
-    within_cost = max_cost_increase is None or new.cost <= old.cost * (1 + max_cost_increase)
-    improved = bool(reasons) and (new.value > old.value or mends_reserve) and within_cost
+    later = _judge(traffic, later_slices, CHECK_REQUESTS, start, cost_weight)
+    old, new = later.score(start), later.score(best)
+    mends_reserve = any(key in reasons for move in needed for key in move.changes)
+    holds_up = (new.value > old.value or mends_reserve) and new.costs_within(old, max_cost_increase)
     # The search saw a sample. No request in the whole scope may newly fail.
-    improved = improved and not replay(reader, best, traffic.scope, baseline=start).new_failures
-    if not improved:
-        message = (
-            "The best change that was found did not hold up on the rest of the traffic." if reasons else ""
-        )
-        best, reasons, message = start, {}, f"Nothing is better than the current policy. {message}".strip()
-    else:
-        reasons["release"] = "a changed policy needs its own name"
-        best = best.override({"release": f"{start.release[:190]}-tuned"})
+    improved = bool(reasons) and holds_up and not replay(reader, best, scope, baseline=start).new_failures
+    if improved:
         message = f"Searched on {len(earlier.requests):,} requests before {moment:%Y-%m-%d %H:%M:%S} UTC."
+        if "release" not in kept:
+            reasons["release"] = "a changed policy needs its own name"
+            best = best.override({"release": f"{start.release[:190]}-tuned"})
+    else:
+        message = "Nothing is better than the current policy."
+        if reasons:
+            message += " The best change that was found did not hold up on the rest of the traffic."
+        best, reasons = start, {}
     changes = [
         {"key": key, "from": value_at(start, key), "to": value_at(best, key), "why": why}
         for key, why in reasons.items()
@@ -157,137 +97,93 @@ def tune(
         improved=improved,
         message=message,
         policy=best,
-        toml=annotated(start, text, changes),
+        toml=policy_text.annotated(start, text, changes),
         changes=changes,
         searched=len(earlier.requests),
-        holdout=replay(reader, best, replace(traffic.scope, since=moment), baseline=start),
+        holdout=replay(reader, best, replace(scope, since=moment), baseline=start),
     )
 
 
-def _search(
-    judge: _Judge,
-    start: Policy,
-    needed: list[Move],
-    optional: list[Move],
-    keep: Sequence[str],
-    max_increase: float | None,
-) -> tuple[Policy, dict[str, str]]:
-    """Coordinate ascent: for each setting in turn, take the value that gains most."""
-    best, score, reasons = start, (first := judge(start)), dict[str, str]()
+def _split(traffic: Traffic) -> tuple[list[source.Slice], list[source.Slice]]:
+    """The stretches to search on, and the later ones to check on. Both hold replayable requests."""
+    services = sorted(set(traffic.requests["service"]))
+    if len(services) > 1:
+        message = f"a policy serves one service. Choose one of {', '.join(services)} with --service."
+        raise LanescopeError("invalid_query", message)
+    slices = [each for each in source.slices(traffic.reader, traffic.scope) if each.replayable]
+    counts = [each.replayable for each in slices]
+    if len(slices) < 2 or sum(counts) < MIN_REQUESTS:
+        message = f"tuning needs {MIN_REQUESTS} replayable requests, spread over time"
+        raise LanescopeError("too_little_data", f"{message}; this scope has {sum(counts)}.")
+    split = 1 + int(np.searchsorted(np.cumsum(counts), SEARCH_SHARE * sum(counts)))
+    split = min(split, len(slices) - 1)
+    return slices[:split], slices[split:]
 
-    def attempt(moves: list[Move], min_gain: float) -> bool:
-        nonlocal best, score
-        tried = []
-        for changes, why in moves:
-            changes = {key: value for key, value in changes.items() if value != value_at(best, key)}
-            if not changes or any(
-                fnmatchcase(key, p) or key.startswith(p + ".") for key in changes for p in keep
-            ):
+
+def _keys_matching(policy: Policy, patterns: Sequence[str]) -> set[str]:
+    keys, matched = policy_text.dotted_keys(policy), set()
+    for pattern in patterns:
+        found = {key for key in keys if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")}
+        if not found:
+            message = f"{pattern!r} matches no policy key. Name one such as reserves.output or lanes.memory."
+            raise LanescopeError("invalid_query", message)
+        matched |= found
+    return matched
+
+
+def _judge(
+    traffic: Traffic, slices: list[source.Slice], count: int, start: Policy, cost_weight: float
+) -> Judge:
+    """One that scores on the latest `count` requests in `slices`."""
+    requests, calls = [], dict[str, Any]()
+    for rows, call_rows in source.windows(traffic.reader, traffic.scope, source.latest(slices, count)):
+        requests += [request for request in read_recorded(rows) if request.policy]
+        calls |= {call["allocation_id"]: call for call in call_rows.to_pylist()}
+    return Judge(requests[-count:], calls, start, cost_weight)
+
+
+class _Search:
+    """Coordinate ascent: for each setting in turn, take the value that gains most."""
+
+    def __init__(self, judge: Judge, start: Policy, kept: set[str], max_cost_increase: float | None) -> None:
+        self._judge, self._kept, self._max_cost_increase = judge, kept, max_cost_increase
+        self._start = self.best = start
+        self._start_score = self._best_score = judge.score(start)
+        self._reasons: dict[str, str] = {}
+
+    def reasons(self) -> dict[str, str]:
+        """Why each key of `best` differs from the start."""
+        return {
+            key: why
+            for key, why in self._reasons.items()
+            if value_at(self.best, key) != value_at(self._start, key)
+        }
+
+    def climb(self, choices: list[Choice]) -> None:
+        for _ in range(ROUNDS):
+            gained = [self.attempt(choice, min_gain=MIN_GAIN) for choice in choices]
+            if not any(gained):
+                return
+
+    def attempt(self, choice: Choice, *, min_gain: float) -> bool:
+        allowed = []
+        for move in choice:
+            changes = {key: value for key, value in move.changes.items() if value != value_at(self.best, key)}
+            if not changes or self._kept.intersection(changes):
                 continue
             try:
-                policy = _with(best, changes)
+                policy = policy_text.with_values(self.best, changes)
             except LanescopeError:
                 continue
-            result = judge(policy)
-            if result.failures <= first.failures and (
-                max_increase is None or result.cost <= first.cost * (1 + max_increase)
-            ):
-                tried.append((result, policy, dict.fromkeys(changes, why)))
+            score = self._judge.score(policy)
+            affordable = score.costs_within(self._start_score, self._max_cost_increase)
+            if affordable and score.failures <= self._start_score.failures:
+                allowed.append((score, policy, dict.fromkeys(changes, move.why)))
         # Of the values that are about as good as the best, the first listed is the most modest.
-        top = max((result.value for result, _, _ in tried), default=0.0)
-        for result, policy, explained in tried:
-            if result.value >= top - MIN_GAIN / 2 and result.value > score.value + min_gain:
-                best, score = policy, result
-                reasons.update(explained)
+        top = max((score.value for score, _, _ in allowed), default=0.0)
+        for score, policy, reasons in allowed:
+            if score.value >= top - MIN_GAIN / 2 and score.value > self._best_score.value + min_gain:
+                self.best, self._best_score = policy, score
+                self._reasons.update(reasons)
                 return True
         return False
-
-    for move in needed:
-        attempt([move], -np.inf)
-    for _ in range(3):
-        settings = [*([move] for move in optional), *_settings(judge, start)]
-        if not [moves for moves in settings if attempt(moves, MIN_GAIN)]:
-            break
-    return best, {key: why for key, why in reasons.items() if value_at(best, key) != value_at(start, key)}
-
-
-def _settings(judge: _Judge, policy: Policy) -> Iterator[list[Move]]:
-    yield [({"deduplicate": True}, "repeats were taking room")]
-    yield [({"protect_prefix": True}, "variable content was pushing the stable prefix out")]
-    requests = [request for request, _ in judge.requests]
-    for lane in LANES:
-        offered = [
-            sum(c.token_count.tokens for c in each.candidates if c.lane == lane and not c.rejected)
-            for each in requests
-        ]
-        losing = any(
-            c.lane == lane and reason and reason not in SCREENED
-            for each in requests[::3]
-            for c, reason in zip(each.candidates, Rerun(policy)(each).reasons, strict=False)
-        ) if any(offered) else False  # fmt: skip
-        if (not losing and not any(each.facts["error"] for each in requests)) or not any(offered):
-            continue
-        key, current = f"lanes.{lane}", policy.lanes[lane].max_tokens
-        sizes = {
-            min(round_up(size), policy.context_window) for size in np.quantile(offered, [0.5, 0.75, 0.9, 1])
-        }
-        recent = policy.lanes[lane].order == "recent" or (
-            lane == "conversation" and requests[-1].facts["adapter_release"]
-        )
-        moves: list[Move] = []
-        for size in [current, *sorted(size for size in sizes if size > current)]:
-            covered = np.mean(np.array(offered) <= size)
-            moves.append(({f"{key}.max_tokens": size}, f"holds all that {covered:.0%} of requests offer"))
-            for part in (4, 2) if recent and covered < 1 else ():
-                stepped = {
-                    f"{key}.max_tokens": size,
-                    f"{key}.order": "recent",
-                    f"{key}.eviction_step": round_up(size / part),
-                }
-                moves.append(
-                    (stepped, "the history is cut in steps, so that the cache keeps it between cuts")
-                )
-        yield moves
-        yield [
-            (
-                {f"{key}.min_tokens": round_up(0.6 * float(np.median(offered)))},
-                "other lanes were filling the window first",
-            )
-        ]
-
-
-def _reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[Move], list[Move]]:
-    """Reserves that must grow to meet `risk`, and those that may shrink if the room is of use."""
-    needed, optional = [], []
-    calls = traffic.sample[traffic.sample["allocation_id"].notna()]
-    for advice in (output_advice(calls, risk), *input_advice(since_last_change(calls), risk)):
-        if advice.advised is None:
-            continue
-        key, current = f"reserves.{advice.reserve}", getattr(policy.reserves, advice.reserve)
-        need = advice.advised * (2 if advice.lower_bound else 1) - (
-            policy.reserves.reasoning if advice.reserve == "output" else 0
-        )
-        if advice.lower_bound and 4 * need > policy.context_window:
-            continue  # Doubling is a guess, and not one to stake over a quarter of the window on.
-        if need > current:
-            size = need if advice.reserve == "protocol" else round_up(need)
-            needed.append(
-                (
-                    {key: size},
-                    f"{advice.calls:,} calls show a need for {'over ' * advice.lower_bound}{advice.advised:,}",
-                )
-            )
-        elif (size := round_up(1.25 * need + 16)) < current:
-            optional.append(({key: size}, f"{advice.calls:,} calls show a need for only {advice.advised:,}"))
-    return needed, optional
-
-
-def _with(policy: Policy, changes: dict[str, Any]) -> Policy:
-    nested: dict[str, Any] = {}
-    for key, value in changes.items():
-        *path, last = key.split(".")
-        table = nested
-        for name in path:
-            table = table.setdefault(name, {})
-        table[last] = value
-    return policy.override(nested)

@@ -1,0 +1,91 @@
+"""`doctor`: findings, worst first."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from lanescope_cli import options
+from lanescope_cli.output import GATE_FAILED, cell, say, show
+
+if TYPE_CHECKING:
+    from lanescope_collector import Reader
+    from lanescope_collector.analysis.findings.finding import Finding
+    from lanescope_collector.analysis.queries import Scope
+    from lanescope_collector.analysis.traffic import Traffic
+
+_DASHBOARD_FIELDS = ("subset", "example_id")
+
+
+@click.command()
+@click.option(
+    "--fail-on",
+    multiple=True,
+    metavar="LEVEL",
+    help="Exit 3 on a finding of this kind, or of this severity or worse: critical, warning, info.",
+)
+@options.output()
+@options.scope
+@options.reader
+def doctor(reader: "Reader", scope: "Scope", fail_on: tuple[str, ...], form: str) -> None:
+    """List what is wrong, worst first, with a remedy for each."""
+    from lanescope_collector.analysis.findings.finding import Finding
+    from lanescope_collector.analysis.findings.run import examine
+    from lanescope_collector.analysis.traffic import Traffic
+
+    failing = _failing(fail_on)
+    traffic = Traffic(reader, scope)
+    findings = examine(traffic)
+    if form == "table":
+        for finding in findings:
+            _print_finding(finding)
+    else:
+        columns = [name for name in Finding.__struct_fields__ if name not in _DASHBOARD_FIELDS]
+        rows = [{name: getattr(finding, name) for name in columns} for finding in findings]
+        show(rows, form, columns)
+    say(_summary(traffic, len(findings)), err=True)
+    if any(finding.kind in failing or finding.severity in failing for finding in findings):
+        sys.exit(GATE_FAILED)
+
+
+def _failing(fail_on: tuple[str, ...]) -> set[str]:
+    """The kinds and severities that --fail-on covers."""
+    from lanescope_collector.analysis.findings.finding import SEVERITIES, SEVERITY
+
+    known = [*SEVERITIES, *SEVERITY]
+    names = {name for given in fail_on for name in given.split(",")}
+    if unknown := names.difference(known):
+        message = f"{min(unknown)!r} is not one of {', '.join(known)}."
+        raise click.BadParameter(message, param_hint="--fail-on")
+    for rank, severity in enumerate(SEVERITIES):
+        if severity in names:
+            names.update(SEVERITIES[:rank])
+    return names
+
+
+def _summary(traffic: "Traffic", findings: int) -> str:
+    found = "1 finding" if findings == 1 else f"{findings or 'No'} findings"
+    requests, calls = traffic.requests["requests"].sum(), traffic.calls["calls"].sum()
+    summary = f"{found} in {requests:,} requests and {calls:,} calls."
+    if traffic.inventory["sampled"].any():
+        summary += " These are counts of sampled traffic."
+    return summary
+
+
+def _print_finding(finding: "Finding") -> None:
+    heading = f"{finding.severity.upper()} {finding.kind}: {finding.subject}"
+    if finding.service:
+        heading += f" in {finding.service}"
+    if finding.simulated:
+        heading += " (simulated)"
+    start = f"Since {cell(finding.since)} UTC under {cell(finding.release)}"
+    end = "ongoing" if finding.ongoing else f"until {cell(finding.until)}"
+    money = "" if finding.cost_usd is None else f", ${finding.cost_usd:,.2f}"
+    say(heading)
+    say(f"  {finding.message}")
+    say(f"  {start}, {end}: {finding.requests:,} requests{money}")
+    say(f"  Remedy: {finding.remedy}")
+    say(f"  Examples: {' '.join(finding.examples)}\n")
+
+
+COMMANDS = (doctor,)
