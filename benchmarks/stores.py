@@ -23,7 +23,8 @@ from lanescope_collector.store.table import Table, from_ms
 HOURLY_REQUESTS = 10_240
 HOUR_NS = 3600 * 10**9
 HOURS_IN_A_FILE = 10  # About the size at which merging stops.
-ID_LENGTHS = {"trace_id": 32, "span_id": 16, "parent_span_id": 16, "allocation_id": 16, "call_id": 16}
+ID_LENGTHS = dict.fromkeys(("span_id", "parent_span_id", "allocation_id", "call_id", "conversation"), 16)
+ID_LENGTHS["trace_id"] = 32
 
 
 def one_hour(start_ns: int) -> pa.Table:

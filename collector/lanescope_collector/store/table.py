@@ -32,7 +32,7 @@ _UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_spa
 _UNIQUE |= {"allocation_id", "call_id", "response_id"}
 # What lets a query skip a row group: the range of some columns, and a Bloom filter of the ids that people look up.
 _RANGED = {"time", "start_ns", "kind", "supersedes"}
-_LOOKED_UP = {"trace_id", "span_id", "manifest_sha256"}
+_LOOKED_UP = {"trace_id", "span_id", "manifest_sha256", "conversation"}
 _BLOOM_FILTER = {"ndv": 65_536, "fpp": 0.01}  # The writer shrinks it to fit a smaller group.
 
 
