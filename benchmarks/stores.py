@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from benchmarks.traffic import bodies
+from lanescope_collector import connect
+from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.cache.derive import Deriver
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.ingest.rows import RowMaker, to_arrow
@@ -76,6 +78,7 @@ def build(folder: str, requests: int) -> None:
     deriver._plan(rebuild=False)
     store.cache_calls.commit([], markers=deriver._markers)
     store.publish()
+    rollups.update(connect(folder))
 
 
 if __name__ == "__main__":

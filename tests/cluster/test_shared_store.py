@@ -93,7 +93,7 @@ def dashboard_queries(reader, monkeypatch):
     found = analysis.explain(reader, requests.listed(traffic, "all")["trace_id"][0])
     explanation.previous_in_conversation(reader, found)
     requests.conversation(traffic, found.request["service"], found.request["conversation"])
-    latest_policy(reader, Scope())
+    latest_policy(traffic)
     analysis.compare(reader, "support-v1", "support-v2")
     analysis.scores_by_drops(reader)
     analysis.replay(reader, found.policy, Scope(releases=("support-v2",)))

@@ -24,6 +24,7 @@ def ingest(paths: Sequence[Path], store: str, keep: Sequence[str]) -> None:
     It reads OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python console exporter; plain, gzip or zstd.
     A bad record is reported and the rest are kept; the exit status is then 1.
     """
+    from lanescope_collector.analysis import rollups
     from lanescope_collector.analysis.cache.derive import Deriver
     from lanescope_collector.ingest.files import Importer, find_files
     from lanescope_collector.store.store import Store
@@ -40,7 +41,9 @@ def ingest(paths: Sequence[Path], store: str, keep: Sequence[str]) -> None:
             importer.add_path(path, partial(bar.wrap_file, total=size or 1, task_id=task))
         report = importer.finish()
         bar.add_task("Finding cache misses", total=None)
-        Deriver(opened).catch_up()
+        deriver = Deriver(opened)
+        deriver.catch_up()
+        rollups.update(deriver.reader)
     for problem in report.problems:
         say(f"error [invalid_trace]: {problem}", err=True)
     for name in report.without_spans:
@@ -129,22 +132,28 @@ def check(store: str) -> None:
 @options.store()
 def prune(before: datetime, now: bool, store: str) -> None:
     """Remove old spans."""
+    from lanescope_collector import connect
+    from lanescope_collector.analysis import rollups
     from lanescope_collector.store.store import Store
 
     opened = Store(store)
     removed = opened.prune(before)
     opened.vacuum(now=now)
+    rollups.update(connect(store))
     say(f"Removed {removed:,} spans from before {before:%Y-%m-%d %H:%M} UTC.", err=True)
 
 
 @store_group.command()
 @options.store()
 def rebuild(store: str) -> None:
-    """Derive the cache views and views.sql again from the spans."""
+    """Derive the cache views, the rollups and views.sql again from the spans."""
+    from lanescope_collector import connect
+    from lanescope_collector.analysis import rollups
     from lanescope_collector.analysis.cache.derive import Deriver
     from lanescope_collector.store.store import Store
 
     Deriver(Store(store)).catch_up(rebuild=True)
+    rollups.update(connect(store), rebuild=True)
     say("Rebuilt.", err=True)
 
 

@@ -43,6 +43,10 @@ def _template(name: str) -> Template:
     return Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
 
 
+def names_in(name: str) -> list[str]:
+    return _template(name).get_identifiers()
+
+
 def render(name: str, scope: Scope | None = None, /, **values: object) -> str:
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
     return _template(name).substitute({**conditions(scope or Scope()), **quoted})

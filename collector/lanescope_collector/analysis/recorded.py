@@ -12,8 +12,8 @@ from lanescope.errors import LanescopeError
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
 from lanescope.telemetry.detail import Columns, Extras, restore
-from lanescope_collector.analysis.queries import Scope, render
-from lanescope_collector.store.reader import Reader
+from lanescope_collector.analysis.queries import render
+from lanescope_collector.analysis.traffic import Traffic
 
 _LISTS = [f"candidate_{name}" for name in Columns.__struct_fields__]
 _extras = lru_cache(maxsize=64)(msgspec.json.Decoder(Extras).decode)
@@ -47,6 +47,6 @@ def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
         yield Recorded(facts, None, [], (), None)
 
 
-def latest_policy(reader: Reader, scope: Scope) -> Policy | None:
-    rows = reader.rows(render("latest_policy", scope))
+def latest_policy(traffic: Traffic) -> Policy | None:
+    rows = traffic.latest(lambda scope: render("latest_policy", scope))
     return parse_policy(rows[0]["policy"]) if rows else None

@@ -6,7 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 
 Z = 1.96
@@ -15,7 +17,13 @@ MIN_SAMPLE = 10  # Below this, a figure gets no interval.
 
 def compare(reader: Reader, first: str, second: str, scope: Scope | None = None) -> list[dict[str, Any]]:
     """Each figure under both releases, with the difference. Their traffic differs too, so this is no experiment."""
-    rows = reader.rows(render("release_figures", replace(scope or Scope(), releases=(first, second))))
+    scope = replace(scope or Scope(), releases=(first, second))
+    by_service = (
+        rollups.read(reader, "release_figures", scope).to_pandas().drop(columns=["bucket", "service"])
+    )
+    rows = by_service.groupby(["figure", "policy_release"], as_index=False).sum().to_dict("records")
+    if Traffic(reader).holds("score"):
+        rows += reader.rows(render("release_scores", scope))
     for release in (first, second):
         if not any(row["policy_release"] == release for row in rows):
             raise LanescopeError("not_found", f"there is no traffic under the release {release!r}.")
@@ -29,7 +37,7 @@ def compare(reader: Reader, first: str, second: str, scope: Scope | None = None)
 def scores_by_drops(reader: Reader, scope: Scope | None = None) -> list[dict[str, Any]]:
     """Mean scores without (`first`) and with (`second`) a loss in each lane. This is association, not cause."""
     sums = {}
-    for row in reader.rows(render("scores_by_drops", scope)):
+    for row in reader.rows(render("scores_by_drops", scope)) if Traffic(reader).holds("score") else []:
         # A mean is a ratio in which every b is 1.
         as_ratio = row | {"b": row["n"], "ab": row["a"], "bb": row["n"]}
         sums[row["name"], row["lane"], row["with_drops"]] = as_ratio

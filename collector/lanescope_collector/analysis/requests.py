@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -40,8 +41,8 @@ def search(traffic: Traffic, text: str) -> pd.DataFrame:
 def listed(traffic: Traffic, subset: str) -> pd.DataFrame:
     """The latest LIMIT requests in a named subset."""
     found = []
-    for name in ("all", "foreign") if subset == "all" else (subset,):
-        found += traffic.reader.rows(Subset.named(name).query("subset_latest", traffic.scope, limit=LIMIT))
+    for name in ("all", "foreign") if subset == "all" and traffic.holds("model_call") else (subset,):
+        found += traffic.latest(partial(Subset.named(name).query, "subset_latest", limit=LIMIT), LIMIT)
     return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[:LIMIT])
 
 

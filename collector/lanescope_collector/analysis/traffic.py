@@ -2,14 +2,16 @@
 is worked out from them."""
 
 import math
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.queries import Scope, Sql, render
-from lanescope_collector.analysis.subsets import CONDITIONS
+from lanescope_collector.analysis import rollups
+from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
 
@@ -23,12 +25,8 @@ def from_ns(nanoseconds: int) -> datetime:
     return from_ms(int(nanoseconds) // 10**6)
 
 
-def bucket_sql(width_ns: int) -> Sql:
-    return Sql(f"start_ns - start_ns % {width_ns}")
-
-
 def read_inventory(reader: Reader) -> pd.DataFrame:
-    return reader.table(render("inventory")).to_pandas()  # type: ignore[no-any-return]
+    return rollups.read(reader, "inventory", Scope()).to_pandas()  # type: ignore[no-any-return]
 
 
 class Traffic:
@@ -39,7 +37,34 @@ class Traffic:
         self._inventory = read_inventory(reader) if inventory is None else inventory
 
     def narrowed(self, **changes: object) -> "Traffic":
-        return Traffic(self.reader, replace(self.scope, **changes), self._inventory)
+        return self.within(replace(self.scope, **changes))
+
+    def within(self, scope: Scope) -> "Traffic":
+        return Traffic(self.reader, scope, self._inventory)
+
+    def holds(self, kind: str) -> bool:
+        """Whether the store has any span of that kind."""
+        return bool((self._inventory["kind"] == kind).any())
+
+    def widening(self, *, from_start: bool = False) -> Iterator[Scope]:
+        """Ever longer stretches at the scope's end, and lastly all of it. On a small store, only that."""
+        rows, (first, last) = self.inventory, self.extent
+        if (spans := rows["spans"].sum()) > rollups.MIN_SPANS:
+            length = (
+                int((rows["last_ns"].max() - rows["first_ns"].min()) * (2 * DETAIL_REQUESTS / spans)) + 10**6
+            )
+            while 2 * length < last - first:
+                edge = {"until": from_ns(first + length)} if from_start else {"since": from_ns(last - length)}
+                yield replace(self.scope, **edge)
+                length *= 16
+        yield self.scope
+
+    def latest(self, query: Callable[[Scope], str], enough: int = 1) -> list[dict[str, Any]]:
+        """The rows of `query`, on the shortest stretch at the scope's end that gives enough of them."""
+        for scope in self.widening():
+            if len(rows := self.reader.rows(query(scope))) >= enough:
+                break
+        return rows
 
     def frame(self, name: str, scope: Scope | None = None, /, **values: object) -> pd.DataFrame:
         frame: pd.DataFrame = self.reader.table(render(name, scope or self.scope, **values)).to_pandas()
@@ -78,7 +103,9 @@ class Traffic:
         return timedelta(microseconds=self.width_ns // 1000)
 
     def _series(self, name: str) -> pd.DataFrame:
-        frame = self.frame(f"series_{name}", bucket=bucket_sql(self.width_ns), **CONDITIONS)
+        frame: pd.DataFrame = rollups.read(
+            self.reader, f"series_{name}", self.scope, self.width_ns
+        ).to_pandas()
         return frame.assign(time=pd.to_datetime(frame["bucket"], utc=True)).sort_values("bucket")
 
     @cached_property
@@ -108,8 +135,9 @@ class Traffic:
     @cached_property
     def sample(self) -> pd.DataFrame:
         """Single calls, oldest first: all of them, or a uniform sample of about SAMPLE_CALLS."""
-        share = SAMPLE_CALLS / max(1, self.calls["calls"].sum())
-        return self.frame("sample_calls", bound="g" if share >= 1 else f"{int(share * 16**6):06x}")
+        bound = rollups.id_bound(SAMPLE_CALLS / max(1, self.calls["calls"].sum()))
+        frame: pd.DataFrame = rollups.read(self.reader, rollups.SAMPLE, self.scope, bound=bound).to_pandas()
+        return frame
 
     @cached_property
     def recent(self) -> Scope:

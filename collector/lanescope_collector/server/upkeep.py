@@ -1,4 +1,4 @@
-"""Background work on the store: merging files, retention, and the derived cache table."""
+"""Background work on the store: merging files, retention, the derived cache table and the rollups."""
 
 import logging
 import threading
@@ -7,10 +7,12 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.cache.derive import Deriver
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
+ROLLUP_SECONDS = 120
 _log = logging.getLogger("lanescope")
 
 
@@ -19,6 +21,7 @@ class Upkeep:
         self._store, self._monitoring, self._retention = store, monitoring, retention
         self._stopping = threading.Event()
         self._deriver = Deriver(store)
+        self._rollups_due = 0.0
         sweep_every = min(600, retention.total_seconds() / 10) if retention else 600
         # The work, its interval, and how many times its own duration it rests. Ingest comes first.
         jobs = ((self._compact, 1, 0), (self._derive, 1, 6), (self._sweep, sweep_every, 0))
@@ -57,6 +60,11 @@ class Upkeep:
 
     def _derive(self) -> None:
         self._deriver.catch_up(seconds=2)
+        if time.monotonic() >= self._rollups_due:
+            for name in rollups.NAMES:
+                if not self._stopping.is_set():
+                    rollups.update(self._deriver.reader, [name])
+            self._rollups_due = time.monotonic() + ROLLUP_SECONDS
 
     def _sweep(self) -> None:
         if self._retention:

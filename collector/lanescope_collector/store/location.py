@@ -55,7 +55,8 @@ class Folder(Location):
         self.filesystem = pyarrow.fs.LocalFileSystem()
 
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        draft = f".{name}.{secrets.token_hex(4)}"
+        draft = f".{Path(name).name}.{secrets.token_hex(4)}"
+        (self._path / name).parent.mkdir(exist_ok=True)
         try:
             (self._path / draft).write_bytes(data)
             if durable:

@@ -11,6 +11,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.store import views
@@ -21,10 +22,18 @@ from lanescope_collector.store.table import DataFile, Table
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 
 
+class Snapshot(Struct, frozen=True):
+    """All that a query's answer depends on."""
+
+    files: dict[str, list[DataFile]]  # By table.
+    views: dict[str, str]
+
+
 class Reader(ABC):
     """Safe to share between threads."""
 
     store: Store
+    snapshot: Snapshot | None = None  # Unknown where the engine picks the version of each query itself.
 
     @abstractmethod
     def refresh(self) -> object:
@@ -87,11 +96,15 @@ class DuckDbReader(Reader):
                     t.name: self._source(t, files) for t, (_, files) in zip(tables, snapshots, strict=True)
                 }
                 queries = {f"_{name}": query for name, (query, _) in self._sources.items()}
-                queries |= {"_prices": views.prices(models)} if self._state else views.definitions(models)
+                definitions = views.definitions(models)
+                queries |= {"_prices": definitions["_prices"]} if self._state else definitions
                 with self._cursor(None) as cursor:
                     for name, query in queries.items():
                         cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
                 self._state = state
+                self.snapshot = Snapshot(
+                    {"spans": snapshots[0][1], "cache_calls": snapshots[1][1]}, definitions
+                )
             return repr(state)
 
     def _source(self, table: Table, files: list[DataFile]) -> tuple[str, Any]:

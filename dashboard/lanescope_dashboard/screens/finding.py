@@ -81,7 +81,7 @@ def _chart(traffic: Traffic, finding: Finding) -> None:
 
 
 def _tested_fix(during: Traffic, finding: Finding) -> None:
-    if (current := latest_policy(during.reader, during.scope)) is None:
+    if (current := latest_policy(during)) is None:
         return
     st.subheader("The fix, tested on this traffic", anchor=False)
     try:

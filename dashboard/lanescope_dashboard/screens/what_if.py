@@ -37,7 +37,7 @@ def show(traffic: Traffic) -> None:
     left, right = st.columns(2, gap="medium")
     service = left.selectbox("The policy of", services, key="target", bind="query-params")
     scope = traffic.narrowed(services=(service,)).scope
-    if (current := latest_policy(traffic.reader, scope)) is None:
+    if (current := latest_policy(traffic.within(scope))) is None:
         st.info("No request in this range has a record of its candidates.")
         return
     key = f"policy/{service}/{st.query_params.get('fix')}"

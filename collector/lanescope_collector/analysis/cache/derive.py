@@ -37,7 +37,7 @@ class Deriver:
         self._markers: dict[str, int] = {}
 
     @cached_property
-    def _reader(self) -> DuckDbReader:
+    def reader(self) -> DuckDbReader:
         return DuckDbReader(self._store, memory_limit="200MB", threads=1)  # It shares a process with ingest.
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
@@ -75,9 +75,9 @@ class Deriver:
             first, last = self._dirty[0]
             with self._store.location.lock("derive"):
                 version, _ = self._table.snapshot()
-                self._reader.refresh()
+                self.reader.refresh()
                 bounds = {"first": from_ms(first), "last": from_ms(last), "calls": CHUNK_CALLS}
-                (chunk,) = self._reader.rows(render("cache_chunk", **bounds))
+                (chunk,) = self.reader.rows(render("cache_chunk", **bounds))
                 end = chunk["last_ns"] // 10**6 if chunk["calls"] == CHUNK_CALLS else last
                 rows = self._derive(first, end) if chunk["calls"] else schema.CACHE_CALLS.empty_table()
                 remaining = ([(end + 1, last)] if end < last else []) + self._dirty[1:]
@@ -132,7 +132,7 @@ class Deriver:
 
     def _prompts(self, first: int, last: int) -> Iterator[tuple[dict[str, Any], Prompt]]:
         bounds = {"first": from_ms(first), "last": from_ms(last), "horizon": from_ms(first - LOOKBACK_MS)}
-        for batch in self._reader.batches(render("cache_prompts", memory=MEMORY_CALLS, **bounds), 2048):
+        for batch in self.reader.batches(render("cache_prompts", memory=MEMORY_CALLS, **bounds), 2048):
             for call in batch.to_pylist():
                 sent = [index for index, reason in enumerate(call["reasons"]) if reason == SELECTED]
                 items, tokens = call["items"], call["tokens"]

@@ -1,6 +1,7 @@
 """A prompt cache that keeps missing."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -95,7 +96,7 @@ def _history(traffic: Traffic) -> Iterator[Finding]:
 
 
 def _larger_eviction_step(traffic: Traffic, spell: Spell) -> int | None:
-    policy = latest_policy(traffic.reader, spell.scope)
+    policy = latest_policy(traffic.within(spell.scope))
     if policy is None:
         return None
     lane = policy.lanes["conversation"]
@@ -138,7 +139,7 @@ def _spells(traffic: Traffic, matches: "pd.Series[bool]", *by: str, **rates: flo
 
 def _most_blamed(traffic: Traffic, spell: Spell, subset: str) -> str:
     condition = Subset.named(subset).condition
-    rows = traffic.reader.rows(render("prefix_breakers", spell.scope, condition=condition))
+    rows = traffic.within(spell.scope).latest(partial(render, "prefix_breakers", condition=condition))
     return str(rows[0]["candidate_id"]) if rows else "conversation"
 
 
@@ -167,5 +168,6 @@ def _report(
         evidence={"lost_tokens": lost, "causes": causes},
         fix=fix,
         share=spell.share,
+        hits=spell.hits,
         lost_usd=missed["lost_usd"].sum(min_count=1),
     )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lanescope_collector.analysis.episodes import find_episode
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.subsets import Subset
-from lanescope_collector.analysis.traffic import Traffic, from_ns
+from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 
 Severity = Literal["critical", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
@@ -122,10 +122,11 @@ def report(
     evidence: dict[str, Any],
     fix: dict[str, Any] | None = None,
     share: float | None = None,
+    hits: int = 0,
     lost_usd: float | None = None,
 ) -> Finding:
-    """Look up the requests behind a finding."""
-    found = Subset.named(subset).summary(traffic.reader, scope)
+    """Look up the requests behind a finding. `hits` is their number, if the check has counted them."""
+    found = _summary(traffic.within(scope), Subset.named(subset), hits)
     calls = within(traffic.calls, scope, traffic)
     cost = lost_usd
     made_calls = not subset.startswith(("overflowed", "refused"))
@@ -153,6 +154,18 @@ def report(
         subset=subset,
         example_id=found["last_allocation"],
     )
+
+
+def _summary(traffic: Traffic, subset: Subset, hits: int) -> dict[str, Any]:
+    if hits <= DETAIL_REQUESTS:
+        return subset.summary(traffic.reader, traffic.scope)
+
+    def at_one_end(from_start: bool) -> dict[str, Any]:
+        summaries = (subset.summary(traffic.reader, each) for each in traffic.widening(from_start=from_start))
+        return next((summary for summary in summaries if summary["requests"]), {})
+
+    beginning = {key: value for key, value in at_one_end(True).items() if key.startswith("first_")}
+    return at_one_end(False) | beginning | {"requests": hits}
 
 
 def _is_ongoing(traffic: Traffic, scope: Scope, found: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """A lane that loses content. A bigger lane is advised only once the cheaper explanations are ruled out."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.subsets import Subset
-from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic
+from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 from lanescope_collector.store.views import literal
 
 # The column that counts each symptom, and its subset, from the most specific cause to the least.
@@ -25,13 +26,23 @@ def check(traffic: Traffic) -> Iterator[Finding]:
         most = max(spell.hits for spell in symptoms.values())
         symptom, spell = next(pair for pair in symptoms.items() if 3 * pair[1].hits >= most)
         subset = f"{SYMPTOMS[symptom]}:{lane}"
-        (need,) = traffic.reader.rows(
-            render("lane_need", spell.scope, condition=Subset.named(subset).condition)
+        (need,) = traffic.within(spell.scope).latest(
+            partial(render, "lane_need", condition=Subset.named(subset).condition)
         )
         evidence = {key: round(value) for key, value in need.items() if key != "spread"}
         describe = {"repeating": _duplicates, "oversized": _oversized}.get(symptom, _short_of_room)
         kind, words = describe(traffic, spell, lane, need, symptom)
-        yield report(traffic, spell.scope, subset, kind, lane, evidence=evidence, share=spell.share, **words)
+        yield report(
+            traffic,
+            spell.scope,
+            subset,
+            kind,
+            lane,
+            evidence=evidence,
+            share=spell.share,
+            hits=spell.hits,
+            **words,
+        )
 
 
 def _duplicates(
@@ -47,9 +58,9 @@ def _duplicates(
 
 def _most_dropped(traffic: Traffic, spell: Spell, condition: str) -> tuple[list[dict[str, Any]], float]:
     """The top drops in the spell's latest part, and about how many requests that part has."""
-    assert spell.scope.since and spell.scope.until
+    first, last = traffic.within(spell.scope).extent
     part = min(1.0, DETAIL_REQUESTS / spell.total)
-    scope = replace(spell.scope, since=spell.scope.until - (spell.scope.until - spell.scope.since) * part)
+    scope = replace(spell.scope, since=from_ns(last - round((last - first) * part)))
     return traffic.reader.rows(render("most_dropped", scope, condition=Sql(condition))), part * spell.total
 
 

@@ -129,7 +129,7 @@ def _idle_tokens(advice: Advice) -> int:
 
 def _reasoning_reserve(traffic: Traffic, spell: Spell) -> int:
     """Calls record only the output cap, which is this and the output reserve together."""
-    policy = latest_policy(traffic.reader, spell.scope)
+    policy = latest_policy(traffic.within(spell.scope))
     return policy.reserves.reasoning if policy else 0
 
 

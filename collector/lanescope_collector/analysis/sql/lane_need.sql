@@ -11,3 +11,4 @@ SELECT
     max(input_capacity) AS input_capacity
 FROM lane_usage
 WHERE $requests AND $condition
+HAVING count(*) > 0

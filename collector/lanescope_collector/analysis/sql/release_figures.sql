@@ -1,9 +1,9 @@
 -- Every figure is a ratio, sum(a) / sum(b). The sums of squares give its interval.
-SELECT figure, policy_release, count(*) AS n,
+SELECT $bucket AS bucket, service, figure, policy_release, count(*) AS n,
     sum(a) AS a, sum(b) AS b, sum(a * a) AS aa, sum(a * b) AS ab, sum(b * b) AS bb
 FROM (
     SELECT
-        policy_release,
+        start_ns, service, policy_release,
         unnest(['failed', 'starved', 'dropped_candidates', 'selected_tokens', 'stranded_tokens']) AS figure,
         unnest([
             CAST(error IS NOT NULL AS DOUBLE), CAST(starved AS DOUBLE), CAST(dropped_candidates AS DOUBLE),
@@ -14,7 +14,7 @@ FROM (
     WHERE $requests
     UNION ALL
     SELECT
-        policy_release,
+        start_ns, service, policy_release,
         unnest(['token_error', 'token_hit_rate', 'prefix_hit_rate', 'output_use', 'output_truncated', 'cost_usd']) AS figure,
         unnest([
             CAST(CASE WHEN NOT estimated THEN token_error END AS DOUBLE), CAST(cache_read_tokens AS DOUBLE),
@@ -23,8 +23,6 @@ FROM (
         unnest([1e0, CAST(input_tokens AS DOUBLE), CAST(stable_prefix_tokens AS DOUBLE), 1e0, 1e0, 1e0]) AS b
     FROM calls
     WHERE $calls
-    UNION ALL
-    SELECT policy_release, 'score:' || name, score, CAST(1 AS DOUBLE) FROM scores WHERE $calls
 ) AS measurements
 WHERE a IS NOT NULL AND b IS NOT NULL AND policy_release IS NOT NULL
-GROUP BY figure, policy_release
+GROUP BY 1, 2, 3, 4

@@ -17,6 +17,7 @@ from lanescope.selection.exact import solve_exact
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.recorded import Recorded, read_recorded
+from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import source
 from lanescope_collector.analysis.whatif.outcomes import (
     Outcome,
@@ -69,9 +70,9 @@ def replay(
 ) -> Replay:
     """Compare what was recorded, or `baseline`, with `policy`. `latest` keeps about that many of the newest requests."""
     scope = scope or Scope()
-    parts = source.slices(reader, scope)
-    requests = sum(part.requests for part in parts)
-    parts = source.latest(parts, latest) if latest else parts
+    traffic = Traffic(reader, scope)
+    requests = int(traffic.requests["requests"].sum())
+    parts = source.newest(traffic, latest) if latest else source.slices(reader, scope)
     if not (total := sum(part.replayable for part in parts)):
         raise LanescopeError(
             "not_replayable",

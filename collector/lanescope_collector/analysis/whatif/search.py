@@ -61,7 +61,7 @@ def tune(
     scope = traffic.scope
     earlier_slices, later_slices = _split(traffic)
     moment = from_ms(later_slices[0].first_ms)
-    start = policy or (policy_text.from_toml(text) if text else latest_policy(reader, scope))
+    start = policy or (policy_text.from_toml(text) if text else latest_policy(Traffic(reader, scope)))
     assert start
     kept = _keys_matching(start, keep)
 

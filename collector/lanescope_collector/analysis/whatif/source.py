@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from lanescope.vocabulary import LANES
 from lanescope_collector.analysis.queries import Scope, Sql, conditions, render
+from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms
 
@@ -38,6 +39,15 @@ def slices(reader: Reader, scope: Scope) -> list[Slice]:
         Slice(row["first_ns"] // 10**6, row["last_ns"] // 10**6, row["requests"], row["replayable"])
         for row in rows
     ]
+
+
+def newest(traffic: Traffic, requests: int) -> list[Slice]:
+    """Like `latest`, without counting the older traffic first."""
+    for scope in traffic.widening():
+        parts = slices(traffic.reader, scope)
+        if sum(part.replayable for part in parts) >= requests:
+            break
+    return latest(parts, requests)
 
 
 def latest(parts: list[Slice], requests: int) -> list[Slice]:

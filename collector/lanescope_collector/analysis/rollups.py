@@ -1,0 +1,170 @@
+"""Saved answers to the queries that every page of a large store needs.
+
+A rollup names the data files that it was made from. Wherever the store's files differ from those, the query runs on
+the views instead. So an answer is never out of date, and a missing or damaged rollup costs only time.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lanescope.selection.digests import digest
+from lanescope_collector.analysis.queries import Scope, Sql, names_in, render
+from lanescope_collector.analysis.subsets import CONDITIONS
+from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.table import DataFile, from_ms, to_ms
+
+MIN_SPANS = 100_000  # A smaller store is quick without them.
+GRAIN_MS = 900_000
+REACH_MS = 3_600_000  # A span can change a row this far from it in time: that of its call, or its parent's.
+ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
+SAMPLE, SAMPLED_SPANS = "sample_calls", 500_000
+NAMES = (
+    "inventory", "series_requests", "series_lanes", "series_drops", "series_calls", "series_cache", "series_spend",
+    "release_figures", SAMPLE,
+)  # fmt: skip
+_END_MS = ALL_TIME_NS // 10**6
+_EVERY_ID = "g"
+
+Interval = tuple[int, int]  # In milliseconds, without its end.
+
+
+class Origin(Struct):
+    definition: str  # A digest of the query, the views and the prices.
+    bound: str  # The sample holds the calls whose ids are below it.
+    files: list[DataFile]
+
+
+def id_bound(share: float) -> str:
+    """That share of random span ids sorts below the result."""
+    return _EVERY_ID if share >= 1 else f"{int(share * 16**6):06x}"
+
+
+def read(
+    reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = _EVERY_ID
+) -> pa.Table:
+    """The rows of sql/NAME.sql, in buckets of `width_ns`."""
+    # Allocations have no model of their own, so their rollups cannot be narrowed to one.
+    fits = width_ns % (GRAIN_MS * 10**6) == 0 and not (scope.models and "requests" in names_in(name))
+    saved = _load(reader, name) if fits else None
+    if saved is None or (name == SAMPLE and bound > saved[0].bound):
+        return reader.table(_query(name, scope, width_ns, bound))
+    origin, file = saved
+    whole = to_ms(scope.since) if scope.since else 0, to_ms(scope.until) if scope.until else _END_MS
+    broken_grains = [(end, end + 1) for end in whole if end % GRAIN_MS]
+    stale = _whole_grains([*_changes(reader, name, origin), *broken_grains])
+    gaps = [(max(first, whole[0]), min(last, whole[1])) for first, last in stale]
+    gaps = [(first, last) for first, last in gaps if first < last]
+    wanted = _during(name, whole)
+    for gap in stale:
+        wanted &= ~_during(name, gap)
+    for column, values in (
+        ("service", scope.services),
+        ("policy_release", scope.releases),
+        ("model", scope.models),
+    ):
+        wanted = wanted & pc.field(column).isin(values) if values else wanted
+    if name == SAMPLE:
+        wanted &= pc.field("call_id") < bound
+    try:
+        kept = pq.read_table(file, filters=wanted, page_checksum_verification=True)
+    except (OSError, pa.ArrowException):
+        return reader.table(_query(name, scope, width_ns, bound))
+    scopes = (replace(scope, since=from_ms(first), until=from_ms(last)) for first, last in gaps)
+    rows = pa.concat_tables([kept, *(reader.table(_query(name, each, width_ns, bound)) for each in scopes)])
+    if name == SAMPLE:
+        return rows.sort_by([("start_ns", "ascending"), ("call_id", "ascending")])
+    return _add_up(rows, width_ns)
+
+
+def update(reader: Reader, names: Sequence[str] = NAMES, *, rebuild: bool = False) -> None:
+    reader.refresh()
+    location, spans = reader.store.location, sum(file.rows for file in _files(reader, "inventory"))
+    for name in names:
+        path, saved = f"rollups/{name}.parquet", None if rebuild else _load(reader, name)
+        if spans < MIN_SPANS and location.read(path) is None:
+            continue
+        if saved and saved[0].files == _files(reader, name):
+            continue
+        bound = min(id_bound(SAMPLED_SPANS / max(1, spans)), saved[0].bound if saved else _EVERY_ID)
+        width = GRAIN_MS * 10**6
+        rows = (
+            read(reader, name, Scope(), width, bound)
+            if saved
+            else reader.table(_query(name, Scope(), width, bound))
+        )
+        origin = Origin(_definition(reader, name), bound, _files(reader, name))
+        rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
+        pq.write_table(rows, sink := io.BytesIO(), compression="zstd", write_page_checksum=True)
+        with reader.store.reaching():
+            location.replace(path, sink.getvalue(), durable=False)
+
+
+def _query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
+    return render(name, scope, bucket=Sql(f"start_ns - start_ns % {width_ns}"), bound=bound, **CONDITIONS)
+
+
+def _definition(reader: Reader, name: str) -> str:
+    return digest([_query(name, Scope(), GRAIN_MS, _EVERY_ID), reader.snapshot and reader.snapshot.views])
+
+
+def _files(reader: Reader, name: str) -> list[DataFile]:
+    table = "cache_calls" if name == "series_cache" else "spans"
+    return reader.snapshot.files[table] if reader.snapshot else []
+
+
+def _load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
+    try:
+        if reader.snapshot is None or (data := reader.store.location.read(f"rollups/{name}.parquet")) is None:
+            return None
+        file = pa.BufferReader(data)
+        origin = msgspec.json.decode(pq.read_schema(file).metadata[b"origin"], type=Origin)
+    except (OSError, pa.ArrowException, msgspec.DecodeError):
+        return None
+    return (origin, file) if origin.definition == _definition(reader, name) else None
+
+
+def _changes(reader: Reader, name: str, origin: Origin) -> Iterator[Interval]:
+    for file in set(origin.files) ^ set(_files(reader, name)):
+        yield file.first_ms - REACH_MS, file.last_ms + REACH_MS
+
+
+def _whole_grains(intervals: list[Interval]) -> list[Interval]:
+    """Widened to whole grains, and joined where they touch."""
+    joined: list[Interval] = []
+    for first, last in sorted(intervals):
+        first, last = first - first % GRAIN_MS, last + -last % GRAIN_MS
+        if joined and first <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(last, joined[-1][1])
+        else:
+            joined.append((first, last))
+    return joined
+
+
+def _during(name: str, interval: Interval) -> pc.Expression:
+    time = pc.field("start_ns" if name == SAMPLE else "bucket")
+    first, last = (min(max(end, 0), _END_MS) * 10**6 for end in interval)
+    return (time >= first) & (time < last)
+
+
+def _add_up(rows: pa.Table, width_ns: int) -> pa.Table:
+    """Numbers add, first and last times extend, and every other column is a key."""
+    names = rows.schema.names
+    rows = rows.set_column(
+        names.index("bucket"), "bucket", pc.multiply(pc.divide(rows["bucket"], width_ns), width_ns)
+    )
+    steps = {
+        field.name: {"first_ns": "min", "last_ns": "max"}.get(field.name, "sum")
+        for field in rows.schema
+        if field.name != "bucket" and (pa.types.is_integer(field.type) or pa.types.is_floating(field.type))
+    }
+    totals = rows.group_by([name for name in names if name not in steps], use_threads=False).aggregate(
+        list(steps.items())
+    )
+    return totals.rename_columns({f"{name}_{step}": name for name, step in steps.items()}).select(names)

@@ -1,0 +1,105 @@
+"""Rollups and short scans, forced on for a small store, against the plain queries."""
+
+import shutil
+from datetime import timedelta
+
+import pandas as pd
+import pytest
+
+from lanescope_cli.demo.samples import fill
+from lanescope_collector import analysis
+from lanescope_collector.analysis import requests, rollups, traffic
+from lanescope_collector.analysis.findings import finding
+from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.store.store import Store
+from tests.traces import T0, Filled, chat, span
+
+HOUR_NS = 3600 * 10**9
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    fill(Store(path := tmp_path_factory.mktemp("rollups") / "store", create=True))
+    return path
+
+
+@pytest.fixture
+def rolled(template, tmp_path, monkeypatch):
+    monkeypatch.setattr(rollups, "MIN_SPANS", 0)
+    filled = Filled(shutil.copytree(template, tmp_path / "store"))
+    rollups.update(filled.reader)
+    return filled
+
+
+def middle(filled):
+    return filled.one("SELECT median(time) FROM allocations WHERE simulated")
+
+
+def queries_for_the_same_answers(filled, scope, monkeypatch, names=rollups.NAMES):
+    """Check each rollup against the views, and return the queries that it still had to run."""
+    sent, table = [], filled.reader.table
+    for name in names:
+        plain = table(rollups._query(name, scope, 3 * HOUR_NS, "c"))
+        with monkeypatch.context() as patch:
+            patch.setattr(filled.reader, "table", lambda sql: sent.append(sql) or table(sql))
+            quick = rollups.read(filled.reader, name, scope, 3 * HOUR_NS, "c")
+        frames = [each.to_pandas() for each in (plain, quick)]
+        keys = [key for key, kind in frames[0].dtypes.items() if kind != "float64"]
+        pd.testing.assert_frame_equal(
+            *(frame.sort_values(keys, ignore_index=True) for frame in frames), obj=name
+        )
+    return sent
+
+
+def test_rollups_answer_as_the_views_do_in_any_scope(rolled, monkeypatch):
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch) == []
+    assert queries_for_the_same_answers(rolled, Scope(releases=("support-v1",)), monkeypatch) == []
+    service, model = rolled.rows("SELECT service, model FROM calls WHERE simulated ORDER BY ALL LIMIT 1")[0]
+    start = middle(rolled) + timedelta(milliseconds=1)
+    ragged = Scope(since=start, until=start + timedelta(hours=30, minutes=7), services=(service,))
+    assert len(queries_for_the_same_answers(rolled, ragged, monkeypatch)) == 2 * len(rollups.NAMES)
+    queries_for_the_same_answers(rolled, Scope(models=(model,)), monkeypatch)
+    queries_for_the_same_answers(rolled, Scope(since=start, until=start + timedelta(minutes=2)), monkeypatch)
+
+
+def test_late_spans_pruning_and_prices_show_at_once(rolled, monkeypatch):
+    at = middle(rolled).timestamp() // 900 * 900 - T0 / 10**9
+    rolled.send(span(1, chat(70), at=at - 1, lasts=5))
+    rollups.update(rolled.reader)
+    rolled.send(span(2, chat(70), parent=1, at=at + 1))  # It takes its parent's place, in the next grain.
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch)
+    rolled.store.prune(middle(rolled))
+    rolled.reader.refresh()
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch)
+    rollups.update(rolled.reader)
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch) == []
+    model = rolled.one("SELECT min(model) FROM calls WHERE simulated")
+    (rolled.path / "models.toml").write_text(f'[prices."{model}"]\ninput = 900\noutput = 900\n')
+    rolled.reader.refresh()
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_calls"])
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: data[:40] + bytes(300) + data[340:]]
+)
+def test_a_damaged_rollup_is_passed_over_and_can_be_rebuilt(rolled, monkeypatch, damage):
+    path = rolled.path / "rollups/series_lanes.parquet"
+    path.write_bytes(damage(path.read_bytes()))
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"])
+    rollups.update(rolled.reader, rebuild=True)
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"]) == []
+
+
+def test_short_scans_find_the_same_requests_and_findings(rolled, monkeypatch):
+    def answers():
+        listed = requests.listed(traffic.Traffic(rolled.reader), "any_starved")["id"].tolist()
+        found = analysis.doctor(rolled.reader)
+        return listed, {(f.kind, f.subject, f.requests, f.since, f.until, f.example_id) for f in found}
+
+    monkeypatch.setattr(rollups, "MIN_SPANS", 10**9)
+    whole = answers()
+    monkeypatch.setattr(rollups, "MIN_SPANS", 0)
+    for module in (traffic, finding):
+        monkeypatch.setattr(module, "DETAIL_REQUESTS", 20)
+    assert len(list(traffic.Traffic(rolled.reader).widening())) > 2
+    assert answers() == whole
