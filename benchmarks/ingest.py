@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.load import HEADERS, megabytes
 from benchmarks.traffic import bodies
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.store.health import describe
@@ -20,8 +21,6 @@ from lanescope_collector.store.store import Store
 from tests.builders import ROOT
 from tests.servers import LANESCOPE, serving
 from tests.traces import fetch, post
-
-HEADERS = {"Content-Type": "application/x-protobuf"}
 
 
 def over_the_wire(batches: int, recurring: float) -> None:
@@ -39,13 +38,11 @@ def over_the_wire(batches: int, recurring: float) -> None:
             ) == {200}
             rate = spans / (time.perf_counter() - started)
             time.sleep(3)  # For the merges that are due.
-            peak = int(
-                re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
-            )
+            peak = megabytes(server.process.pid)
         size = describe(Store(folder))["bytes"] / spans
     print(
         f"{recurring:.0%} recurring, {spans:,} spans: {rate:,.0f} a second (decoding alone {decoding:,.0f}), "
-        f"{peak / 1024:,.0f} MB, {size:,.0f} bytes a span; ready in {ready:.1f} s"
+        f"{peak:,.0f} MB, {size:,.0f} bytes a span; ready in {ready:.1f} s"
     )
 
 

@@ -1,0 +1,68 @@
+"""A steady stream of new simulated spans to a collector, and the memory of the processes that take it."""
+
+import random
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from benchmarks.traffic import bodies
+from tests.traces import post
+
+HEADERS = {"Content-Type": "application/x-protobuf"}
+BATCH = 512
+
+
+def renewed(body: bytes) -> bytes:
+    """The same spans under new ids, starting now."""
+    message, salt = ExportTraceServiceRequest.FromString(body), random.getrandbits(64)
+    spans = [span for group in message.resource_spans for scope in group.scope_spans for span in scope.spans]
+    shift = time.time_ns() - spans[-1].start_time_unix_nano
+
+    def salted(name: bytes) -> bytes:
+        return name and (int.from_bytes(name) ^ salt).to_bytes(len(name))
+
+    for span in spans:
+        span.trace_id, span.span_id, span.parent_span_id = map(
+            salted, (span.trace_id, span.span_id, span.parent_span_id)
+        )
+        span.start_time_unix_nano += shift
+        span.end_time_unix_nano += shift
+        for attribute in span.attributes if span.name == "lanescope.call" else ():
+            if attribute.key == "lanescope.allocation_id":
+                attribute.value.string_value = salted(bytes.fromhex(attribute.value.string_value)).hex()
+    return message.SerializeToString()
+
+
+@contextmanager
+def sending(url: str, spans_a_second: float) -> Iterator[list[float]]:
+    """Gives a growing list of the seconds that each batch took to be acknowledged."""
+    prepared, stop, waits = list(bodies(8, spans=BATCH)), threading.Event(), []
+
+    def send() -> None:
+        for body in cycle(prepared):
+            began, body = time.perf_counter(), renewed(body)
+            sent = time.perf_counter()
+            assert post(f"{url}/v1/traces", body, HEADERS)[0] == 200
+            waits.append(time.perf_counter() - sent)
+            if stop.wait(max(0, began + BATCH / spans_a_second - time.perf_counter())):
+                return
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    try:
+        yield waits
+        assert sender.is_alive(), "a batch was refused"
+    finally:
+        stop.set()
+        sender.join()
+
+
+def megabytes(pid: int, field: str = "VmHWM") -> float:
+    """VmHWM is the peak, and VmRSS the present."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
