@@ -72,6 +72,11 @@ class Storage:
     def stop(self):
         self._stack.close()
 
+    def kill(self):
+        """A clean stop takes half a minute."""
+        self._process.kill()
+        self.stop()
+
     @contextmanager
     def down(self):
         self.stop()
@@ -96,7 +101,7 @@ def storage(programs, tmp_path_factory):
             server.start()
             yield server
         finally:
-            server.stop()
+            server.kill()
 
 
 @pytest.fixture(scope="session")
