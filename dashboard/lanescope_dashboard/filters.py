@@ -55,17 +55,20 @@ def _take_grafana_range() -> None:
     """Grafana's links carry their range as `from` and `to`, in milliseconds."""
     if (since := links.moment("from")) and (until := links.moment("to")):
         del st.query_params["from"], st.query_params["to"]
-        until += timedelta(minutes=1)
-        st.query_params.update(
-            range="Custom", since=f"{since:%Y-%m-%dT%H:%M}", until=f"{until:%Y-%m-%dT%H:%M}"
-        )
+        ends = {"since": _minute(since), "until": _minute(until + timedelta(minutes=1))}
+        # Neither follows the other here: the widgets read the URL only as it first arrived.
+        st.session_state.update(range="Custom", **ends)
+        st.query_params.update(range="Custom", **{key: f"{end:%Y-%m-%dT%H:%M}" for key, end in ends.items()})
 
 
 def _moment(label: str, key: str, default: datetime) -> datetime:
-    start = default.replace(second=0, microsecond=0, tzinfo=None)
     return st.datetime_input(
-        label, start, min_value=datetime(1970, 1, 1), key=key, bind="query-params"
+        label, _minute(default), min_value=datetime(1970, 1, 1), key=key, bind="query-params"
     ).replace(tzinfo=UTC)
+
+
+def _minute(moment: datetime) -> datetime:
+    return moment.replace(second=0, microsecond=0, tzinfo=None)
 
 
 @st.fragment(run_every=REFRESH_SECONDS)

@@ -17,15 +17,16 @@ def register(pages: dict[str, Page]) -> None:
 
 
 def _query(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: st.query_params.get_all(name) for name in _FILTERS if name in st.query_params}
     given = {name: to_ms(value) if isinstance(value, datetime) else value for name, value in values.items()}
-    return kept | {name: str(value) for name, value in given.items() if value is not None}
+    return {name: str(value) for name, value in given.items() if value is not None}
 
 
 def link(page: str, label: str, icon: str, /, **values: Any) -> None:
-    st.page_link(
-        st.session_state["pages"][page], label=label, icon=f":material/{icon}:", query_params=_query(values)
+    # The filters are spelt out for a link that is copied or opened in a new tab.
+    query = {name: st.query_params.get_all(name) for name in _FILTERS if name in st.query_params} | _query(
+        values
     )
+    st.page_link(st.session_state["pages"][page], label=label, icon=f":material/{icon}:", query_params=query)
 
 
 def go(page: str, /, **values: Any) -> NoReturn:

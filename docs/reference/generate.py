@@ -67,7 +67,7 @@ def files() -> Iterator[str]:
 def commands(group: click.Group = main, parent: click.Context | None = None) -> Iterator[str]:
     if parent is None:
         yield "# Commands\n\nExit status: 0 success, 1 an error, 2 wrong usage, 3 a failed `--fail-on` or `--fail-if` gate.\n"
-        parent = click.Context(main, info_name="lanescope", terminal_width=110, show_default=True)
+        parent = click.Context(main, info_name="lanescope", terminal_width=110, **main.context_settings)
     for name, command in sorted(group.commands.items()):
         context = click.Context(command, parent, name)
         if isinstance(command, click.Group):

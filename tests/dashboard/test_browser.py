@@ -113,6 +113,9 @@ def test_a_grafana_link_sets_the_range(page, site, demo):
     end = demo.rows("SELECT max(start_ns) // 1000000 AS ms FROM spans WHERE service = 'sim-search'")[0]["ms"]
     main = visit(page, f"{site}/lanes?from={end - 3 * 86_400_000}&to={end}")
     assert "vs previous period" in main.inner_text() and "range=Custom" in page.url
+    assert (
+        main.get_by_text(" UTC.").first.inner_text() in visit(page.context.new_page(), page.url).inner_text()
+    )
 
 
 def test_what_if_replays_an_edit_and_sql_downloads(page, site):

@@ -15,7 +15,7 @@ def cache_summary(reader: Reader, scope: Scope | None = None) -> list[dict[str, 
     traffic = Traffic(reader, scope)
     rows = []
     for key, calls in traffic.calls.fillna(dict.fromkeys(_KEYS, "")).groupby(_KEYS):
-        known = traffic.cache[(traffic.cache[_KEYS] == key).all(axis=1)]
+        known = traffic.cache[(traffic.cache[_KEYS] == list(key)).all(axis=1)]
         lost = known.groupby("cause")["lost_tokens"].sum().sort_values(ascending=False)
         rows.append(
             {name: value or None for name, value in zip(_KEYS, key, strict=True)}
