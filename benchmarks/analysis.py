@@ -24,6 +24,10 @@ if __name__ == "__main__":
     (stored,) = reader.rows("SELECT count(*) AS requests, max(trace_id) AS trace FROM allocations")
     timed(f"doctor on {stored['requests']:,} requests", lambda: analysis.doctor(reader))
     timed("explain by trace id", lambda: analysis.explain(reader, stored["trace"]))
+    scan = "SELECT service, sum(selected_tokens) FROM {} WHERE kind = 'allocation' GROUP BY 1"
+    timed("a scan", lambda: reader.rows(scan.format("_spans")))
+    once = "(SELECT DISTINCT trace_id, span_id, kind, service, selected_tokens FROM _spans)"
+    timed("the same, if it had to remove duplicates", lambda: reader.rows(scan.format(once)))
     changed = sized_policy(24).override({"lanes": {"evidence": {"max_tokens": 2000}}})
     for latest in (50_000, 200_000):
         started = time.perf_counter()

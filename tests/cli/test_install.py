@@ -1,49 +1,97 @@
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
 
 from tests.builders import ROOT
-from tests.servers import free_port, need, running
+from tests.servers import free_port, missing, need, running
 from tests.traces import Filled, fetch
 
+PINNED = ["--constraint", ROOT / "constraints.txt"]
+slow = pytest.mark.skipif(not os.environ.get("CI"), reason="builds whole environments; set CI=true")
 
-def install(tmp_path, project):
-    """Builds a wheel, and installs it in an empty environment outside the checkout."""
-    uv = need("uv")
-    subprocess.run([uv, "build", "-q", "--wheel", "--out-dir", tmp_path, project], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    subprocess.run([uv, "venv", "-q", "--python", sys.executable, tmp_path / "env"], check=True)
-    pinned = ["--constraint", ROOT / "constraints.txt"]
-    subprocess.run([uv, "pip", "install", "-q", "--python", tmp_path / "env", *pinned, wheel], check=True)
+
+def run(*command, **options):
+    subprocess.run(command, check=True, **options)
+
+
+def wheel_of(project, folder):
+    run(need("uv"), "build", "-q", "--wheel", "--out-dir", folder, project)
+    (wheel,) = folder.glob("*.whl")
     assert "lanescope/py.typed" in zipfile.ZipFile(wheel).namelist()
-    return tmp_path / "env/bin"
+    return wheel
 
 
-pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="builds whole environments; set CI=true")
+def git_url(folder):
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "node_modules", "tests"))
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+        run("git", *arguments, cwd=folder)
+    return f"git+{folder.as_uri()}"
 
 
-def test_the_wheel_holds_the_demo_and_the_grafana_files(tmp_path):
-    lanescope, ports = install(tmp_path, ROOT) / "lanescope", [free_port() for _ in range(3)]
+def environment(folder, python, *requirements):
+    run(need("uv"), "venv", "-q", "--python", python, folder)
+    run(need("uv"), "pip", "install", "-q", "--python", folder, *PINNED, *requirements)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """An environment outside the checkout, with pip and the dependencies."""
+    return environment(tmp_path_factory.mktemp("env"), sys.executable, "pip", "-r", ROOT / "pyproject.toml")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("installer", "source"), [("uv", "wheel"), ("pip", "git"), ("pip", "wheel"), ("uv", "git")]
+)
+def test_an_installed_package_holds_the_demo_and_the_grafana_files(programs, tmp_path, installer, source):
+    package = wheel_of(ROOT, tmp_path) if source == "wheel" else git_url(tmp_path / "repository")
+    python, lanescope = ["--python", programs / "python"], programs / "lanescope"
+    run(need("uv"), "pip", "uninstall", "-q", *python, "lanescope")
+    run(
+        *([need("uv"), "pip", "install", *python] if installer == "uv" else [programs / "pip", "install"]),
+        "-q",
+        package,
+    )
+    ports = [free_port() for _ in range(3)]
     flags = [f"--{name}-port={port}" for name, port in zip(("http", "grpc", "ui"), ports, strict=True)]
     with running([lanescope, "demo", *flags], *ports, cwd=tmp_path):
         assert fetch(f"http://127.0.0.1:{ports[2]}")[0] == 200
     assert Filled(tmp_path / "lanescope-demo").one("SELECT count(*) FROM calls WHERE NOT simulated") == 320
-    subprocess.run([lanescope, "grafana", "out"], cwd=tmp_path, check=True)
-    subprocess.run(
-        [need("promtool"), "check", "config", tmp_path / "out/prometheus/prometheus.yml"], check=True
-    )
+    run(lanescope, "grafana", "out", cwd=tmp_path)
+    run(need("promtool"), "check", "config", tmp_path / "out/prometheus/prometheus.yml")
     assert (tmp_path / "out/grafana/dashboards/lanescope.json").exists()
 
 
+@slow
 def test_the_allocator_installs_without_the_heavy_parts(tmp_path):
+    python = environment(tmp_path / "env", sys.executable, wheel_of(ROOT / "allocator", tmp_path)) / "python"
     script = "import importlib.util as u, lanescope.spend;"
     script += "print([n for n in ('duckdb', 'pyarrow', 'streamlit') if u.find_spec(n)])"
-    assert (
-        subprocess.check_output(
-            [install(tmp_path, ROOT / "allocator") / "python", "-c", script], cwd=tmp_path
-        )
-        == b"[]\n"
-    )
+    assert subprocess.check_output([python, "-c", script], cwd=tmp_path) == b"[]\n"
+
+
+@slow
+def test_the_newest_python_selects_the_same_and_opens_the_same_files(tmp_path):
+    newest = os.environ.get("LANESCOPE_TEST_NEWEST_PYTHON") or missing("LANESCOPE_TEST_NEWEST_PYTHON")
+    python = environment(tmp_path / "env", newest, "--editable", f"{ROOT}[dev]") / "python"
+    tests = ["tests/allocator/test_selection.py", "tests/allocator/test_fit.py", "tests/compatibility"]
+    run(python, "-m", "pytest", "-q", *tests, cwd=ROOT)
+
+
+@pytest.mark.parametrize("folder", [ROOT, ROOT / "allocator"], ids=["lanescope", "allocator"])
+def test_each_lower_bound_is_the_version_that_is_tested(folder):
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    extras = [
+        each for name, group in project["optional-dependencies"].items() if name != "dev" for each in group
+    ]
+    pins = set(re.findall(r"^\S+", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+    bounds = {each for each in project["dependencies"] + extras if not each.startswith("lanescope")}
+    assert {bound.replace(">=", "==") for bound in bounds} - pins == set()
