@@ -22,7 +22,6 @@ _STYLE = """<style>
 textarea { font-family: "Source Code Pro", monospace !important; font-size: 0.8rem !important; }
 .ls-text { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; }
 .ls-quiet { opacity: 0.7; font-size: 0.875rem; }
-.ls-title { font-size: 1.9rem; font-weight: 700; }
 .ls-tag { border-radius: 0.4rem; padding: 0.05rem 0.45rem; margin-right: 0.4rem; font-size: 0.8rem; font-weight: 600;
   background: rgba(128, 128, 128, 0.22); white-space: nowrap; }
 .ls-critical { background: #B42318; color: white; }
@@ -32,6 +31,7 @@ _PERCENT = ("hit_rate", "coverage", "use", "share")
 _LABELS = {
     "policy_release": "Release",
     "lost_usd": "Lost (USD)",
+    "cost_usd": "Cost (USD)",
     "candidate_id": "Candidate",
     "time": "Time (UTC)",
 }

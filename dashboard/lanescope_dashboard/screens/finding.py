@@ -52,7 +52,10 @@ def show(traffic: Traffic) -> None:
         st.markdown("**Evidence**")
         widgets.table(
             [
-                {"what": key.replace("_", " "), "value": str(value)}
+                {
+                    "what": key.replace("_", " "),
+                    "value": f"{value:,}" if isinstance(value, int) else str(value),
+                }
                 for key, value in finding.evidence.items()
                 if value is not None
             ]

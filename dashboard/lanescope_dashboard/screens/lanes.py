@@ -56,7 +56,8 @@ def _heat_map(traffic: Traffic) -> go.Figure:
             customdata=[charts.target(f"starved:{lane}", time, traffic) for time in cells["time"]],
             hovertemplate=f"{lane}: starved in %{{marker.color:.0%}} of requests<br>%{{x}}<extra></extra>",
         )  # fmt: skip
-    scale = [[0, "rgba(138,148,166,0.18)"], [0.15, "#B9B2FA"], [1, "#4A2FD6"]]
+    # Ever more opaque, so that more stands out more in both themes.
+    scale = [[0, "rgba(138,148,166,0.12)"], [0.25, "rgba(108,99,240,0.5)"], [1, "rgba(108,99,240,1)"]]
     figure.update_layout(
         barmode="overlay",
         showlegend=False,

@@ -133,6 +133,7 @@ def _window(parts: list[dict[str, Any]]) -> go.Figure:
             marker={"color": colours[name], "pattern": pattern, "line": {"width": 1, "color": "rgba(128,128,128,0.6)"}},
             customdata=[[None, size] for size in series["x"]], hovertemplate="%{text}: %{customdata[1]:,} tokens<extra></extra>",
         )  # fmt: skip
+    figure.update_traces(textfont_color=charts.GREY, selector={"name": "free"})
     figure.update_layout(
         barmode="overlay", uniformtext={"minsize": 11, "mode": "hide"}, legend_traceorder="normal"
     )
