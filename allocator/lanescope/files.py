@@ -1,6 +1,7 @@
 """Reads a TOML or JSON file into a typed record, with errors that name the file and the place."""
 
 import json
+import re
 import tomllib
 from os import PathLike
 from pathlib import Path
@@ -40,5 +41,25 @@ def convert(document: Any, kind: type[T], code: str, *, source: str) -> T:
     try:
         return msgspec.convert(document, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        problem = str(error).replace("`$.", "`").replace("`$[", "`[").replace(". - at", " - at").rstrip(".")
-        raise InvalidInput(code, f"{source}: {problem}. Valid keys are in docs/reference/files.md.") from None
+        problem = (
+            _with_key(str(error), document, kind)
+            .replace("`$.", "`")
+            .replace("`$[", "`[")
+            .replace(". - at", " - at")
+            .rstrip(".")
+        )
+        raise InvalidInput(
+            code, f"{source}: {problem}. Valid keys are in lanescope's docs/reference/files.md."
+        ) from None
+
+
+def _with_key(problem: str, document: Any, kind: type[Any]) -> str:
+    """msgspec writes any key of a table as [...]. The one meant is the first that fails alone in the same way."""
+    if place := re.search(r"\$\.(\w+)\[\.\.\.\]", problem):
+        for key, value in document[place[1]].items():
+            try:
+                msgspec.convert({**document, place[1]: {key: value}}, kind, strict=False)
+            except msgspec.ValidationError as error:
+                if str(error) == problem:
+                    return problem.replace(place[0], f"$.{place[1]}.{key}")
+    return problem

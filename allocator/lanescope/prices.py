@@ -1,5 +1,6 @@
 """Prices and window sizes from genai-prices' bundled data. Nothing is fetched, and unknown is None."""
 
+import re
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -48,6 +49,8 @@ def find_model(provider: str | None, model: str) -> "tuple[Provider, ModelInfo] 
 
     prefix, _, bare = model.partition("/")
     attempts = [(provider, model), (None, model), *([(prefix, bare)] if bare else [])]
+    if re.match(r"(us|eu|apac|global)\.", model):  # Only Bedrock names a model after a region.
+        attempts.append(("aws", model))
     for provider_id, name in attempts:
         try:
             return get_snapshot().find_provider_model(name, None, provider_id, None)

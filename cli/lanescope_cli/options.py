@@ -76,8 +76,12 @@ def reader(command: Command) -> Command:
     @functools.wraps(command)
     def opened(store: str, engine: str | None, **others: Any) -> Any:
         from lanescope_collector import connect
+        from lanescope_collector.analysis.traffic import Traffic
 
-        return command(reader=connect(store, engine=engine), **others)
+        connected = connect(store, engine=engine)
+        if "scope" in others:
+            Traffic(connected, others["scope"]).check_filters()
+        return command(reader=connected, **others)
 
     return opened
 

@@ -74,6 +74,8 @@ def cell(value: Any) -> str:
         return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
     if isinstance(value, list):
         return ", ".join(map(str, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {cell(each)}" for key, each in value.items())
     return "-" if value is None else str(value)
 
 

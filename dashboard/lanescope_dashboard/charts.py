@@ -17,6 +17,7 @@ from lanescope_dashboard.palette import LANE_COLOURS
 SERIES_COLOURS = ("#6D63F0", "#8A94A6", "#B08A00", "#C2418C", "#2A9DAD")
 DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 GREY = "#8A94A6"
+MINUTE = pd.Timedelta(minutes=1)
 _FORMATS = {"share": ".0%", "error": "+,.0f", "tokens": ",.0f", "usd": "$,.2f"}
 
 
@@ -102,6 +103,12 @@ def over_time(
         rangemode="tozero",
         title="tokens" if first.unit in ("error", "tokens") else None,
     )
+    if (
+        len(times := {time for line in figure.data for time in line.x}) == 1
+    ):  # Plotly would zoom to a millisecond.
+        figure.update_xaxes(
+            range=[pd.Timestamp(min(times)) + side * max(traffic.width, MINUTE) for side in (-1, 1)]
+        )
     mark_releases(figure, traffic)
     draw(title, figure, help=" ".join(figures.FIGURES[name].definition for name, _ in lines), height=height)
 

@@ -1,4 +1,4 @@
-"""Links between pages. Each keeps the filters, and puts all that its view needs in the URL."""
+"""Links between pages. Each puts all that its view needs in the URL, and Streamlit carries the filters along."""
 
 from datetime import datetime
 from typing import Any, NoReturn
@@ -9,28 +9,28 @@ from streamlit.navigation.page import StreamlitPage
 from lanescope_collector.store.table import from_ms, to_ms
 
 Page = StreamlitPage
-_FILTERS = ("range", "since", "until", "service", "release", "model", "live")
+_FOLLOW = """<script>(function follow(tries) {
+  const link = document.querySelector('.st-key-go a');
+  link ? link.click() : tries && setTimeout(follow, 20, tries - 1);
+})(250)</script>"""
 
 
 def register(pages: dict[str, Page]) -> None:
     st.session_state["pages"] = pages
 
 
-def _query(values: dict[str, Any]) -> dict[str, Any]:
-    given = {name: to_ms(value) if isinstance(value, datetime) else value for name, value in values.items()}
-    return {name: str(value) for name, value in given.items() if value is not None}
-
-
 def link(page: str, label: str, icon: str, /, **values: Any) -> None:
-    # The filters are spelt out for a link that is copied or opened in a new tab.
-    query = {name: st.query_params.get_all(name) for name in _FILTERS if name in st.query_params} | _query(
-        values
-    )
+    given = {name: to_ms(value) if isinstance(value, datetime) else value for name, value in values.items()}
+    query = {name: str(value) for name, value in given.items() if value is not None}
     st.page_link(st.session_state["pages"][page], label=label, icon=f":material/{icon}:", query_params=query)
 
 
 def go(page: str, /, **values: Any) -> NoReturn:
-    st.switch_page(st.session_state["pages"][page], query_params=_query(values))
+    """st.switch_page leaves a half-way URL in the history, which breaks Back. A link that follows itself does not."""
+    with st.container(key="go"):
+        link(page, "Opening", "arrow_forward", **values)
+        st.html(_FOLLOW, unsafe_allow_javascript=True)
+    st.stop()
 
 
 def moment(name: str) -> datetime | None:

@@ -34,6 +34,7 @@ _LABELS = {
     "cost_usd": "Cost (USD)",
     "candidate_id": "Candidate",
     "time": "Time (UTC)",
+    "turn": "Order",
 }
 
 
@@ -103,6 +104,8 @@ def readings(traffic: Traffic, names: Sequence[str]) -> None:
             )
             if reading.value is None:
                 st.caption("Not known")
+            elif name == "token_error" and figures.only_estimates(traffic):
+                st.caption("Of estimates, which are meant to be high")
             elif reading.coverage is not None and reading.coverage < 1:
                 st.caption(f"Rests on {min(reading.coverage, 0.999):.1%} of calls")
 

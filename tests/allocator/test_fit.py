@@ -314,3 +314,8 @@ def test_in_chat_a_result_comes_directly_after_its_call():
     ]
     sent = fit(items).openai_chat()["messages"]
     assert ([message["role"] for message in sent], sent[1]["content"]) == (["user", "assistant", "tool"], "w")
+
+
+def test_a_chunk_may_be_numbered():
+    context = Budgeter(policy(1000), counter=Words()).fit([say("user")], evidence=[Chunk(3, "text")])
+    assert "3" in context.manifest.selected and 'id="3"' in context.openai_chat()["messages"][0]["content"]

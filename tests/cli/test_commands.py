@@ -178,3 +178,29 @@ def test_the_examples_run_against_a_real_server(base_url, tmp_path, filled):
     subprocess.run([sys.executable, ROOT / "examples/support/assistant.py", *url, *short], check=True)
     filled.read((tmp_path / "t.jsonl").read_bytes())
     assert filled.one("SELECT count(*) FROM calls WHERE input_tokens = preflight_tokens") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["doctor", "--service", "sim-serach"], "It has: sim-agent, sim-copilot, sim-search"),
+        (["doctor", "--since", "1h", "--until", "2h"], "ends before it starts"),
+        (["doctor", "--until", "2001-01-01", "--fail-on", "warning"], "no traffic to judge"),
+        (["compare", "support-v1", "v2"], "support-v1, support-v2"),
+    ],
+)
+def test_filters_that_match_nothing_do_not_pass_for_healthy_traffic(on_demo, arguments, says):
+    failed = on_demo(*arguments)
+    assert failed.exit_code == 1 and says in failed.stderr
+
+
+def test_a_wrong_lane_key_is_placed_in_its_lane(run, tmp_path):
+    document = triage_policy().to_dict()
+    document["lanes"]["memory"]["evicton_step"] = 1
+    (tmp_path / "p.json").write_text(json.dumps(document))
+    assert "`evicton_step` - at `lanes.memory`" in run("allocate", "p.json", "c.json").stderr
+
+
+def test_a_file_of_the_wrong_shape_does_not_flood_the_terminal(run):
+    failed = run("ingest", "-", input='{"wrong": 1}\n' * 50)
+    assert failed.stderr.count("not a shape") == 3 and "50 rejected" in failed.stderr

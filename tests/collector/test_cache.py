@@ -6,6 +6,7 @@ from lanescope import Usage
 from lanescope_collector.analysis.cache import derive
 from lanescope_collector.analysis.cache.reuse import Prefixes
 from tests.builders import candidates, policy, reference, triage, triage_policy
+from tests.traces import chat, span
 
 MISSES = "SELECT cause, candidate_id, lost_tokens FROM cache_misses ORDER BY start_ns"
 PREFIX = ("system", "instructions", 1500, {"stable": True})
@@ -109,3 +110,12 @@ def test_the_derived_table_is_the_same_in_any_order_of_arrival(make_filled, app,
         pieces.add(part)
     query = "SELECT * FROM cache_reuse ORDER BY start_ns"
     assert pieces.rows(query) == whole.rows(query) and len(whole.rows(query)) == 12
+
+
+def test_other_instrumentations_spans_fit_in_the_derivers_memory(filled, app):
+    for number in range(12):
+        call(app, candidates(PREFIX))
+        filled.take(app)
+        filled.send(span(1, chat(9), trace=number + 1), span(2, chat(9), parent=1, trace=number + 1))
+    derive.Deriver(filled.store).catch_up(rebuild=True)
+    assert filled.one("SELECT (SELECT count(*) FROM cache_reuse), count(*) FROM calls") == (12, 24)

@@ -1,6 +1,7 @@
 """Lists every public name: python -m tests.compatibility.surface > tests/compatibility/surface.txt"""
 
 import inspect
+from collections import Counter
 from importlib import import_module
 
 import click
@@ -8,7 +9,9 @@ import click
 from docs.reference.generate import view_columns
 from lanescope.telemetry import metrics, records
 from lanescope_cli.main import main
-from lanescope_collector.analysis.findings.finding import SEVERITY
+from lanescope_collector.analysis.findings.finding import SEVERITY, Finding
+from lanescope_collector.analysis.whatif.outcomes import figures
+from lanescope_collector.analysis.whatif.run import Replay
 from lanescope_collector.store.saved import saved_queries
 
 MODULES = (
@@ -29,6 +32,7 @@ PLUMBING = {
     "count_request",
     "batches",
     "register",
+    "snapshot",
     "form",
 }
 
@@ -90,6 +94,9 @@ def surface():
         ),
         *(f"query {name}" for name in saved_queries()),
         *(f"finding {kind}" for kind in SEVERITY),
+        *(f"finding field {name}" for name in Finding.__struct_fields__),
+        *(f"replay field {name}" for name in Replay.__struct_fields__),
+        *(f"replay figure {name}" for name in figures(Counter(), Counter())),
     }
 
 

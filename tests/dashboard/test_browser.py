@@ -93,7 +93,10 @@ def test_each_incident_is_three_clicks_from_its_cause_and_an_example(page, site,
 
 def test_filters_follow_links_and_a_copied_url_opens_the_same_view(page, site):
     visit(page, f"{site}/?service=support-assistant&range=Last+day")
-    page.get_by_role("link", name="Requests").first.click()
+    page.get_by_role("link", name="Cause and fix").first.click()
+    settled(page, "Finding")
+    assert page.url.count("service=support-assistant") == 1
+    page.get_by_role("link", name="Requests", exact=True).first.click()
     assert "Simulated" not in settled(page, "Requests").inner_text()
     page.locator("[data-testid=stDataFrame]").click(position={"x": 80, "y": 55})
     trace = settled(page, "Request").get_by_text("· trace").inner_text()
@@ -107,6 +110,12 @@ def test_a_click_on_a_chart_opens_the_requests_behind_it(page, site):
         force=True, position={"x": 5, "y": 5}
     )
     expect(settled(page, "Requests")).to_contain_text("Showing where the cache missed")
+    page.locator("[data-testid=stDataFrame]").click(position={"x": 80, "y": 55})
+    settled(page, "Request")
+    page.go_back()
+    expect(settled(page, "Requests")).to_contain_text("Showing where the cache missed")
+    page.go_back()
+    settled(page, "Cache")
 
 
 def test_a_grafana_link_sets_the_range(page, site, demo):

@@ -39,7 +39,7 @@ def read_chunks(given: Iterable[Any], lane: str) -> list[tuple[Chunk, int]]:
 
 def _read(given: Any, slot: str) -> Chunk:
     if isinstance(given, Chunk):
-        chunk = given
+        chunk = replace(given, id=str(given.id))  # Vector stores often number their documents.
     elif isinstance(given, str):
         chunk = Chunk(slot, given)
     elif isinstance(given, tuple) and len(given) == 2:  # (document, score), as vector stores return them.

@@ -29,12 +29,17 @@ _DASHBOARD_FIELDS = ("subset", "example_id")
 @options.reader
 def doctor(reader: "Reader", scope: "Scope", fail_on: tuple[str, ...], form: str) -> None:
     """List what is wrong, worst first, with a remedy for each."""
+    from lanescope.errors import LanescopeError
     from lanescope_collector.analysis.findings.finding import Finding
     from lanescope_collector.analysis.findings.run import examine
     from lanescope_collector.analysis.traffic import Traffic
 
     failing = _failing(fail_on)
     traffic = Traffic(reader, scope)
+    if failing and traffic.requests.empty and traffic.calls.empty:
+        raise LanescopeError(
+            "too_little_data", "there is no traffic to judge. Widen the range or the filters."
+        )
     findings = examine(traffic)
     if form == "table":
         for finding in findings:
@@ -69,6 +74,9 @@ def _summary(traffic: "Traffic", findings: int) -> str:
     summary = f"{found} in {requests:,} requests and {calls:,} calls."
     if traffic.inventory["sampled"].any():
         summary += " These are counts of sampled traffic."
+    derived, due = traffic.cache["calls"].sum(), traffic.calls["prefix_calls"].sum()
+    if derived < 0.99 * due:
+        summary += f" Cache causes rest on {derived:,} of {due:,} calls: the rest lack detail, or are not worked out yet."
     return summary
 
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,6 +28,8 @@ class Gate(NamedTuple):
 
 def parse_gate(text: str) -> Gate:
     """FIGURE>LIMIT or FIGURE<LIMIT, where the limit may be `before`."""
+    from lanescope_collector.analysis.whatif.outcomes import figures
+
     sign = ">" if ">" in text else "<"
     figure, _, limit = text.replace(" ", "").partition(sign)
     try:
@@ -35,6 +38,8 @@ def parse_gate(text: str) -> Gate:
         number = math.nan
     if number is not None and math.isnan(number):
         raise ValueError(f"{text!r} is not like 'starved_rate>0.05' or 'utility<before'.")
+    if figure not in (known := [*figures(Counter(), Counter()), "new_failures", "changed", "coverage"]):
+        raise ValueError(f"{figure!r} is not one of {', '.join(known)}.")
     return Gate(figure, sign == ">", number)
 
 
@@ -55,8 +60,11 @@ def replay(reader: "Reader", scope: "Scope", policy: Path, gates: tuple[Gate, ..
     """Run recorded requests again under POLICY, and compare."""
     from lanescope import Policy
     from lanescope_collector import analysis
+    from lanescope_collector.analysis.traffic import Traffic
 
     rules = Policy.load(policy)
+    if len(services := sorted(set(Traffic(reader, scope).requests["service"]))) > 1:
+        say(f"This one policy is applied to {', '.join(services)}. Choose one with --service.", err=True)
     with progress() as bar:
         task = bar.add_task("Replaying", total=None)
         result = analysis.replay(
@@ -81,8 +89,6 @@ def _check_gate(gate: Gate, result: "Replay") -> bool:
         "changed": result.changed,
         "coverage": result.replayed / result.requests,
     }
-    if gate.figure not in after:
-        raise click.BadParameter(f"{gate.figure!r} is not one of {', '.join(after)}.", param_hint="--fail-if")
     value = after[gate.figure]
     limit = result.before.get(gate.figure, 0) if gate.limit is None else gate.limit
     passed = False  # A gate on a figure that is not known must not pass.
@@ -187,7 +193,7 @@ def tune(
         click.echo(proposal.toml)
     stdout_is_free = output is not None and form == "table"
     with redirect_stdout(sys.stdout if stdout_is_free else sys.stderr):
-        say(proposal.message + "\n")
+        say(proposal.message + ("\n" if proposal.improved or not output else f" {output} was not written."))
         if proposal.improved:
             show(proposal.changes, "table")
             say("\nOn the later traffic:")

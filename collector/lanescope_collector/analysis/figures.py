@@ -57,7 +57,8 @@ FIGURES = {
     "lane_starved": Figure("Starved", "share", "lanes", "starved", "requests", None, -1, "Of the requests that used the lane."),
     "token_error": Figure(
         "Mean token error", "error", "exact_calls", "error_tokens", "error_calls", "error_calls", 0,
-        "The provider's input count minus the prediction. Above 0 it eats the safety reserve. Estimates are left out.",
+        "The provider's input count minus the prediction. Above 0 it eats the safety reserve. "
+        "Estimates are left out, unless there is nothing else.",
     ),
     "token_hit_rate": Figure(
         "Token hit rate", "share", "calls", "cache_read_tokens", "cacheable_tokens", "cache_calls", 1,
@@ -96,9 +97,18 @@ class Reading(Struct, frozen=True):
     coverage: float | None
 
 
+def only_estimates(traffic: Traffic) -> bool:
+    measured = traffic.calls[traffic.calls["error_calls"] > 0]
+    return len(measured) > 0 and bool(measured["estimated"].all())
+
+
 def _table(traffic: Traffic, figure: Figure) -> pd.DataFrame:
     if figure.table == "exact_calls":
-        return traffic.calls[~traffic.calls["estimated"].astype(bool)]
+        return (
+            traffic.calls
+            if only_estimates(traffic)
+            else traffic.calls[~traffic.calls["estimated"].astype(bool)]
+        )
     table: pd.DataFrame = getattr(traffic, figure.table)
     return table
 

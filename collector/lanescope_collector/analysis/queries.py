@@ -4,9 +4,11 @@ from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from string import Template
+from typing import Any
 
 from msgspec import Struct
 
+from lanescope_collector.store.reader import Bounded
 from lanescope_collector.store.views import literal
 
 
@@ -47,6 +49,10 @@ def names_in(name: str) -> list[str]:
     return _template(name).get_identifiers()
 
 
-def render(name: str, scope: Scope | None = None, /, **values: object) -> str:
+def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
+    """A query reads no call outside its scope or, if it is given them, outside `first` to `last`."""
+    scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
-    return _template(name).substitute({**conditions(scope or Scope()), **quoted})
+    query = Bounded(_template(name).substitute({**conditions(scope), **quoted}))
+    query.since, query.until = values.get("first", scope.since), values.get("last", scope.until)
+    return query

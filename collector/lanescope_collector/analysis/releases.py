@@ -26,7 +26,8 @@ def compare(reader: Reader, first: str, second: str, scope: Scope | None = None)
         rows += reader.rows(render("release_scores", scope))
     for release in (first, second):
         if not any(row["policy_release"] == release for row in rows):
-            raise LanescopeError("not_found", f"there is no traffic under the release {release!r}.")
+            Traffic(reader, Scope(releases=(release,))).check_filters()
+            raise LanescopeError("not_found", f"the release {release!r} has no traffic under these filters.")
     sums = {(row["figure"], row["policy_release"]): row for row in rows if row["b"]}
     figures = sorted({figure for figure, _ in sums}, key=lambda name: (not name.startswith("score:"), name))
     return [

@@ -6,6 +6,7 @@ the views instead. So an answer is never out of date, and a missing or damaged r
 
 import io
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import msgspec
 import pyarrow as pa
@@ -17,18 +18,19 @@ from msgspec.structs import replace
 from lanescope.selection.digests import digest
 from lanescope_collector.analysis.queries import Scope, Sql, names_in, render
 from lanescope_collector.analysis.subsets import CONDITIONS
-from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.reader import REACH, Reader
 from lanescope_collector.store.table import DataFile, from_ms, to_ms
 
 MIN_SPANS = 100_000  # A smaller store is quick without them.
 GRAIN_MS = 900_000
-REACH_MS = 3_600_000  # A span can change a row this far from it in time: that of its call, or its parent's.
+REACH_MS = round(1000 * REACH.total_seconds())  # A span can change a row this far from it in time.
 ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
 SAMPLE, SAMPLED_SPANS = "sample_calls", 500_000
 NAMES = (
     "inventory", "series_requests", "series_lanes", "series_drops", "series_calls", "series_cache", "series_spend",
     "release_figures", SAMPLE,
 )  # fmt: skip
+PIECE_SPANS = 200_000  # A long range is read in pieces of about this size, to bound memory.
 _END_MS = ALL_TIME_NS // 10**6
 _EVERY_ID = "g"
 
@@ -76,7 +78,7 @@ def read(
         kept = pq.read_table(file, filters=wanted, page_checksum_verification=True)
     except (OSError, pa.ArrowException):
         return reader.table(_query(name, scope, width_ns, bound))
-    scopes = (replace(scope, since=from_ms(first), until=from_ms(last)) for first, last in gaps)
+    scopes = (each for gap in gaps for each in _pieces(reader, scope, gap))
     rows = pa.concat_tables([kept, *(reader.table(_query(name, each, width_ns, bound)) for each in scopes)])
     if name == SAMPLE:
         return rows.sort_by([("start_ns", "ascending"), ("call_id", "ascending")])
@@ -94,11 +96,11 @@ def update(reader: Reader, names: Sequence[str] = NAMES, *, rebuild: bool = Fals
             continue
         bound = min(id_bound(SAMPLED_SPANS / max(1, spans)), saved[0].bound if saved else _EVERY_ID)
         width = GRAIN_MS * 10**6
-        rows = (
-            read(reader, name, Scope(), width, bound)
-            if saved
-            else reader.table(_query(name, Scope(), width, bound))
-        )
+        if saved:
+            rows = read(reader, name, Scope(), width, bound)
+        else:
+            pieces = _pieces(reader, Scope(), (0, _END_MS))
+            rows = pa.concat_tables(reader.table(_query(name, each, width, bound)) for each in pieces)
         origin = Origin(_definition(reader, name), bound, _files(reader, name))
         rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
         pq.write_table(rows, sink := io.BytesIO(), compression="zstd", write_page_checksum=True)
@@ -111,7 +113,9 @@ def _query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
 
 
 def _definition(reader: Reader, name: str) -> str:
-    return digest([_query(name, Scope(), GRAIN_MS, _EVERY_ID), reader.snapshot and reader.snapshot.views])
+    return digest(
+        [str(_query(name, Scope(), GRAIN_MS, _EVERY_ID)), reader.snapshot and reader.snapshot.views]
+    )
 
 
 def _files(reader: Reader, name: str) -> list[DataFile]:
@@ -145,6 +149,17 @@ def _whole_grains(intervals: list[Interval]) -> list[Interval]:
         else:
             joined.append((first, last))
     return joined
+
+
+def _pieces(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
+    cuts, spans = set(interval), 0
+    for file in _files(reader, "inventory"):
+        if interval[0] < file.last_ms < interval[1] and (spans := spans + file.rows) >= PIECE_SPANS:
+            cuts.add(file.last_ms)
+            spans = 0
+    return [
+        replace(scope, since=from_ms(first), until=from_ms(last)) for first, last in pairwise(sorted(cuts))
+    ]
 
 
 def _during(name: str, interval: Interval) -> pc.Expression:

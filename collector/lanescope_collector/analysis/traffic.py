@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
+from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.store.reader import Reader
@@ -41,6 +42,23 @@ class Traffic:
 
     def within(self, scope: Scope) -> "Traffic":
         return Traffic(self.reader, scope, self._inventory)
+
+    def check_filters(self) -> None:
+        """Refuse a filter that can match nothing, since a typing error would pass for healthy traffic."""
+        scope = self.scope
+        if scope.since and scope.until and scope.since >= scope.until:
+            raise LanescopeError(
+                "invalid_query", "the range ends before it starts. Swap --since and --until."
+            )
+        for column, values in (
+            ("service", scope.services),
+            ("policy_release", scope.releases),
+            ("model", scope.models),
+        ):
+            known = sorted(set(self._inventory[column].dropna()))
+            if unknown := [value for value in values if value not in known]:
+                message = f"the store has no {column.removeprefix('policy_')} {unknown[0]!r}."
+                raise LanescopeError("not_found", f"{message} It has: {', '.join(known[:30]) or 'none'}.")
 
     def holds(self, kind: str) -> bool:
         """Whether the store has any span of that kind."""

@@ -1,6 +1,7 @@
 """Reads trace files as streams, and stores what they hold."""
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from lanescope_collector.store.store import Store
 
 BATCH_WEIGHT = 100_000  # A span weighs 10, and each of its candidates 1.
 MAX_PROBLEMS = 100
+MAX_ALIKE = 3  # More of one problem in one file are only counted.
 _PROTOBUF = {".pb", ".binpb", ".proto", ".protobuf", ".bin"}
 _SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF}
 Found = Iterator[tuple[str, Span | Malformed]]  # With its place in the file.
@@ -64,6 +66,7 @@ class Importer:
         self._store, self._maker, self._report = store, RowMaker(keep), Report()
         self._rows: list[Row] = []
         self._weight = 0
+        self._alike = Counter[str]()
 
     def add_path(self, path: Path, wrap: Callable[[IO[bytes]], IO[bytes]] = lambda stream: stream) -> None:
         try:
@@ -76,6 +79,7 @@ class Importer:
 
     def add_stream(self, stream: IO[bytes], name: str) -> None:
         found = None
+        self._alike.clear()
         for place, found in read_stream(stream, name):
             self.add(found, f"{name}{place}")
         if found is None:
@@ -108,9 +112,11 @@ class Importer:
 
     def _reject(self, place: str, problem: str) -> None:
         self._report.rejected += 1
-        message = f"{place}: {problem}."
-        if len(self._report.problems) < MAX_PROBLEMS and message not in self._report.problems[-1:]:
-            self._report.problems.append(message)
+        if len(self._report.problems) < MAX_PROBLEMS:
+            self._alike[problem] += 1
+            message = f"{place}: {problem}."
+            if self._alike[problem] <= MAX_ALIKE and message not in self._report.problems[-1:]:
+                self._report.problems.append(message)
 
 
 def read_stream(raw: IO[bytes], name: str) -> Found:

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,17 @@ from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import DataFile, Table
 
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
+REACH = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
+# A filter on `calls` cannot reach the joins that find foreign calls, so each cursor's variables bound those.
+_NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
+    coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
+
+
+class Bounded(str):
+    """A query that needs no call outside a time range. The engine may then skip the rest."""
+
+    since: datetime | None = None
+    until: datetime | None = None
 
 
 class Snapshot(Struct, frozen=True):
@@ -97,7 +109,11 @@ class DuckDbReader(Reader):
                 }
                 queries = {f"_{name}": query for name, (query, _) in self._sources.items()}
                 definitions = views.definitions(models)
-                queries |= {"_prices": definitions["_prices"]} if self._state else definitions
+                if self._state:
+                    queries["_prices"] = definitions["_prices"]
+                else:
+                    reported = definitions["_reported_calls"].replace("_spans", "_nearby")
+                    queries |= {"_nearby": _NEARBY, **definitions, "_reported_calls": reported}
                 with self._cursor(None) as cursor:
                     for name, query in queries.items():
                         cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
@@ -142,6 +158,10 @@ class DuckDbReader(Reader):
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
         with self._cursor(seconds) as cursor:
+            if isinstance(sql, Bounded):
+                for name, end, margin in (("since", sql.since, -REACH), ("until", sql.until, REACH)):
+                    if end:
+                        cursor.execute(f"SET VARIABLE {name} = {views.literal(end + margin)}")
             relation: duckdb.DuckDBPyRelation | None = cursor.sql(sql)
             if relation is None:
                 raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")

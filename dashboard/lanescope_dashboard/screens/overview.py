@@ -29,7 +29,7 @@ def show(traffic: Traffic) -> None:
 def _findings(findings: list[Finding], traffic: Traffic) -> None:
     if not findings and not traffic.inventory.empty:
         st.success(
-            f"No findings in {traffic.requests['requests'].sum():,} allocations and {traffic.calls['calls'].sum():,} calls."
+            f"No findings in {traffic.requests['requests'].sum():,} requests and {traffic.calls['calls'].sum():,} calls."
         )
     for finding in findings[:FIRST_FINDINGS]:
         _card(finding)

@@ -9,8 +9,8 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import widgets
 
 _FIGURES = {
-    "failed": ("Failed allocations", ".1%"),
-    "starved": ("Requests with a starved lane", ".1%"),
+    "failure_rate": ("Failed allocations", ".1%"),
+    "starved_rate": ("Requests with a starved lane", ".1%"),
     "dropped_candidates": ("Candidates dropped a request", ",.1f"),
     "selected_tokens": ("Selected tokens a request", ",.0f"),
     "stranded_tokens": ("Stranded tokens a request", ",.0f"),
@@ -18,7 +18,7 @@ _FIGURES = {
     "token_hit_rate": ("Token hit rate", ".1%"),
     "prefix_hit_rate": ("Prefix hit rate", ".1%"),
     "output_use": ("Output reserve use", ".1%"),
-    "output_truncated": ("Answers cut off", ".1%"),
+    "truncated_rate": ("Answers cut off", ".1%"),
     "cost_usd": ("Cost a call (USD)", ".5f"),
 }
 

@@ -22,8 +22,8 @@ _FIGURES = {
     "selected_tokens": ("Selected tokens a request", "{:,.0f}"),
     "stranded_tokens": ("Stranded tokens a request", "{:,.0f}"),
     "reusable_rate": ("Reusable share of input", "{:.1%}"),
-    "cache_hit_rate": ("Cache hit rate (estimated)", "{:.1%}"),
-    "answers_cut": ("Recorded answers over the cap", "{:,.0f}"),
+    "token_hit_rate": ("Cache hit rate (estimated)", "{:.1%}"),
+    "truncated_answers": ("Recorded answers over the cap", "{:,.0f}"),
     "input_cost_usd": ("Input cost (estimated)", "${:,.2f}"),
 }
 

@@ -38,7 +38,8 @@ class Deriver:
 
     @cached_property
     def reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store, memory_limit="200MB", threads=1)  # It shares a process with ingest.
+        # It shares a process with ingest. Only the joins on other instrumentations' spans come near the limit.
+        return DuckDbReader(self._store, memory_limit="500MB", threads=1)
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the table is current, or until `seconds` have passed; the next call goes on from there."""

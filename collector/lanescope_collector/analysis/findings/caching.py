@@ -128,7 +128,8 @@ def _provider_limits(traffic: Traffic) -> Iterator[Finding]:
             subject=model,
             message=f"{spell.share:.0%} of calls to {model} are too short to be cached, "
             f"by {short:,.0f} tokens on average.",
-            remedy="Move useful content, such as examples, into the stable prefix until it passes the minimum.",
+            remedy="Move useful content, such as examples, into the stable prefix until it passes the minimum. "
+            "If this model's minimum is not the usual one, set it in the store's models.toml.",
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import pandas as pd
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
@@ -29,7 +30,7 @@ def check(traffic: Traffic) -> Iterator[Finding]:
         (need,) = traffic.within(spell.scope).latest(
             partial(render, "lane_need", condition=Subset.named(subset).condition)
         )
-        evidence = {key: round(value) for key, value in need.items() if key != "spread"}
+        evidence = {key: round(value) for key, value in need.items() if not key.endswith("_spread")}
         describe = {"repeating": _duplicates, "oversized": _oversized}.get(symptom, _short_of_room)
         kind, words = describe(traffic, spell, lane, need, symptom)
         yield report(
@@ -82,6 +83,14 @@ def _oversized(
     }
 
 
+def _estimate_note(calls: pd.DataFrame) -> str:
+    estimated = calls[calls["estimated"].astype(bool)]
+    over, counted = -estimated["error_tokens"].sum(), estimated["input_tokens"].sum()
+    if not counted or over < 0.1 * counted:
+        return ""
+    return f" The estimator counts {over / counted:.0%} more than the provider: a real tokenizer would free that room."
+
+
 def _short_of_room(
     traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], symptom: str
 ) -> tuple[str, dict[str, Any]]:
@@ -90,10 +99,11 @@ def _short_of_room(
     limit = max(
         ("lane_budget", "total_budget", "optional_item_limit"), key=lambda reason: by_reason.get(reason, 0)
     )
-    usual_most = min(need["most_offered"], need["mean_offered"] + 2 * need["spread"])
-    wanted = min(
-        round_up(min(usual_most, need["mean_selected"] + need["mean_remaining"])), need["input_capacity"]
-    )
+    usual_most = min(need["most_offered"], need["mean_offered"] + 2 * need["offered_spread"])
+    usual_room = max(
+        0, need["mean_remaining"] - need["remaining_spread"]
+    )  # More would come out of other lanes.
+    wanted = min(round_up(min(usual_most, need["mean_selected"] + usual_room)), need["input_capacity"])
     fix: dict[str, Any] = {}
     if limit == "lane_budget" and wanted > need["max_tokens"]:
         remedy = f"Raise lanes.{lane}.max_tokens from {need['max_tokens']:,} to {wanted:,}; the window has the room."
@@ -106,6 +116,7 @@ def _short_of_room(
         floor = min(round_up(0.6 * need["mean_offered"]), need["max_tokens"], need["input_capacity"] // 3)
         remedy = f"Other lanes fill the window first. Set lanes.{lane}.min_tokens = {floor}, or raise its priority."
         fix = {"lanes": {lane: {"min_tokens": floor}}}
+    remedy += _estimate_note(within(traffic.calls, spell.scope, traffic))
     if symptom == "stranding":
         message = (
             f"The {lane} lane drops {need['mean_stranded']:,.0f} tokens while the window has "

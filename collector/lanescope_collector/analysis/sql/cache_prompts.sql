@@ -1,20 +1,15 @@
 -- A chunk of calls with their candidates, after the earlier calls that they may be compared with.
 -- Only the embedded DuckDB runs this.
-WITH answered AS NOT MATERIALIZED (
-    SELECT * FROM calls
-    WHERE time BETWEEN $horizon AND $last AND dialect = 'lanescope' AND (error IS NULL OR input_tokens IS NOT NULL)
-),
-chunk AS (SELECT start_ns, service, provider, model, conversation FROM answered WHERE time >= $first),
-earlier AS NOT MATERIALIZED (
-    SELECT start_ns, service, provider, model, conversation FROM _spans
+WITH earlier AS NOT MATERIALIZED (
+    SELECT span_id AS call_id, allocation_id, start_ns, service, provider, model, conversation, settings_sha256
+    FROM _spans
     WHERE kind = 'call' AND time >= $horizon AND time < $first AND (error IS NULL OR input_tokens IS NOT NULL)
 ),
 wanted AS (
-    SELECT start_ns FROM chunk
-    UNION ALL (SELECT start_ns FROM earlier ORDER BY start_ns DESC LIMIT $memory)
+    (SELECT start_ns FROM earlier ORDER BY start_ns DESC LIMIT $memory)
     UNION ALL SELECT max(start_ns) FROM earlier GROUP BY service, provider, model
     UNION ALL SELECT max(start_ns) FROM earlier
-        WHERE conversation IN (SELECT conversation FROM chunk)
+        WHERE conversation IN (SELECT conversation FROM _spans WHERE kind = 'call' AND time BETWEEN $first AND $last)
         GROUP BY service, provider, model, conversation
 ),
 picked AS MATERIALIZED (
@@ -23,8 +18,10 @@ picked AS MATERIALIZED (
         settings_sha256, input_tokens, cache_read_tokens, simulated,
         provider_miss_reason AS provider_reason,
         input_price - cache_read_price AS saving_per_million
-    FROM answered
-    WHERE start_ns IN (SELECT start_ns FROM wanted)
+    FROM calls
+    WHERE time BETWEEN $first AND $last AND dialect = 'lanescope' AND (error IS NULL OR input_tokens IS NOT NULL)
+    UNION ALL BY NAME
+    SELECT * FROM earlier WHERE start_ns IN (SELECT start_ns FROM wanted)
 )
 SELECT
     p.*,

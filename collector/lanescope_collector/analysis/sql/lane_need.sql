@@ -2,11 +2,12 @@
 SELECT
     max(max_tokens) AS max_tokens,
     avg(offered_tokens) AS mean_offered,
-    stddev_pop(offered_tokens) AS spread,
+    stddev_pop(offered_tokens) AS offered_spread,
     max(offered_tokens) AS most_offered,
     avg(selected_tokens) AS mean_selected,
     avg(stranded_tokens) AS mean_stranded,
     avg(remaining_tokens) AS mean_remaining,
+    stddev_pop(remaining_tokens) AS remaining_spread,
     avg(repeated_tokens) AS mean_repeated,
     max(input_capacity) AS input_capacity
 FROM lane_usage

@@ -4,7 +4,7 @@ SELECT $bucket AS bucket, service, figure, policy_release, count(*) AS n,
 FROM (
     SELECT
         start_ns, service, policy_release,
-        unnest(['failed', 'starved', 'dropped_candidates', 'selected_tokens', 'stranded_tokens']) AS figure,
+        unnest(['failure_rate', 'starved_rate', 'dropped_candidates', 'selected_tokens', 'stranded_tokens']) AS figure,
         unnest([
             CAST(error IS NOT NULL AS DOUBLE), CAST(starved AS DOUBLE), CAST(dropped_candidates AS DOUBLE),
             CAST(selected_tokens AS DOUBLE), CAST(stranded_tokens AS DOUBLE)
@@ -15,7 +15,7 @@ FROM (
     UNION ALL
     SELECT
         start_ns, service, policy_release,
-        unnest(['token_error', 'token_hit_rate', 'prefix_hit_rate', 'output_use', 'output_truncated', 'cost_usd']) AS figure,
+        unnest(['token_error', 'token_hit_rate', 'prefix_hit_rate', 'output_use', 'truncated_rate', 'cost_usd']) AS figure,
         unnest([
             CAST(CASE WHEN NOT estimated THEN token_error END AS DOUBLE), CAST(cache_read_tokens AS DOUBLE),
             CAST(prefix_hit_tokens AS DOUBLE), output_use, CAST(output_truncated AS DOUBLE), cost_usd

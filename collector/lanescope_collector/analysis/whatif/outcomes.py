@@ -133,7 +133,7 @@ class Tally:
     def _add_call(self, call: Call, outcome: Outcome, growth: int, reusable: int) -> None:
         totals, given = self.totals, max(0, call["input_tokens"] + growth)
         if (call["output_tokens"] or 0) > outcome.policy.output_cap:
-            totals["answers_cut"] += 1
+            totals["truncated_answers"] += 1
         if call["cache_read_tokens"] is not None:
             totals["billed_tokens"] += given
             totals["billed_reusable"] += reusable
@@ -164,8 +164,8 @@ def figures(totals: Totals, recorded: Totals) -> dict[str, float | None]:
         "selected_tokens": ratio(totals["selected_tokens"], totals["requests"]),
         "stranded_tokens": ratio(totals["stranded_tokens"], totals["requests"]),
         "reusable_rate": ratio(totals["reusable_tokens"], totals["selected_tokens"]),
-        "cache_hit_rate": hit_rate and min(1.0, hit_rate),
-        "answers_cut": totals["answers_cut"],
+        "token_hit_rate": hit_rate and min(1.0, hit_rate),
+        "truncated_answers": totals["truncated_answers"],
         "input_cost_usd": cost if totals["priced_calls"] else None,
     }
 

@@ -13,7 +13,7 @@ from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.recorded import latest_policy, read_recorded
-from lanescope_collector.analysis.tokens.advice import DEFAULT_RISK, check_risk
+from lanescope_collector.analysis.tokens.advice import DEFAULT_RISK, check_risk, needed_calls
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import policy_text, source
 from lanescope_collector.analysis.whatif.judge import Judge
@@ -88,6 +88,11 @@ def tune(
         message = "Nothing is better than the current policy."
         if reasons:
             message += " The best change that was found did not hold up on the rest of the traffic."
+        if len(earlier.requests) < needed_calls(risk):
+            message += (
+                f" The reserves were left alone: at a risk of {risk:.1%} they need {needed_calls(risk):,} calls, "
+                f"and the search had {len(earlier.requests):,} requests. Record more, or raise the risk."
+            )
         best, reasons = start, {}
     changes = [
         {"key": key, "from": value_at(start, key), "to": value_at(best, key), "why": why}
