@@ -142,7 +142,7 @@ def test_an_option_that_cannot_be_honoured_is_refused(on_demo, arguments, says):
 
 
 def test_csv_has_its_header_when_there_is_no_finding(on_demo):
-    assert on_demo("doctor", "--service", "absent", "--format", "csv").stdout.startswith("kind,subject,")
+    assert on_demo("doctor", "--until", "2001-01-01", "--format", "csv").stdout.startswith("kind,subject,")
 
 
 def test_a_time_with_an_offset_is_reported_in_utc(run, filled):
