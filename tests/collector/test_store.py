@@ -32,6 +32,17 @@ def test_a_span_is_stored_once_across_batches_merges_and_ages(filled):
     assert health.check(filled.store) == []
 
 
+def test_a_batch_reads_only_the_files_that_could_hold_its_spans(filled, monkeypatch):
+    for number in range(3):
+        filled.send(span(number + 1, at=100 * number))
+    opened, real = set(), Table.open
+    monkeypatch.setattr(
+        Table, "open", lambda table, file, *rest: opened.add(file) or real(table, file, *rest)
+    )
+    assert filled.send(span(2, at=100), span(9, at=150)).stored == 1
+    assert {file.first_ms for file in opened} == {T0 // 10**6 + 100_000}
+
+
 def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, monkeypatch):
     events, commit = [], Table.commit
     monkeypatch.setattr(
