@@ -3,9 +3,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from lanescope import RequiredOverflow, SourceRange, allocate, solve_exact
-from tests.builders import candidates, form, policy, reasons
+from lanescope import LanescopeError, RequiredOverflow, SourceRange, allocate, solve_exact
+from tests.builders import candidates, form, policy, reasons, sha
 
 RECENT = {"conversation": {"order": "recent"}}
 FLOOR = {"memory": {"min_tokens": 40}}
@@ -155,3 +156,52 @@ def test_the_solver_puts_the_prefix_first_only_when_it_is_protected(protect, bes
         ("example", "demonstrations", 60, {"stable": True}), ("article", "evidence", 60, {"priority": 900})
     )
     assert solve_exact(policy(100, protect_prefix=protect), offered).selected == (best,)
+
+
+def test_the_item_limit_counts_down_and_is_off_by_default():
+    offered = candidates(*[(f"c{n}", "evidence", 1) for n in range(70)])
+    assert len(allocate(policy(), offered).selected) == 70
+    limited = allocate(policy(max_optional_items=3), offered)
+    assert len(limited.selected) == 3 and {each.shortfall for each in limited.decisions} == {0}
+
+
+def test_one_lanes_item_limits_leave_other_lanes_alone():
+    rules = policy(lanes={"evidence": {"max_item_tokens": 9, "min_utility": 5, "modalities": {"image": 4}}})
+    offered = candidates(
+        ("big", "evidence", 12),
+        ("image", "evidence", 6, {"modality": "image"}),
+        ("note", "memory", 50, {"utility": 0}),
+    )
+    assert [(each.reason, each.shortfall) for each in allocate(rules, offered).decisions] == [
+        ("item_too_large", 3),
+        ("lane_budget", 2),
+        (None, 0),
+    ]
+
+
+def test_groups_are_apart_and_repeats_stay_unless_asked_and_what_fits_goes_whole():
+    offered = candidates(
+        ("a", "evidence", 200, {"group": "g"}),
+        ("b", "evidence", 10, {"group": "h", "content": "x"} | short(1)),
+        *[(name, "memory", 10, {"content": "x"}) for name in "cd"],
+    )
+    manifest = allocate(policy(100), offered)
+    assert (manifest.selected, manifest.selected_tokens) == (("b", "c", "d"), 30)
+
+
+def test_any_member_of_a_group_can_be_the_one_that_shrinks_or_is_rejected():
+    group = {"group": "g"}
+    offered = candidates(("call", "tools", 10, group), ("result", "tools", 500, group | short(20)))
+    assert allocate(policy(100), offered).selected_tokens == 30
+    offered = candidates(
+        ("call", "tools", 1, group | {"required": True}), ("result", "tools", 1, group | {"rejected": True})
+    )
+    with pytest.raises(LanescopeError, match="'result' is both required and rejected"):
+        allocate(policy(allow_estimated_required=True), offered)
+
+
+def test_a_stale_count_is_found_in_any_form():
+    good = form("short", 1)
+    stale = replace(good, content_sha256=sha("other"))
+    with pytest.raises(LanescopeError, match="count for 'a' is of other content"):
+        allocate(policy(), candidates(("a", "evidence", 9, {"fallbacks": (stale, good)})))

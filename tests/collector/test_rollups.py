@@ -26,6 +26,7 @@ def template(tmp_path_factory):
 @pytest.fixture
 def rolled(template, tmp_path, monkeypatch):
     monkeypatch.setattr(rollups, "MIN_SPANS", 0)
+    monkeypatch.setattr(rollups, "MAX_SAMPLED", 0.9)
     filled = Filled(shutil.copytree(template, tmp_path / "store"))
     rollups.update(filled.reader)
     return filled

@@ -25,7 +25,11 @@ MIN_SPANS = 100_000  # A smaller store is quick without them.
 GRAIN_MS = 900_000
 REACH_MS = round(1000 * REACH.total_seconds())  # A span can change a row this far from it in time.
 ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
-SAMPLE, SAMPLED_SPANS = "sample_calls", 500_000
+SAMPLE = "sample_calls"
+MAX_SAMPLED, SAMPLED_SPANS = (
+    1 / 16,
+    500_000,
+)  # The share of calls in it, and a cap on the spans that it stands on.
 NAMES = (
     "inventory", "series_requests", "series_lanes", "series_drops", "series_calls", "series_cache", "series_spend",
     "release_figures", SAMPLE,
@@ -94,7 +98,9 @@ def update(reader: Reader, names: Sequence[str] = NAMES, *, rebuild: bool = Fals
             continue
         if saved and saved[0].files == _files(reader, name):
             continue
-        bound = min(id_bound(SAMPLED_SPANS / max(1, spans)), saved[0].bound if saved else _EVERY_ID)
+        bound = min(
+            id_bound(min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))), saved[0].bound if saved else _EVERY_ID
+        )
         width = GRAIN_MS * 10**6
         if saved:
             rows = read(reader, name, Scope(), width, bound)

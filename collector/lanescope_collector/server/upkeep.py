@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
+import pyarrow as pa
+
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.cache.derive import Deriver
@@ -24,7 +26,7 @@ class Upkeep:
         self._rollups_due = 0.0
         sweep_every = min(600, retention.total_seconds() / 10) if retention else 600
         # The work, its interval, and how many times its own duration it rests. Ingest comes first.
-        jobs = ((self._compact, 1, 0), (self._derive, 1, 6), (self._sweep, sweep_every, 0))
+        jobs = ((self._compact, 1, 0), (self._derive, 1, 3), (self._sweep, sweep_every, 0))
         self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
         for thread in self._threads:
             thread.start()
@@ -40,6 +42,7 @@ class Upkeep:
         while not self._stopping.wait(wait):
             started = time.monotonic()
             succeeded = self._attempt(work)
+            pa.default_memory_pool().release_unused()
             wait = max(interval if succeeded else max(interval, 10), rest * (time.monotonic() - started))
 
     def _attempt(self, work: Callable[[], object]) -> bool:

@@ -39,7 +39,9 @@ class Deriver:
     @cached_property
     def reader(self) -> DuckDbReader:
         # It shares a process with ingest. Only the joins on other instrumentations' spans come near the limit.
-        return DuckDbReader(self._store, memory_limit="500MB", threads=1)
+        return DuckDbReader(
+            self._store, memory_limit="500MB", threads=1, allocator_bulk_deallocation_flush_threshold="16MB"
+        )
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the table is current, or until `seconds` have passed; the next call goes on from there."""
@@ -69,7 +71,15 @@ class Deriver:
             if self._dirty and first - LATE_CHILD_MS <= self._dirty[-1][1]:
                 self._dirty[-1] = (self._dirty[-1][0], max(self._dirty[-1][1], last + LOOKBACK_MS))
             else:
-                self._dirty.append((first - LATE_CHILD_MS, last + LOOKBACK_MS))
+                self._dirty.append((self._earliest_call(first), last + LOOKBACK_MS))
+
+    def _earliest_call(self, first: int) -> int:
+        """How far back the spans from `first` on can change a call. Only one that gave no usage of its own takes any."""
+        self.reader.refresh()
+        (row,) = self.reader.rows(
+            render("cache_open_calls", first=from_ms(first - LATE_CHILD_MS), last=from_ms(first))
+        )
+        return first if row["first_ns"] is None else min(first, int(row["first_ns"]) // 10**6)
 
     def _work(self, deadline: float) -> None:
         while self._dirty:
