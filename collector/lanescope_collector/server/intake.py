@@ -51,6 +51,9 @@ class Intake:
             self._queued_bytes += size
             self._monitoring.queued_bytes.set(self._queued_bytes)
 
+    def is_busy(self) -> bool:
+        return self._queued_bytes > 0
+
     def export(self, body: bytes, *, is_json: bool, encoding: str = "identity") -> ExportTraceServiceResponse:
         """Returns after the commit. Raises Malformed or Unavailable."""
         rows, problems = [], []

@@ -1,5 +1,6 @@
 """Starts the collector's parts, and stops them in an order that loses nothing."""
 
+import gc
 import signal
 import socket
 import ssl
@@ -67,9 +68,12 @@ def serve(
         # uvicorn raises the signal again once it has stopped, which by default would skip the steps below.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(web, "should_exit", True))
-        stack.callback(Upkeep(store, monitoring, retention).close)
+        stack.callback(Upkeep(store, monitoring, retention, intake.is_busy).close)
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())
+        # A batch is a great many short-lived lists with no cycles. At the default threshold, scans cost a seventh.
+        gc.freeze()
+        gc.set_threshold(100_000)
         ready()
         web.run([listener])

@@ -15,18 +15,22 @@ from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
 ROLLUP_SECONDS = 120
+PATIENCE_SECONDS = 20
 _log = logging.getLogger("lanescope")
 
 
 class Upkeep:
-    def __init__(self, store: Store, monitoring: Monitoring, retention: timedelta | None) -> None:
+    def __init__(
+        self, store: Store, monitoring: Monitoring, retention: timedelta | None, is_busy: Callable[[], bool]
+    ) -> None:
+        self._is_busy = is_busy
         self._store, self._monitoring, self._retention = store, monitoring, retention
         self._stopping = threading.Event()
         self._deriver = Deriver(store)
         self._rollups_due = 0.0
         sweep_every = min(600, retention.total_seconds() / 10) if retention else 600
-        # The work, its interval, and how many times its own duration it rests. Ingest comes first.
-        jobs = ((self._compact, 1, 0), (self._derive, 1, 3), (self._sweep, sweep_every, 0))
+        # The work, its interval, and how many times its own duration it rests.
+        jobs = ((self._compact, 1, 0), (self._derive, 1, 2), (self._sweep, sweep_every, 0))
         self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
         for thread in self._threads:
             thread.start()
@@ -62,6 +66,10 @@ class Upkeep:
         self._monitoring.live_files.set(len(self._store.spans.snapshot(refresh=False)[1]))
 
     def _derive(self) -> None:
+        # Ingest comes first: wait for a pause in it, though not for ever.
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._is_busy() and time.monotonic() < deadline and not self._stopping.is_set():
+            self._stopping.wait(0.05)
         self._deriver.catch_up(seconds=2)
         if time.monotonic() >= self._rollups_due:
             for name in rollups.NAMES:
