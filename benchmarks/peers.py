@@ -1,6 +1,6 @@
-"""Our figures beside other tools' from the same run: python -m benchmarks.peers [ENVIRONMENT]
+"""Our figures beside other tools' from the same run: python -m benchmarks.peers [FOLDER]
 
-The peers install into ENVIRONMENT, a folder of their own.
+The peers install into FOLDER. Phoenix gets an environment apart, because prompt-poet's pins would hold it back.
 """
 
 import json
@@ -21,7 +21,9 @@ from lanescope import allocate
 from tests.servers import eventually, free_port, need, running, serving
 from tests.traces import fetch, post
 
-PEERS = ("prompt-poet", "priomptipy", "langchain-core", "arize-phoenix")
+LIBRARIES = ("prompt-poet==0.0.52", "priomptipy==0.19.1", "langchain-core==1.9.6")
+# Phoenix fails to import with the OpenTelemetry packages that it resolves by itself.
+PHOENIX = ("arize-phoenix==20.26.1", "opentelemetry-sdk==1.44.0", "opentelemetry-instrumentation==0.65b0")
 IMPORTS = {
     "prompt_poet": "prompt_poet",
     "priomptipy": "priomptipy",
@@ -30,11 +32,11 @@ IMPORTS = {
 SPANS = 2048
 
 
-def install(folder: Path) -> Path:
+def install(folder: Path, *packages: str) -> Path:
     if not (python := folder / "bin/python").exists():
         subprocess.run([need("uv"), "venv", "-q", folder], check=True)
     subprocess.run(
-        [need("uv"), "pip", "install", "-q", "--compile-bytecode", "--python", python, *PEERS], check=True
+        [need("uv"), "pip", "install", "-q", "--compile-bytecode", "--python", python, *packages], check=True
     )
     return python
 
@@ -101,7 +103,7 @@ def collector(prepared: list[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    interpreter = install(Path(sys.argv[1]) if sys.argv[1:] else Path.home() / ".cache/lanescope-peers")
-    selection(interpreter)
+    home = Path(sys.argv[1]) if sys.argv[1:] else Path.home() / ".cache/lanescope-peers"
+    selection(install(home / "libraries", *LIBRARIES))
     collector(batches := list(bodies(SPANS // 512)))
-    phoenix(interpreter, batches)
+    phoenix(install(home / "phoenix", *PHOENIX), batches)
