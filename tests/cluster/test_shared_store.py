@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import time
 from pathlib import Path
@@ -11,13 +10,12 @@ from benchmarks.durability import survive_kills
 from lanescope import Policy
 from lanescope_cli.demo.samples import fill
 from lanescope_collector import analysis, connect
-from lanescope_collector.analysis import Scope, explanation, figures, requests
-from lanescope_collector.analysis.recorded import latest_policy
-from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis import Scope
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import PUBLIC
 from tests.builders import ROOT
+from tests.queries import comparable, dashboard_queries
 from tests.servers import LANESCOPE, free_port, serving
 from tests.traces import post, request, span
 
@@ -63,43 +61,6 @@ def test_a_wrong_bucket_key_or_engine_is_named_without_its_secret(storage):
             [*LANESCOPE, *arguments], env=os.environ | settings, capture_output=True, text=True, timeout=60
         )
         assert failed.returncode == 1 and says in failed.stderr and "hunter2" not in failed.stderr
-
-
-def comparable(rows):
-    plain = [
-        {key: float(f"{value:.9g}") if isinstance(value, float) else value for key, value in row.items()}
-        for row in rows
-    ]
-    return sorted(
-        plain,
-        key=lambda row: str([(key, value) for key, value in row.items() if not hasattr(value, "tzinfo")]),
-    )
-
-
-def dashboard_queries(reader, monkeypatch):
-    """One of each query that the pages and the analysis send."""
-    sent, batches = {}, reader.batches
-
-    def noting(sql, *arguments):
-        sent.setdefault(re.sub(r"\s+", " ", sql)[:150], sql)
-        return batches(sql, *arguments)
-
-    monkeypatch.setattr(reader, "batches", noting)
-    traffic = Traffic(reader)
-    findings = analysis.doctor(reader)
-    for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, figures.refusals):
-        table(traffic)
-    figures.run_steps(traffic, figures.accounts(traffic, "run")["account"][0])
-    found = analysis.explain(reader, requests.listed(traffic, "all")["trace_id"][0])
-    explanation.previous_in_conversation(reader, found)
-    requests.conversation(traffic, found.request["service"], found.request["conversation"])
-    latest_policy(traffic)
-    analysis.compare(reader, "support-v1", "support-v2")
-    analysis.scores_by_drops(reader)
-    analysis.replay(reader, found.policy, Scope(releases=("support-v2",)))
-    monkeypatch.undo()
-    assert findings
-    return list(sent.values())
 
 
 def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):

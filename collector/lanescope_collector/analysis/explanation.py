@@ -140,14 +140,18 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
     if found[0]["kind"] != "allocation":
         return Explanation(id=name, request={}, calls=calls, lanes=[], other_matches=others)
     this = Sql(f"time = {literal(time)} AND allocation_id = {literal(name)}")
+
+    def query(sql_name: str) -> str:
+        return render(sql_name, condition=this, first=time, last=time, more=Sql(""))
+
     explanation = Explanation(
         id=name,
-        request=reader.rows(f"SELECT * FROM allocations WHERE {this}")[0],
+        request=reader.rows(query("request"))[0],
         calls=calls,
-        lanes=reader.rows(render("request_lanes", id=name, time=time)),
+        lanes=reader.rows(query("request_lanes")),
         other_matches=others,
     )
-    recorded = next(read_recorded(reader.table(render("recorded", condition=this, more=Sql("")))))
+    recorded = next(read_recorded(reader.table(query("recorded"))))
     return _allocate_again(explanation, recorded)
 
 
@@ -172,8 +176,8 @@ def previous_in_conversation(reader: Reader, explanation: Explanation) -> Explan
     request = explanation.request
     if not request.get("conversation"):
         return None
-    since = literal(request["time"] - CONVERSATION_GAP)
-    before = Sql(f"start_ns < {request['start_ns']} AND time >= {since} AND replayable")
+    since = request["time"] - CONVERSATION_GAP
+    before = Sql(f"start_ns < {request['start_ns']} AND time >= {literal(since)} AND replayable")
     values = {"conversation": request["conversation"], "service": request["service"], "limit": 1}
-    rows = reader.rows(render("conversation", condition=before, **values))
+    rows = reader.rows(render("conversation", condition=before, first=since, last=request["time"], **values))
     return explain(reader, rows[0]["id"], near=rows[0]["time"]) if rows else None

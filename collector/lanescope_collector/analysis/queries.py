@@ -11,6 +11,9 @@ from msgspec import Struct
 from lanescope_collector.store.reader import Bounded
 from lanescope_collector.store.views import literal
 
+# These join their range to rows from any other time, such as a score that came days later.
+_FAR_REACHING = {"cache_prompts", "refusals", "release_scores", "run_steps", "scores_by_drops"}
+
 
 class Sql(str):
     """A fragment that lanescope wrote. Any other value is quoted."""
@@ -50,9 +53,10 @@ def names_in(name: str) -> list[str]:
 
 
 def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
-    """A query reads no call outside its scope or, if it is given them, outside `first` to `last`."""
+    """A query reads only spans near its scope or, if it is given them, near `first` to `last`."""
     scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
     query = Bounded(_template(name).substitute({**conditions(scope), **quoted}))
     query.since, query.until = values.get("first", scope.since), values.get("last", scope.until)
+    query.only_calls = name in _FAR_REACHING
     return query

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from lanescope_collector.analysis.queries import Sql, render
+from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
@@ -23,10 +23,10 @@ def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[
     if not re.fullmatch("[0-9a-f]{8,64}", text):
         return []
     exact = {16: ["span_id = {}"], 32: ["trace_id = {}"]}.get(len(text), [])
-    when = f" AND time BETWEEN {literal(near - CALL_DELAY)} AND {literal(near + CALL_DELAY)}" if near else ""
+    scope = Scope(since=near - CALL_DELAY, until=near + CALL_DELAY) if near else None
     for condition in (*exact, "starts_with(manifest_sha256, {})"):
         if found := reader.rows(
-            render("find_request", condition=Sql(condition.format(literal(text)) + when))
+            render("find_request", scope, condition=Sql(condition.format(literal(text))))
         ):
             return found
     return []

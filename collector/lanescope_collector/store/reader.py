@@ -1,5 +1,6 @@
 """Runs SQL on a store's views. Every query in lanescope is written for DuckDB and goes through a Reader."""
 
+import glob
 import os
 import tempfile
 import threading
@@ -18,7 +19,7 @@ from lanescope.errors import LanescopeError
 from lanescope_collector.store import views
 from lanescope_collector.store.models import Models
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import DataFile, Table
+from lanescope_collector.store.table import DataFile, Table, to_ms
 
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 REACH = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
@@ -28,10 +29,16 @@ _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
 
 
 class Bounded(str):
-    """A query that needs no call outside a time range. The engine may then skip the rest."""
+    """A query that needs no span more than REACH outside a time range. The engine may then skip the rest."""
 
     since: datetime | None = None
     until: datetime | None = None
+    only_calls: bool = False  # The range holds for `calls`, but it reads other rows from any time.
+
+    def needs(self, file: DataFile) -> bool:
+        too_early = self.since and file.last_ms < to_ms(self.since - REACH)
+        too_late = self.until and file.first_ms > to_ms(self.until + REACH)
+        return self.only_calls or not (too_early or too_late)
 
 
 class Snapshot(Struct, frozen=True):
@@ -124,12 +131,10 @@ class DuckDbReader(Reader):
             return repr(state)
 
     def _source(self, table: Table, files: list[DataFile]) -> tuple[str, Any]:
-        paths = [table.path(file) for file in files]
-        if paths and table.location.local:
-            # Brackets in a folder's name would be read as a pattern.
-            escaped = ["".join(f"[{c}]" if c in "[*?" else c for c in path) for path in paths]
-            return f"SELECT * FROM read_parquet([{views.literal(escaped)}], hive_partitioning = false)", None
-        if not paths:
+        if files and table.location.local:
+            chosen = f"coalesce(getvariable('{table.name}_files'), {_path_list(table, files)})"
+            return f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false)", None
+        if not (paths := [table.path(file) for file in files]):
             return f"SELECT * FROM {table.name}_source", table.schema.empty_table()
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.
         import pyarrow.dataset
@@ -156,18 +161,35 @@ class DuckDbReader(Reader):
                 if timer:
                     timer.cancel()
 
+    def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: Bounded) -> None:
+        """DuckDB would visit every file's footer for each mention of a view, so it is given only those in range."""
+        for name, end, margin in (("since", query.since, -REACH), ("until", query.until, REACH)):
+            if end:
+                cursor.execute(f"SET VARIABLE {name} = {views.literal(end + margin)}")
+        assert self.snapshot
+        for table in (self.store.spans, self.store.cache_calls):
+            files = self.snapshot.files[table.name]
+            needed = list(filter(query.needs, files)) or files[:1]  # It takes its columns from a file.
+            if needed != files and table.location.local:
+                cursor.execute(f"SET VARIABLE {table.name}_files = {_path_list(table, needed)}")
+            elif needed != files:
+                cursor.register(f"{table.name}_source", self._source(table, needed)[1])
+
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
         with self._cursor(seconds) as cursor:
             if isinstance(sql, Bounded):
-                for name, end, margin in (("since", sql.since, -REACH), ("until", sql.until, REACH)):
-                    if end:
-                        cursor.execute(f"SET VARIABLE {name} = {views.literal(end + margin)}")
+                self._narrow(cursor, sql)
             relation: duckdb.DuckDBPyRelation | None = cursor.sql(sql)
             if relation is None:
                 raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
             stream = relation.to_arrow_reader(size)
             yield plain(next(stream, pa.RecordBatch.from_pylist([], stream.schema)))
             yield from map(plain, stream)
+
+
+def _path_list(table: Table, files: list[DataFile]) -> str:
+    # Brackets in a folder's name would be read as a pattern.
+    return f"[{views.literal([glob.escape(table.path(file)) for file in files])}]"
 
 
 def timed_out(seconds: float | None) -> LanescopeError:

@@ -1,6 +1,6 @@
 -- Allocations first, newest first.
 SELECT span_id AS id, kind, time, start_ns
 FROM _spans
-WHERE kind IN ('allocation', 'model_call') AND $condition
+WHERE kind IN ('allocation', 'model_call') AND $calls AND $condition
 ORDER BY kind, start_ns DESC, id
 LIMIT 200

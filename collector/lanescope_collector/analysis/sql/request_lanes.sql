@@ -1,4 +1,4 @@
 SELECT lane, max_tokens, candidates, offered_tokens, selected_tokens, stranded_tokens, starved
 FROM lane_usage
-WHERE time = $time AND allocation_id = $id
+WHERE $condition
 ORDER BY lane

@@ -71,7 +71,7 @@ def windows(reader: Reader, scope: Scope, parts: list[Slice]) -> Iterator[tuple[
             calls = reader.table(render("replay_calls", first=first, last=last + _CALL_DELAY))
             pending: list[pa.RecordBatch] = []
             for batch in reader.batches(
-                render("recorded", condition=condition, more=_TOTALS), WINDOW_REQUESTS
+                render("recorded", condition=condition, more=_TOTALS, first=first, last=last), WINDOW_REQUESTS
             ):
                 pending.append(batch)
                 if sum(map(len, pending)) >= 2 * WINDOW_REQUESTS:  # A burst can put very many in one slice.

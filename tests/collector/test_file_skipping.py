@@ -1,0 +1,37 @@
+"""A query that skips the files outside its range, against the same query on all of them."""
+
+from datetime import timedelta
+
+import duckdb
+import pyarrow as pa
+import pytest
+
+from lanescope_collector.analysis import Scope
+from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.store import rewrite
+from lanescope_collector.store.reader import Bounded
+from tests.queries import comparable, dashboard_queries
+from tests.traces import Filled
+
+
+@pytest.fixture(scope="module")
+def scattered(demo, tmp_path_factory):
+    """The demo in a file for each day, with its scores three days late."""
+    filled, table = Filled(tmp_path_factory.mktemp("scattered")), demo.store.spans
+    spans = pa.concat_tables(rewrite.read_rows(table, table.snapshot()[1]))
+    late = "* REPLACE (if(kind = 'score', time + INTERVAL 3 DAY, time) AS time)"
+    rows = duckdb.from_arrow(spans).select(late)
+    for (day,) in rows.select("epoch(time)::BIGINT // 86400").distinct().fetchall():
+        filled.store.append(pa.table(rows.filter(f"epoch(time)::BIGINT // 86400 = {day}")).cast(spans.schema))
+    Deriver(filled.store).catch_up()
+    return filled
+
+
+@pytest.mark.parametrize("around", ["service = 'support-assistant'", "simulated"])
+def test_the_rows_are_the_same(scattered, around, monkeypatch):
+    middle, reader = scattered.one(f"SELECT median(time) FROM calls WHERE {around}"), scattered.reader
+    scope = Scope(since=middle - timedelta(hours=9), until=middle + timedelta(hours=9))
+    sent = [each for each in dashboard_queries(reader, monkeypatch, scope) if isinstance(each, Bounded)]
+    assert sum(not all(map(query.needs, reader.snapshot.files["spans"])) for query in sent) > 15
+    for query in sent:
+        assert comparable(reader.rows(query)) == comparable(reader.rows(str(query))), query

@@ -1,0 +1,47 @@
+"""The queries behind the pages, for comparing two ways of running them."""
+
+import re
+
+from lanescope_collector import analysis
+from lanescope_collector.analysis import Scope, explanation, figures, requests
+from lanescope_collector.analysis.recorded import latest_policy
+from lanescope_collector.analysis.traffic import Traffic
+
+
+def comparable(rows):
+    plain = [
+        {key: float(f"{value:.9g}") if isinstance(value, float) else value for key, value in row.items()}
+        for row in rows
+    ]
+    return sorted(
+        plain,
+        key=lambda row: str([(key, value) for key, value in row.items() if not hasattr(value, "tzinfo")]),
+    )
+
+
+def dashboard_queries(reader, monkeypatch, scope=None):
+    """One of each query that the pages and the analysis send."""
+    sent, batches = {}, reader.batches
+
+    def noting(sql, *arguments):
+        sent.setdefault(re.sub(r"\s+", " ", sql)[:150], sql)
+        return batches(sql, *arguments)
+
+    monkeypatch.setattr(reader, "batches", noting)
+    traffic = Traffic(reader, scope)
+    findings = analysis.doctor(reader, scope)
+    for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, figures.refusals):
+        table(traffic)
+    figures.run_steps(traffic, figures.accounts(Traffic(reader), "run")["account"][0])
+    found = analysis.explain(reader, requests.listed(traffic, "all")["trace_id"][0])
+    explanation.previous_in_conversation(reader, found)
+    requests.conversation(traffic, found.request["service"], found.request["conversation"])
+    latest_policy(traffic)
+    (day,) = reader.rows("SELECT min(time) AS since, max(time) AS until FROM calls WHERE NOT simulated")
+    recorded = Scope(**day)
+    analysis.compare(reader, "support-v1", "support-v2", recorded)
+    analysis.scores_by_drops(reader, recorded)
+    analysis.replay(reader, found.policy, Scope(releases=("support-v2",)))
+    monkeypatch.undo()
+    assert findings
+    return list(sent.values())
