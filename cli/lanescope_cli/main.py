@@ -1,5 +1,6 @@
 """The command group, and the one place where an error becomes a message and an exit status."""
 
+import os
 from typing import Any
 
 import click
@@ -26,6 +27,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="lanescope")
 def main() -> None:
     """See what entered an LLM's context window, what was dropped, and why. Start with `lanescope demo`."""
+    # Arrow's own allocator keeps what each thread has freed, which adds up to a quarter to the peak.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 for module in (budget, doctor, explain, policies, reports, serving, store, what_if):

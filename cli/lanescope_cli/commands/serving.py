@@ -1,7 +1,6 @@
 """Commands that run servers."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
@@ -101,8 +100,6 @@ def _serve(
     no_span_metrics: bool,
     browser: bool = False,
 ) -> None:
-    # Arrow's own allocator keeps what each thread has freed, which adds a quarter to the collector's peak.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from lanescope_collector import connect
     from lanescope_collector.server import run
     from lanescope_collector.store.store import Store
