@@ -9,7 +9,9 @@ import pytest
 from deltalake import DeltaTable
 
 from lanescope import LanescopeError
-from lanescope_collector.store import health
+from lanescope_collector import connect
+from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.sandbox import MAX_ROWS, run_untrusted
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.store import Store
@@ -77,6 +79,29 @@ def test_prune_cuts_at_the_moment_given_and_frees_space(filled):
         1,
         2,
     )
+
+
+def test_the_log_is_trimmed_once_the_cache_views_have_read_it(filled):
+    def log_after_a_long_wait():
+        for entry in filled.path.glob("spans/_delta_log/0*"):
+            os.utime(entry, (0, 0))
+        filled.store.vacuum()
+        return sorted(int(entry.stem) for entry in filled.path.glob("spans/_delta_log/*.json"))
+
+    filled.send(span(1))
+    idle_writer, idle_reader = Store(filled.path), connect(filled.path)
+    (row,) = rewrite.read_rows(filled.store.spans, filled.store.spans.snapshot()[1])
+    column = row.schema.get_field_index("span_id")
+    copies = [row.set_column(column, row.field(column), [[f"{number:016x}"]]) for number in range(2, 47)]
+    for copy in copies[:-1]:
+        filled.store.append(copy)
+    assert log_after_a_long_wait() == list(range(46))
+    Deriver(filled.store).catch_up()
+    assert log_after_a_long_wait() == list(range(39, 46))
+    assert [idle_writer.append(copy) for copy in copies[-2:]] == [[], [0]]
+    idle_reader.refresh()
+    assert idle_reader.rows("SELECT count(*) AS spans FROM spans") == [{"spans": 46}]
+    assert health.check(Store(filled.path)) == []
 
 
 def test_a_newer_format_is_refused_untouched(filled):

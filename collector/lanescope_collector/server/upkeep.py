@@ -15,6 +15,7 @@ from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
 ROLLUP_SECONDS = 120
+SWEEP_SECONDS = 120
 PATIENCE_SECONDS = 20
 _log = logging.getLogger("lanescope")
 
@@ -28,7 +29,7 @@ class Upkeep:
         self._stopping = threading.Event()
         self._deriver = Deriver(store)
         self._rollups_due = 0.0
-        sweep_every = min(600, retention.total_seconds() / 10) if retention else 600
+        sweep_every = min(SWEEP_SECONDS, retention.total_seconds() / 10) if retention else SWEEP_SECONDS
         # The work, its interval, and how many times its own duration it rests.
         jobs = ((self._compact, 1, 0), (self._derive, 1, 2), (self._sweep, sweep_every, 0))
         self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]

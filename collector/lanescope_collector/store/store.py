@@ -137,6 +137,9 @@ class Store:
         with self.reaching():
             self.spans.vacuum(now)
             self.cache_calls.vacuum(now)
+            self.cache_calls.trim_log()
+            # The cache views find new spans in the log. Without it, they would be derived from the start.
+            self.spans.trim_log(needed_from=(self.cache_calls.marker("spans") or 0) + 1)
 
     def publish(self) -> None:
         """Write what a user's own DuckDB needs: views.sql, and the lists of live files that it reads."""

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from deltalake import CommitProperties, DeltaTable, Schema, Transaction
+from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, Schema, Transaction
 from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 from msgspec import Struct
@@ -21,12 +21,16 @@ from lanescope_collector.store.location import Location
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 CHECKPOINT_INTERVAL = 20
 GRACE_HOURS = 1  # How long a replaced file stays, for readers that began before it was replaced.
+LOG_MINUTES = 5  # Every commit lists the log's folder, so a longer log slows ingest.
 _CONFIGURATION = {
     "delta.checkpointInterval": str(CHECKPOINT_INTERVAL),
     "delta.dataSkippingStatsColumns": "time",
-    "delta.logRetentionDuration": f"interval {GRACE_HOURS} hours",
+    "delta.logRetentionDuration": f"interval {LOG_MINUTES} minutes",
     "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
 }
+_KEEP_LOG = PostCommitHookProperties(
+    cleanup_expired_logs=False
+)  # Only `trim_log` knows what is still needed.
 # A dictionary only adds to columns whose values do not repeat.
 _UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_span_id", "manifest_sha256"}
 _UNIQUE |= {"allocation_id", "call_id", "response_id"}
@@ -148,7 +152,11 @@ class Table:
         properties = CommitProperties(max_commit_retries=0, app_transactions=transactions or None)
         try:
             self._delta.create_write_transaction(
-                actions, "append", self._delta_schema, commit_properties=properties
+                actions,
+                "append",
+                self._delta_schema,
+                commit_properties=properties,
+                post_commithook_properties=_KEEP_LOG,
             )
         except CommitFailedError as error:
             raise Conflict from error
@@ -186,10 +194,26 @@ class Table:
             self._delta.update_incremental()
             # A full vacuum also clears files that were never committed, so it must spare a merge in progress.
             self._delta.vacuum(
-                0 if now else GRACE_HOURS, dry_run=False, enforce_retention_duration=False, full=not now
+                0 if now else GRACE_HOURS,
+                dry_run=False,
+                enforce_retention_duration=False,
+                full=not now,
+                post_commithook_properties=_KEEP_LOG,
             )
             self._delta.update_incremental()
             self.sync_log()
+
+    def trim_log(self, *, needed_from: int | None = None) -> None:
+        """Delete the log's expired entries, unless version `needed_from` could be among them."""
+        with self.locked():
+            version, _ = self.snapshot()
+            if needed_from is not None and needed_from <= version:
+                path = f"{self.location.root}/{self.name}/_delta_log/{needed_from:020}.json"
+                written = self.location.filesystem.get_file_info(path).mtime
+                if not written or datetime.now(UTC) - written > timedelta(minutes=LOG_MINUTES / 2):
+                    return
+            self.sync_log()  # The checkpoint that stands in for them must be on disk.
+            self._delta.cleanup_metadata()
 
 
 def to_ms(moment: datetime) -> int:
