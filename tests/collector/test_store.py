@@ -104,6 +104,30 @@ def test_the_log_is_trimmed_once_the_cache_views_have_read_it(filled):
     assert health.check(Store(filled.path)) == []
 
 
+def test_the_rows_that_a_prune_keeps_are_not_new(filled):
+    filled.send(span(1, at=0), span(2, at=20))
+    table = filled.store.spans
+    before, _ = table.snapshot()
+    assert filled.store.prune(datetime.fromtimestamp(T0 / 1e9 + 10, UTC)) == 1
+    filled.send(span(3, at=30))
+    assert table.added_since(before, table.snapshot()[0]) == [(T0 // 10**6 + 30_000,) * 2]
+
+
+def test_a_query_outlives_the_database_that_forgets_replaced_files(filled, monkeypatch):
+    monkeypatch.setattr("lanescope_collector.store.reader.STALE_FOOTERS", 0)
+    for number in range(3):
+        filled.send(span(number + 1, at=number))
+    reader = connect(filled.path)
+    reader.rows("CREATE TABLE mark AS SELECT 1; SELECT * FROM mark")
+    running = reader.batches("SELECT span_id FROM spans, range(500000)")
+    first = next(running)
+    filled.store.prune(datetime.fromtimestamp(T0 / 1e9 + 2, UTC))
+    reader.refresh()
+    assert reader.rows("SELECT count(*) AS n FROM spans") == [{"n": 1}]
+    assert reader.rows("SELECT table_name FROM duckdb_tables()") == []
+    assert len(first) + sum(map(len, running)) == 1_500_000
+
+
 def test_a_newer_format_is_refused_untouched(filled):
     (filled.path / "lanescope.json").write_text('{"format": 2}')
     before = {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")}

@@ -4,6 +4,7 @@ import glob
 import os
 import tempfile
 import threading
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import DataFile, Table, to_ms
 
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
+# DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
+STALE_FOOTERS = 50
 REACH = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
 # A filter on `calls` cannot reach the joins that find foreign calls, so each cursor's variables bound those.
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
@@ -91,18 +94,8 @@ class DuckDbReader(Reader):
         self._lock = threading.Lock()
         self._state: tuple[int, int, Models] | None = None
         self._sources: dict[str, Any] = {}
-        spill = Path(tempfile.gettempdir(), f"lanescope-{os.getpid()}-{id(self)}")
-        self._database = duckdb.connect(
-            config={
-                "autoinstall_known_extensions": False,
-                "memory_limit": MEMORY_LIMIT,
-                "temp_directory": str(spill),
-                "enable_external_file_cache": False,
-                **settings,
-            }
-        )
-        self._database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")
-        self._database.execute("SET GLOBAL python_enable_replacements = false")
+        self._settings = settings
+        self._seen: set[str] = set()
         self.refresh()
 
     def refresh(self) -> object:
@@ -114,21 +107,29 @@ class DuckDbReader(Reader):
                 self._sources = {
                     t.name: self._source(t, files) for t, (_, files) in zip(tables, snapshots, strict=True)
                 }
-                queries = {f"_{name}": query for name, (query, _) in self._sources.items()}
+                live = {file.name for _, files in snapshots for file in files}
                 definitions = views.definitions(models)
-                if self._state:
-                    queries["_prices"] = definitions["_prices"]
-                else:
-                    reported = definitions["_reported_calls"].replace("_spans", "_nearby")
-                    queries |= {"_nearby": _NEARBY, **definitions, "_reported_calls": reported}
-                with self._cursor(None) as cursor:
-                    for name, query in queries.items():
-                        cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+                self._define(definitions, live)
                 self._state = state
                 self.snapshot = Snapshot(
                     {"spans": snapshots[0][1], "cache_calls": snapshots[1][1]}, definitions
                 )
             return repr(state)
+
+    def _define(self, definitions: dict[str, str], live: set[str]) -> None:
+        queries = {f"_{name}": query for name, (query, _) in self._sources.items()}
+        if self._state and len(self._seen - live) <= len(live) + STALE_FOOTERS:
+            database, seen = self._database, self._seen | live
+            queries["_prices"] = definitions["_prices"]
+        else:
+            database, seen = _open_database(self._settings), live
+            reported = definitions["_reported_calls"].replace("_spans", "_nearby")
+            queries |= {"_nearby": _NEARBY, **definitions, "_reported_calls": reported}
+        with self._cursor(database, None) as cursor:
+            for name, query in queries.items():
+                cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+        self._database: duckdb.DuckDBPyConnection = database
+        self._seen = seen
 
     def _source(self, table: Table, files: list[DataFile]) -> tuple[str, Any]:
         if files and table.location.local:
@@ -143,8 +144,10 @@ class DuckDbReader(Reader):
         return f"SELECT * FROM {table.name}_source", dataset
 
     @contextmanager
-    def _cursor(self, seconds: float | None) -> Iterator[duckdb.DuckDBPyConnection]:
-        with self._database.cursor() as cursor:
+    def _cursor(
+        self, database: duckdb.DuckDBPyConnection, seconds: float | None
+    ) -> Iterator[duckdb.DuckDBPyConnection]:
+        with database.cursor() as cursor:
             timer = threading.Timer(seconds, cursor.interrupt) if seconds else None
             try:
                 for name, (_, source) in self._sources.items():
@@ -176,7 +179,7 @@ class DuckDbReader(Reader):
                 cursor.register(f"{table.name}_source", self._source(table, needed)[1])
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._cursor(seconds) as cursor:
+        with self._cursor(self._database, seconds) as cursor:
             if isinstance(sql, Bounded):
                 self._narrow(cursor, sql)
             relation: duckdb.DuckDBPyRelation | None = cursor.sql(sql)
@@ -185,6 +188,20 @@ class DuckDbReader(Reader):
             stream = relation.to_arrow_reader(size)
             yield plain(next(stream, pa.RecordBatch.from_pylist([], stream.schema)))
             yield from map(plain, stream)
+
+
+def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
+    database = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": str(Path(tempfile.gettempdir(), f"lanescope-{uuid.uuid4().hex}")),
+            "enable_external_file_cache": False,
+            **settings,
+        }
+    )
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")
+    return database.execute("SET GLOBAL python_enable_replacements = false")
 
 
 def _path_list(table: Table, files: list[DataFile]) -> str:

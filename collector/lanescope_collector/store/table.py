@@ -180,7 +180,10 @@ class Table:
         for number in range(version + 1, until + 1):
             if (entry := self.location.read(f"{self.name}/_delta_log/{number:020}.json")) is None:
                 return None
-            for action in map(json.loads, entry.splitlines()):
+            actions = list(map(json.loads, entry.splitlines()))
+            if any("remove" in action for action in actions):
+                continue  # What a merge or a prune adds was there before.
+            for action in actions:
                 if action.get("add", {}).get("dataChange"):
                     stats = json.loads(action["add"]["stats"])
                     first, last = (
