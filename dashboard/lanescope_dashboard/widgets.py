@@ -160,7 +160,8 @@ def _column(name: str, values: "pd.Series[Any]") -> Any:
         return st.column_config.NumberColumn(
             label, format="percent" if name in _PERCENT else "%.4f" if "usd" in name else "localized"
         )
-    return st.column_config.Column(label)
+    # The grid would size a mostly empty column to its empty cells.
+    return st.column_config.Column(label, width="medium" if name == "error" else None)
 
 
 def request_table(rows: pd.DataFrame, height: int | None = None) -> None:

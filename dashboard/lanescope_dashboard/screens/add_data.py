@@ -29,6 +29,7 @@ def show(traffic: Traffic) -> None:
     st.code(_APPLICATION, language="python")
     st.markdown("**From the OpenTelemetry instrumentation that you already have**")
     st.code("export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=http://127.0.0.1:4318/v1/traces", language="bash")
+    st.caption("These use the default address. `lanescope serve` prints its own when it starts.")
     with st.form("upload", clear_on_submit=True, border=False):
         st.markdown("**From files**")
         label = "OTLP, Jaeger, Tempo or console output; plain, gzip or zstd. Prompts and completions are not stored."

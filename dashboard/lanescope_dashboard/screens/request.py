@@ -91,7 +91,12 @@ def _explore(traffic: Traffic, found: Explanation) -> None:
         st.markdown("**Why did the model miss this?**")
         lost = [step.id for step in sorted(found.steps, key=lambda step: step.outcome == "sent")]
         if name := st.selectbox(
-            "Candidate id", lost, key="candidate", bind="query-params", accept_new_options=True
+            "Candidate id",
+            lost,
+            key="candidate",
+            bind="query-params",
+            accept_new_options=True,
+            placeholder="Type an id",
         ):
             widgets.text(found.why(name)[1])
     with right:
