@@ -10,21 +10,23 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["lanescope_collector.ingest"]):
-    from lanescope_collector.ingest.files import read_stream
-    from lanescope_collector.ingest.rows import Row, RowMaker, to_arrow
+    from lanescope_collector.ingest.files import Content, read_stream
+    from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
     from lanescope_collector.ingest.spans import Span
 
 from benchmarks.traffic import bodies
 from tests.conftest import App
 from tests.traces import chat, request, span
 
-MAKER = RowMaker(["app.*"])
+MAKER = RowMaker(Settings(["app.*"]))
 
 
 def read(data: bytes) -> None:
     """Whatever the bytes, each record is stored or rejected, and nothing raises."""
     rows = [
-        MAKER.make(found) for _, found in read_stream(io.BytesIO(data), "input") if isinstance(found, Span)
+        MAKER.make(found)
+        for _, found in read_stream(Content(io.BytesIO(data)), "input")
+        if isinstance(found, Span)
     ]
     if rows := [row for row in rows if isinstance(row, Row)]:
         to_arrow(rows)

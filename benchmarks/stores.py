@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from benchmarks.traffic import bodies
 from lanescope_collector import connect
 from lanescope_collector.analysis import rollups
-from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.ingest.rows import RowMaker, to_arrow
 from lanescope_collector.store import rewrite

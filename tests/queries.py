@@ -3,7 +3,7 @@
 import re
 
 from lanescope_collector import analysis
-from lanescope_collector.analysis import Scope, explanation, figures, requests
+from lanescope_collector.analysis import Scope, conversations, costs, explanation, figures, requests
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 
@@ -33,9 +33,13 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, figures.refusals):
         table(traffic)
     figures.run_steps(traffic, figures.accounts(Traffic(reader), "run")["account"][0])
-    found = analysis.explain(reader, requests.listed(traffic, "all")["trace_id"][0])
+    found = analysis.explain(reader, requests.listed(traffic, "all").dropna(subset="policy_release")["trace_id"].iloc[0])
     explanation.previous_in_conversation(reader, found)
-    requests.conversation(traffic, found.request["service"], found.request["conversation"])
+    requests.conversation_lanes(reader, found.request["service"], found.request["conversation"])
+    conversations.conversation(reader, "sim-coder", "sim-coder-1")
+    conversations.listed(traffic, "sim-")
+    for by in ("kind", "day"):
+        costs.split(traffic, by)
     latest_policy(traffic)
     (day,) = reader.rows("SELECT min(time) AS since, max(time) AS until FROM calls WHERE NOT simulated")
     recorded = Scope(**day)

@@ -9,9 +9,10 @@ import urllib.request
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from lanescope_collector import connect
-from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.ingest import protobuf
-from lanescope_collector.ingest.files import Importer
+from lanescope_collector.ingest.importer import Importer
+from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.store.store import Store
 
 T0 = 1_790_000_000 * 10**9
@@ -80,8 +81,8 @@ class Filled:
         self.reader.refresh()
         return report
 
-    def read(self, data, name="file.json", keep=()):
-        importer = Importer(self.store, keep)
+    def read(self, data, name="file.json", keep=(), tenant_attribute=None):
+        importer = Importer(self.store, Settings(keep, tenant_attribute))
         importer.add_stream(io.BytesIO(data.encode() if isinstance(data, str) else data), name)
         return self._finish(importer)
 

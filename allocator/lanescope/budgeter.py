@@ -11,6 +11,7 @@ from lanescope.context import Context
 from lanescope.counters import Counter, Estimator
 from lanescope.errors import InvalidInput, LanescopeError
 from lanescope.lengths import OutputLengths
+from lanescope.prompts.digests import Digester
 from lanescope.providers.render import ADAPTER_RELEASE
 from lanescope.providers.usage import Usage
 from lanescope.selection.allocation import by_position
@@ -57,6 +58,7 @@ class Budgeter:
         self._emitter = Emitter(tracer_provider, registry)
         self._recorder = AllocationRecorder(self._emitter, max_detail_bytes, detail_rate)
         self._lengths = OutputLengths()
+        self._digester = Digester.from_environment()
         self._variant = lru_cache(maxsize=1024)(self._build_variant)
         with guard:
             if self._emitter.metrics:

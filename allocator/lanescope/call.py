@@ -1,7 +1,7 @@
 """The block around one provider call: its span, its usage, and the budgets that pay for it."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -17,6 +17,7 @@ from lanescope.spend.charges import Charges
 from lanescope.spend.holds import in_thread
 from lanescope.telemetry.emitter import guard, span_id
 from lanescope.telemetry.records import CallRecord
+from lanescope.telemetry.summaries import describe_pass, describe_usage
 
 if TYPE_CHECKING:
     from lanescope.context import Context
@@ -50,7 +51,7 @@ class Call:
         """What is known so far."""
         if self._stream is not None:
             with guard:
-                return Usage(**self._stream.fields())
+                return Usage._of(self._stream.fields())
         return self._usage
 
     def record(self, response: T, *, api: str | None = None) -> T:
@@ -63,7 +64,7 @@ class Call:
         reports.check_api(api)
         with guard:  # A provider's odd usage must not cost the application its answer.
             self._usage = Usage.from_response(body, api=api)
-        if isinstance(response, Mapping) and (error := body.get("error")):
+        if error := body.get("error"):
             self._record.error = "context_overflow" if reports.is_overflow(error) else "provider_error"
         return response
 
@@ -135,19 +136,13 @@ class Call:
             return  # A span that is never ended is never exported.
         with guard:
             self._context._describe(record)
-            record.input_tokens, record.output_tokens = usage.input_tokens, usage.output_tokens
-            record.cache_read_tokens, record.cache_write_tokens = (
-                usage.cache_read_tokens,
-                usage.cache_write_tokens,
-            )
-            record.reasoning_tokens, record.accumulated = usage.reasoning_tokens, usage.accumulated
-            record.provider_miss_reason = usage.cache_miss_reason
-            if usage.output_tokens is not None or usage.output_truncated:
-                record.output_truncated = usage.output_truncated
+            describe_usage(record, usage)
             record.error = self._error(error)
             if self._final:
                 self._budgeter._learn(self._context._origin, self._context.policy, usage)
         self._budgeter._emitter.finish(self._span, record)
+        for extra in usage.passes:
+            self._budgeter._emitter.emit(describe_pass(record, extra), self._span)
 
     @property
     def _final(self) -> bool:
@@ -155,17 +150,18 @@ class Call:
 
     def _error(self, error: BaseException | None) -> str | None:
         """A class name at most: an exception's text can quote the prompt."""
-        if (error is not None and reports.is_overflow(error)) or (self._stream and self._stream.overflowed):
+        reported = self._stream.error() if self._stream else self._record.error
+        if reported == "context_overflow" or (error is not None and reports.is_overflow(error)):
             return "context_overflow"
         if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
             return "cancelled"
-        return self._record.error if error is None else type(error).__name__
+        return reported if error is None else type(error).__name__
 
     def _hold(self) -> None:
         assert self._charges
         self._held = self._context._worst_case
         try:
-            self._charges.hold(*self._held)
+            self._charges.hold(*self._held, self._context._cache_seconds)
         except LanescopeError:
             self._report_spend()
             self._sent = False
@@ -173,7 +169,9 @@ class Call:
 
     def _top_up(self) -> None:
         """The request was rendered inside the block, and may have come out larger than what was held."""
-        if self._charges and sum(self._context._worst_case) > sum(self._held):
+        if self._charges and (
+            self._context._cache_seconds or sum(self._context._worst_case) > sum(self._held)
+        ):
             self._charges.release()
             self._hold()
 

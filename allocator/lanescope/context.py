@@ -10,13 +10,16 @@ from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.content.offer import Offer
 from lanescope.content.wire import Json, to_text
 from lanescope.errors import LanescopeError
+from lanescope.prompts.items import Prompt
+from lanescope.prompts.packing import pack
+from lanescope.prompts.requests import CACHE_SETTINGS, read_request
 from lanescope.providers.render import ADAPTER_RELEASE
 from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
 from lanescope.telemetry.allocations import Origin
-from lanescope.telemetry.emitter import span_id
+from lanescope.telemetry.emitter import guard, span_id
 from lanescope.telemetry.records import CallRecord
 from lanescope.telemetry.summaries import describe_call
 
@@ -24,15 +27,9 @@ if TYPE_CHECKING:
     from lanescope.budgeter import Budgeter
     from lanescope.spend import RunBudget
 
-# A change to one of these voids a provider's cache, though the prompt is the same.
-_CACHE_SETTINGS = (
-    "tool_choice", "parallel_tool_calls", "thinking", "reasoning", "reasoning_effort",
-    "prompt_cache_key", "response_format", "text", "output_config",
-)  # fmt: skip
-
 
 def settings_digest(settings: Json) -> str | None:
-    relevant = {key: to_text(settings[key]) for key in _CACHE_SETTINGS if key in settings}
+    relevant = {key: to_text(settings[key]) for key in CACHE_SETTINGS if key in settings}
     return digest(relevant) if relevant else None
 
 
@@ -58,6 +55,7 @@ class Context:
         self.superseded = self.preflight = None
         self._api: Api | None = None
         self._answers = 1
+        self._prompt: Prompt | None = None
         self._settings_sha256: str | None = None
         self._span: Span
         self.manifest, self._span = budgeter._recorder.allocate(origin, policy, candidates)
@@ -120,6 +118,8 @@ class Context:
         self._api, self.preflight = api, compiled.receipt
         self._settings_sha256 = settings_digest(settings) or self._settings_sha256
         self._answers = max(1, settings.get("n") or 1)
+        with guard:  # Read now, since the application may change the request that it is given.
+            self._prompt = read_request(compiled.request, self._budgeter._digester)
         if (call := current_call.get()) and call._context is self:
             call._top_up()
         return compiled.request
@@ -135,10 +135,18 @@ class Context:
         predicted = self.manifest.selected_tokens + self.policy.reserves.protocol
         return max(counted, predicted), self._answers * self.policy.output_cap
 
+    @property
+    def _cache_seconds(self) -> int | None:
+        """The longest cache lifetime that the request asks for, which sets the price of a write."""
+        return self._prompt.caching.longest if self._prompt else None
+
     def _describe(self, record: CallRecord) -> None:
         describe_call(record, self.policy, self.candidates, self.manifest)
         record.allocation_id = span_id(self._span)
-        record.conversation = self._origin.conversation
+        record.conversation, record.task = self._origin.conversation, self._origin.task
+        record.tenant = record.tenant or self._origin.tenant
+        if self._prompt and self._span.get_span_context().is_valid:
+            record.items = pack(self._prompt)
         record.adapter_release = f"{ADAPTER_RELEASE}/{self._api}" if self._api else None
         record.settings_sha256 = self._settings_sha256
         record.preflight_tokens = self.preflight.tokens if self.preflight else None

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lanescope_cli.commands import budget, doctor, explain, policies, reports, serving, store, what_if
+from lanescope_cli.commands import budget, doctor, explain, policies, reports, serving, store, watch, what_if
 
 
 class _Commands(click.Group):
@@ -26,11 +26,11 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="lanescope")
 def main() -> None:
-    """See what entered an LLM's context window, what was dropped, and why. Start with `lanescope demo`."""
+    """See what fills an LLM's context window, and what it costs. Start with `lanescope watch` or `lanescope demo`."""
     # Arrow's own allocator keeps what each thread has freed, which adds up to a quarter to the peak.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
-for module in (budget, doctor, explain, policies, reports, serving, store, what_if):
+for module in (budget, doctor, explain, policies, reports, serving, store, watch, what_if):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -54,13 +54,30 @@ risk = click.option(
     default=0.01,
     help="The share of calls that may exceed a reserve.",
 )
-keep = click.option(
-    "--keep-attribute",
-    "keep",
-    multiple=True,
-    metavar="NAME",
-    help="Also store this attribute. It may hold *.",
-)
+
+
+def intake(command: Command) -> Command:
+    """Adds the flags that say what is taken from spans, and passes `settings`."""
+
+    @click.option(
+        "--keep-attribute",
+        "keep",
+        multiple=True,
+        metavar="NAME",
+        help="Also store this attribute. It may hold *. `span.name` keeps every span's name.",
+    )
+    @click.option(
+        "--tenant-attribute",
+        metavar="NAME",
+        help="The attribute of other instrumentations that names the tenant.",
+    )
+    @functools.wraps(command)
+    def gathered(keep: tuple[str, ...], tenant_attribute: str | None, **others: Any) -> Any:
+        from lanescope_collector.ingest.rows import Settings
+
+        return command(settings=Settings(keep, tenant_attribute), **others)
+
+    return gathered
 
 
 def output(default: str = "table") -> Callable[[Command], Command]:

@@ -22,8 +22,10 @@ def say(text: str = "", *, err: bool = False) -> None:
     click.echo(_CONTROL.sub("?", text), err=err)
 
 
-def show(rows: Iterable[dict[str, Any]], form: str, columns: Sequence[str] | None = None) -> None:
-    """With `columns` given, JSON and CSV are streamed."""
+def show(
+    rows: Iterable[dict[str, Any]], form: str, columns: Sequence[str] | None = None, *, readable: bool = False
+) -> None:
+    """With `columns` given, JSON and CSV are streamed. A `readable` table has dollar signs, commas and percentages."""
     from lanescope_collector.export import csv_lines, to_json
 
     if columns is None:
@@ -38,7 +40,7 @@ def show(rows: Iterable[dict[str, Any]], form: str, columns: Sequence[str] | Non
     elif form == "csv":
         sys.stdout.writelines(csv_lines(columns, ([row[name] for name in columns] for row in rows)))
     else:
-        _table(rows, columns)
+        _table(rows, columns, readable)
 
 
 def show_record(record: Any) -> None:
@@ -47,7 +49,7 @@ def show_record(record: Any) -> None:
     click.echo(to_json(record))
 
 
-def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> None:
+def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str], readable: bool) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -59,12 +61,21 @@ def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> None:
         numeric = any(type(row[name]) in (int, float) for row in shown)
         table.add_column(Text(name), justify="right" if numeric else "left", overflow="fold")
     for row in shown[:MAX_TABLE_ROWS]:
-        table.add_row(*(Text(_CONTROL.sub("?", cell(row[name]))) for name in columns))
+        cells = (_readable(name, row[name]) if readable else cell(row[name]) for name in columns)
+        table.add_row(*(Text(_CONTROL.sub("?", text)) for text in cells))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
     if len(shown) > MAX_TABLE_ROWS:
         say(f"Only the first {MAX_TABLE_ROWS:,} rows are shown. Use --format csv or json for all.", err=True)
     elif not shown:
         say("No rows.", err=True)
+
+
+def _readable(name: str, value: Any) -> str:
+    from lanescope_collector.wording import usd
+
+    if not isinstance(value, int | float):
+        return cell(value)
+    return usd(value) if name.endswith("_usd") else f"{value:.1%}" if name == "share" else f"{value:,.0f}"
 
 
 def cell(value: Any) -> str:

@@ -4,7 +4,7 @@ import json
 
 from lanescope.counters.estimator import ANTHROPIC_TOOL_PROMPT
 from lanescope.errors import LanescopeError
-from lanescope.prices import find_model
+from lanescope.models.prices import find_listing
 
 _TEMPLATE = """\
 # How one model's context window is divided. All sizes are in tokens.
@@ -35,8 +35,8 @@ tools = {{ max_tokens = {quarter} }}
 
 
 def starter_policy(model: str, window: int | None) -> str:
-    if window is None and (found := find_model(None, model)):
-        window = found[1].context_window
+    if window is None and (found := find_listing(None, model)):
+        window = found.model.context_window
     if not window:
         message = f"the context window of {model!r} is not known. Give it with --window."
         raise LanescopeError("unknown_model", message)

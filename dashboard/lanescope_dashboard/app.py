@@ -15,6 +15,8 @@ ICON = (
 # Module and URL: title, icon, and whether the menu lists it. The others are reached by links.
 PAGES = {
     "overview": ("Overview", "monitor_heart", True),
+    "cost": ("Cost", "payments", True),
+    "conversations": ("Conversations", "forum", True),
     "lanes": ("Lanes", "view_week", True),
     "token_error": ("Token error", "scatter_plot", True),
     "cache": ("Cache", "cached", True),

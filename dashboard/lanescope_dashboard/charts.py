@@ -33,7 +33,9 @@ def target(subset: str, start: Any = None, traffic: Traffic | None = None) -> li
     return ["requests", subset, start.value // 10**6, (start + traffic.width).value // 10**6]
 
 
-def draw(title: str, figure: go.Figure, *, help: str | None = None, height: int = 280) -> None:
+def draw(
+    title: str, figure: go.Figure, *, help: str | None = None, height: int = 280, clickable: bool = True
+) -> None:
     st.markdown(f"**{title}**", help=help)
     if not figure.data:
         st.caption("Nothing is known for this range.")
@@ -45,6 +47,9 @@ def draw(title: str, figure: go.Figure, *, help: str | None = None, height: int 
         legend=legend,
         dragmode=False,
     )
+    if not clickable:
+        st.plotly_chart(figure, key=title, config={"displayModeBar": False})
+        return
     event = st.plotly_chart(
         figure, key=title, on_select="rerun", selection_mode="points", config={"displayModeBar": False}
     )

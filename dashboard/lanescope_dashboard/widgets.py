@@ -1,6 +1,7 @@
 """Figures, tables and text, drawn the same way on every page. Stored text never passes through Markdown."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from html import escape
 from typing import Any
 
@@ -8,12 +9,12 @@ import pandas as pd
 import streamlit as st
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.analysis import figures
+from lanescope_collector.analysis import costs, figures
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
+from lanescope_collector.wording import UNKNOWN, usd
 from lanescope_dashboard import data, links
 
-UNKNOWN = "–"
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] { padding: 3rem 2.5rem 3rem; max-width: 1700px; }
 [data-testid="stSidebarHeader"] { height: 2rem; margin-bottom: 0; }
@@ -21,17 +22,21 @@ _STYLE = """<style>
 [data-testid="stMetricValue"] { font-size: 1.7rem; }
 textarea { font-family: "Source Code Pro", monospace !important; font-size: 0.8rem !important; }
 .ls-text { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; }
+.ls-lead { font-size: 1.1rem; }
 .ls-quiet { opacity: 0.7; font-size: 0.875rem; }
 .ls-tag { border-radius: 0.4rem; padding: 0.05rem 0.45rem; margin-right: 0.4rem; font-size: 0.8rem; font-weight: 600;
   background: rgba(128, 128, 128, 0.22); white-space: nowrap; }
 .ls-critical { background: #B42318; color: white; }
 .ls-warning { background: #F5C451; color: black; }
 </style>"""
+_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
 _PERCENT = ("hit_rate", "coverage", "use", "share")
 _LABELS = {
     "policy_release": "Release",
     "lost_usd": "Lost (USD)",
     "cost_usd": "Cost (USD)",
+    "input_cost_usd": "Input cost (USD)",
+    "number": "Call",
     "candidate_id": "Candidate",
     "time": "Time (UTC)",
     "turn": "Order",
@@ -44,6 +49,23 @@ def style() -> None:
 
 def text(content: str, kind: str = "") -> None:
     st.html(f'<p class="ls-text {kind and "ls-" + kind}">{escape(content)}</p>')
+
+
+def lead(sentence: str) -> None:
+    """What the page found."""
+    text(sentence, "lead")
+
+
+def caveats(traffic: Traffic) -> None:
+    if notes := costs.caveats(traffic):
+        text(" ".join(notes), "quiet")
+
+
+def span_of(width: timedelta) -> str:
+    """Such as `day` or `3 hours`."""
+    seconds = width.total_seconds()
+    size, unit = next((each for each in _UNITS if seconds >= each[0]), _UNITS[-1])
+    return unit if seconds == size else f"{seconds / size:g} {unit}s"
 
 
 def problem(error: LanescopeError) -> None:
@@ -80,7 +102,7 @@ def amount(value: float | None, unit: str) -> str:
     if value is None or pd.isna(value):
         return UNKNOWN
     if unit == "usd":
-        return f"${value:,.2f}" if abs(value) >= 0.1 or not value else f"${value:.4f}"
+        return usd(value)
     return {"share": f"{value:.1%}", "error": f"{value:+,.0f} tokens", "tokens": f"{value:,.0f} tokens"}[unit]
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from lanescope import Usage
-from lanescope_collector.analysis.cache import derive
-from lanescope_collector.analysis.cache.reuse import Prefixes
+from lanescope_collector.analysis.whatif.reuse import Prefixes
+from lanescope_collector.derived import deriver
 from tests.builders import candidates, policy, reference, triage, triage_policy
 from tests.traces import chat, span
 
@@ -105,7 +105,7 @@ def test_the_derived_table_is_the_same_in_any_order_of_arrival(make_filled, app,
         )
     whole, pieces = make_filled(), make_filled()
     spans = whole.take(app, range(0, 1200, 100))
-    monkeypatch.setattr(derive, "CHUNK_CALLS", chunk)
+    monkeypatch.setattr(deriver, "CHUNK_CALLS", chunk)
     for part in (spans[15:], spans[:6], spans[6:15]):
         pieces.add(part)
     query = "SELECT * FROM cache_reuse ORDER BY start_ns"
@@ -117,5 +117,5 @@ def test_other_instrumentations_spans_fit_in_the_derivers_memory(filled, app):
         call(app, candidates(PREFIX))
         filled.take(app)
         filled.send(span(1, chat(9), trace=number + 1), span(2, chat(9), parent=1, trace=number + 1))
-    derive.Deriver(filled.store).catch_up(rebuild=True)
+    deriver.Deriver(filled.store).catch_up(rebuild=True)
     assert filled.one("SELECT (SELECT count(*) FROM cache_reuse), count(*) FROM calls") == (12, 24)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from lanescope_collector.analysis import Scope
-from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import rewrite
 from lanescope_collector.store.reader import Bounded
 from tests.queries import comparable, dashboard_queries

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from lanescope_collector.ingest import documents
-from lanescope_collector.ingest.files import read_stream
-from lanescope_collector.ingest.rows import Row, RowMaker, to_arrow
+from lanescope_collector.ingest.files import Content, read_stream
+from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
 from lanescope_collector.ingest.spans import Span
 from tests.builders import reference, triage, triage_policy
 from tests.traces import chat, request, span
@@ -26,7 +26,7 @@ def framed(messages):
 
 
 def found(data, name="f"):
-    return [each for _, each in read_stream(io.BytesIO(data), name)]
+    return [each for _, each in read_stream(Content(io.BytesIO(data)), name)]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,9 @@ def test_any_value_in_any_place_is_stored_or_rejected(data):
         node = node[key]
     node[key] = data.draw(JSON)
     rows = [
-        RowMaker(["*"]).make(each) for each in found(json.dumps(document).encode()) if isinstance(each, Span)
+        RowMaker(Settings(["*"])).make(each)
+        for each in found(json.dumps(document).encode())
+        if isinstance(each, Span)
     ]
     rows = [row for row in rows if isinstance(row, Row)]
     assert not rows or to_arrow(rows).num_rows == len(rows)

@@ -11,6 +11,7 @@ from lanescope_collector import analysis
 from lanescope_collector.analysis import requests, rollups, traffic
 from lanescope_collector.analysis.findings import finding
 from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.store.store import Store
 from tests.traces import T0, Filled, chat, span
 
@@ -26,9 +27,9 @@ def template(tmp_path_factory):
 @pytest.fixture
 def rolled(template, tmp_path, monkeypatch):
     monkeypatch.setattr(rollups, "MIN_SPANS", 0)
-    monkeypatch.setattr(rollups, "MAX_SAMPLED", 0.9)
+    monkeypatch.setattr("lanescope_collector.derived.rollups.MAX_SAMPLED", 0.9)
     filled = Filled(shutil.copytree(template, tmp_path / "store"))
-    rollups.update(filled.reader)
+    update_rollups(filled.reader)
     return filled
 
 
@@ -40,7 +41,7 @@ def queries_for_the_same_answers(filled, scope, monkeypatch, names=rollups.NAMES
     """Check each rollup against the views, and return the queries that it still had to run."""
     sent, table = [], filled.reader.table
     for name in names:
-        plain = table(rollups._query(name, scope, 3 * HOUR_NS, "c"))
+        plain = table(rollups.query(name, scope, 3 * HOUR_NS, "c"))
         with monkeypatch.context() as patch:
             patch.setattr(filled.reader, "table", lambda sql: sent.append(sql) or table(sql))
             quick = rollups.read(filled.reader, name, scope, 3 * HOUR_NS, "c")
@@ -66,13 +67,13 @@ def test_rollups_answer_as_the_views_do_in_any_scope(rolled, monkeypatch):
 def test_late_spans_pruning_and_prices_show_at_once(rolled, monkeypatch):
     at = middle(rolled).timestamp() // 900 * 900 - T0 / 10**9
     rolled.send(span(1, chat(70), at=at - 1, lasts=5))
-    rollups.update(rolled.reader)
+    update_rollups(rolled.reader)
     rolled.send(span(2, chat(70), parent=1, at=at + 1))  # It takes its parent's place, in the next grain.
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch)
     rolled.store.prune(middle(rolled))
     rolled.reader.refresh()
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch)
-    rollups.update(rolled.reader)
+    update_rollups(rolled.reader)
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch) == []
     model = rolled.one("SELECT min(model) FROM calls WHERE simulated")
     (rolled.path / "models.toml").write_text(f'[prices."{model}"]\ninput = 900\noutput = 900\n')
@@ -87,7 +88,7 @@ def test_a_damaged_rollup_is_passed_over_and_can_be_rebuilt(rolled, monkeypatch,
     path = rolled.path / "rollups/series_lanes.parquet"
     path.write_bytes(damage(path.read_bytes()))
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"])
-    rollups.update(rolled.reader, rebuild=True)
+    update_rollups(rolled.reader, rebuild=True)
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"]) == []
 
 

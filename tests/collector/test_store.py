@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 
 from lanescope import LanescopeError
 from lanescope_collector import connect
-from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.sandbox import MAX_ROWS, run_untrusted
 from lanescope_collector.store.saved import saved_queries
@@ -129,9 +129,9 @@ def test_a_query_outlives_the_database_that_forgets_replaced_files(filled, monke
 
 
 def test_a_newer_format_is_refused_untouched(filled):
-    (filled.path / "lanescope.json").write_text('{"format": 2}')
+    (filled.path / "lanescope.json").write_text('{"format": 3}')
     before = {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")}
-    with pytest.raises(LanescopeError, match="format 2"):
+    with pytest.raises(LanescopeError, match="format 3"):
         Store(filled.path, create=True)
     assert {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")} == before
 

@@ -10,9 +10,11 @@ from lanescope.errors import InvalidInput
 _OVERFLOW = re.compile(
     "context_length_exceeded|exceed_context_size|prompt is too long|input is too long|exceed context limit"
     "|maximum context length|exceeds the (context window|available context size|maximum number of tokens)"
-    "|input tokens exceeded",
+    "|input tokens exceed|prompt (exceeds|contains too many)|reduce the length of the (messages|prompt)"
+    "|ContextWindowExceeded|ContextOverflow",
     re.IGNORECASE,
 )
+_USUAL_TIERS = (None, "", "default", "auto", "standard", "on_demand", "ON_DEMAND")
 
 
 def is_overflow(error: object) -> bool:
@@ -21,7 +23,10 @@ def is_overflow(error: object) -> bool:
 
 def as_dict(body: Any) -> Json:
     if hasattr(body, "model_dump"):
+        given = getattr(getattr(body, "usage", None), "model_fields_set", ())
         body = body.model_dump(by_alias=True, exclude_none=True, warnings=False)
+        if "prompt_tokens_details" in given:  # A null there says more than its absence does.
+            body["usage"].setdefault("prompt_tokens_details", None)
     if not isinstance(body, Mapping):
         message = (
             f"a {type(body).__name__} is not a response. Pass a dict or an SDK object, or use call.stream."
@@ -54,17 +59,33 @@ def _sum(*counts: int | None) -> int | None:
     return None if counts[0] is None else sum(count or 0 for count in counts)
 
 
+def tier_of(*names: Any) -> str | None:
+    """Those that change the price, joined with `+`."""
+    return "+".join(str(name) for name in names if name not in _USUAL_TIERS) or None
+
+
 def _openai_chat(body: Json) -> Json:
     usage, choices = body.get("usage"), body.get("choices") or ()
-    read = at(usage, "prompt_tokens_details", "cached_tokens")
-    return _counts(
+    reads = [
+        at(usage, "prompt_tokens_details", "cached_tokens"),
+        at(usage, "prompt_cache_hit_tokens"),
+        at(usage, "num_cached_tokens"),
+    ]
+    counts = _counts(
         at(usage, "prompt_tokens"),
         at(usage, "completion_tokens"),
-        read or at(usage, "prompt_cache_hit_tokens") or at(usage, "num_cached_tokens"),
+        next(filter(None, reads), 0),
         at(usage, "prompt_tokens_details", "cache_write_tokens"),
         at(usage, "completion_tokens_details", "reasoning_tokens"),
         any(shows_reasoning(at(choice, "message")) for choice in choices),
-    ) | {"output_truncated": any(at(choice, "finish_reason") == "length" for choice in choices)}
+    )
+    if counts and "prompt_tokens_details" in (usage or ()) and reads == [None] * 3:
+        # The server has a cache, and does not say what it served.
+        counts["cache_read_tokens"] = counts["cache_write_tokens"] = None
+    return counts | {
+        "output_truncated": any(at(choice, "finish_reason") == "length" for choice in choices),
+        "service_tier": tier_of(body.get("service_tier")),
+    }
 
 
 def shows_reasoning(message: Any) -> bool:
@@ -74,7 +95,8 @@ def shows_reasoning(message: Any) -> bool:
 
 
 def _openai_responses(body: Json) -> Json:
-    usage, kinds = body.get("usage"), {at(item, "type") for item in body.get("output") or ()}
+    usage, listed = body.get("usage"), [at(item, "type") for item in body.get("output") or ()]
+    kinds = set(listed)
     return _counts(
         at(usage, "input_tokens"),
         at(usage, "output_tokens"),
@@ -87,11 +109,38 @@ def _openai_responses(body: Json) -> Json:
         "accumulated": bool(body.get("previous_response_id") or body.get("conversation"))
         or bool(kinds & {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}),
         "cache_miss_reason": at(body, "prompt_cache_diagnostics", "reason"),
+        "service_tier": tier_of(body.get("service_tier")),
+        "web_searches": listed.count("web_search_call") or None,
     }
 
 
 def _anthropic(body: Json) -> Json:
     usage, kinds = body.get("usage"), {at(block, "type") for block in body.get("content") or ()}
+    region = at(usage, "inference_geo")
+    tier = tier_of(at(usage, "service_tier"), at(usage, "speed"), region if region == "us" else None)
+    iterations = at(usage, "iterations") or ()
+    # The totals cover the iterations of type `message`. Any other is billed on top of them.
+    passes = [
+        _anthropic_counts(each, False)
+        | {
+            "server_pass": str(kind).removesuffix("_message"),
+            "model": at(each, "model"),
+            "service_tier": tier,
+        }
+        for each in iterations
+        if (kind := at(each, "type")) not in (None, "message", "fallback_message")
+    ]
+    return _anthropic_counts(usage, bool(kinds & {"thinking", "redacted_thinking"})) | {
+        "output_truncated": body.get("stop_reason") in ("max_tokens", "model_context_window_exceeded"),
+        "accumulated": bool(kinds & {"server_tool_use", "mcp_tool_use", "compaction"}) or len(iterations) > 1,
+        "cache_miss_reason": at(body, "diagnostics", "cache_miss_reason", "type"),
+        "service_tier": tier,
+        "web_searches": at(usage, "server_tool_use", "web_search_requests") or None,
+        "passes": passes,
+    }
+
+
+def _anthropic_counts(usage: Any, reasoned: bool) -> Json:
     read, written = at(usage, "cache_read_input_tokens"), at(usage, "cache_creation_input_tokens")
     return _counts(
         _sum(at(usage, "input_tokens"), read, written),
@@ -99,12 +148,8 @@ def _anthropic(body: Json) -> Json:
         read,
         written,
         at(usage, "output_tokens_details", "thinking_tokens"),
-        bool(kinds & {"thinking", "redacted_thinking"}),
-    ) | {
-        "output_truncated": body.get("stop_reason") in ("max_tokens", "model_context_window_exceeded"),
-        "accumulated": bool(kinds & {"server_tool_use", "mcp_tool_use", "compaction"}),
-        "cache_miss_reason": at(body, "diagnostics", "cache_miss_reason", "type"),
-    }
+        reasoned,
+    ) | {"cache_write_1h_tokens": at(usage, "cache_creation", "ephemeral_1h_input_tokens") or None}
 
 
 def _gemini(body: Json) -> Json:
@@ -124,6 +169,8 @@ def _gemini(body: Json) -> Json:
     ) | {
         "output_truncated": any(get(each, "finishReason") in ("MAX_TOKENS", 2) for each in candidates),
         "accumulated": bool(get(usage, "toolUsePromptTokenCount")),
+        "model": get(body, "modelVersion"),
+        "response_id": get(body, "responseId"),
     }
 
 
@@ -139,8 +186,11 @@ def _bedrock(body: Json) -> Json:
         None,
         reasoned,
     )
+    long = [at(each, "inputTokens") for each in at(usage, "cacheDetails") or () if at(each, "ttl") == "1h"]
     return counts | {
-        "output_truncated": body.get("stopReason") in ("max_tokens", "model_context_window_exceeded")
+        "output_truncated": body.get("stopReason") in ("max_tokens", "model_context_window_exceeded"),
+        "cache_write_1h_tokens": sum(long) or None,
+        "service_tier": tier_of(at(body, "serviceTier", "type")),
     }
 
 
@@ -165,7 +215,9 @@ def read(body: Json, api: str | None) -> Json:
         if key in body:  # The answer of a count endpoint.
             return {"input_tokens": body[key]}
     try:
-        return READERS[api or _recognise(body)](body)
+        return {"model": body.get("model"), "response_id": body.get("id")} | READERS[api or _recognise(body)](
+            body
+        )
     except TypeError as error:
         raise InvalidInput("invalid_usage", f"the response's usage is malformed: {error}.") from None
 

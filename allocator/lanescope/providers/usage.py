@@ -1,6 +1,7 @@
 """What a provider says a call used, in one form for all of them."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, Self
 
 from msgspec import Struct
@@ -10,10 +11,15 @@ from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+_COMPARED = attrgetter(*_COUNTS, "output_truncated", "accumulated", "cache_miss_reason")
+_NAMES = ("model", "response_id", "service_tier", "server_pass")
 
 
-class Usage(Struct, frozen=True, kw_only=True):
-    """Input includes cache reads and writes. Output includes reasoning. Unknown is None, never 0."""
+class Usage(Struct, frozen=True, kw_only=True, eq=False):
+    """Input includes cache reads and writes. Output includes reasoning. Unknown is None, never 0.
+
+    The fields from `cache_write_1h_tokens` on say how it is billed, and two usages can be equal without them.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -23,9 +29,22 @@ class Usage(Struct, frozen=True, kw_only=True):
     output_truncated: bool = False
     accumulated: bool = False  # The provider added input of its own, so this is not the size of one prompt.
     cache_miss_reason: str | None = None  # In the provider's words.
+    cache_write_1h_tokens: int | None = None  # The part of the writes that is kept for an hour.
+    web_searches: int | None = None
+    model: str | None = None  # The one that answered.
+    response_id: str | None = None
+    service_tier: str | None = None  # None is the usual one.
+    server_pass: str | None = None  # For one of another usage's `passes`: `compaction` or `advisor`.
+    passes: "tuple[Usage, ...]" = ()  # Work that the provider bills on top of these counts.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Usage) and _COMPARED(self) == _COMPARED(other)
+
+    def __hash__(self) -> int:
+        return hash(_COMPARED(self))
 
     def __post_init__(self) -> None:
-        for name in _COUNTS:
+        for name in (*_COUNTS, "cache_write_1h_tokens", "web_searches"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 0 <= value < 2**48):
                 raise InvalidInput(
@@ -39,7 +58,7 @@ class Usage(Struct, frozen=True, kw_only=True):
         `api` is openai_chat, openai_responses, anthropic_messages, gemini or bedrock_converse.
         Left out, it is recognised from the body.
         """
-        return cls(**reports.read(reports.as_dict(body), api))
+        return cls._of(reports.read(reports.as_dict(body), api))
 
     @classmethod
     def from_stream(cls, events: Iterable[Any], *, api: str | None = None) -> Self:
@@ -47,4 +66,11 @@ class Usage(Struct, frozen=True, kw_only=True):
         reader = StreamReader(api)
         for event in events:
             reader.feed(event)
-        return cls(**reader.fields())
+        return cls._of(reader.fields())
+
+    @classmethod
+    def _of(cls, fields: dict[str, Any]) -> Self:
+        names = {
+            key: value[:512] or None if isinstance(value := fields.get(key), str) else None for key in _NAMES
+        }
+        return cls(**{**fields, **names, "passes": tuple(map(cls._of, fields.get("passes", ())))})

@@ -1,6 +1,6 @@
 """Budgets that bind before a call is made: one for an agent's run, and ceilings that tenants share."""
 
-from lanescope.prices import Price
+from lanescope.models.prices import Price
 from lanescope.spend.holds import Balance, BudgetExhausted, Hold
 from lanescope.spend.ledger import Ledger
 from lanescope.spend.run import RunBudget, RunOutcome

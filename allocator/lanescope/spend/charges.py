@@ -1,10 +1,13 @@
 """The holds that one call places, on its run and on its tenant."""
 
 import logging
+from decimal import Decimal
 from functools import partial
 
 from lanescope.errors import LanescopeError
-from lanescope.prices import Price, find_price
+from lanescope.models.cost import Counts, Rates, cost
+from lanescope.models.prices import all_rates, find_price
+from lanescope.models.quotes import quote
 from lanescope.providers.usage import Usage
 from lanescope.spend.amounts import Unit, from_units, to_units
 from lanescope.spend.holds import BudgetExhausted, Hold
@@ -25,12 +28,14 @@ class Charges:
             )
         self._ledger, self._run, self._tenant = ledger, run, tenant
         self._provider, self._model = provider, model
+        self._own = ledger._prices if ledger else {}
+        self._cache_seconds: int | None = None
         self._holds: list[Hold] = []
         self._refusal: SpendRecord | None = None
 
-    def hold(self, input_tokens: int, output_cap: int) -> None:
+    def hold(self, input_tokens: int, output_cap: int, cache_seconds: int | None) -> None:
         """Place both holds, or neither."""
-        output, self._holds = output_cap, []
+        output, self._holds, self._cache_seconds = output_cap, [], cache_seconds
         try:
             if self._run is not None:
                 hold = self._run._reserve(self._worst_case(input_tokens, output, self._run._unit))
@@ -54,16 +59,18 @@ class Charges:
     def settle(self, usage: Usage) -> None:
         """Charge the reported usage or, where that is not known, each whole hold."""
         given, produced = usage.input_tokens, usage.output_tokens
+        billed = (usage, *usage.passes)
         if self._ledger and produced is not None:
             self._ledger._lengths.add((self._tenant, self._model), produced)
         for hold in self._holds:
             if given is None or produced is None:
                 self._charge(hold, hold._record.held or 0)
             elif hold._unit == "tokens":
-                self._charge(hold, given + produced)
+                self._charge(
+                    hold, sum((each.input_tokens or 0) + (each.output_tokens or 0) for each in billed)
+                )
             else:
-                cached = (usage.cache_read_tokens or 0, usage.cache_write_tokens or 0)
-                self._charge(hold, to_units(self._price(given).cost(given, produced, *cached), "nanousd"))
+                self._charge(hold, to_units(sum(map(self._cost, billed), Decimal(0)), "nanousd"))
 
     def release(self) -> None:
         for hold in self._holds:
@@ -91,15 +98,43 @@ class Charges:
     def _worst_case(self, input_tokens: int, output_tokens: int, unit: Unit) -> int:
         if unit == "tokens":
             return input_tokens + output_tokens
-        price = self._price(input_tokens)
+        rates = self._rates(input_tokens)
         # Writing to the cache can cost more than plain input.
-        dearest = max(price.cost(input_tokens, output_tokens, 0, written) for written in (0, input_tokens))
-        return to_units(dearest, "nanousd")
+        long = input_tokens if self._cache_seconds == 3600 else 0
+        plain, written = (
+            Counts(input_tokens, output_tokens),
+            Counts(input_tokens, output_tokens, 0, input_tokens, long),
+        )
+        return to_units(max(cost(plain, rates), cost(written, rates)), "nanousd")
 
-    def _price(self, input_tokens: int) -> Price:
-        own = self._ledger._prices.get(self._model) if self._ledger else None
-        if price := own or find_price(self._provider, self._model, input_tokens):
-            return price
+    def _cost(self, usage: Usage) -> Decimal:
+        counts = Counts(
+            usage.input_tokens or 0,
+            usage.output_tokens or 0,
+            usage.cache_read_tokens or 0,
+            usage.cache_write_tokens or 0,
+            usage.cache_write_1h_tokens or 0,
+            usage.web_searches or 0,
+        )
+        found = quote(
+            self._provider,
+            usage.model if usage.server_pass and usage.model else self._model,
+            counts.input,
+            answered=usage.model,
+            tier=usage.service_tier,
+            cache_seconds=self._cache_seconds,
+        )
+        own = self._own.get(usage.model or "") or self._own.get(found.model)
+        rates = all_rates(own, Decimal(1) if found.factor is None else found.factor) if own else found.rates
+        # The answer is already paid for, so without a better price it takes the one that it was held at.
+        return Decimal(cost(counts, rates or self._rates(counts.input)))
+
+    def _rates(self, input_tokens: int) -> Rates:
+        price = self._own.get(self._model) or find_price(
+            self._provider, self._model, input_tokens, cache_seconds=self._cache_seconds
+        )
+        if price:
+            return all_rates(price)
         raise LanescopeError(
             "unknown_price",
             f"model {self._model!r} has no known price, so a money limit cannot bind it. "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, get_args
 
 from lanescope.errors import InvalidInput, LanescopeError
 from lanescope.lengths import OutputLengths
-from lanescope.prices import Price
+from lanescope.models.prices import Price
 from lanescope.spend.amounts import Amount, Money, Unit, read_amount
 from lanescope.spend.backend import Backend, Limit, Period
 from lanescope.spend.holds import Balance, BudgetExhausted, Hold, balance, in_thread

@@ -92,7 +92,7 @@ class CallRecord(Record):
     manifest_sha256: Digest of the manifest.
     stable_prefix_sha256: Digest of the stable prefix.
     conversation: The application's conversation id.
-    tenant: The tenant that was charged.
+    tenant: The tenant that it was made for.
     provider: The provider's name.
     model: The model that was asked for.
     counter_release: The counter behind most of the selected tokens.
@@ -113,7 +113,18 @@ class CallRecord(Record):
     output_truncated: Whether the answer stopped for length.
     accumulated: Whether the provider added input of its own, as in a server tool loop.
     provider_miss_reason: The provider's own reason for a cache miss.
-    error: `context_overflow`, `cancelled`, or the exception's class name.
+    error: `context_overflow`, `cancelled`, `provider_error`, `incomplete_stream`, or the exception's class name.
+    cache_write_1h_tokens: The part of the writes that is kept for an hour.
+    web_searches: Searches that the provider ran and bills.
+    response_id: The provider's id for the answer.
+    response_model: The model that answered.
+    service_tier: The tier, unless it is the usual one.
+    server_pass: Set on a span of its own, for work that the provider billed on top of a call: `compaction` or `advisor`.
+    task: The application's name for the task.
+    agent: The agent that made the call.
+    parent_conversation: For a subagent, the conversation that started it.
+    output_estimated: Whether the output count is an estimate from the content.
+    items: The kind, size, tool and digest of every block that was sent, packed. It holds no text.
     """
 
     span_name = "lanescope.call"
@@ -145,6 +156,17 @@ class CallRecord(Record):
     accumulated: bool = False
     provider_miss_reason: Name | None = None
     error: Name | None = None
+    cache_write_1h_tokens: Tokens | None = None
+    web_searches: Tokens | None = None
+    response_id: Name | None = None
+    response_model: Name | None = None
+    service_tier: Name | None = None
+    server_pass: Name | None = None
+    task: Name | None = None
+    agent: Name | None = None
+    parent_conversation: Name | None = None
+    output_estimated: bool = False
+    items: str | None = None
 
 
 class SpendRecord(Record):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lanescope.providers.usage import Usage
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
@@ -54,3 +55,35 @@ def describe_call(
             if count.method == "conservative_estimate":
                 record.estimated = True
     record.counter_release = max(by_counter, key=by_counter.__getitem__, default=None)
+
+
+def describe_usage(record: CallRecord, usage: Usage) -> None:
+    record.input_tokens, record.output_tokens = usage.input_tokens, usage.output_tokens
+    record.cache_read_tokens, record.cache_write_tokens = usage.cache_read_tokens, usage.cache_write_tokens
+    record.cache_write_1h_tokens, record.reasoning_tokens = (
+        usage.cache_write_1h_tokens,
+        usage.reasoning_tokens,
+    )
+    record.accumulated, record.provider_miss_reason = usage.accumulated, usage.cache_miss_reason
+    record.response_id, record.response_model = usage.response_id, usage.model
+    record.service_tier, record.web_searches = usage.service_tier, usage.web_searches
+    record.server_pass = usage.server_pass
+    if usage.output_tokens is not None or usage.output_truncated:
+        record.output_truncated = usage.output_truncated
+
+
+def describe_pass(call: CallRecord, usage: Usage) -> CallRecord:
+    """Work that the provider billed on top of `call`, as a call of its own, since it has its own model and price."""
+    record = CallRecord(
+        policy_release=call.policy_release,
+        provider=call.provider,
+        model=usage.model or call.model,
+        conversation=call.conversation,
+        parent_conversation=call.parent_conversation,
+        tenant=call.tenant,
+        task=call.task,
+        agent=call.agent,
+    )
+    describe_usage(record, usage)
+    record.response_model, record.accumulated = usage.model or call.response_model, True
+    return record

@@ -1,7 +1,8 @@
 """Commands that run servers."""
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -13,10 +14,12 @@ from lanescope_cli import options
 from lanescope_cli.output import progress, say
 
 if TYPE_CHECKING:
+    from lanescope_collector.ingest.rows import Settings
     from lanescope_collector.server.access import Access
 
 _PORT = click.IntRange(1, 65535)
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+no_browser_option = click.option("--no-browser", is_flag=True, help="Do not open a browser.")
 
 
 def _secret(flag: str, variable: str, text: str) -> Callable[[options.Command], options.Command]:
@@ -67,7 +70,7 @@ def server_options(command: options.Command) -> options.Command:
     for option in (
         access_options,
         options.engine,
-        options.keep,
+        options.intake,
         click.option("--no-span-metrics", is_flag=True, help="Leave applications' metrics out of /metrics."),
         click.option(
             "--retention",
@@ -86,7 +89,7 @@ def server_options(command: options.Command) -> options.Command:
     return command
 
 
-def _serve(
+def run_servers(
     *,
     store: str,
     engine: str | None,
@@ -96,9 +99,10 @@ def _serve(
     ui_port: int,
     no_ui: bool,
     retention: timedelta | None,
-    keep: Sequence[str],
+    settings: "Settings",
     no_span_metrics: bool,
     browser: bool = False,
+    follow: Callable[[], object] | None = None,
 ) -> None:
     from lanescope_collector import connect
     from lanescope_collector.server import run
@@ -114,7 +118,7 @@ def _serve(
         say(f"OTLP       {access.url(http_port)} (HTTP), {access.address(grpc_port)} (gRPC)", err=True)
         if not no_ui:
             say(f"Dashboard  {access.url(ui_port)}", err=True)
-        if browser and not no_ui:
+        if browser and not no_ui and sys.stderr.isatty():
             import threading
             import webbrowser
 
@@ -125,7 +129,7 @@ def _serve(
             stack.enter_context(in_background(opened.location.uri, engine, access, ui_port))
         run.serve(
             opened, access, http_port=http_port, grpc_port=grpc_port,
-            retention=retention, keep=keep, span_metrics=not no_span_metrics, ready=ready,
+            retention=retention, settings=settings, span_metrics=not no_span_metrics, follow=follow, ready=ready,
         )  # fmt: skip
 
 
@@ -134,24 +138,22 @@ def _serve(
 @server_options
 def serve(**settings: Any) -> None:
     """Receive OTLP traces, and serve the dashboard."""
-    _serve(**settings)
+    run_servers(**settings)
 
 
 @click.command()
 @options.store("lanescope-demo")
 @server_options
-@click.option("--no-browser", is_flag=True, help="Do not open a browser.")
+@no_browser_option
 def demo(no_browser: bool, **settings: Any) -> None:
     """Fill a store with sample traffic, serve it, and open the dashboard."""
-    import sys
-
     from lanescope_cli.demo.samples import fill
     from lanescope_collector.store.store import Store
 
     with progress() as bar:
         bar.add_task("Loading recorded traffic and a simulated week", total=None)
         fill(Store(settings["store"], create=True))
-    _serve(browser=not no_browser and sys.stderr.isatty(), **settings)
+    run_servers(browser=not no_browser, **settings)
 
 
 @click.command()

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from lanescope_cli import options
 from lanescope_cli.output import progress, say, show
+
+if TYPE_CHECKING:
+    from lanescope_collector.ingest.rows import Settings
 
 
 @click.command()
@@ -17,39 +21,46 @@ from lanescope_cli.output import progress, say, show
     "paths", nargs=-1, required=True, type=click.Path(path_type=Path, allow_dash=True, readable=False)
 )
 @options.store()
-@options.keep
-def ingest(paths: Sequence[Path], store: str, keep: Sequence[str]) -> None:
-    """Read trace files, folders, or - for standard input.
+@options.intake
+def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
+    """Read agents' logs, trace files, folders, or - for standard input.
 
-    It reads OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python console exporter; plain, gzip or zstd.
-    A bad record is reported and the rest are kept; the exit status is then 1.
+    It reads the logs of Claude Code, Codex and pi, OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python
+    console exporter; plain, gzip or zstd. A folder's other files are passed over. A bad record in a trace file is
+    reported and the rest are kept; the exit status is then 1. A bad line in a log is only reported.
     """
-    from lanescope_collector.analysis import rollups
-    from lanescope_collector.analysis.cache.derive import Deriver
-    from lanescope_collector.ingest.files import Importer, find_files
+    from lanescope_collector.derived.deriver import Deriver
+    from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.ingest.files import find_files, oldest_first
+    from lanescope_collector.ingest.importer import Importer
+    from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
-    files = find_files(path for path in paths if str(path) != "-")
+    files = oldest_first(find_files(path for path in paths if str(path) != "-"))
     opened = Store(store, create=True)
-    importer = Importer(opened, keep)
+    importer = Importer(opened, settings)
     size = sum(path.stat().st_size for path in files)
     with progress() as bar:
         task = bar.add_task("Reading", total=size or None)
         if "-" in map(str, paths):
             importer.add_stream(sys.stdin.buffer, "standard input")
         for path in files:
-            importer.add_path(path, partial(bar.wrap_file, total=size or 1, task_id=task))
+            importer.add_path(
+                path, partial(bar.wrap_file, total=size or 1, task_id=task), named=path in paths
+            )
         report = importer.finish()
-        bar.add_task("Finding cache misses", total=None)
-        deriver = Deriver(opened)
-        deriver.catch_up()
-        rollups.update(deriver.reader)
+        bar.add_task("Working out costs and cache misses", total=None)
+        Deriver(opened).catch_up()
+        update_rollups(reader := DuckDbReader(opened))
+        importer.settle_count(reader)
     for problem in report.problems:
         say(f"error [invalid_trace]: {problem}", err=True)
+    for notice in report.notices:
+        say(f"warning: {notice}", err=True)
     for name in report.without_spans:
         say(f"{name} holds no spans: it is empty, or has only logs or metrics.", err=True)
-    say(report.summary(), err=True)
-    sys.exit(1 if report.rejected or (report.without_spans and not report.stored + report.duplicates) else 0)
+    say("\n".join([*report.by_kind(), report.summary()]), err=True)
+    sys.exit(1 if report.rejected or not report.files else 0)
 
 
 @click.command()
@@ -133,27 +144,29 @@ def check(store: str) -> None:
 def prune(before: datetime, now: bool, store: str) -> None:
     """Remove old spans."""
     from lanescope_collector import connect
-    from lanescope_collector.analysis import rollups
+    from lanescope_collector.derived.deriver import Deriver
+    from lanescope_collector.derived.rollups import update_rollups
     from lanescope_collector.store.store import Store
 
     opened = Store(store)
     removed = opened.prune(before)
+    Deriver(opened).catch_up()
     opened.vacuum(now=now)
-    rollups.update(connect(store))
+    update_rollups(connect(store))
     say(f"Removed {removed:,} spans from before {before:%Y-%m-%d %H:%M} UTC.", err=True)
 
 
 @store_group.command()
 @options.store()
 def rebuild(store: str) -> None:
-    """Derive the cache views, the rollups and views.sql again from the spans."""
+    """Derive the calls, items, cache causes, rollups and views.sql again from the spans."""
     from lanescope_collector import connect
-    from lanescope_collector.analysis import rollups
-    from lanescope_collector.analysis.cache.derive import Deriver
+    from lanescope_collector.derived.deriver import Deriver
+    from lanescope_collector.derived.rollups import update_rollups
     from lanescope_collector.store.store import Store
 
     Deriver(Store(store)).catch_up(rebuild=True)
-    rollups.update(connect(store), rebuild=True)
+    update_rollups(connect(store), rebuild=True)
     say("Rebuilt.", err=True)
 
 

@@ -1,13 +1,16 @@
 """Fills a store with the recorded traffic, and a simulated week that has incidents in it."""
 
 from lanescope_cli.assets import asset
+from lanescope_cli.demo.agent import simulate_agent
 from lanescope_cli.demo.simulator import simulate
 from lanescope_cli.demo.workloads import Fault, Workload
-from lanescope_collector.analysis.cache.derive import Deriver
-from lanescope_collector.ingest.files import Importer, find_files, read_stream
+from lanescope_collector.derived.deriver import Deriver
+from lanescope_collector.ingest.files import Content, find_files, read_stream
+from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.ingest.spans import Span
 from lanescope_collector.store.store import Store
 
+AGENT_CALLS = (70, 420, 45, 160, 30, 90)
 WEEK = 7 * 86_400
 SMALLER_LANE = {"release": "sim-search-v2", "lanes": {"evidence": {"max_tokens": 1100}}}
 WORKLOADS = (
@@ -44,12 +47,16 @@ def fill(store: Store) -> None:
     importer, last_ns = Importer(store), 0
     for path in find_files([asset("sample_traces")]):
         with path.open("rb") as file:
-            for _, found in read_stream(file, path.name):
+            for _, found in read_stream(Content(file), path.name):
                 importer.add(found)
                 last_ns = max(last_ns, found.start_ns if isinstance(found, Span) else 0)
     for workload in WORKLOADS:
         # The week ends with the recording, so that both stay on one time axis however old the recording is.
         for span in simulate(workload, seed=1, start=last_ns / 1e9 - WEEK, seconds=WEEK - 3600):
             importer.add(span)
+    for span in simulate_agent(
+        seed=1, start=last_ns / 1e9 - WEEK, seconds=WEEK - 86_400, lengths=AGENT_CALLS
+    ):
+        importer.add(span)
     importer.finish()
     Deriver(store).catch_up()

@@ -12,11 +12,11 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, Context, LanescopeError, Usage
+from lanescope.models.rules import Models
 from lanescope.spend import Ledger, RunBudget
 from lanescope.telemetry.records import SIMULATED
 from lanescope_cli.demo.workloads import Fault, Workload, offer
 from lanescope_collector.ingest.spans import Span
-from lanescope_collector.store.models import Models
 
 MISHAPS = ("lane_starvation", "oversized_item", "reserve_exhausted", "cancelled", "evicted")
 BURSTS = 28  # A small run could not keep a cache warm for a week, so it comes in this many bursts.
@@ -53,7 +53,8 @@ class _Provider:
 
     def __init__(self, workload: Workload, rng: Random) -> None:
         self._workload, self._rng = workload, rng
-        self._minimum, self._block, self._lifetime = Models().cache_rule(workload.provider, workload.model)
+        rule = Models().cache_of(workload.provider, workload.model)
+        self._minimum, self._block, self.lifetime = rule.min_tokens, rule.block_tokens, rule.lifetime_seconds
         self._cache: dict[int, float] = {}
 
     def answer(self, context: Context, now: float, active: dict[str, Fault]) -> Usage:
@@ -87,11 +88,11 @@ class _Provider:
         for candidate, decision in zip(context.candidates, context.manifest.decisions, strict=True):
             if decision.reason is None:
                 prefix = hash((prefix, candidate.content_sha256, candidate.id))
-                if prefix in self._cache and now - self._cache[prefix] <= self._lifetime:
+                if prefix in self._cache and now - self._cache[prefix] <= self.lifetime:
                     cached += decision.tokens
                 self._cache[prefix] = now
         if len(self._cache) > 100_000:
-            self._cache = {key: used for key, used in self._cache.items() if now - used <= self._lifetime}
+            self._cache = {key: used for key, used in self._cache.items() if now - used <= self.lifetime}
         return cached
 
 
@@ -128,7 +129,9 @@ def simulate(workload: Workload, *, seed: object, start: float, seconds: float =
             active = {fault.kind: fault for fault in current if not fault.policy}
             active |= {kind: Fault(kind) for kind in MISHAPS if rng.random() < workload.mishaps}
             sent += 1
-            recorder.now += rng.uniform(400, 900) if "cache_expiry" in active else rng.uniform(4, 30)
+            recorder.now += (
+                provider.lifetime * rng.uniform(4 / 3, 3) if "cache_expiry" in active else rng.uniform(4, 30)
+            )
             turns.append(rng.randint(20, 160))
             with suppress(LanescopeError):
                 offered = offer(workload, rng, conversation, turns, set(active))

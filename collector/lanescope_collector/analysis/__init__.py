@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lanescope_collector.analysis.cache.summary import cache_summary
+    from lanescope_collector.analysis.caches import cache_summary
+    from lanescope_collector.analysis.costs import cost
     from lanescope_collector.analysis.explanation import explain
     from lanescope_collector.analysis.findings.run import doctor
     from lanescope_collector.analysis.queries import Scope
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.whatif.search import tune
 
 __all__ = [
-    "Scope", "cache_summary", "compare", "doctor", "explain",
+    "Scope", "cache_summary", "compare", "cost", "doctor", "explain",
     "replay", "reserve_advice", "scores_by_drops", "token_error", "tune",
 ]  # fmt: skip
 _MODULES = {
     "Scope": "queries",
-    "cache_summary": "cache.summary",
+    "cache_summary": "caches",
     "compare": "releases",
+    "cost": "costs",
     "doctor": "findings.run",
     "explain": "explanation",
     "replay": "whatif.run",
@@ -32,7 +34,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: the server needs only the cache module here, and should not wait for pandas.
+    # Loaded on first use: the server needs only the rollups here, and should not wait for pandas.
     if name not in _MODULES:
         raise AttributeError(name)
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

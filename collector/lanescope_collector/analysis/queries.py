@@ -12,7 +12,7 @@ from lanescope_collector.store.reader import Bounded
 from lanescope_collector.store.views import literal
 
 # These join their range to rows from any other time, such as a score that came days later.
-_FAR_REACHING = {"cache_prompts", "refusals", "release_scores", "run_steps", "scores_by_drops"}
+_FAR_REACHING = {"refusals", "release_scores", "run_steps", "scores_by_drops"}
 
 
 class Sql(str):

@@ -46,12 +46,12 @@ def listed(traffic: Traffic, subset: str) -> pd.DataFrame:
     return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[:LIMIT])
 
 
-def conversation(traffic: Traffic, service: str, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Its latest requests, and their lanes with a `turn` number."""
-    values = {"service": service, "conversation": name, "condition": Sql("TRUE"), "limit": LIMIT}
-    found = traffic.reader.rows(render("conversation", **values))
-    lanes = traffic.frame("conversation_lanes", **_bounds(found))
-    return _rows(traffic, found), lanes.assign(turn=lanes["start_ns"].rank(method="dense").astype(int))
+def conversation_lanes(reader: Reader, service: str, name: str) -> pd.DataFrame:
+    """The lanes of each of its requests, with that request's `number`."""
+    lanes: pd.DataFrame = reader.table(
+        render("conversation_lanes", service=service, conversation=name)
+    ).to_pandas()
+    return lanes.assign(number=pd.factorize(lanes["id"])[0] + 1)
 
 
 def _bounds(found: list[dict[str, Any]]) -> dict[str, object]:

@@ -4,8 +4,7 @@ A rollup names the data files that it was made from. Wherever the store's files 
 the views instead. So an answer is never out of date, and a missing or damaged rollup costs only time.
 """
 
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 import msgspec
@@ -26,17 +25,13 @@ GRAIN_MS = 900_000
 REACH_MS = round(1000 * REACH.total_seconds())  # A span can change a row this far from it in time.
 ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
 SAMPLE = "sample_calls"
-MAX_SAMPLED, SAMPLED_SPANS = (
-    1 / 16,
-    500_000,
-)  # The share of calls in it, and a cap on the spans that it stands on.
 NAMES = (
     "inventory", "series_requests", "series_lanes", "series_drops", "series_calls", "series_cache", "series_spend",
     "release_figures", SAMPLE,
 )  # fmt: skip
 PIECE_SPANS = 200_000  # A long range is read in pieces of about this size, to bound memory.
-_END_MS = ALL_TIME_NS // 10**6
-_EVERY_ID = "g"
+END_MS = ALL_TIME_NS // 10**6
+EVERY_ID = "g"
 
 Interval = tuple[int, int]  # In milliseconds, without its end.
 
@@ -49,20 +44,20 @@ class Origin(Struct):
 
 def id_bound(share: float) -> str:
     """That share of random span ids sorts below the result."""
-    return _EVERY_ID if share >= 1 else f"{int(share * 16**6):06x}"
+    return EVERY_ID if share >= 1 else f"{int(share * 16**6):06x}"
 
 
 def read(
-    reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = _EVERY_ID
+    reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = EVERY_ID
 ) -> pa.Table:
     """The rows of sql/NAME.sql, in buckets of `width_ns`."""
     # Allocations have no model of their own, so their rollups cannot be narrowed to one.
     fits = width_ns % (GRAIN_MS * 10**6) == 0 and not (scope.models and "requests" in names_in(name))
-    saved = _load(reader, name) if fits else None
+    saved = load(reader, name) if fits else None
     if saved is None or (name == SAMPLE and bound > saved[0].bound):
-        return reader.table(_query(name, scope, width_ns, bound))
+        return reader.table(query(name, scope, width_ns, bound))
     origin, file = saved
-    whole = to_ms(scope.since) if scope.since else 0, to_ms(scope.until) if scope.until else _END_MS
+    whole = to_ms(scope.since) if scope.since else 0, to_ms(scope.until) if scope.until else END_MS
     broken_grains = [(end, end + 1) for end in whole if end % GRAIN_MS]
     stale = _whole_grains([*_changes(reader, name, origin), *broken_grains])
     gaps = [(max(first, whole[0]), min(last, whole[1])) for first, last in stale]
@@ -81,55 +76,28 @@ def read(
     try:
         kept = pq.read_table(file, filters=wanted, page_checksum_verification=True)
     except (OSError, pa.ArrowException):
-        return reader.table(_query(name, scope, width_ns, bound))
-    scopes = (each for gap in gaps for each in _pieces(reader, scope, gap))
-    rows = pa.concat_tables([kept, *(reader.table(_query(name, each, width_ns, bound)) for each in scopes)])
+        return reader.table(query(name, scope, width_ns, bound))
+    scopes = (each for gap in gaps for each in pieces_of(reader, scope, gap))
+    rows = pa.concat_tables([kept, *(reader.table(query(name, each, width_ns, bound)) for each in scopes)])
     if name == SAMPLE:
         return rows.sort_by([("start_ns", "ascending"), ("call_id", "ascending")])
     return _add_up(rows, width_ns)
 
 
-def update(reader: Reader, names: Sequence[str] = NAMES, *, rebuild: bool = False) -> None:
-    reader.refresh()
-    location, spans = reader.store.location, sum(file.rows for file in _files(reader, "inventory"))
-    for name in names:
-        path, saved = f"rollups/{name}.parquet", None if rebuild else _load(reader, name)
-        if spans < MIN_SPANS and location.read(path) is None:
-            continue
-        if saved and saved[0].files == _files(reader, name):
-            continue
-        bound = min(
-            id_bound(min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))), saved[0].bound if saved else _EVERY_ID
-        )
-        width = GRAIN_MS * 10**6
-        if saved:
-            rows = read(reader, name, Scope(), width, bound)
-        else:
-            pieces = _pieces(reader, Scope(), (0, _END_MS))
-            rows = pa.concat_tables(reader.table(_query(name, each, width, bound)) for each in pieces)
-        origin = Origin(_definition(reader, name), bound, _files(reader, name))
-        rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
-        pq.write_table(rows, sink := io.BytesIO(), compression="zstd", write_page_checksum=True)
-        with reader.store.reaching():
-            location.replace(path, sink.getvalue(), durable=False)
-
-
-def _query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
+def query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
     return render(name, scope, bucket=Sql(f"start_ns - start_ns % {width_ns}"), bound=bound, **CONDITIONS)
 
 
-def _definition(reader: Reader, name: str) -> str:
-    return digest(
-        [str(_query(name, Scope(), GRAIN_MS, _EVERY_ID)), reader.snapshot and reader.snapshot.views]
-    )
+def definition(reader: Reader, name: str) -> str:
+    return digest([str(query(name, Scope(), GRAIN_MS, EVERY_ID)), reader.snapshot and reader.snapshot.views])
 
 
-def _files(reader: Reader, name: str) -> list[DataFile]:
+def source_files(reader: Reader, name: str) -> list[DataFile]:
     table = "cache_calls" if name == "series_cache" else "spans"
     return reader.snapshot.files[table] if reader.snapshot else []
 
 
-def _load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
+def load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
     try:
         if reader.snapshot is None or (data := reader.store.location.read(f"rollups/{name}.parquet")) is None:
             return None
@@ -137,11 +105,11 @@ def _load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
         origin = msgspec.json.decode(pq.read_schema(file).metadata[b"origin"], type=Origin)
     except (OSError, pa.ArrowException, msgspec.DecodeError):
         return None
-    return (origin, file) if origin.definition == _definition(reader, name) else None
+    return (origin, file) if origin.definition == definition(reader, name) else None
 
 
 def _changes(reader: Reader, name: str, origin: Origin) -> Iterator[Interval]:
-    for file in set(origin.files) ^ set(_files(reader, name)):
+    for file in set(origin.files) ^ set(source_files(reader, name)):
         yield file.first_ms - REACH_MS, file.last_ms + REACH_MS
 
 
@@ -157,9 +125,9 @@ def _whole_grains(intervals: list[Interval]) -> list[Interval]:
     return joined
 
 
-def _pieces(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
+def pieces_of(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
     cuts, spans = set(interval), 0
-    for file in _files(reader, "inventory"):
+    for file in source_files(reader, "inventory"):
         if interval[0] < file.last_ms < interval[1] and (spans := spans + file.rows) >= PIECE_SPANS:
             cuts.add(file.last_ms)
             spans = 0
@@ -170,7 +138,7 @@ def _pieces(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
 
 def _during(name: str, interval: Interval) -> pc.Expression:
     time = pc.field("start_ns" if name == SAMPLE else "bucket")
-    first, last = (min(max(end, 0), _END_MS) * 10**6 for end in interval)
+    first, last = (min(max(end, 0), END_MS) * 10**6 for end in interval)
     return (time >= first) & (time < last)
 
 

@@ -27,6 +27,7 @@ CONDITIONS = {
 # Name: the view, the condition and a description. {0} and {1} are the parts after the name.
 _SUBSETS = {
     "all": ("allocations", "TRUE", "all requests"),
+    "calls": ("calls", "TRUE", "a model was called"),
     "foreign": ("calls", "allocation_id IS NULL", "calls with no allocation"),
     "any_starved": ("allocations", "starved", "a lane starved"),
     "failed": ("allocations", "error IS NOT NULL", "the allocation failed"),

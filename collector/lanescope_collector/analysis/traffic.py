@@ -151,6 +151,11 @@ class Traffic:
         return self._series("spend")
 
     @cached_property
+    def parts(self) -> pd.DataFrame:
+        """Tokens and dollars by kind and tool."""
+        return self.frame("cost_by_part")
+
+    @cached_property
     def sample(self) -> pd.DataFrame:
         """Single calls, oldest first: all of them, or a uniform sample of about SAMPLE_CALLS."""
         bound = rollups.id_bound(SAMPLE_CALLS / max(1, self.calls["calls"].sum()))

@@ -1,52 +1,66 @@
-"""Reads trace files as streams, and stores what they hold."""
+"""Finds files, tells what each holds from its first bytes, and reads the spans in a trace file."""
 
 import io
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
-
-from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.ingest import compression, protobuf
 from lanescope_collector.ingest.documents import Documents
-from lanescope_collector.ingest.rows import Row, RowMaker, to_arrow
-from lanescope_collector.ingest.shapes import Unfinished, read_document
+from lanescope_collector.ingest.shapes import read_document
 from lanescope_collector.ingest.spans import Malformed, Span
-from lanescope_collector.store.store import Store
 
-BATCH_WEIGHT = 100_000  # A span weighs 10, and each of its candidates 1.
-MAX_PROBLEMS = 100
-MAX_ALIKE = 3  # More of one problem in one file are only counted.
+HEAD_BYTES = 2**16
+MAX_HEAD_BYTES = 8 * 2**20
 _PROTOBUF = {".pb", ".binpb", ".proto", ".protobuf", ".bin"}
-_SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF}
+SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF}
+_TRACE_KEY = re.compile(
+    rb'"(resource_?(Spans|spans|Metrics|metrics|Logs|logs)|batches|traceID|trace_?[iI]d)"'
+).search
+_FIRST_TIME = re.compile(rb'"timestamp": ?"([^"]{10,40})"').search
 Found = Iterator[tuple[str, Span | Malformed]]  # With its place in the file.
 
 
-class Report(Struct):
-    stored: int = 0
-    duplicates: int = 0
-    unfinished: int = 0
-    rejected: int = 0
-    without_spans: list[str] = []  # Files that are empty, or hold only logs or metrics.
-    problems: list[str] = []  # The first MAX_PROBLEMS.
+class Content(io.RawIOBase):
+    """A file's bytes, decompressed, with their `head` read ahead."""
 
-    def summary(self) -> str:
-        others = {
-            "already stored": self.duplicates,
-            "not ended, so skipped": self.unfinished,
-            "rejected": self.rejected,
-        }
-        notes = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
-        return f"Stored {self.stored:,} span{'s' * (self.stored != 1)}{notes}."
+    def __init__(self, raw: IO[bytes]) -> None:
+        outer: Any = io.BufferedReader(raw)
+        encoding = compression.encoding_of(outer.peek(4))
+        self.compressed = encoding != "identity"
+        self._rest: Any = io.BufferedReader(compression.opened(outer, encoding))
+        self._fault: Exception | None = None
+        self.head = b""
+        try:
+            while len(self.head) < HEAD_BYTES and (more := self._rest.read1(HEAD_BYTES)):
+                self.head += more
+            self.head += self._rest.readline(MAX_HEAD_BYTES)
+        except compression.ERRORS as error:
+            self._fault = error  # Raised once what came before it has been read.
+        self._ahead = io.BytesIO(self.head)
+
+    @property
+    def damaged(self) -> bool:
+        return self._fault is not None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._ahead.readinto(buffer):
+            return count
+        if self._fault:
+            raise self._fault
+        return int(self._rest.readinto1(buffer))
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:
     files = []
     for path in paths:
         if path.is_dir():
-            found = sorted(p for p in path.rglob("[!.]*") if p.is_file() and p.suffix.lower() in _SUFFIXES)
+            found = sorted(p for p in path.rglob("[!.]*") if p.is_file() and p.suffix.lower() in SUFFIXES)
             if not found:
                 raise LanescopeError(
                     "invalid_trace", f"{path} holds no .json, .jsonl, .log, .pb, .gz or .zst file."
@@ -59,79 +73,36 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-class Importer:
-    """Add files, then call `finish`. A bad record is reported, and the rest are kept."""
+def oldest_first(paths: Iterable[Path]) -> list[Path]:
+    """A resumed or forked log repeats an earlier one's calls, and they belong to whichever is read first."""
 
-    def __init__(self, store: Store, keep: Sequence[str] = ()) -> None:
-        self._store, self._maker, self._report = store, RowMaker(keep), Report()
-        self._rows: list[Row] = []
-        self._weight = 0
-        self._alike = Counter[str]()
-
-    def add_path(self, path: Path, wrap: Callable[[IO[bytes]], IO[bytes]] = lambda stream: stream) -> None:
+    def began(path: Path) -> tuple[bytes, int]:
         try:
-            file = path.open("rb")
-        except OSError as error:
-            self._reject(str(path), error.strerror or "cannot be read")
-            return
-        with file:
-            self.add_stream(wrap(file), str(path))
+            with path.open("rb") as file:
+                found = _FIRST_TIME(Content(file).head)
+                return (found[1], path.stat().st_size) if found else (b"", 0)
+        except OSError:
+            return b"", 0
 
-    def add_stream(self, stream: IO[bytes], name: str) -> None:
-        found = None
-        self._alike.clear()
-        for place, found in read_stream(stream, name):
-            self.add(found, f"{name}{place}")
-        if found is None:
-            self._report.without_spans.append(name)
-
-    def add(self, found: Span | Malformed, place: str = "") -> None:
-        row = found if isinstance(found, Malformed) else self._maker.make(found)
-        if isinstance(row, Unfinished):
-            self._report.unfinished += 1
-        elif isinstance(row, Malformed):
-            self._reject(place, str(row))
-        else:
-            self._rows.append(row)
-            self._weight += 10 + (len(row.candidates.id) if row.candidates else 0)
-            if self._weight >= BATCH_WEIGHT:
-                self._flush()
-                self._store.compact()
-
-    def finish(self) -> Report:
-        self._flush()
-        self._store.compact()
-        return self._report
-
-    def _flush(self) -> None:
-        if self._rows:
-            stored = len(self._store.append(to_arrow(self._rows)))
-            self._report.stored += stored
-            self._report.duplicates += len(self._rows) - stored
-            self._rows, self._weight = [], 0
-
-    def _reject(self, place: str, problem: str) -> None:
-        self._report.rejected += 1
-        if len(self._report.problems) < MAX_PROBLEMS:
-            self._alike[problem] += 1
-            message = f"{place}: {problem}."
-            if self._alike[problem] <= MAX_ALIKE and message not in self._report.problems[-1:]:
-                self._report.problems.append(message)
+    return sorted(paths, key=lambda path: began(path) if path.is_file() else (b"", 0))
 
 
-def read_stream(raw: IO[bytes], name: str) -> Found:
+def may_hold_traces(content: Content, name: str) -> bool:
+    head = content.head
+    return content.damaged or _is_protobuf(name) or b"\0" in head[:4] or bool(_TRACE_KEY(head))
+
+
+def read_stream(content: Content, name: str) -> Found:
     """The format is told from the first bytes, so a file's name hardly matters."""
+    stream, head = io.BufferedReader(content), content.head[:4]
     try:
-        outer: Any = io.BufferedReader(raw)
-        stream: Any = io.BufferedReader(compression.opened(outer, compression.encoding_of(outer.peek(4))))
-        head = stream.peek(4)[:4]
         if head.startswith((b"\xff\xfe", b"\xfe\xff")) or (
             head[1::2] == b"\0\0" and head[:1] in (b"{", b"[")
         ):
             yield "", Malformed("this is UTF-16 text. Save it as UTF-8")
         elif head and head[0] < 4:
             yield from _framed(stream)
-        elif _PROTOBUF & {suffix.lower() for suffix in Path(name).suffixes}:
+        elif _is_protobuf(name):
             body = compression.decompress(stream.read(compression.MAX_BODY_BYTES + 1), "identity")
             yield from (("", found) for found in protobuf.read_request(body))
         else:
@@ -140,6 +111,10 @@ def read_stream(raw: IO[bytes], name: str) -> Found:
         yield "", problem
     except compression.ERRORS as error:
         yield "", Malformed(f"the file is damaged or cut short ({error})")
+
+
+def _is_protobuf(name: str) -> bool:
+    return bool(_PROTOBUF & {suffix.lower() for suffix in Path(name).suffixes})
 
 
 def _json(stream: IO[bytes]) -> Found:

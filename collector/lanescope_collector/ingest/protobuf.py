@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from lanescope_collector.ingest.spans import Attributes, Malformed, Span, checked_id
+from lanescope_collector.ingest.spans import Attributes, Malformed, Span, checked_id, failure
 
 
 def read_request(body: bytes) -> Iterator[Span | Malformed]:
@@ -31,9 +31,16 @@ def read_request(body: bytes) -> Iterator[Span | Malformed]:
                         resource,
                         span.status.code == 2,
                         span.trace_state,
+                        span.dropped_attributes_count,
+                        _failure(span) if span.status.code == 2 or span.events else None,
                     )
                 except Malformed as problem:
                     yield problem
+
+
+def _failure(span: Any) -> str | None:
+    exceptions = (_attributes(event.attributes) for event in span.events if event.name == "exception")
+    return failure(span.status.message, exceptions)
 
 
 def _attributes(pairs: Any) -> Attributes:
@@ -47,6 +54,8 @@ def _attributes(pairs: Any) -> Attributes:
 
 def _value(value: Any) -> Any:
     kind = value.WhichOneof("value")
+    if kind == "kvlist_value":
+        return _attributes(value.kvlist_value.values)
     if kind == "array_value":
         return [item.int_value or item.string_value or _value(item) for item in value.array_value.values]
     return (

@@ -11,15 +11,21 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
-from lanescope.prices import find_price
+from lanescope.models.quotes import quote
+from lanescope.prompts.digests import Digester
+from lanescope.prompts.items import Prompt
+from lanescope.prompts.packing import unpack
+from lanescope.prompts.tree import Node, extend
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import records
 from lanescope.telemetry.detail import Columns, Extras
 from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record
 from lanescope.vocabulary import LANES, REASONS
-from lanescope_collector.ingest.dialects import read_call
-from lanescope_collector.ingest.spans import Attributes, Malformed, Span
+from lanescope_collector.ingest import contents, names
+from lanescope_collector.ingest.dialects import read_call, read_names
+from lanescope_collector.ingest.spans import Attributes, Malformed, ModelCall, Span
 from lanescope_collector.store import schema
+from lanescope_collector.store.store import Store
 
 _KINDS = {
     "lanescope.allocate": "allocation",
@@ -30,8 +36,16 @@ _KINDS = {
 _THRESHOLD = re.compile(r"\bth:([0-9a-f]{1,14})\b")
 _DROP = re.compile(rf"({'|'.join(LANES)}):({'|'.join(REASONS)}):[0-9]{{1,9}}:[0-9]{{1,15}}").fullmatch
 _MAX_NS = 2**63 - 1
-Prices = tuple[float | None, ...]
-_UNPRICED: Prices = (None,) * 4
+_PRICE_COLUMNS = ("price_model", "price_guessed", "price_factor", *schema.PRICES)
+Prices = tuple[str | bool | float | None, ...]
+_UNPRICED: Prices = (None,) * len(_PRICE_COLUMNS)
+
+
+class Settings(Struct, frozen=True):
+    """What the user says about the spans that come in."""
+
+    keep: Sequence[str] = ()  # More attributes to store. A name may hold `*`.
+    tenant_attribute: str | None = None
 
 
 class Row(Struct, gc=False):
@@ -47,7 +61,11 @@ class Row(Struct, gc=False):
     attributes: str | None
     kind: str = "other"
     dialect: str | None = None
-    response_id: str | None = None
+    service_version: str | None = None
+    gap: str | None = None
+    revision: int | None = None
+    tip: Node | None = None
+    caching: str | None = None
     policy: str | None = None
     extras: str | None = None
     record: Record | None = None
@@ -65,9 +83,10 @@ _decode_detail = msgspec.json.Decoder(_Detail).decode
 
 
 class RowMaker:
-    def __init__(self, keep: Sequence[str] = ()) -> None:
-        """`keep` names more attributes to store. A name may hold `*`."""
-        self._keep = re.compile("|".join(map(translate, keep))).match if keep else None
+    def __init__(self, settings: Settings) -> None:
+        self._keep = re.compile("|".join(map(translate, settings.keep))).match if settings.keep else None
+        self._keeps_names = names.KEEP_ALL in settings.keep
+        self._tenant_key, self._digester = settings.tenant_attribute, Digester.from_environment()
 
     def make(self, span: Span) -> Row | Malformed:
         if not 0 < span.start_ns <= _MAX_NS:
@@ -79,23 +98,37 @@ class RowMaker:
             span.start_ns,
             min(max(0, span.end_ns - span.start_ns), _MAX_NS - span.start_ns),
             str(span.resource.get("service.name") or "unknown")[:512],
-            span.name[:512].replace("\0", ""),
+            (span.name[:512] if self._keeps_names else names.stored_name(span)).replace("\0", ""),
             span.resource.get(records.SIMULATED) in (True, "true"),
             _weight(span.trace_state) if span.trace_state else None,
             self._kept(span),
         )
+        if version := span.resource.get("service.version"):
+            row.service_version = str(version)[:512]
         if kind := RECORDS.get(span.name):
             row.kind, row.record = _KINDS[span.name], _read_record(span.attributes, kind)
-        elif found := read_call(span):
-            row.kind, (row.dialect, row.record, row.response_id) = "model_call", found
-        if isinstance(record := row.record, AllocationRecord):
-            record.drops = [entry for entry in record.drops if _DROP(entry)]
-            _read_detail(row, record)
-        elif isinstance(record, CallRecord) and record.model:
-            # Price tiers start at multiples of 1,000 tokens, and prices change no faster than by the half hour.
-            thousands = -(-(record.input_tokens or record.selected_tokens or 0) // 1000)
-            row.prices = _prices(record.provider, record.model, thousands, span.start_ns // 1_800_000_000_000)
+            if isinstance(record := row.record, AllocationRecord):
+                record.drops = [entry for entry in record.drops if _DROP(entry)]
+                _read_detail(row, record)
+            elif isinstance(record, CallRecord):
+                _describe_call(row, _own_call(record))
+        elif call := span.call or self._foreign_call(span):
+            row.kind = "model_call"
+            _describe_call(row, call)
+        else:
+            row.record = read_names(span, self._tenant_key)
+        recovered = row.tip and getattr(row.record, "input_tokens", None)
+        if span.dropped_attributes and row.kind != "other" and not recovered:
+            row.gap = "attributes_dropped"
         return row
+
+    def _foreign_call(self, span: Span) -> ModelCall | None:
+        if call := read_call(span, self._tenant_key):
+            try:
+                _add_prompt(call, contents.read_prompt(span, self._digester))
+            except contents.Cut:
+                call.gap = "content_cut"
+        return call
 
     def _kept(self, span: Span) -> str | None:
         if not self._keep:
@@ -107,6 +140,30 @@ class RowMaker:
             return msgspec.json.encode(kept).decode() if kept else None
         except (UnicodeError, RecursionError):
             return None
+
+
+def _own_call(record: CallRecord) -> ModelCall:
+    call, packed, record.items = ModelCall(None, record), record.items, None
+    if packed:
+        _add_prompt(call, unpack(packed))
+        call.gap = None if call.tip else "content_cut"
+    return call
+
+
+def _add_prompt(call: ModelCall, prompt: Prompt | None) -> None:
+    if prompt:
+        call.tip, call.caching = extend(None, prompt.items), prompt.caching
+
+
+def _describe_call(row: Row, call: ModelCall) -> None:
+    record = row.record = call.record
+    row.dialect, row.tip, row.gap, row.revision = call.dialect, call.tip, call.gap, call.revision
+    row.caching = msgspec.json.encode(call.caching).decode() if call.tip else None
+    if record.model:
+        # Price tiers start at multiples of 1,000 tokens, and prices change no faster than by the half hour.
+        thousands = -(-(record.input_tokens or record.selected_tokens or 0) // 1000)
+        route = (record.provider, record.model, record.response_model, record.service_tier, call.local)
+        row.prices = _prices(*route, call.caching.longest, thousands, row.start_ns // 1_800_000_000_000)
 
 
 def _weight(trace_state: str) -> float | None:
@@ -154,9 +211,36 @@ def _checked_policy(text: bytes) -> str:
 
 
 @lru_cache(maxsize=8192)
-def _prices(provider: str | None, model: str, thousands: int, half_hour: int) -> Prices:
-    price = find_price(provider, model, thousands * 1000, datetime.fromtimestamp(half_hour * 1800, UTC))
-    return tuple(map(float, price.rates())) if price else _UNPRICED
+def _prices(
+    provider: str | None,
+    model: str,
+    answered: str | None,
+    tier: str | None,
+    local: bool,
+    cache_seconds: int | None,
+    thousands: int,
+    half_hour: int,
+) -> Prices:
+    at = datetime.fromtimestamp(half_hour * 1800, UTC)
+    found = quote(
+        provider,
+        model,
+        thousands * 1000,
+        answered=answered,
+        tier=tier,
+        at=at,
+        cache_seconds=cache_seconds,
+        local=local,
+    )
+    rates = map(float, found.rates) if found.rates else [None] * len(schema.PRICES)
+    return (found.model, found.guessed, None if found.factor is None else float(found.factor), *rates)
+
+
+def store_rows(store: Store, rows: list[Row]) -> list[Row]:
+    """Returns those that were new."""
+    table = to_arrow(rows)
+    prompts = [(row.tip, row.start_ns // 10**6) for row in rows if row.tip]
+    return [rows[index] for index in store.append(table, prompts)]
 
 
 def to_arrow(rows: list[Row]) -> pa.Table:
@@ -176,7 +260,8 @@ def _transposed(structs: Sequence[Any], prefix: str = "") -> dict[str, Any]:
 def _table(rows: list[Row]) -> pa.Table:
     columns = _transposed(rows)
     columns["time"] = [start // 1_000_000 * 1000 for start in columns["start_ns"]]
-    columns |= zip(schema.PRICES, zip(*columns["prices"], strict=True), strict=True)
+    columns |= zip(_PRICE_COLUMNS, zip(*columns["prices"], strict=True), strict=True)
+    columns["prompt_node"] = [tip.id if tip else None for tip in columns["tip"]]
     if rows[0].record is not None:
         columns |= _transposed(columns["record"])
     if rows[0].kind == "allocation":

@@ -9,12 +9,14 @@ from lanescope_collector.ingest.spans import (
     Malformed,
     Span,
     clean,
+    failure,
     read_id,
     read_parent,
     read_time,
 )
 
 Json = dict[str, Any]
+MAX_VALUE_DEPTH = 32
 _OTLP_KEYS = ("resourceSpans", "resource_spans", "batches")
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles", "resource_metrics", "resource_logs"}
 _WRONG_TYPE = (AttributeError, KeyError, TypeError, IndexError)
@@ -90,14 +92,23 @@ def _otlp_span(span: Json, resource: Attributes) -> Span:
         resource,
         (get("status") or {}).get("code") in (2, "2", "STATUS_CODE_ERROR"),
         str(get("traceState") or get("trace_state") or ""),
+        int(get("droppedAttributesCount") or get("dropped_attributes_count") or 0),
+        failure(
+            (get("status") or {}).get("message"),
+            (_otlp_attributes(each.get("attributes")) for each in get("events") or () if _is_exception(each)),
+        ),
     )
 
 
-def _otlp_attributes(pairs: Any) -> Attributes:
-    return {pair.get("key"): _otlp_value(pair.get("value")) for pair in pairs or ()}
+def _is_exception(event: Any) -> bool:
+    return isinstance(event, dict) and event.get("name") == "exception"
 
 
-def _otlp_value(value: Any, nested: bool = False) -> Any:
+def _otlp_attributes(pairs: Any, depth: int = 0) -> Attributes:
+    return {pair.get("key"): _otlp_value(pair.get("value"), depth) for pair in pairs or ()}
+
+
+def _otlp_value(value: Any, depth: int) -> Any:
     for kind, inner in (value or {}).items():
         if kind in ("stringValue", "string_value"):
             return clean(inner)
@@ -107,8 +118,10 @@ def _otlp_value(value: Any, nested: bool = False) -> Any:
                 if isinstance(inner, str) and inner.isdecimal() and len(inner) < 20
                 else clean(inner)
             )
-        if kind in ("arrayValue", "array_value") and not nested:
-            return [_otlp_value(item, True) for item in inner.get("values") or ()]
+        if kind in ("arrayValue", "array_value") and depth < MAX_VALUE_DEPTH:
+            return [_otlp_value(item, depth + 1) for item in inner.get("values") or ()]
+        if kind in ("kvlistValue", "kvlist_value") and depth < MAX_VALUE_DEPTH:
+            return _otlp_attributes(inner.get("values"), depth + 1)
     return None
 
 
@@ -122,8 +135,8 @@ def _jaeger_process(process: Json) -> Attributes:
     return {**_jaeger_tags(process), "service.name": clean(process.get("serviceName"))}
 
 
-def _jaeger_tags(record: Json) -> Attributes:
-    return {tag["key"]: clean(tag.get("value")) for tag in record.get("tags") or ()}
+def _jaeger_tags(record: Json, key: str = "tags") -> Attributes:
+    return {tag["key"]: clean(tag.get("value")) for tag in record.get(key) or ()}
 
 
 def _jaeger_span(span: Json, processes: dict[str, Attributes]) -> Span:
@@ -142,6 +155,11 @@ def _jaeger_span(span: Json, processes: dict[str, Attributes]) -> Span:
         processes.get(span.get("processID", "")) or _jaeger_process(span.get("process") or {}),
         tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
         str(tags.get("w3c.tracestate", "")),
+        int(tags.get("otel.dropped_attributes_count") or 0),
+        failure(
+            tags.get("otel.status_description"),
+            (_jaeger_tags(log, "fields") for log in span.get("logs") or ()),
+        ),
     )
 
 
@@ -164,4 +182,8 @@ def _console_span(span: Json, _: object) -> Span:
         {key: clean(value) for key, value in resource.get("attributes", resource).items()},
         (span.get("status") or {}).get("status_code") == "ERROR",
         str(span["context"].get("trace_state") or ""),
+        exception=failure(
+            (span.get("status") or {}).get("description"),
+            (each.get("attributes") or {} for each in span.get("events") or () if _is_exception(each)),
+        ),
     )

@@ -1,15 +1,33 @@
 """A span as every reader hands it on, whatever shape it came in."""
 
 import base64
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
+
+from lanescope.prompts.items import Caching
+from lanescope.prompts.tree import Node
+from lanescope.providers.reports import is_overflow
+from lanescope.telemetry.records import CallRecord
 
 Attributes = dict[str, Any]
 
 
 class Malformed(ValueError):
     """Says what is wrong with a record. It never quotes the record, which may hold a prompt."""
+
+
+class ModelCall(Struct):
+    """One call to a model, in the same form whoever told of it."""
+
+    dialect: str | None  # None for our own spans.
+    record: CallRecord
+    tip: Node | None = None  # The prompt's last item, if its items are known.
+    caching: Caching = Caching()
+    gap: str | None = None  # What was lost on the way: `attributes_dropped` or `content_cut`.
+    local: bool = False  # The server was on the caller's own machine or network.
+    revision: int | None = None  # From a log. Of two spans for one call, the higher is kept.
 
 
 class Span(Struct, gc=False):
@@ -23,6 +41,19 @@ class Span(Struct, gc=False):
     resource: Attributes
     failed: bool = False
     trace_state: str = ""
+    dropped_attributes: int = 0
+    exception: str | None = None  # What `failure` made of the status and the exception events.
+    call: ModelCall | None = None  # Given by a reader that knows the call already.
+
+
+def failure(status_message: Any, exceptions: Iterable[Attributes]) -> str | None:
+    """`context_overflow`, or an exception's class. The words themselves can quote a prompt, and go no further."""
+    found = None
+    for each in [{"exception.message": status_message}, *exceptions]:
+        if is_overflow(each.get("exception.message")) or is_overflow(each.get("exception.type")):
+            return "context_overflow"
+        found = each.get("exception.type") or found
+    return str(found) if found else None
 
 
 def read_id(value: object, size: int, what: str) -> str:

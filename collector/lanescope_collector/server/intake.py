@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 
@@ -15,7 +15,7 @@ from lanescope.errors import LanescopeError
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest import protobuf, shapes
 from lanescope_collector.ingest.compression import decompress
-from lanescope_collector.ingest.rows import Row, RowMaker, to_arrow
+from lanescope_collector.ingest.rows import Row, RowMaker, Settings, store_rows
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
@@ -31,8 +31,8 @@ class Unavailable(Exception):
 
 
 class Intake:
-    def __init__(self, store: Store, monitoring: Monitoring, keep: Sequence[str] = ()) -> None:
-        self._store, self._monitoring, self._maker = store, monitoring, RowMaker(keep)
+    def __init__(self, store: Store, monitoring: Monitoring, settings: Settings) -> None:
+        self._store, self._monitoring, self._maker = store, monitoring, RowMaker(settings)
         self._waiting: queue.SimpleQueue[tuple[list[Row], Future[None]] | None] = queue.SimpleQueue()
         self._queued_bytes = 0
         self._lock = threading.Lock()
@@ -112,7 +112,7 @@ class Intake:
     def _commit(self, rows: list[Row]) -> bool:
         started = time.perf_counter()
         try:
-            stored = self._store.append(to_arrow(rows))
+            stored = store_rows(self._store, rows)
         except Exception as error:
             if self.problem is None:
                 _log.error("a commit failed: %s", error, exc_info=not isinstance(error, LanescopeError))
@@ -121,9 +121,7 @@ class Intake:
             return False
         self.problem = None
         with guard:
-            self._monitoring.committed(
-                [rows[index] for index in stored], len(rows), time.perf_counter() - started
-            )
+            self._monitoring.committed(stored, len(rows), time.perf_counter() - started)
         return True
 
 

@@ -52,5 +52,5 @@ class Monitoring:
         if self._derived:
             # Other instrumentations repeat each other, and that can only be settled once a trace is whole.
             for row in stored:
-                if row.record and row.kind != "model_call":
+                if row.record and row.kind not in ("model_call", "other"):
                     self._derived.observe(row.record, row.duration_ns / 1e9, row.trace_id)

@@ -4,7 +4,7 @@ import gc
 import signal
 import socket
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 
@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.server import grpc, http
 from lanescope_collector.server.access import Access
 from lanescope_collector.server.intake import Intake
@@ -54,21 +55,25 @@ def serve(
     http_port: int,
     grpc_port: int,
     retention: timedelta | None = None,
-    keep: Sequence[str] = (),
+    settings: Settings,
     span_metrics: bool = True,
+    follow: Callable[[], object] | None = None,
     ready: Callable[[], None] = lambda: None,
 ) -> None:
-    """Run until SIGTERM or SIGINT. Requests under way are committed and answered first."""
+    """Run until SIGTERM or SIGINT. Requests under way are committed and answered first.
+
+    `follow` is called every second or so, to bring in what does not arrive by itself.
+    """
     monitoring = Monitoring(span_metrics=span_metrics)
     with ExitStack() as stack:
-        intake = Intake(store, monitoring, keep)
+        intake = Intake(store, monitoring, settings)
         web = web_server(http.create_app(store, intake, monitoring, access), access)
         rpc = grpc.create_server(intake, monitoring, access, grpc_port)
         listener = stack.enter_context(listen(access.host, http_port, "--http-port"))
         # uvicorn raises the signal again once it has stopped, which by default would skip the steps below.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(web, "should_exit", True))
-        stack.callback(Upkeep(store, monitoring, retention, intake.is_busy).close)
+        stack.callback(Upkeep(store, monitoring, retention, intake.is_busy, follow).close)
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())

@@ -1,17 +1,20 @@
-"""Background work on the store: merging files, retention, the derived cache table and the rollups."""
+"""Background work on the store: merging files, retention and the derived tables."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
 import pyarrow as pa
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
-from lanescope_collector.analysis.cache.derive import Deriver
+from lanescope_collector.derived.deriver import BACKGROUND, Deriver
+from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
 
 ROLLUP_SECONDS = 120
@@ -22,7 +25,12 @@ _log = logging.getLogger("lanescope")
 
 class Upkeep:
     def __init__(
-        self, store: Store, monitoring: Monitoring, retention: timedelta | None, is_busy: Callable[[], bool]
+        self,
+        store: Store,
+        monitoring: Monitoring,
+        retention: timedelta | None,
+        is_busy: Callable[[], bool],
+        follow: Callable[[], object] | None = None,
     ) -> None:
         self._is_busy = is_busy
         self._store, self._monitoring, self._retention = store, monitoring, retention
@@ -31,10 +39,16 @@ class Upkeep:
         self._rollups_due = 0.0
         sweep_every = min(SWEEP_SECONDS, retention.total_seconds() / 10) if retention else SWEEP_SECONDS
         # The work, its interval, and how many times its own duration it rests.
-        jobs = ((self._compact, 1, 0), (self._derive, 1, 2), (self._sweep, sweep_every, 0))
-        self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
+        jobs = [(self._compact, 1, 0), (self._derive, 1, 2), (self._sweep, sweep_every, 0), (follow, 1, 3)]
+        self._threads = [
+            threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs if job[0]
+        ]
         for thread in self._threads:
             thread.start()
+
+    @cached_property
+    def _reader(self) -> DuckDbReader:
+        return DuckDbReader(self._store, **BACKGROUND)
 
     def close(self) -> None:
         self._stopping.set()
@@ -75,7 +89,7 @@ class Upkeep:
         if time.monotonic() >= self._rollups_due:
             for name in rollups.NAMES:
                 if not self._stopping.is_set():
-                    rollups.update(self._deriver.reader, [name])
+                    update_rollups(self._reader, [name])
             self._rollups_due = time.monotonic() + ROLLUP_SECONDS
 
     def _sweep(self) -> None:

@@ -1,1 +1,1 @@
-"""Two Delta tables of Parquet files, and the SQL views over them."""
+"""Delta tables of Parquet files, and the SQL views over them."""

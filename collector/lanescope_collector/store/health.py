@@ -5,7 +5,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lanescope_collector.store import schema
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import from_ms
@@ -16,7 +15,7 @@ def describe(store: Store) -> dict[str, Any]:
         version, files = store.spans.snapshot()
     return {
         "store": store.location.uri,
-        "format": schema.FORMAT,
+        "format": store.format,
         "version": version,
         "spans": sum(file.rows for file in files),
         "files": len(files),
@@ -29,7 +28,7 @@ def describe(store: Store) -> dict[str, Any]:
 def check(store: Store) -> list[str]:
     """Read every live file against its checksums, and look for spans that are stored twice."""
     problems = []
-    for table in (store.spans, store.cache_calls):
+    for table in store.tables.values():
         with store.reaching():
             _, files = table.snapshot()
         for file in files:

@@ -6,9 +6,10 @@ import tempfile
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.store import views
-from lanescope_collector.store.models import Models
+from lanescope_collector.store.formats import FORMAT
+from lanescope_collector.store.schema import TABLES, Layout
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import DataFile, Table, to_ms
+from lanescope_collector.store.table import DataFile, from_ms, to_ms
 
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 # DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
@@ -29,6 +31,7 @@ REACH = timedelta(hours=1)  # How far apart in time the spans of one call are lo
 # A filter on `calls` cannot reach the joins that find foreign calls, so each cursor's variables bound those.
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
+MAX_UNSETTLED_RANGES = 20
 
 
 class Bounded(str):
@@ -89,59 +92,97 @@ def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Read
 
 
 class DuckDbReader(Reader):
-    def __init__(self, store: Store, **settings: str | int) -> None:
-        self.store = store
+    def __init__(
+        self, store: Store, *, views_wanted: Sequence[str] | None = None, **settings: str | int
+    ) -> None:
+        """A writer that needs only the tables and a few of the views names them, and so starts sooner."""
+        self.store, self._wanted = store, views_wanted
         self._lock = threading.Lock()
-        self._state: tuple[int, int, Models] | None = None
+        self._state: object = None
         self._sources: dict[str, Any] = {}
+        self._defined: dict[str, str] = {}
         self._settings = settings
         self._seen: set[str] = set()
         self.refresh()
 
     def refresh(self) -> object:
         with self._lock, self.store.reaching():
-            tables = (self.store.spans, self.store.cache_calls)
-            snapshots, models = [table.snapshot() for table in tables], self.store.models()
-            state = (snapshots[0][0], snapshots[1][0], models)
+            self.store.follow_upgrade()
+            # Derived tables first: they must not be newer than the spans that they are read with.
+            snapshots = {name: table.snapshot() for name, table in reversed(self.store.tables.items())}
+            models = self.store.models()
+            state = ([version for version, _ in snapshots.values()], models)
             if state != self._state:
-                self._sources = {
-                    t.name: self._source(t, files) for t, (_, files) in zip(tables, snapshots, strict=True)
-                }
-                live = {file.name for _, files in snapshots for file in files}
+                files = {each.name: snapshots.get(each.name, (0, []))[1] for each in TABLES}
+                self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
                 definitions = views.definitions(models)
-                self._define(definitions, live)
-                self._state = state
-                self.snapshot = Snapshot(
-                    {"spans": snapshots[0][1], "cache_calls": snapshots[1][1]}, definitions
-                )
+                live = {file.name for listed in files.values() for file in listed}
+                if self._wanted is None:
+                    self._define(definitions | self._settling(definitions, snapshots["spans"][0]), live)
+                else:
+                    self._define(
+                        {"_nearby": _NEARBY, **{name: definitions[name] for name in self._wanted}}, live
+                    )
+                self._state, self.snapshot = state, Snapshot(files, definitions)
             return repr(state)
 
-    def _define(self, definitions: dict[str, str], live: set[str]) -> None:
-        queries = {f"_{name}": query for name, (query, _) in self._sources.items()}
-        if self._state and len(self._seen - live) <= len(live) + STALE_FOOTERS:
-            database, seen = self._database, self._seen | live
-            queries["_prices"] = definitions["_prices"]
-        else:
-            database, seen = _open_database(self._settings), live
-            reported = definitions["_reported_calls"].replace("_spans", "_nearby")
-            queries |= {"_nearby": _NEARBY, **definitions, "_reported_calls": reported}
-        with self._cursor(database, None) as cursor:
-            for name, query in queries.items():
-                cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
-        self._database: duckdb.DuckDBPyConnection = database
-        self._seen = seen
+    def _settling(self, definitions: dict[str, str], version: int) -> dict[str, str]:
+        """Only the calls near spans that have not been derived yet are settled on reading."""
+        calls = self.store.tables.get("calls")
+        done = calls.marker("spans") if calls else None
+        added = None if done is None else self.store.spans.added_since(done, version)
+        if added is None:
+            return {"_nearby": _NEARBY}
+        ranges: list[tuple[datetime, datetime]] = []
+        for first, last in ((from_ms(first) - REACH, from_ms(last) + REACH) for first, last in sorted(added)):
+            if ranges and (first <= ranges[-1][1] or len(ranges) == MAX_UNSETTLED_RANGES):
+                ranges[-1] = (ranges[-1][0], max(last, ranges[-1][1]))
+            else:
+                ranges.append((first, last))
+        nearby = _NEARBY
+        if ranges:
+            nearby += f" AND time BETWEEN {views.literal(ranges[0][0] - REACH)} AND {views.literal(ranges[-1][1] + REACH)}"
+        return {"_nearby": nearby, "_current_calls": views.settling(definitions["_current_calls"], ranges)}
 
-    def _source(self, table: Table, files: list[DataFile]) -> tuple[str, Any]:
-        if files and table.location.local:
-            chosen = f"coalesce(getvariable('{table.name}_files'), {_path_list(table, files)})"
-            return f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false)", None
-        if not (paths := [table.path(file) for file in files]):
-            return f"SELECT * FROM {table.name}_source", table.schema.empty_table()
+    def _define(self, definitions: dict[str, str], live: set[str]) -> None:
+        queries = {f"_{name}": query for name, (query, _) in self._sources.items()} | definitions
+        if self._defined and len(self._seen - live) <= len(live) + STALE_FOOTERS:
+            database, seen, defined = self._database, self._seen | live, self._defined
+        else:
+            database, seen, defined = _open_database(self._settings), live, {}
+        with self._cursor(database, None) as cursor:
+            cursor.begin()  # A query sees the old views or the new, never some of each.
+            for name, query in queries.items():
+                if defined.get(name) != query:
+                    cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+            cursor.commit()
+        self._database: duckdb.DuckDBPyConnection = database
+        self._seen, self._defined = seen, queries
+
+    def _source(self, layout: Layout, files: list[DataFile]) -> tuple[str, Any]:
+        """The table's query, and the Arrow data that it reads, if any."""
+        if not files:
+            return _no_rows(layout), None
+        if self.store.location.local:
+            chosen = f"coalesce(getvariable('{layout.name}_files'), {self._path_list(layout, files)})"
+            scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false, union_by_name = true)"
+            # Files of an older format lack the newer columns.
+            return (
+                f"{_no_rows(layout)} UNION ALL BY NAME {scan}" if layout.since_format < FORMAT else scan,
+                None,
+            )
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.
         import pyarrow.dataset
 
-        dataset = pyarrow.dataset.dataset(paths, table.schema, "parquet", table.location.filesystem)
-        return f"SELECT * FROM {table.name}_source", dataset
+        paths = list(map(self.store.tables[layout.name].path, files))
+        dataset = pyarrow.dataset.dataset(paths, layout.schema, "parquet", self.store.location.filesystem)
+        return f"SELECT * FROM {layout.name}_source", dataset
+
+    def _path_list(self, layout: Layout, files: list[DataFile]) -> str:
+        # Brackets in a folder's name would be read as a pattern.
+        return (
+            f"[{views.literal([glob.escape(self.store.tables[layout.name].path(file)) for file in files])}]"
+        )
 
     @contextmanager
     def _cursor(
@@ -170,13 +211,13 @@ class DuckDbReader(Reader):
             if end:
                 cursor.execute(f"SET VARIABLE {name} = {views.literal(end + margin)}")
         assert self.snapshot
-        for table in (self.store.spans, self.store.cache_calls):
-            files = self.snapshot.files[table.name]
+        for layout in (each for each in TABLES if each.by_time):
+            files = self.snapshot.files[layout.name]
             needed = list(filter(query.needs, files)) or files[:1]  # It takes its columns from a file.
-            if needed != files and table.location.local:
-                cursor.execute(f"SET VARIABLE {table.name}_files = {_path_list(table, needed)}")
+            if needed != files and self.store.location.local:
+                cursor.execute(f"SET VARIABLE {layout.name}_files = {self._path_list(layout, needed)}")
             elif needed != files:
-                cursor.register(f"{table.name}_source", self._source(table, needed)[1])
+                cursor.register(f"{layout.name}_source", self._source(layout, needed)[1])
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
         with self._cursor(self._database, seconds) as cursor:
@@ -204,9 +245,11 @@ def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
     return database.execute("SET GLOBAL python_enable_replacements = false")
 
 
-def _path_list(table: Table, files: list[DataFile]) -> str:
-    # Brackets in a folder's name would be read as a pattern.
-    return f"[{views.literal([glob.escape(table.path(file)) for file in files])}]"
+@cache
+def _no_rows(layout: Layout) -> str:
+    types = duckdb.from_arrow(layout.schema.empty_table(), connection=duckdb.connect()).types
+    columns = (f'NULL::{kind} AS "{name}"' for name, kind in zip(layout.schema.names, types, strict=True))
+    return f"SELECT {', '.join(columns)} WHERE FALSE"
 
 
 def timed_out(seconds: float | None) -> LanescopeError:

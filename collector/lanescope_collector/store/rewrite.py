@@ -13,12 +13,12 @@ MAX_MERGE_BYTES = 200_000_000
 GROUP_BYTES = 32 * 2**20  # In memory, for each kind of span.
 
 
-def by_kind(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Row groups that each hold one kind of span, so that a query on calls never reads an allocation."""
+def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Groups of a good size. Each holds one kind of span, so that a query on calls never reads an allocation."""
     waiting: dict[str | None, list[pa.Table]] = {}
     sizes: dict[str | None, int] = {}
     for table in tables:
-        kinds = pc.unique(table["kind"]).to_pylist() if "kind" in table.schema.names else [None]
+        kinds = pc.unique(table["kind"]).to_pylist() if "span_id" in table.schema.names else [None]
         for kind in kinds:
             part = table if len(kinds) == 1 else table.filter(pc.equal(table["kind"], kind))
             waiting.setdefault(kind, []).append(part)
@@ -33,7 +33,7 @@ def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
     for file in files:
         with table.open(file) as parquet:
             for index in range(parquet.num_row_groups):
-                yield parquet.read_row_group(index, use_threads=False)
+                yield table.conform(parquet.read_row_group(index, use_threads=False))
 
 
 def outside(rows: Iterable[pa.Table], first_ms: int, last_ms: int) -> Iterator[pa.Table]:
@@ -50,24 +50,21 @@ def compact(table: Table) -> bool:
         if len(tier) >= MIN_FILES:
             while sum(file.size for file in tier) > MAX_MERGE_BYTES:
                 tier.pop()
-            return _swap(table, tier, table.write(by_kind(read_rows(table, tier))), data_change=False)
+            return swap(table, tier, table.write(row_groups(read_rows(table, tier))), data_change=False)
     return False
 
 
-def prune(table: Table, before_ms: int, slack_ms: int = 0) -> int:
-    """Remove rows older than `before_ms`. A file is only rewritten once it reaches `slack_ms` further back."""
-    while True:
-        _, files = table.snapshot()
-        old = [file for file in files if file.last_ms < before_ms or file.first_ms < before_ms - slack_ms]
-        if not old:
-            return 0
+def prune(table: Table, before_ms: int) -> int:
+    """Remove rows older than `before_ms`, and return their number."""
+    while old := [file for file in table.snapshot()[1] if file.first_ms < before_ms]:
         mixed = [file for file in old if file.last_ms >= before_ms]
-        kept = table.write(by_kind(outside(read_rows(table, mixed), -1, before_ms - 1))) if mixed else None
-        if _swap(table, old, kept, data_change=True):
+        kept = table.write(row_groups(outside(read_rows(table, mixed), -1, before_ms - 1))) if mixed else None
+        if swap(table, old, kept, data_change=True):
             return sum(file.rows for file in old) - (kept.rows if kept else 0)
+    return 0
 
 
-def _swap(table: Table, old: Sequence[DataFile], new: DataFile | None, *, data_change: bool) -> bool:
+def swap(table: Table, old: Sequence[DataFile], new: DataFile | None, *, data_change: bool) -> bool:
     """False if another process replaced one of `old` first. Vacuum then clears the unused file."""
     with table.locked():
         while set(old) <= set(table.snapshot()[1]):

@@ -1,15 +1,16 @@
-"""The columns on disk. Changing them needs a new FORMAT and a migration; the views are the public interface."""
+"""The tables and their columns. Changing them needs a new format and a migration; the views are the public interface."""
 
 import pyarrow as pa
+from msgspec import Struct
 
+from lanescope.models.cost import Rates
 from lanescope.vocabulary import LANES
 
-FORMAT = 1
 LANE_FIGURES = (
     "max_tokens", "candidates", "offered_tokens", "selected_tokens",
     "stranded_tokens", "oversized_tokens", "repeated_tokens",
 )  # fmt: skip
-PRICES = ("price_input", "price_output", "price_cache_read", "price_cache_write")  # Dollars a million tokens.
+PRICES = tuple(f"price_{name}" for name in Rates._fields)  # List prices, as they were at the call's time.
 
 
 def _fields(kind: pa.DataType, names: str) -> list[pa.Field]:
@@ -60,15 +61,76 @@ SPANS = pa.schema(
         *_fields(_NUMBER, "preflight_tokens output_cap protocol_reserve safety_reserve"),
         *_fields(_NUMBER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
         *_fields(_FLAG, "estimated output_truncated accumulated"),
-        *_fields(_REAL, " ".join(PRICES)),
+        *_fields(_REAL, " ".join(PRICES[:4])),
         # Spend and scores
         *_fields(_TEXT, "scope account outcome unit call_id score_name"),
         *_fields(_NUMBER, "budget available held held_output used"),
         *_fields(_REAL, "score"),
+        # Calls, from format 2. `prompt_node` is the prompt's last node, and `caching` its settings as JSON.
+        *_fields(_TEXT, "response_model agent parent_conversation service_version service_tier server_pass"),
+        *_fields(_TEXT, "price_model caching gap"),
+        *_fields(_NUMBER, "prompt_node cache_write_1h_tokens web_searches revision"),
+        *_fields(_FLAG, "output_estimated price_guessed"),
+        *_fields(_REAL, " ".join([*PRICES[4:], "price_factor"])),
     ]
 )
 
-# Derived from the spans: one row for each call whose candidates are known.
+# Each prefix of a prompt, once. `time` is that of the call that brought it.
+NODES = pa.schema(
+    [_TIME, *_fields(_NUMBER, "node parent digest tokens target"), *_fields(_TEXT, "kind tool tool_call_id")]
+)
+
+# What views/_resolved_calls.sql gives.
+RESOLVED = pa.schema(
+    [
+        _TIME,
+        *_fields(
+            _TEXT, "call_id allocation_id trace_id service service_version policy_release provider model"
+        ),
+        *_fields(_TEXT, "conversation parent_conversation tenant agent task dialect error gap"),
+        *_fields(_TEXT, "response_id response_model service_tier server_pass provider_miss_reason"),
+        *_fields(
+            _TEXT, "manifest_sha256 stable_prefix_sha256 settings_sha256 counter_release adapter_release"
+        ),
+        *_fields(_TEXT, "caching price_model"),
+        *_fields(
+            _NUMBER, "start_ns duration_ns prompt_node selected_tokens stable_prefix_tokens preflight_tokens"
+        ),
+        *_fields(
+            _NUMBER, "output_cap protocol_reserve safety_reserve input_tokens output_tokens reasoning_tokens"
+        ),
+        *_fields(_NUMBER, "cache_read_tokens cache_write_tokens cache_write_1h_tokens web_searches"),
+        *_fields(_FLAG, "estimated accumulated output_truncated output_estimated price_guessed simulated"),
+        *_fields(_REAL, " ".join([*PRICES, "price_factor", "weight"])),
+    ]
+)
+# What a call's items add to that. A `thread` is a conversation, named by the sender or not.
+ITEMISED = pa.schema(
+    [
+        *_fields(_NUMBER, "thread item_count unseen_tokens"),
+        *_fields(_TEXT, "inferred_conversation"),
+        *_fields(_FLAG, "compacted"),
+        *_fields(_REAL, "items_cost_usd"),
+        *_lists(_TEXT, "part_kind part_tool"),
+        *_lists(_NUMBER, "part_tokens"),
+        *_lists(_REAL, "part_cost_usd"),
+    ]
+)
+CALLS = pa.schema([*RESOLVED, *ITEMISED])
+
+# An item in a thread. `time` is that of the thread's last call, and `began_ns` of its first.
+ITEMS = pa.schema(
+    [
+        _TIME,
+        *_fields(_TEXT, "service conversation kind tool tool_call_id"),
+        *(pa.field(name, _TIME.type) for name in ("first_time", "last_time")),
+        *_fields(_NUMBER, "thread began_ns digest target tokens calls sent_tokens"),
+        *_fields(_REAL, "cost_usd"),
+        *_fields(_FLAG, "simulated"),
+    ]
+)
+
+# A call whose items are known, beside its baseline.
 CACHE_CALLS = pa.schema(
     [
         _TIME,
@@ -77,5 +139,27 @@ CACHE_CALLS = pa.schema(
         *_fields(_TEXT, "cause candidate_id candidate_role provider_reason"),
         *_fields(_REAL, "gap_seconds saving_per_million"),
         *_fields(_FLAG, "simulated"),
+        # From format 2
+        *_fields(_TEXT, "conversation baseline_id item_kind tool tool_call_id price_model"),
+        *_fields(_NUMBER, "expected_read_tokens lost_written_tokens lost_written_1h_tokens lifetime_seconds"),
+        *_fields(_REAL, "price_factor other_lifetime_saving_usd"),
+        *_fields(_FLAG, "user_spoke"),
     ]
+)
+
+
+class Layout(Struct, frozen=True, eq=False):
+    name: str  # Its folder in a store. Queries read it as _NAME.
+    schema: pa.Schema
+    since_format: int
+    derived: bool = False  # Worked out from the others, so it can be made again.
+    by_time: bool = True  # A query for a range of time needs only the files near it.
+
+
+TABLES = (
+    Layout("spans", SPANS, 1),
+    Layout("nodes", NODES, 2, by_time=False),
+    Layout("items", ITEMS, 2, derived=True, by_time=False),
+    Layout("cache_calls", CACHE_CALLS, 1, derived=True),
+    Layout("calls", CALLS, 2, derived=True),
 )

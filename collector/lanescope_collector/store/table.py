@@ -7,16 +7,19 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, Schema, Transaction
+from deltalake import CommitProperties, DeltaTable, Field, PostCommitHookProperties, Schema, Transaction
 from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 from msgspec import Struct
 
+from lanescope_collector.store.formats import read_format
 from lanescope_collector.store.location import Location
+from lanescope_collector.store.schema import Layout
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 CHECKPOINT_INTERVAL = 20
@@ -33,10 +36,11 @@ _KEEP_LOG = PostCommitHookProperties(
 )  # Only `trim_log` knows what is still needed.
 # A dictionary only adds to columns whose values do not repeat.
 _UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_span_id", "manifest_sha256"}
-_UNIQUE |= {"allocation_id", "call_id", "response_id"}
+_UNIQUE |= {"allocation_id", "call_id", "response_id", "prompt_node", "node", "parent", "digest"}
+_UNIQUE |= {"cost_usd", "items_cost_usd", "part_cost_usd.list.element"}
 # What lets a query skip a row group: the range of some columns, and a Bloom filter of the ids that people look up.
 _RANGED = {"time", "start_ns", "kind", "supersedes"}
-_LOOKED_UP = {"trace_id", "span_id", "manifest_sha256", "conversation"}
+_LOOKED_UP = {"trace_id", "span_id", "manifest_sha256", "conversation", "thread"}
 _BLOOM_FILTER = {"ndv": 65_536, "fpp": 0.01}  # The writer shrinks it to fit a smaller group.
 
 
@@ -53,8 +57,9 @@ class Conflict(Exception):
 
 
 class Table:
-    def __init__(self, location: Location, name: str, schema: pa.Schema, *, create: bool = False) -> None:
-        self.location, self.name, self.schema = location, name, schema
+    def __init__(self, location: Location, layout: Layout, *, create: bool = False) -> None:
+        name, schema = layout.name, layout.schema
+        self.location, self.layout, self.name, self.schema = location, layout, name, schema
         self._delta_schema = Schema.from_arrow(schema)
         self._thread_lock = threading.RLock()
         uri, options = f"{location.uri}/{name}", location.delta_options
@@ -69,6 +74,7 @@ class Table:
         self._delta = DeltaTable(uri, storage_options=options)
         self._synced = max(-1, self._delta.version() - 2 * CHECKPOINT_INTERVAL)
         self._listed: tuple[int, list[DataFile]] = (-1, [])
+        self._added = lru_cache(maxsize=4096)(self._read_added)
         columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in schema]
         self._dictionaries = [column for column in columns if column not in _UNIQUE]
 
@@ -105,6 +111,25 @@ class Table:
     def open(self, file: DataFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
         return pq.ParquetFile(self.path(file), metadata=metadata, filesystem=self.location.filesystem)
 
+    def add_missing_columns(self) -> None:
+        while missing := self._missing_columns():
+            try:
+                self._delta.alter.add_columns(missing, post_commithook_properties=_KEEP_LOG)
+            except DeltaError:
+                if self._missing_columns() == missing:  # Otherwise another writer has just added them.
+                    raise
+
+    def _missing_columns(self) -> list[Field]:
+        self._delta.update_incremental()
+        present = {field.name for field in self._delta.schema().fields}
+        return [field for field in self._delta_schema.fields if field.name not in present]
+
+    def conform(self, rows: pa.Table) -> pa.Table:
+        """Rows of an older format, with the newer columns empty."""
+        if rows.num_columns == len(self.schema):
+            return rows
+        return pa.concat_tables([self.schema.empty_table(), rows], promote_options="default")
+
     def write(self, groups: Iterable[pa.Table]) -> DataFile | None:
         """Write one synced file, with a row group for each table. It is not visible until it is committed."""
         name = f"{uuid.uuid4().hex}.parquet"
@@ -116,7 +141,9 @@ class Table:
                 self.schema,
                 compression="zstd",
                 use_dictionary=self._dictionaries,
-                column_encoding=dict.fromkeys(("time", "start_ns"), "DELTA_BINARY_PACKED"),
+                column_encoding=dict.fromkeys(
+                    {"time", "start_ns"}.intersection(self.schema.names), "DELTA_BINARY_PACKED"
+                ),
                 write_statistics=list(_RANGED.intersection(self.schema.names)),
                 bloom_filter_options=dict.fromkeys(_LOOKED_UP.intersection(self.schema.names), _BLOOM_FILTER),
                 dictionary_pagesize_limit=8 * 2**20,
@@ -143,6 +170,7 @@ class Table:
         markers: Mapping[str, int] | None = None,
     ) -> None:
         """Commit on top of the last snapshot, or raise Conflict. Call it while locked."""
+        read_format(self.location)  # A newer release may have upgraded the store since it was opened.
         now = int(time.time() * 1000)
         actions: list[AddAction | RemoveAction] = [
             AddAction(f.name, f.size, {}, now, data_change, _stats(f)) for f in add
@@ -176,21 +204,21 @@ class Table:
 
     def added_since(self, version: int, until: int) -> list[tuple[int, int]] | None:
         """The time ranges of the rows added after `version`. None if the log no longer reaches that far."""
-        ranges = []
-        for number in range(version + 1, until + 1):
-            if (entry := self.location.read(f"{self.name}/_delta_log/{number:020}.json")) is None:
-                return None
-            actions = list(map(json.loads, entry.splitlines()))
-            if any("remove" in action for action in actions):
-                continue  # What a merge or a prune adds was there before.
-            for action in actions:
-                if action.get("add", {}).get("dataChange"):
-                    stats = json.loads(action["add"]["stats"])
-                    first, last = (
-                        datetime.fromisoformat(stats[end]["time"]) for end in ("minValues", "maxValues")
-                    )
-                    ranges.append((to_ms(first), to_ms(last)))
-        return ranges
+        try:
+            return [each for number in range(version + 1, until + 1) for each in self._added(number)]
+        except FileNotFoundError:
+            return None
+
+    def _read_added(self, version: int) -> list[tuple[int, int]]:
+        if (entry := self.location.read(f"{self.name}/_delta_log/{version:020}.json")) is None:
+            raise FileNotFoundError
+        actions = list(map(json.loads, entry.splitlines()))
+        if any("remove" in action for action in actions):
+            return []  # What a merge or a prune adds was there before.
+        stats = [
+            json.loads(each["add"]["stats"]) for each in actions if each.get("add", {}).get("dataChange")
+        ]
+        return [(_stated_ms(each["minValues"]), _stated_ms(each["maxValues"])) for each in stats]
 
     def vacuum(self, now: bool = False) -> None:
         with self.locked():
@@ -225,6 +253,10 @@ def to_ms(moment: datetime) -> int:
 
 def from_ms(milliseconds: int) -> datetime:
     return EPOCH + timedelta(milliseconds=milliseconds)
+
+
+def _stated_ms(values: dict[str, str]) -> int:
+    return to_ms(datetime.fromisoformat(values["time"]))
 
 
 def _stats(file: DataFile) -> str:

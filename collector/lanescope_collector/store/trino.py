@@ -83,7 +83,8 @@ class TrinoReader(Reader):
 
     def refresh(self) -> object:
         with self.store.reaching():
-            return self.store.spans.snapshot()[0], self.store.cache_calls.snapshot()[0]
+            self.store.follow_upgrade()
+            return [table.snapshot()[0] for table in self.store.tables.values()]
 
     def register(self) -> None:
         """Make the tables and views. Run it again after changing prices or upgrading lanescope."""
@@ -93,7 +94,7 @@ class TrinoReader(Reader):
             f"CREATE SCHEMA IF NOT EXISTS {exp.to_identifier(schema, quoted=True).sql('trino')}"
         ).fetchall()
         known = {name for (name,) in self._run("SHOW TABLES").fetchall()}
-        for table in ("spans", "cache_calls"):
+        for table in self.store.tables:
             if f"_{table}" in known:
                 self._run(f"CALL system.unregister_table({views.literal((schema, f'_{table}'))})").fetchall()
             self._run(
@@ -133,7 +134,7 @@ class TrinoReader(Reader):
             return LanescopeError("engine_unavailable", message)
         if error.error_name == "EXCEEDED_TIME_LIMIT" and seconds:
             return timed_out(seconds)
-        missing = error.error_name in ("TABLE_NOT_FOUND", "SCHEMA_NOT_FOUND")
+        missing = error.error_name in ("TABLE_NOT_FOUND", "SCHEMA_NOT_FOUND", "VIEW_IS_STALE")
         return LanescopeError(
             "invalid_query", error.message + ". Has `lanescope store register` been run?" * missing
         )

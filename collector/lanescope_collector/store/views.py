@@ -4,13 +4,17 @@ from datetime import UTC, datetime
 from importlib.resources import files
 from string import Template
 
+from lanescope.models.cost import Rates
+from lanescope.models.prices import all_rates
+from lanescope.models.rules import Models
 from lanescope.vocabulary import LANES, REASONS, TRUSTS
-from lanescope_collector.store.models import Models
+from lanescope_collector.store import formulas, schema
 
 PUBLIC = (
     "spans", "allocations", "lane_usage", "drop_totals", "decisions", "drops",
-    "calls", "cache_reuse", "cache_misses", "spend", "scores",
+    "calls", "cache_reuse", "cache_misses", "items", "conversations", "spend", "scores",
 )  # fmt: skip
+_PRIVATE = ("_reported_calls", "_resolved_calls", "_current_calls", "_priced_calls", "_call_parts")
 
 
 def literal(value: object) -> str:
@@ -32,14 +36,20 @@ def source(name: str) -> str:
 
 
 def definitions(models: Models) -> dict[str, str]:
-    """Each view's query, after those that it reads. The engine supplies _spans and _cache_calls."""
+    """Each view's query, after those that it reads. The engine supplies the tables, as _NAME.
+
+    These settle every call on reading. An engine that knows what has been derived replaces two: see `settling`.
+    """
     names = {
         "lanes": f"[{literal(LANES)}]",
         "reasons": f"[{literal(REASONS)}]",
         "trusts": f"[{literal(TRUSTS)}]",
+        "resolved_columns": ", ".join(f"r.{name}" for name in schema.RESOLVED.names),
+        "itemised_columns": ", ".join(f"d.{name}" for name in schema.ITEMISED.names),
+        **formulas.FORMULAS,
     }
-    queries = {"_prices": prices(models)}
-    for name in ("_reported_calls", *PUBLIC):
+    queries = {"_prices": prices(models), "_nearby": "SELECT * FROM _spans"}
+    for name in (*_PRIVATE, *PUBLIC):
         template = Template(source(name))
         if "lane" in template.get_identifiers():
             queries[name] = "\nUNION ALL\n".join(template.substitute(names, lane=lane) for lane in LANES)
@@ -48,13 +58,19 @@ def definitions(models: Models) -> dict[str, str]:
     return queries
 
 
+def settling(current_calls: str, unsettled: list[tuple[datetime, datetime]]) -> str:
+    """_current_calls, read from the derived table except in these ranges of time."""
+    if not unsettled:
+        return "SELECT * FROM _calls"
+    ranges = " OR ".join(f"time BETWEEN {literal(first)} AND {literal(last)}" for first, last in unsettled)
+    return f"SELECT * FROM _calls WHERE NOT ({ranges})\nUNION ALL\nSELECT * FROM (\n{current_calls}) WHERE {ranges}"
+
+
 def prices(models: Models) -> str:
-    rows = [(model, *map(float, price.rates())) for model, price in models.prices.items()]
-    values = ", ".join(f"({literal(row)})" for row in [("", 0.0, 0.0, 0.0, 0.0), *rows])
-    rates = ", ".join(
-        f"CAST({name} AS DOUBLE) AS {name}" for name in ("input", "output", "cache_read", "cache_write")
-    )
-    return f"SELECT model, {rates} FROM (VALUES {values}) AS t(model, input, output, cache_read, cache_write) WHERE model <> ''"
+    rows = [(model, *map(float, all_rates(price))) for model, price in models.prices.items()]
+    values = ", ".join(f"({literal(row)})" for row in [("", *[0.0] * len(Rates._fields)), *rows])
+    rates = ", ".join(f"CAST({name} AS DOUBLE) AS {name}" for name in Rates._fields)
+    return f"SELECT model, {rates} FROM (VALUES {values}) AS t(model, {', '.join(Rates._fields)}) WHERE model <> ''"
 
 
 def script(root: str, models: Models) -> str:
@@ -64,10 +80,11 @@ def script(root: str, models: Models) -> str:
         f"SET file_search_path = {literal(root)};",
         "SET TimeZone = 'UTC';",
     ]
-    for table in ("spans", "cache_calls"):
+    for table in (layout.name for layout in schema.TABLES):
         listing = f"SELECT string_split(trim(content, chr(10)), chr(10)) FROM read_text('{table}.files')"
-        lines.append(f"SET VARIABLE {table}_files = ({listing});")
-        scan = f"read_parquet(getvariable('{table}_files'), hive_partitioning = false)"
+        # The empty file brings the columns that files of an older format lack.
+        lines.append(f"SET VARIABLE {table}_files = list_prepend('{table}.empty.parquet', ({listing}));")
+        scan = f"read_parquet(getvariable('{table}_files'), hive_partitioning = false, union_by_name = true)"
         lines.append(f"CREATE OR REPLACE VIEW _{table} AS SELECT * FROM {scan};")
     lines += [
         f"\nCREATE OR REPLACE VIEW {name} AS\n{query.strip()};" for name, query in definitions(models).items()

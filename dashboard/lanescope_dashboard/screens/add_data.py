@@ -2,9 +2,9 @@
 
 import streamlit as st
 
-from lanescope_collector.analysis.cache.derive import Deriver
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.ingest.files import Importer
+from lanescope_collector.derived.deriver import Deriver
+from lanescope_collector.ingest.importer import Importer
 from lanescope_dashboard import data, links, widgets
 
 _APPLICATION = """\
@@ -25,6 +25,8 @@ def show(traffic: Traffic) -> None:
         st.info(
             "The store is empty. Send it traces in one of these ways, or run `lanescope demo` to look at samples."
         )
+    st.markdown("**From the logs of Claude Code, Codex or pi**")
+    st.code("lanescope watch", language="bash")
     st.markdown("**From your application**")
     st.code(_APPLICATION, language="python")
     st.markdown("**From the OpenTelemetry instrumentation that you already have**")
@@ -32,7 +34,7 @@ def show(traffic: Traffic) -> None:
     st.caption("These use the default address. `lanescope serve` prints its own when it starts.")
     with st.form("upload", clear_on_submit=True, border=False):
         st.markdown("**From files**")
-        label = "OTLP, Jaeger, Tempo or console output; plain, gzip or zstd. Prompts and completions are not stored."
+        label = "Agents' logs, OTLP, Jaeger, Tempo or console output; plain, gzip or zstd. No text is stored."
         files = st.file_uploader(label, accept_multiple_files=True)
         submitted = st.form_submit_button("Add to the store")
     if submitted and files:
@@ -46,5 +48,5 @@ def show(traffic: Traffic) -> None:
         (st.warning if report.rejected or not (report.stored or report.duplicates) else st.success)(
             report.summary()
         )
-        widgets.text("\n".join(report.problems))
+        widgets.text("\n".join([*report.by_kind(), *report.problems, *report.notices]))
         links.link("overview", "Go to the overview", "arrow_forward")

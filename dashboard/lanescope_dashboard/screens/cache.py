@@ -4,6 +4,7 @@ import streamlit as st
 
 from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.wording import UNKNOWN
 from lanescope_dashboard import charts, links, widgets
 
 
@@ -28,7 +29,7 @@ def show(traffic: Traffic) -> None:
             "tokens",
         )
         money = [
-            "" if (text := widgets.amount(usd, "usd")) == widgets.UNKNOWN else f" · {text}"
+            "" if (text := widgets.amount(usd, "usd")) == UNKNOWN else f" · {text}"
             for usd in lost["lost_usd"]
         ]
         chart.update_traces(text=money, texttemplate="%{x:,.0f}%{text}")

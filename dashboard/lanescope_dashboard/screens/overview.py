@@ -1,20 +1,48 @@
-"""What is wrong, then the four subjects."""
+"""What is wrong, where the money goes, and how the allocator is doing."""
 
 import streamlit as st
 
+from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, data, links, widgets
+from lanescope_dashboard.screens import conversations as listing
+from lanescope_dashboard.screens import cost
 
 FIRST_FINDINGS = 3
+FIRST_CONVERSATIONS = 5
 
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Overview", traffic)
-    findings_first = st.container(gap="small")  # Filled last, since it is the slowest part.
+    if traffic.inventory.empty:
+        return
+    if not traffic.calls.empty:
+        cost.summary(traffic)
+    allocated = (traffic.inventory["kind"] == "allocation").any()
+    if not allocated:
+        _spending(traffic)
+    findings = st.container(gap="small")  # Filled last, since it is the slowest part.
+    if allocated:
+        _allocator(traffic)
+    with findings:
+        _findings(data.findings(traffic.scope), traffic)
+
+
+def _spending(traffic: Traffic) -> None:
+    widgets.readings(traffic, ["cost", "token_hit_rate", "savings", "lost_usd"])
+    left, right = st.columns([2, 3], gap="medium")
+    with left:
+        cost.over_time(traffic, height=300)
+    with right:
+        cost.treemap(traffic, height=300)
+    if len(dearest := conversations.listed(traffic, size=FIRST_CONVERSATIONS)):
+        st.markdown("**The dearest conversations**")
+        listing.table(dearest)
+
+
+def _allocator(traffic: Traffic) -> None:
     widgets.readings(traffic, ["starved", "token_error", "prefix_hit_rate", "output_use"])
-    if widgets.needs_allocator(traffic, "starved lanes, token error, and the cause of each cache miss"):
-        widgets.readings(traffic, ["token_hit_rate", "cost", "savings", "output_out"])
     left, right = st.columns(2, gap="medium")
     with left:
         charts.over_time(traffic, "Lane starvation", [("lane_starved", "starved:{}")], by="lane")
@@ -22,12 +50,10 @@ def show(traffic: Traffic) -> None:
     with right:
         charts.over_time(traffic, "Token error", [("token_error", "error_over:{}:-1e15")], by="model")
         charts.over_time(traffic, "Reserve use", [("output_use", "all"), ("safety_use", "protocol_out")])
-    with findings_first:
-        _findings(data.findings(traffic.scope), traffic)
 
 
 def _findings(findings: list[Finding], traffic: Traffic) -> None:
-    if not findings and not traffic.inventory.empty:
+    if not findings:
         st.success(
             f"No findings in {traffic.requests['requests'].sum():,} requests and {traffic.calls['calls'].sum():,} calls."
         )

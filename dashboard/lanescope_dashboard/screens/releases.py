@@ -6,6 +6,7 @@ import streamlit as st
 
 from lanescope_collector import analysis
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.wording import UNKNOWN
 from lanescope_dashboard import widgets
 
 _FIGURES = {
@@ -58,7 +59,7 @@ def show(traffic: Traffic) -> None:
 
 def _formatted(row: dict[str, Any], form: str, first: str, second: str) -> dict[str, Any]:
     def number(key: str, sign: str = "") -> str:
-        return widgets.UNKNOWN if row[key] is None else format(row[key], sign + form)
+        return UNKNOWN if row[key] is None else format(row[key], sign + form)
 
     return {
         first: number("first"),

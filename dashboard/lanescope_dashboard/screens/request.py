@@ -62,6 +62,10 @@ def show(traffic: Traffic) -> None:
         widgets.table(found.lanes)
     if found.policy:
         _explore(traffic, found)
+    elif facts["conversation"]:
+        links.link(
+            "conversation", "The whole conversation", "forum", id=facts["conversation"], of=facts["service"]
+        )
 
 
 def _status(found: Explanation) -> None:

@@ -9,7 +9,8 @@ from lanescope_collector.export import csv_lines
 from lanescope_collector.store import sandbox
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.views import PUBLIC
-from lanescope_dashboard import charts, widgets
+from lanescope_collector.wording import UNKNOWN
+from lanescope_dashboard import charts
 from lanescope_dashboard.palette import LANE_COLOURS
 
 MAX_BARS = 200
@@ -42,7 +43,7 @@ def show(traffic: Traffic) -> None:
     rows = result.to_pandas()
     left, right = st.columns(2, gap="medium")
     with left:
-        st.dataframe(rows, hide_index=True, placeholder=widgets.UNKNOWN)
+        st.dataframe(rows, hide_index=True, placeholder=UNKNOWN)
         lines = csv_lines(result.schema.names, (list(row.values()) for row in result.to_pylist()))
         st.download_button("Download CSV", "".join(lines).encode("utf-8-sig"), "lanescope.csv", "text/csv")
     with right:

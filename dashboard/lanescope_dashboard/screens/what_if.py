@@ -10,6 +10,7 @@ from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.policy_text import from_toml, to_toml
 from lanescope_collector.analysis.whatif.run import Replay
+from lanescope_collector.wording import UNKNOWN
 from lanescope_dashboard import links, widgets
 from lanescope_dashboard.screens.requests import narrowed_by_link
 
@@ -83,10 +84,7 @@ def show_replay(result: Replay, *, brief: bool = False) -> None:
     rows = [
         {
             "figure": label,
-            **{
-                side: widgets.UNKNOWN if value is None else form.format(value)
-                for side, value in sides.items()
-            },
+            **{side: UNKNOWN if value is None else form.format(value) for side, value in sides.items()},
         }
         for name, (label, form) in _FIGURES.items()
         if (sides := {"before": result.before[name], "after": result.after[name]})

@@ -1,4 +1,5 @@
-SELECT allocation_id AS id, start_ns, lane, offered_tokens, selected_tokens
-FROM lane_usage
-WHERE time BETWEEN $first AND $last AND allocation_id IN ($ids) AND offered_tokens > 0
-ORDER BY start_ns, lane
+-- Every request of a conversation, with a row for each lane that it used. One that failed has a row with no lane.
+SELECT a.allocation_id AS id, a.time, a.start_ns, a.error, u.lane, u.offered_tokens, u.selected_tokens
+FROM (SELECT * FROM allocations WHERE service = $service AND conversation = $conversation AND NOT superseded) AS a
+LEFT JOIN (SELECT * FROM lane_usage WHERE service = $service AND offered_tokens > 0) AS u ON u.allocation_id = a.allocation_id
+ORDER BY a.start_ns, a.allocation_id, u.lane

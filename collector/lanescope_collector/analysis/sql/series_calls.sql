@@ -23,6 +23,10 @@ SELECT
     count(safety_use) AS safety_calls,
     sum(safety_use) AS safety_use,
     count(*) FILTER (WHERE $safety_out) AS safety_out,
+    count(input_tokens) AS counted_calls,
+    count(input_cost_usd) AS input_priced_calls,
+    count(*) FILTER (WHERE price_guessed) AS guessed_calls,
+    count(*) FILTER (WHERE output_estimated) AS estimated_outputs,
     count(cost_usd) AS priced_calls,
     sum(cost_usd) AS cost_usd,
     sum(cache_savings_usd) AS savings_usd

@@ -13,8 +13,8 @@ from lanescope.selection.policy import Policy, effective
 from lanescope.selection.totals import lane_totals
 from lanescope.telemetry.detail import SELECTED
 from lanescope.vocabulary import LANES, REASONS
-from lanescope_collector.analysis.cache.reuse import Prefixes
 from lanescope_collector.analysis.recorded import Recorded
+from lanescope_collector.analysis.whatif.reuse import Prefixes
 
 Call = dict[str, Any]  # A row of replay_calls.sql.
 Totals = Counter[Any]

@@ -1,9 +1,19 @@
--- A call whose candidates are known, with what the cache could have served and what it lost.
--- It is derived from the spans, and `serve` and `ingest` keep it current.
+-- A call whose items are known, with what the cache could have served and what it lost beside the call `baseline_id`.
+-- `expected_read_tokens` is what the cache model foresaw. `other_lifetime_saving_usd` is what the route's other cache
+-- lifetime would have saved on this call, and `user_spoke` marks the first call after a message of the user's.
+-- `serve`, `watch` and `ingest` keep this view current.
 SELECT
-    c.call_id, c.allocation_id, c.trace_id, c.time, c.start_ns, c.service, c.policy_release, c.provider, c.model,
-    c.input_tokens, c.cache_read_tokens, c.reusable_tokens, c.lost_tokens,
-    c.lost_tokens * coalesce(p.input - p.cache_read, c.saving_per_million) / 1e6 AS lost_usd,
-    c.cause, c.candidate_id, c.candidate_role, c.shortfall, c.gap_seconds, c.provider_reason, c.simulated
-FROM _cache_calls AS c
-LEFT JOIN _prices AS p ON p.model = c.model
+    call_id, allocation_id, trace_id, time, start_ns, service, policy_release, provider, model,
+    input_tokens, cache_read_tokens, reusable_tokens, lost_tokens,
+    CASE WHEN lost_tokens IS NOT NULL
+        THEN coalesce($lost_cost * coalesce(price_factor, 1), lost_tokens * saving_per_million / 1e6) END AS lost_usd,
+    cause, candidate_id, candidate_role, shortfall, gap_seconds, provider_reason, simulated,
+    conversation, baseline_id, item_kind, tool, tool_call_id, expected_read_tokens,
+    lifetime_seconds, other_lifetime_saving_usd, user_spoke
+FROM (
+    SELECT
+        c.*, p.input AS input_price, p.cache_read AS cache_read_price,
+        p.cache_write AS cache_write_price, p.cache_write_1h AS cache_write_1h_price
+    FROM _cache_calls AS c
+    LEFT JOIN _prices AS p ON p.model = coalesce(c.price_model, c.model)
+) AS priced

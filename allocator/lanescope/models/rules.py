@@ -1,0 +1,148 @@
+"""Rules about models, by pattern: the built-in ones in models.toml, and a user's in front of them."""
+
+import tomllib
+from collections.abc import Sequence
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib.resources import files as package_files
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, toml
+
+from lanescope import files
+from lanescope.errors import InvalidInput
+from lanescope.models.prices import Price, find_listing
+
+Positive = Annotated[int, Meta(ge=1)]
+Writes = Literal["everywhere", "end", "breakpoints"]
+
+
+class CacheRule(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a prompt cache behaves. For each key, the first rule that matches and sets it wins.
+
+    provider: The provider's name. `*` matches anything.
+    model: The model's name. `*` matches anything.
+    min_tokens: Shorter prompts are never cached.
+    block_tokens: Cache reads come in multiples of this.
+    lifetime_seconds: How long an unused prefix is kept.
+    long_lifetime_seconds: The longer lifetime that a request can ask for.
+    writes: Which prefixes are kept: `everywhere`, at the prompt's `end` and its breakpoints, or only at `breakpoints`.
+    look_back: How many blocks before a breakpoint are searched for a kept prefix. Left out, all.
+    """
+
+    provider: str = "*"
+    model: str = "*"
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    block_tokens: Positive | None = None
+    lifetime_seconds: Positive | None = None
+    long_lifetime_seconds: Positive | None = None
+    writes: Writes | None = None
+    look_back: Positive | None = None
+
+
+class Cache(Struct, frozen=True):
+    """The rules that hold for one route."""
+
+    min_tokens: int
+    block_tokens: int
+    lifetime_seconds: int
+    long_lifetime_seconds: int | None
+    writes: Writes
+    look_back: int | None
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a route accepts. For each key, the first rule that matches and sets it wins.
+
+    provider: The provider's name. `*` matches anything.
+    model: The model's name. `*` matches anything.
+    context_window: Input and output together. Left out, as genai-prices has it.
+    max_input_tokens: A limit on input alone.
+    max_output_tokens: The largest output cap.
+    max_tools: The most tools in a request.
+    """
+
+    provider: str = "*"
+    model: str = "*"
+    context_window: Positive | None = None
+    max_input_tokens: Positive | None = None
+    max_output_tokens: Positive | None = None
+    max_tools: Positive | None = None
+
+    @property
+    def input_limit(self) -> int | None:
+        return min(filter(None, (self.context_window, self.max_input_tokens)), default=None)
+
+
+class _Tier(Struct, frozen=True, forbid_unknown_fields=True):
+    tier: str  # As the provider reports it.
+    factor: float  # It multiplies the price of every token.
+    provider: str = "*"
+    model: str = "*"
+
+
+class Models(Struct, frozen=True, forbid_unknown_fields=True):
+    """Overrides for one store. They apply to everything in it, past calls too.
+
+    prices: A table for each model name. See below.
+    cache: An array of rules, tried before the built-in ones. See below.
+    limits: An array of rules, tried before the built-in ones. See below.
+    format: The version of this file format.
+    """
+
+    prices: dict[str, Price] = {}
+    cache: list[CacheRule] = []
+    limits: list[Limits] = []
+    format: Literal[1] = 1
+
+    def cache_of(self, provider: str | None, model: str | None) -> Cache:
+        rules = _matching([*self.cache, *_built_in().cache], provider, model)
+        return Cache(**{key: _first_set(rules, key) for key in Cache.__struct_fields__})
+
+    def limits_of(self, provider: str | None, model: str | None) -> Limits:
+        rules = _matching([*self.limits, *_built_in().limits], provider, model)
+        if listing := model and find_listing(provider, model):
+            rules.append(Limits(context_window=listing.model.context_window))
+        return Limits(**{key: _first_set(rules, key) for key in Limits.__struct_fields__[2:]})
+
+
+class _BuiltIn(Models, frozen=True):
+    tiers: list[_Tier] = []
+
+
+def tier_factor(provider: str | None, model: str | None, tier: str | None) -> Decimal | None:
+    """`tier` may join several with `+`, as in `fast+us`. None if one of them is not known."""
+    factor = Decimal(1)
+    for name in tier.split("+") if tier else ():
+        rules = _matching(_built_in().tiers, provider, model)
+        if (rule := next((each for each in rules if each.tier == name), None)) is None:
+            return None
+        factor *= Decimal(str(rule.factor))
+    return factor
+
+
+def _matching(rules: Sequence[Any], provider: str | None, model: str | None) -> list[Any]:
+    return [
+        rule
+        for rule in rules
+        if fnmatchcase((provider or "").lower(), rule.provider.lower())
+        and fnmatchcase((model or "").lower(), rule.model.lower())
+    ]
+
+
+def _first_set(rules: Sequence[Any], key: str) -> Any:
+    return next((value for rule in rules if (value := getattr(rule, key)) is not None), None)
+
+
+@cache
+def _built_in() -> _BuiltIn:
+    return toml.decode(package_files(__package__).joinpath("models.toml").read_bytes(), type=_BuiltIn)
+
+
+def parse_models(data: bytes, source: str) -> Models:
+    try:
+        document = tomllib.loads(data.decode("utf-8-sig"))
+    except ValueError as error:
+        raise InvalidInput("invalid_models", f"{source} is not valid TOML in UTF-8: {error}.") from None
+    return files.convert(document, Models, "invalid_models", source=source)

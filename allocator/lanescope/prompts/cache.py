@@ -1,0 +1,137 @@
+"""A model of one route's prompt cache: lifetimes, breakpoints, look-back and minimums. Its clock is the calls' own."""
+
+import heapq
+from collections.abc import Iterator
+from itertools import count, islice
+
+from msgspec import Struct
+
+from lanescope.models.rules import Cache
+from lanescope.prompts.items import STABLE_KINDS, Caching
+from lanescope.prompts.prefixes import Prefixes
+from lanescope.prompts.tree import Node, upwards
+
+SECOND = 10**9
+
+
+class Sent(Struct, eq=False):
+    """One call, as a cache sees it."""
+
+    start_ns: int
+    end_ns: int
+    tip: Node
+    caching: Caching
+    input_tokens: int
+    lifetime_seconds: int  # Of what it writes, unless a breakpoint says otherwise.
+    # As recorded. Where breakpoints are not known, these show later calls where they were.
+    read_tokens: int | None = None
+    written_tokens: int | None = None
+
+
+class Hit(Struct, frozen=True):
+    items: int  # How many are read.
+    tokens: int | None  # The provider's count of them, if it gave one.
+
+
+class _Entry(Struct):
+    writer: Sent
+    seconds: int
+    used_ns: int
+
+
+class PromptCache:
+    """Give it calls in the order that they were sent."""
+
+    def __init__(self, rule: Cache) -> None:
+        self._rule = rule
+        self._prefixes = Prefixes[Sent]()
+        self._entries: dict[int, _Entry] = {}
+        self._running: list[tuple[int, int, Sent]] = []
+        self._order = count()
+        # Agents' logs omit the system prompt and tools, which stay cached between conversations.
+        self._unseen_start: _Entry | None = None
+
+    def send(self, call: Sent) -> Hit | None:
+        """What the call reads."""
+        while self._running and self._running[0][0] <= call.start_ns:
+            self._write(heapq.heappop(self._running)[2])
+        if call.input_tokens < self._rule.min_tokens:
+            return None
+        heapq.heappush(self._running, (call.end_ns, next(self._order), call))
+        if self._rule.writes != "everywhere":
+            return self._read_partial(call) if call.caching.partial else self._read_entries(call)
+        for items, writer in self._prefixes.users(call.tip):
+            if _is_live(writer, writer.start_ns, writer.lifetime_seconds, call):
+                return _hit(items, writer)
+        return None
+
+    def _write(self, call: Sent) -> None:
+        if self._rule.writes == "everywhere":
+            self._prefixes.add(call.tip, call)
+            return
+        for node, seconds in self._breakpoints(call):
+            self._entries[node.id] = _Entry(call, seconds, call.start_ns)
+
+    def _read_entries(self, call: Sent) -> Hit | None:
+        # Where the breakpoints are not known, neither is how far back they reach.
+        reach = None if call.caching.breakpoints is None else self._rule.look_back
+        for mark, _ in self._breakpoints(call):
+            for node in (node for run in islice(positions(mark), reach) for node in run):
+                entry = self._entries.get(node.id)
+                if entry and _is_live(entry.writer, entry.used_ns, entry.seconds, call):
+                    entry.used_ns = call.start_ns
+                    return _hit(node.depth, entry.writer)
+        return None
+
+    def _read_partial(self, call: Sent) -> Hit | None:
+        hit, start = self._read_entries(call), self._unseen_start
+        if start and not _is_live(call, start.used_ns, start.seconds, call):
+            start = None
+        if hit is None:
+            hit = Hit(0, start.writer.read_tokens) if start else None
+            # A read of nearly everything comes from a call that the log does not show.
+            is_start = 0 < (call.read_tokens or 0) < 0.9 * call.input_tokens
+            start = _Entry(call, call.lifetime_seconds, call.start_ns) if is_start else None
+        elif known := self._unseen_start:
+            start = _Entry(known.writer, call.lifetime_seconds, call.start_ns)
+        self._unseen_start = start or self._unseen_start
+        return hit
+
+    def _breakpoints(self, call: Sent) -> list[tuple[Node, int]]:
+        """With their lifetimes, the last first. If they are not known, the usual ones: at the end, and after the system."""
+        tip, given = call.tip, call.caching.breakpoints
+        seconds = {
+            mark.items: mark.seconds or call.caching.seconds or self._rule.lifetime_seconds
+            for mark in given or ()
+        }
+        if given is None or self._rule.writes == "end":
+            seconds.setdefault(tip.depth, call.lifetime_seconds)
+        if given is None and not call.caching.partial and self._rule.writes == "breakpoints":
+            system = next((node for node in upwards(tip) if node.item.kind in STABLE_KINDS), tip)
+            seconds.setdefault(system.depth, call.lifetime_seconds)
+        nodes = islice(upwards(tip), tip.depth - min(seconds, default=tip.depth) + 1)
+        return [(node, seconds[node.depth]) for node in nodes if node.depth in seconds]
+
+
+def positions(start: Node) -> Iterator[list[Node]]:
+    """The blocks from here back, as a look-back counts them: a run of tool calls, or of results, is one."""
+    run: list[Node] = []
+    for node in upwards(start):
+        if run and not (
+            node.item.kind == run[0].item.kind and node.item.kind in ("tool_call", "tool_result")
+        ):
+            yield run
+            run = []
+        run.append(node)
+    yield run
+
+
+def _hit(items: int, writer: Sent) -> Hit:
+    if items < writer.tip.depth:
+        return Hit(items, None)
+    kept = writer.written_tokens and (writer.read_tokens or 0) + writer.written_tokens
+    return Hit(items, kept if kept and writer.caching.breakpoints is None else writer.input_tokens)
+
+
+def _is_live(writer: Sent, used_ns: int, seconds: int, call: Sent) -> bool:
+    return call.start_ns - used_ns <= seconds * SECOND and writer.caching.settings == call.caching.settings

@@ -1,0 +1,62 @@
+"""`watch`: agents' logs, followed into the dashboard."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lanescope_cli import options
+from lanescope_cli.commands.serving import no_browser_option, run_servers, server_options
+from lanescope_cli.output import progress, say
+
+if TYPE_CHECKING:
+    from lanescope_collector.ingest.report import Report
+
+
+@click.command()
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path, exists=True))
+@options.store()
+@server_options
+@no_browser_option
+def watch(paths: Sequence[Path], no_browser: bool, **serving: Any) -> None:
+    """Read the logs of Claude Code, Codex and pi, follow them, and open the dashboard.
+
+    With no PATHS, it looks in the agents' usual folders. It also receives traces, as `serve` does.
+    """
+    from lanescope_collector.derived.deriver import Deriver
+    from lanescope_collector.ingest.logs.following import Follower, usual_folders
+    from lanescope_collector.store.store import Store
+    from lanescope_collector.wording import count
+
+    paths = paths or usual_folders()
+    store = Store(serving["store"], create=True)
+    follower = Follower(store, serving["settings"], paths)
+    say(
+        f"Looking for logs in {', '.join(str(path) for path in paths if path.exists()) or 'the usual folders'}",
+        err=True,
+    )
+    with progress() as bar:
+        task = bar.add_task("Reading logs", total=None)
+        report = follower.poll(lambda done, total: bar.update(task, completed=done, total=total))
+        bar.update(task, visible=False)
+        bar.add_task("Working out costs and cache misses", total=None)
+        Deriver(store).catch_up()
+    _warn(report)
+    if report.files:
+        say("\n".join([*report.by_kind(), report.summary()]), err=True)
+    if follower.unchanged_logs:
+        say(f"Nothing is new in {count(follower.unchanged_logs, 'log')}.", err=True)
+    elif not report.files:
+        places = "".join(f"\n  {path}{'' if path.exists() else ' (does not exist)'}" for path in paths)
+        say(f"Found no logs of Claude Code, Codex or pi in:{places}", err=True)
+        say("Still watching there. For logs kept elsewhere, run `lanescope watch PATH`.", err=True)
+    run_servers(browser=not no_browser, follow=lambda: _warn(follower.poll()), **serving)
+
+
+def _warn(report: "Report") -> None:
+    for problem in [*report.problems, *report.notices]:
+        say(f"warning: {problem}", err=True)
+
+
+COMMANDS = (watch,)

@@ -1,1 +1,0 @@
-"""What a prompt cache could have served, what it lost, and why."""

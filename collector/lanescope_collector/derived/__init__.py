@@ -1,0 +1,1 @@
+"""Tables that are worked out from the spans, and can always be made again: calls, items, cache causes and rollups."""

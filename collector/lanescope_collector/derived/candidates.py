@@ -1,0 +1,104 @@
+"""What an allocation adds to a call: its items, where it sent none, and the candidate to blame for a miss."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+from msgspec import Struct
+
+from lanescope.prompts.items import Item, Kind
+from lanescope.prompts.tree import Node
+from lanescope.telemetry.detail import SELECTED
+from lanescope.vocabulary import LANES
+from lanescope_collector.derived.observed import Observed
+from lanescope_collector.derived.queries import render
+from lanescope_collector.store.reader import Reader
+
+_CONVERSATION = LANES.index("conversation")
+# A candidate is a whole message of any role, so only some lanes tell its kind.
+_KINDS: dict[str, Kind] = {"tools": "tool_schema", "instructions": "system", "demonstrations": "system"}
+
+
+class Selection(Struct, gc=False):
+    """One allocation's candidates, by position."""
+
+    ids: list[str]
+    reasons: list[int]
+    forms: list[int]
+    lanes: list[int]
+    stable: list[int]
+    required: list[int]
+    tokens: list[int]
+    digests: list[int]
+
+    def sent(self) -> list[int]:
+        return [index for index, reason in enumerate(self.reasons) if reason == SELECTED]
+
+    def was_cut(self, name: str) -> bool:
+        return name in self.ids and self.reasons[self.ids.index(name)] != SELECTED
+
+    def role(self, index: int) -> str:
+        if self.stable[index]:
+            return "stable"
+        return "history" if self.lanes[index] == _CONVERSATION and not self.required[index] else "variable"
+
+
+class Selections:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._found: dict[str | None, Selection] = {}
+        self._nodes: dict[tuple[int, int], Node] = {}
+
+    def load(self, calls: Iterable[Observed]) -> None:
+        wanted = [call for call in calls if call.allocation_id and call.allocation_id not in self._found]
+        if not wanted:
+            return
+        times = [call.time_ms for call in wanted]
+        ids = [call.allocation_id for call in wanted]
+        for batch in self._reader.batches(
+            render("candidates", (min(times) - 3_600_000, max(times)), ids=ids), 2048
+        ):
+            self._keep(batch)
+
+    def prompt(self, call: Observed) -> Node | None:
+        """The candidates that were sent, as items. They match by content, since a history's ids are its positions."""
+        selection, tip = self._found.get(call.allocation_id), None
+        for index in selection.sent() if selection else ():
+            assert selection
+            key = (tip.id if tip else 0, selection.digests[index])
+            if (node := self._nodes.get(key)) is None:
+                kind = _KINDS.get(LANES[selection.lanes[index]], "other")
+                tool = selection.ids[index].removeprefix("tool:") if kind == "tool_schema" else None
+                node = self._nodes[key] = Node(
+                    tip, Item(kind, key[1], selection.tokens[index], tool), hash(key)
+                )
+            tip = node
+        return tip
+
+    def blame(self, call: Observed, baseline: Observed) -> tuple[str, str, str] | None:
+        """The cause, id and role of the first candidate that differs, if both calls have theirs on record."""
+        now, before = self._found.get(call.allocation_id), self._found.get(baseline.allocation_id)
+        if now is None or before is None:
+            return None
+        ours, theirs = now.sent(), before.sent()
+        pairs = zip(ours, theirs, strict=False)
+        if (
+            pair := next((each for each in pairs if now.digests[each[0]] != before.digests[each[1]]), None)
+        ) is None:
+            return None
+        new, old = pair
+        was, became = (before.ids[old], before.role(old)), (now.ids[new], now.role(new))
+        if was[0] in now.ids:
+            was = (was[0], now.role(now.ids.index(was[0])))
+        if now.was_cut(was[0]) or (was[0] == became[0] and now.forms[new] != before.forms[old]):
+            return "dropped_by_allocator", *was
+        if before.was_cut(became[0]):
+            return "dropped_by_allocator", *became
+        old_moved = any(now.digests[index] == before.digests[old] for index in ours)
+        if old_moved and any(before.digests[index] == now.digests[new] for index in theirs):
+            return "reordered", *(was if was[1] == "variable" else became)
+        return "item_changed", *(became if old_moved else was)
+
+    def _keep(self, batch: pa.RecordBatch) -> None:
+        for name, *lists in zip(*batch.to_pydict().values(), strict=True):
+            if len(set(map(len, lists))) == 1:
+                self._found[name] = Selection(*lists)

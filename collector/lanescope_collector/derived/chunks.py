@@ -1,0 +1,170 @@
+"""Derives one range of time: its calls, their cache causes, and the items of every conversation that they touch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from lanescope.models.cost import bands
+from lanescope.models.rules import Models
+from lanescope.prompts.window import Part, Window
+from lanescope_collector.derived.candidates import Selections
+from lanescope_collector.derived.observed import STORED_COLUMNS, Observed, observe
+from lanescope_collector.derived.queries import render
+from lanescope_collector.derived.reuse import MEMORY_CALLS, MEMORY_MS, Reuse
+from lanescope_collector.derived.threads import Threads
+from lanescope_collector.store import schema
+from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.table import from_ms
+
+Row = dict[str, Any]
+
+
+class Derived(Struct):
+    calls: pa.Table
+    cache_calls: pa.Table
+    items: pa.Table
+    threads: list[int]  # Whose items these replace.
+    stale_until: int  # The last later call that these have changed, in milliseconds, or 0.
+
+
+def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
+    resolved = reader.table(render("resolved", (first, last), schema.RESOLVED.names)).cast(schema.RESOLVED)
+    # Only these can have items. The rest, which may be millions, never leave Arrow.
+    may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
+    ours, plain = resolved.filter(may_have_items), resolved.filter(pc.invert(may_have_items))
+    chunk = _Chunk(reader, models, first, last)
+    calls = observe(ours, models)
+    itemised = chunk.walk(calls)
+    columns = [*ours.columns, *_table((itemised.get(call, {}) for call in calls), schema.ITEMISED).columns]
+    both = [pa.table(columns, schema.CALLS), plain]
+    return Derived(
+        pa.concat_tables(both, promote_options="default").sort_by("start_ns"),
+        _table(chunk.reuse.rows(chunk.selections), schema.CACHE_CALLS),
+        _table(chunk.items, schema.ITEMS),
+        sorted(chunk.threads),
+        chunk.stale_until,
+    )
+
+
+class _Chunk:
+    def __init__(self, reader: Reader, models: Models, first: int, last: int) -> None:
+        self._reader, self._models, self._first, self._last = reader, models, first, last
+        self.selections, self.reuse = Selections(reader), Reuse(models)
+        self.items: list[Row] = []
+        self.stale_until = 0
+        # A thread that had a call here may have it no longer.
+        before = reader.table(render("stored_threads", (first, last)))
+        self.threads: set[int] = set(before["thread"].to_pylist())
+
+    def walk(self, calls: list[Observed]) -> dict[Observed, Row]:
+        """Returns what their items add to the chunk's own calls."""
+        self._find_prompts(calls)
+        calls = [call for call in calls if call.tip]
+        during = (self._first - MEMORY_MS, self._first)
+        earlier = (
+            self._stored(render("earlier", during, STORED_COLUMNS, calls=MEMORY_CALLS))[::-1] if calls else []
+        )
+        threads = Threads(earlier)
+        for call in calls:
+            threads.assign(call)
+        self.threads.update(call.thread for call in calls if call.thread is not None)
+        others = {(call.trace_id, call.call_id): call for call in self._rest_of_threads() + earlier}
+        own, windows, itemised = set(calls), dict[int | None, Window](), {}
+        by_thread: dict[int | None, list[Observed]] = {}
+        for call in sorted([*others.values(), *calls], key=lambda call: (call.start_ns, call.call_id)):
+            if call.thread in self.threads:
+                by_thread.setdefault(call.thread, []).append(call)
+                window = windows.get(call.thread) or windows.setdefault(call.thread, Window())
+                row = _send(window, call)
+                if call in own:
+                    itemised[call] = row
+                    if call.input_tokens is not None or not call.error:
+                        self.reuse.judge(call, window)
+                elif row.get("unseen_tokens") != call.unseen_tokens and call.time_ms > self._last:
+                    self.stale_until = call.time_ms
+            if call.time_ms < self._first:
+                self.reuse.remember(call)
+        for thread, window in windows.items():
+            self.items += _item_rows(window, by_thread[thread])
+        return itemised
+
+    def _rest_of_threads(self) -> list[Observed]:
+        if not self.threads:
+            return []
+        skipped = {"skip_first": from_ms(self._first), "skip_last": from_ms(self._last)}
+        return self._stored(render("threads", None, STORED_COLUMNS, threads=sorted(self.threads), **skipped))
+
+    def _stored(self, query: str) -> list[Observed]:
+        calls = observe(self._reader.table(query), self._models)
+        self._find_prompts(calls)
+        return [call for call in calls if call.tip]
+
+    def _find_prompts(self, calls: Sequence[Observed]) -> None:
+        wanted = [call.prompt_node for call in calls if call.prompt_node is not None]
+        nodes = self._reader.store.nodes.load(wanted) if wanted else {}
+        self.selections.load(call for call in calls if call.prompt_node is None)
+        for call in calls:
+            call.tip = (
+                self.selections.prompt(call) if call.prompt_node is None else nodes.get(call.prompt_node)
+            )
+
+
+def _send(window: Window, call: Observed) -> Row:
+    assert call.tip
+    row: Row = {
+        "thread": call.thread,
+        "inferred_conversation": call.inferred_conversation,
+        "item_count": call.tip.depth,
+    }
+    if call.input_tokens is None:
+        return row
+    window.send(
+        call.tip, call.input_tokens, call.start_ns, partial=call.asked().partial, exact=not call.accumulated
+    )
+    parts: list[Part] = window.pay(bands(call.counts(), call.rates) if call.rates else None)
+    costs = [part.cost_usd for part in parts]
+    return row | {
+        "unseen_tokens": window.unseen,
+        "compacted": window.compacted,
+        "items_cost_usd": sum(filter(None, costs)) if call.rates else None,
+        "part_kind": [part.kind for part in parts],
+        "part_tool": [part.tool for part in parts],
+        "part_tokens": [part.tokens for part in parts],
+        "part_cost_usd": costs,
+    }
+
+
+def _item_rows(window: Window, calls: list[Observed]) -> list[Row]:
+    latest = calls[-1]
+    common = {
+        "time": latest.time_ms * 1000,
+        "service": latest.service,
+        "conversation": latest.known_conversation,
+        "thread": latest.thread,
+        "began_ns": calls[0].start_ns,
+        "simulated": latest.simulated,
+    }
+    return [
+        {
+            **common,
+            "kind": tally.item.kind,
+            "tool": tally.item.tool,
+            "tool_call_id": tally.item.tool_call_id,
+            "digest": tally.item.digest,
+            "target": tally.item.target,
+            "first_time": tally.first_ns // 10**6 * 1000,
+            "last_time": max(tally.first_ns, tally.last_ns) // 10**6 * 1000,
+            "tokens": tally.most_tokens,
+            "calls": tally.calls,
+            "sent_tokens": tally.sent_tokens,
+            "cost_usd": tally.cost_usd,
+        }
+        for tally in window.close()
+    ]
+
+
+def _table(rows: Iterable[Row], columns: pa.Schema) -> pa.Table:
+    return pa.Table.from_pylist(list(rows), columns)

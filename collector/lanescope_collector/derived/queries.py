@@ -1,0 +1,21 @@
+"""Loads the queries in sql/. Only the collector's own DuckDB runs them."""
+
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from lanescope_collector.store.reader import Bounded
+from lanescope_collector.store.table import from_ms
+from lanescope_collector.store.views import literal
+
+
+def render(
+    name: str, during: tuple[int, int] | None = None, columns: list[str] | None = None, **values: Any
+) -> str:
+    """`during` gives $first and $last, in milliseconds, and the query then reads only the files near them."""
+    ends = dict(zip(("first", "last"), map(from_ms, during or ()), strict=False))
+    quoted = {key: literal(value) for key, value in (values | ends).items()}
+    template = Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
+    query = Bounded(template.substitute(quoted, columns=", ".join(columns or ())))
+    query.since, query.until = ends.get("first"), ends.get("last")
+    return query

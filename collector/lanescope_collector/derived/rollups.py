@@ -1,0 +1,44 @@
+"""Writes the rollups that analysis/rollups.py reads."""
+
+import io
+from collections.abc import Sequence
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lanescope_collector.analysis import rollups
+from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.store.reader import Reader
+
+MAX_SAMPLED = 1 / 16  # The share of calls in the sample,
+SAMPLED_SPANS = 500_000  # and a cap on the spans that it stands on.
+
+
+def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebuild: bool = False) -> None:
+    reader.refresh()
+    location, spans = (
+        reader.store.location,
+        sum(file.rows for file in rollups.source_files(reader, "inventory")),
+    )
+    for name in names:
+        path, saved = f"rollups/{name}.parquet", None if rebuild else rollups.load(reader, name)
+        if spans < rollups.MIN_SPANS and location.read(path) is None:
+            continue
+        if saved and saved[0].files == rollups.source_files(reader, name):
+            continue
+        bound = min(
+            rollups.id_bound(min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))),
+            saved[0].bound if saved else rollups.EVERY_ID,
+        )
+        width = rollups.GRAIN_MS * 10**6
+        if saved:
+            rows = rollups.read(reader, name, Scope(), width, bound)
+        else:
+            pieces = rollups.pieces_of(reader, Scope(), (0, rollups.END_MS))
+            rows = pa.concat_tables(reader.table(rollups.query(name, each, width, bound)) for each in pieces)
+        origin = rollups.Origin(rollups.definition(reader, name), bound, rollups.source_files(reader, name))
+        rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
+        pq.write_table(rows, sink := io.BytesIO(), compression="zstd", write_page_checksum=True)
+        with reader.store.reaching():
+            location.replace(path, sink.getvalue(), durable=False)

@@ -1,0 +1,2 @@
+-- The other calls of some threads, from any time.
+SELECT $columns FROM _calls WHERE thread IN ($threads) AND time NOT BETWEEN $skip_first AND $skip_last

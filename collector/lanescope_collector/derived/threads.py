@@ -1,0 +1,65 @@
+"""Puts calls into threads. A thread is a conversation, whether or not its sender named one."""
+
+from collections.abc import Iterable
+
+from lanescope.prompts.digests import Digester
+from lanescope.prompts.items import STABLE_KINDS
+from lanescope.prompts.tree import Node, upwards
+from lanescope_collector.derived.observed import Observed
+
+MAX_RIVALS = 8  # Of the threads that end in the same words, only the latest are looked at.
+_digest = Digester()
+
+
+def named_thread(call: Observed) -> int | None:
+    return _digest(f"{call.service}\0{call.conversation}") if call.conversation else None
+
+
+class Threads:
+    """A call with no conversation id continues the thread whose latest prompt it carries on from."""
+
+    def __init__(self, earlier: Iterable[Observed]) -> None:
+        self._by_last_item: dict[tuple[str, int], list[Observed]] = {}
+        self._latest: dict[int | None, Observed] = {}
+        for call in earlier:
+            if call.tip and not call.conversation:
+                self._note(call, call.tip)
+
+    def assign(self, call: Observed) -> None:
+        """Give it calls in order."""
+        call.thread = named_thread(call)
+        if call.thread is None and call.tip:
+            if before := self._continued(call, call.tip):
+                call.thread, call.inferred_conversation = before.thread, before.inferred_conversation
+            else:
+                call.thread = _digest(f"{call.trace_id}{call.call_id}")
+                # An application that calls `allocate` itself would have named a conversation if it had one.
+                call.inferred_conversation = (
+                    f"inferred-{call.thread % 2**48:012x}" if call.prompt_node else None
+                )
+            self._note(call, call.tip)
+
+    def _note(self, call: Observed, tip: Node) -> None:
+        self._latest[call.thread] = call
+        rivals = self._by_last_item.setdefault((call.service, tip.item.digest), [])
+        rivals[:] = [call, *rivals[: MAX_RIVALS - 1]]
+
+    def _continued(self, call: Observed, tip: Node) -> Observed | None:
+        for node in upwards(tip):
+            # The same lone question again is another conversation. A longer prompt again is a retry.
+            if node is tip and (not tip.parent or tip.parent.item.kind in STABLE_KINDS):
+                continue
+            for rival in self._by_last_item.get((call.service, node.item.digest), ()):
+                assert rival.tip
+                if self._latest[rival.thread] is rival and (
+                    rival.tip.id == node.id or (node is not tip and _mostly_within(rival.tip, tip))
+                ):
+                    return rival
+        return None
+
+
+def _mostly_within(earlier: Node, later: Node) -> bool:
+    """Though the start has changed, as when a system prompt holds the time, or a window slides."""
+    history = [node.item.digest for node in upwards(earlier) if node.item.kind not in STABLE_KINDS]
+    kept = {node.item.digest for node in upwards(later)}.intersection(history)
+    return 2 * len(kept) >= len(set(history))

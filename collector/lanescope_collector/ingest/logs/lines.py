@@ -1,0 +1,88 @@
+"""Feeds a log's lines to its format's reader. A bad line costs only itself."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from lanescope.errors import LanescopeError
+from lanescope.prompts.blocks import BlockReader
+from lanescope.prompts.digests import Digester
+from lanescope_collector.ingest.logs.calls import Line, LogFormat, LoggedCall, UnknownLine
+from lanescope_collector.ingest.logs.formats import log_formats
+
+MAX_LINE_BYTES = 64 * 2**20
+FIRST_LINES = 50  # A log is known by one of these.
+_TYPE_NAME = re.compile(r"[a-zA-Z_-]{1,40}").fullmatch
+_MISSHAPEN = (
+    AttributeError,
+    KeyError,
+    TypeError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    RecursionError,
+    LanescopeError,
+)
+
+
+def recognise(head: bytes) -> LogFormat | None:
+    for text in head.split(b"\n", FIRST_LINES)[:FIRST_LINES]:
+        if b'"type"' in text and (line := _parse(text)) and isinstance(line.get("type"), str):
+            for log_format in log_formats():
+                if log_format.recognises(line):
+                    return log_format
+    return None
+
+
+class Log:
+    """One log, which may be read in parts as it grows."""
+
+    def __init__(self, log_format: LogFormat, digester: Digester) -> None:
+        self.format, self.offset, self._number = log_format, 0, 0
+        self._blocks = BlockReader(digester)
+        self._reader = log_format.reader(self._blocks)
+
+    def read(self, stream: IO[bytes], *, growing: bool = False) -> Iterator[tuple[int, str]]:
+        """Read on from `offset`. Yields the number of each bad line, and words for it that quote no content."""
+        while text := stream.readline(MAX_LINE_BYTES):
+            size, line = len(text), _parse(text)
+            if size == MAX_LINE_BYTES:
+                while not text.endswith(b"\n") and (text := stream.readline(2**20)):
+                    size += len(text)
+            elif line is None and growing and not text.endswith(b"\n"):
+                return  # The rest of it has yet to be written.
+            self.offset += size
+            self._number += text.endswith(b"\n")
+            number = self._number + (not text.endswith(b"\n"))
+            if size >= MAX_LINE_BYTES:
+                yield number, "the line is over 64 MiB"
+            elif line is not None:
+                yield from ((number, problem) for problem in self._feed(line))
+            elif text.strip():
+                yield number, "the line is torn, or is not a JSON object"
+
+    def take(self) -> list[LoggedCall]:
+        return list(self._reader.take())
+
+    def _feed(self, line: Line) -> Iterator[str]:
+        try:
+            self._reader.read(line)
+        except UnknownLine:
+            yield f"{self.format.title} lines of {_named(line.get('type'))} are not known, and are passed over"
+        except _MISSHAPEN:
+            yield "the line does not have the fields that its type should"
+        while self._blocks.unknown_types:
+            yield f"blocks of {_named(self._blocks.unknown_types.pop())} are not known, and count as `other`"
+
+
+def _parse(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return None
+    return line if isinstance(line, dict) else None
+
+
+def _named(kind: object) -> str:
+    return f"type {kind!r}" if isinstance(kind, str) and _TYPE_NAME(kind) else "some other type"

@@ -1,0 +1,67 @@
+"""Turns logged calls into spans, each call once.
+
+A stored span never changes. So a call that was read while its answer was still being logged is stored again, as a
+higher revision in the same trace, and the views keep the highest.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from lanescope.prompts.digests import Digester
+from lanescope.prompts.items import Caching
+from lanescope_collector.ingest.logs.calls import LogFormat, LoggedCall, hex_id
+from lanescope_collector.ingest.spans import ModelCall, Span
+from lanescope_collector.store.reader import DuckDbReader
+from lanescope_collector.store.store import Store
+from lanescope_collector.store.views import literal
+
+Logged = tuple[LogFormat, LoggedCall]
+
+
+def trace_id(log_format: LogFormat, key: str) -> str:
+    return hex_id(log_format.service, key)
+
+
+class SpanMaker:
+    def __init__(self, store: Store, digester: Digester) -> None:
+        self._store, self._key = store, digester.key
+
+    @cached_property
+    def _reader(self) -> DuckDbReader:
+        return DuckDbReader(self._store, views_wanted=())
+
+    def new_spans(self, calls: Sequence[Logged]) -> list[Span | None]:
+        """A span for each call, or None where it, or a fuller account of it, is already there."""
+        known = self._stored(
+            [trace_id(kind, key) for kind, call in calls for key in (call.key, *call.copy_of)]
+        )
+        spans: list[Span | None] = []
+        for log_format, call in calls:
+            trace = trace_id(log_format, call.key)
+            revision, start_ns = known.get(trace, (-1, call.start_ns))
+            if revision >= call.revision or any(trace_id(log_format, key) in known for key in call.copy_of):
+                spans.append(None)
+            else:
+                known[trace] = (call.revision, start_ns)
+                spans.append(self._span(log_format, call, trace, start_ns))
+        return spans
+
+    def _stored(self, traces: list[str]) -> dict[str, tuple[int, int]]:
+        """The highest revision of each, and its start."""
+        if not self._store.spans.snapshot()[1]:
+            return {}
+        self._reader.refresh()
+        rows = self._reader.rows(
+            "SELECT trace_id, max(revision) AS revision, min(start_ns) AS start_ns FROM _spans "
+            f"WHERE kind = 'model_call' AND revision IS NOT NULL AND trace_id IN ({literal(traces)}) GROUP BY 1"
+        )
+        return {row["trace_id"]: (row["revision"], row["start_ns"]) for row in rows}
+
+    def _span(self, log_format: LogFormat, call: LoggedCall, trace: str, start_ns: int) -> Span:
+        dialect = f"{log_format.service.replace('-', '_')}_log"
+        caching = Caching(settings=call.settings, key=self._key, partial=True)
+        described = ModelCall(dialect, call.record, call.tip, caching, revision=call.revision)
+        resource = {"service.name": log_format.service, "service.version": call.version}
+        end_ns = start_ns + max(10**6, call.end_ns - call.start_ns)
+        span_id = hex_id(trace, call.revision)[:16]
+        return Span(trace, span_id, None, "chat", start_ns, end_ns, {}, resource, call=described)

@@ -1,0 +1,57 @@
+"""Codes and numbers as a reader would say them."""
+
+import math
+from datetime import datetime
+
+UNKNOWN = "–"
+KINDS = {
+    "unseen": "Unseen",
+    "tool_schema": "Tool schemas",
+    "system": "System prompt",
+    "compaction": "Summaries",
+    "user": "User messages",
+    "assistant": "Assistant text",
+    "thinking": "Thinking",
+    "tool_call": "Tool calls",
+    "tool_result": "Tool results",
+    "media": "Images and files",
+    "other": "Other content",
+    "output": "Answers",
+}
+CAUSES = {
+    "cold": "Nothing was cached yet",
+    "compacted": "The history was compacted",
+    "model_changed": "The model changed",
+    "expired": "The cache had expired",
+    "below_minimum": "Too short to cache",
+    "not_requested": "No breakpoint was set",
+    "settings_changed": "A setting changed",
+    "dropped_by_allocator": "The allocator cut an item",
+    "reordered": "Items changed order",
+    "item_changed": "An item changed",
+    "write_pending": "The earlier call was still running",
+    "breakpoint_behind": "The breakpoint was too far back",
+    "unexplained": "Unexplained",
+}
+UNSEEN = (
+    "Unseen input is what the provider counted and no item accounts for: "
+    "mostly the system prompt and tool schemas, which logs omit."
+)
+
+
+def usd(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return UNKNOWN
+    if abs(value) >= 0.1 or abs(value) < 1e-9:
+        return f"${value:,.2f}"
+    return f"${value:.{1 - math.floor(math.log10(abs(value)))}f}"  # Two digits, however small.
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'s' * (number != 1)}"
+
+
+def dates(first: datetime, last: datetime) -> str:
+    if first.date() == last.date():
+        return f"on {first.day} {first:%b %Y}"
+    return f"from {first.day} {first:%b}{f' {first.year}' * (first.year != last.year)} to {last.day} {last:%b %Y}"
