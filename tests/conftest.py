@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -11,8 +12,10 @@ from prometheus_client import CollectorRegistry
 from lanescope import Budgeter, LanescopeError
 from lanescope.counters import HuggingFaceCounter
 from lanescope_cli.demo.samples import fill
+from lanescope_cli.main import main
 from lanescope_collector import connect
 from lanescope_collector.store.store import Store
+from tests.builders import reference
 from tests.servers import missing
 from tests.traces import Filled
 
@@ -76,3 +79,16 @@ def demo(tmp_path_factory):
     """A reader of the demo's store."""
     fill(Store(path := tmp_path_factory.mktemp("demo"), create=True))
     return connect(path)
+
+
+@pytest.fixture(scope="session")
+def real_logs(tmp_path_factory):
+    """A store of real agents' logs."""
+    arguments = [
+        "ingest",
+        str(reference("agent_logs")),
+        "--store",
+        str(path := tmp_path_factory.mktemp("logs")),
+    ]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    return Filled(path)

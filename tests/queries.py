@@ -4,6 +4,7 @@ import re
 
 from lanescope_collector import analysis
 from lanescope_collector.analysis import Scope, conversations, costs, explanation, figures, requests
+from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 
@@ -33,7 +34,9 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, figures.refusals):
         table(traffic)
     figures.run_steps(traffic, figures.accounts(Traffic(reader), "run")["account"][0])
-    found = analysis.explain(reader, requests.listed(traffic, "all").dropna(subset="policy_release")["trace_id"].iloc[0])
+    found = analysis.explain(
+        reader, requests.listed(traffic, "all").dropna(subset="policy_release")["trace_id"].iloc[0]
+    )
     explanation.previous_in_conversation(reader, found)
     requests.conversation_lanes(reader, found.request["service"], found.request["conversation"])
     conversations.conversation(reader, "sim-coder", "sim-coder-1")
@@ -41,6 +44,10 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     for by in ("kind", "day"):
         costs.split(traffic, by)
     latest_policy(traffic)
+    # The demo raises none of the findings that send these.
+    reader.rows(render("growing_calls", Scope(), model="gpt-5-mini", lifetime_ns=10**11, minimum=1024))
+    reader.rows(render("overflowed_conversations", Scope(), model="gpt-5-mini"))
+    reader.rows(render("call_totals", Scope(), condition=Sql("input_tokens > 9000")))
     (day,) = reader.rows("SELECT min(time) AS since, max(time) AS until FROM calls WHERE NOT simulated")
     recorded = Scope(**day)
     analysis.compare(reader, "support-v1", "support-v2", recorded)

@@ -6,8 +6,11 @@ import json
 import urllib.error
 import urllib.request
 
+import pyarrow.parquet as pq
+import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
+from lanescope.prompts.tree import items_of
 from lanescope_collector import connect
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.ingest import protobuf
@@ -114,3 +117,29 @@ class Filled:
     def one(self, sql):
         (row,) = self.rows(sql)
         return row if len(row) > 1 else row[0]
+
+    def prompts(self):
+        """The kinds of item in each call, in order."""
+        tips = [node for (node,) in self.rows("SELECT prompt_node FROM _current_calls ORDER BY start_ns")]
+        nodes = self.store.nodes.load(tips)
+        return [items_of(nodes.get(tip)) for tip in tips]
+
+    def kinds(self):
+        return [[item.kind for item in items] for items in self.prompts()]
+
+    def stored_text(self):
+        """All that the store's files hold."""
+        files = [path for path in self.path.rglob("*") if path.is_file()]
+        return str(
+            [pq.read_table(p).to_pylist() if p.suffix == ".parquet" else p.read_bytes() for p in files]
+        )
+
+    def check_sums(self):
+        """Items and what is unseen make up each call, and each conversation's items make up its calls."""
+        parts = "SELECT count(*) FROM _current_calls WHERE coalesce(list_sum(part_tokens), 0) + unseen_tokens <> input_tokens"
+        assert self.one(f"{parts} OR unseen_tokens < 0") == 0
+        sums = "SELECT service, conversation, sum({}), sum({}) FROM {} WHERE {} IS NOT NULL GROUP BY 1, 2 ORDER BY 1, 2"
+        items = self.rows(sums.format("sent_tokens", "cost_usd", "items", "sent_tokens"))
+        calls = self.rows(sums.format("input_tokens", "input_cost_usd", "calls", "input_tokens"))
+        assert [row[:3] for row in items] == [row[:3] for row in calls]
+        assert [row[3] for row in items] == pytest.approx([row[3] for row in calls])

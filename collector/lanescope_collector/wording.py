@@ -48,10 +48,17 @@ def usd(value: float | None) -> str:
 
 
 def count(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'s' * (number != 1)}"
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
 
 
 def dates(first: datetime, last: datetime) -> str:
     if first.date() == last.date():
         return f"on {first.day} {first:%b %Y}"
     return f"from {first.day} {first:%b}{f' {first.year}' * (first.year != last.year)} to {last.day} {last:%b %Y}"
+
+
+def duration(seconds: int) -> str:
+    size, unit = next(
+        each for each in ((3600, "hour"), (60, "minute"), (1, "second")) if seconds % each[0] == 0
+    )
+    return count(seconds // size, unit)

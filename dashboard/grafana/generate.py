@@ -2,8 +2,9 @@
 
 import json
 
-from grafana_foundation_sdk.builders import dashboard, prometheus, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.common import LegendDisplayMode, LegendPlacement
 from grafana_foundation_sdk.models.dashboard import (
     DashboardLinkType,
     DataSourceRef,
@@ -35,9 +36,20 @@ def quantile(share: float, metric: str, where: str, by: str = "") -> str:
     return f"histogram_quantile({share}, {rate(metric + '_bucket', where, f'le, {by}' if by else 'le')})"
 
 
+OBSERVED = 'service=~"$service", model=~"$model"'  # Only collectors have these, so no job is chosen.
 EXACT = f'{ROUTE}, counting="exact"'
 # Row: title, unit, the lanescope page behind it, query and legend.
 ROWS = {
+    "All calls: cost": [
+        ("Dollars an hour", "currencyUSD", "cost", "3600 * " + rate("observed_cost_usd_total", OBSERVED, "service"), "{{service}}"),
+        ("Input tokens a second", "short", "cost", rate("observed_input_tokens_total", OBSERVED, "service, model"), "{{service}}: {{model}}"),
+        ("Calls that the dollars leave out", "cps", "cost", rate("observed_unpriced_calls_total", OBSERVED, "model"), "{{model}}"),
+    ],
+    "All calls: cache and overflow": [
+        ("Input read from the cache", "percentunit", "cache", ratio("observed_cache_read_tokens_total", "observed_cacheable_input_tokens_total", OBSERVED, "service"), "{{service}}"),
+        ("Dollars an hour lost to misses", "currencyUSD", "cache", "3600 * " + rate("observed_lost_usd_total", OBSERVED, "cause"), "{{cause}}"),
+        ("Prompts refused as too long", "cps", "overview", rate("observed_calls_total", f'{OBSERVED}, outcome="context_overflow"', "service, model"), "{{service}}: {{model}}"),
+    ],
     "Lanes": [
         ("Requests in which a lane starved", "percentunit", "lanes", per_request("lane_starved_total", "lane"), "{{lane}}"),
         ("Drops", "cps", "lanes", rate("drops_total", RELEASE, "lane, reason") + " > 0", "{{lane}}: {{reason}}"),
@@ -90,6 +102,12 @@ def panel(title: str, unit: str, page: str, expression: str, legend: str) -> tim
         .exemplar("_bucket" in expression)
     )
     built = timeseries.Panel().title(title).unit(unit).min(0).datasource(SOURCE).with_target(query)
+    built.legend(
+        common.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(LegendDisplayMode.LIST)
+        .placement(LegendPlacement.BOTTOM)
+    )
     for lane, colour in LANE_COLOURS.items() if legend == "{{lane}}" else ():
         built.override_by_name(lane, [DynamicConfigValue("color", {"mode": "fixed", "fixedColor": colour})])
     return built.span(8).height(8).links([link("Open in lanescope", page)])
@@ -109,7 +127,10 @@ def build() -> str:
         .with_variable(
             variable("release", f"label_values(lanescope_allocations_total{{{JOB}}}, policy_release)")
         )
-        .with_variable(variable("model", f"label_values(lanescope_calls_total{{{JOB}}}, model)"))
+        .with_variable(variable("service", "label_values(lanescope_observed_calls_total, service)"))
+        .with_variable(
+            variable("model", 'label_values({__name__=~"lanescope_(observed_)?calls_total"}, model)')
+        )
         .with_variable(dashboard.TextBoxVariable("lanescope").default_value("http://127.0.0.1:8501"))
     )
     for title, panels in ROWS.items():

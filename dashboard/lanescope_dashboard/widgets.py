@@ -12,7 +12,7 @@ from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import costs, figures
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
-from lanescope_collector.wording import UNKNOWN, usd
+from lanescope_collector.wording import UNKNOWN, count, usd
 from lanescope_dashboard import data, links
 
 _STYLE = """<style>
@@ -129,7 +129,9 @@ def readings(traffic: Traffic, names: Sequence[str]) -> None:
             elif name == "token_error" and figures.only_estimates(traffic):
                 st.caption("Of estimates, which are meant to be high")
             elif reading.coverage is not None and reading.coverage < 1:
-                st.caption(f"Rests on {min(reading.coverage, 0.999):.1%} of calls")
+                st.caption(
+                    f"Rests on {min(reading.coverage, 0.999):.1%} of {'lost tokens' if name == 'lost_usd' else 'calls'}"
+                )
 
 
 def recent_note(traffic: Traffic) -> str:
@@ -206,7 +208,10 @@ def finding_summary(finding: Finding) -> None:
         finding.release and f"from {finding.release}",
         finding.since and f"since {finding.since:%d %b %H:%M}",
     ]
-    facts += [f"{finding.requests:,} requests", amount(finding.cost_usd, "usd") if finding.cost_usd else None]
+    facts += [
+        count(finding.requests, "request"),
+        amount(finding.cost_usd, "usd") if finding.cost_usd else None,
+    ]
     st.html(
         f'<p class="ls-text">{badges}<b>{finding.kind.replace("_", " ").capitalize()}: {escape(finding.subject)}</b> '
         f"&nbsp;{escape(finding.message)}</p>"

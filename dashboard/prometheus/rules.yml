@@ -22,6 +22,8 @@ groups:
         expr: |
           sum by (job, policy_release, reserve) (rate(lanescope_reserve_exhausted_total[10m]))
           / on (job, policy_release) group_left job_release:lanescope_calls:rate10m
+      - record: job_service:lanescope_cost_usd:increase1h
+        expr: sum by (job, service) (increase(lanescope_observed_cost_usd_total[1h]))
 
   - name: lanescope-alerts
     rules:
@@ -72,6 +74,27 @@ groups:
         annotations:
           summary: Over 2% of calls are refused by a {{ $labels.scope }} budget.
           runbook: Open the Budgets page to see whose. Raise a tenant's limit with `lanescope budget set`; for a run, look for a loop.
+      - alert: LanescopeCostRising
+        expr: |
+          job_service:lanescope_cost_usd:increase1h > 2 * max_over_time(job_service:lanescope_cost_usd:increase1h[1d] offset 2h)
+          and job_service:lanescope_cost_usd:increase1h > 5
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }} has spent over $5 in an hour, and twice as much as in its dearest hour of the past day."
+          runbook: Run `lanescope cost --by conversation --since 1h` to look for a loop, then `--by tool`. If calls have not grown, run `lanescope doctor --since 1h` for a cache that stopped hitting.
+      - alert: LanescopeProviderOverflow
+        # The second half catches a series whose very first sample already counts an overflow.
+        expr: |
+          sum by (job, service, model) (increase(lanescope_observed_calls_total{outcome="context_overflow"}[10m])) > 0
+          or sum by (job, service, model) (
+            lanescope_observed_calls_total{outcome="context_overflow"}
+            unless last_over_time(lanescope_observed_calls_total{outcome="context_overflow"}[1d] offset 10m)
+          ) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.model }} refuses prompts of {{ $labels.service }} as too long."
+          runbook: Run `lanescope doctor --since 1h`, and open the conversation to see what filled it. Compact sooner, or cap the size of tool results.
       - alert: LanescopeCollectorFailing
         expr: |
           up{job="lanescope-collector"} == 0

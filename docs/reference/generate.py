@@ -15,6 +15,8 @@ from lanescope.selection import candidate, policy
 from lanescope.telemetry import metrics, records
 from lanescope_cli.main import main
 from lanescope_collector import connect
+from lanescope_collector.analysis.findings.kinds import kinds
+from lanescope_collector.server import call_metrics
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store import saved, views
 from lanescope_collector.store.store import Store
@@ -92,10 +94,10 @@ def view_pages() -> Iterator[str]:
     yield "# Views\n\nTimes are UTC, and `allocation_id` joins them. [Concepts](../concepts.md#figures) defines the figures.\n"
     for name, columns in view_columns().items():
         comment = " ".join(re.findall(r"^-- (.*)", views.source(name), re.MULTILINE))
-        kinds = dict.fromkeys(kind for _, kind in columns)
+        types = dict.fromkeys(kind for _, kind in columns)
         rows = (
             (kind.lower(), ", ".join(f"`{column}`" for column, its in columns if its == kind))
-            for kind in kinds
+            for kind in types
         )
         yield f"## {name}\n\n{comment}\n\n{table('Type | Columns', rows)}"
     rows = ((f"`{name}`", saved.summary(text)) for name, text in saved.saved_queries().items())
@@ -117,6 +119,15 @@ def telemetry() -> Iterator[str]:
     )
     cap = f"`policy_release`, `provider` and `model` keep their first {metrics.MAX_LABEL_VALUES} values; the rest are `other`."
     yield f"## Metrics\n\n{cap}\n\n{table('Name | Type | Labels | Meaning', rows)}"
+    rows = (
+        (f"`lanescope_{name}`", ", ".join(labels), text)
+        for name, (text, labels) in call_metrics.FAMILIES.items()
+    )
+    note = (
+        "Counters, served by the collector for every call in its store, whether or not it came through `fit`. They trail "
+        "ingest by a few seconds. `service`, `provider` and `model` are capped as above."
+    )
+    yield f"## Metrics of all calls\n\n{note}\n\n{table('Name | Labels | Meaning', rows)}"
     own = (
         family
         for family in Monitoring(span_metrics=False).registry.collect()
@@ -129,8 +140,20 @@ def telemetry() -> Iterator[str]:
     yield f"## The collector's own metrics\n\n{table('Name | Type | Meaning', rows)}"
 
 
+def findings() -> Iterator[str]:
+    yield "# Findings\n\n[Concepts](../concepts.md#findings) says when a symptom is common or dear enough to be one.\n"
+    rows = ((f"`{kind.name}`", kind.severity, kind.subject, kind.when) for kind in kinds().values())
+    yield table("Kind | Severity | Subject | Raised when", rows)
+
+
 def pages() -> dict[str, str]:
-    parts = {"files": files(), "commands": commands(), "views": view_pages(), "telemetry": telemetry()}
+    parts = {
+        "files": files(),
+        "commands": commands(),
+        "views": view_pages(),
+        "telemetry": telemetry(),
+        "findings": findings(),
+    }
     return {f"{name}.md": NOTICE + "\n".join(sections) for name, sections in parts.items()}
 
 

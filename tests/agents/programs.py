@@ -116,6 +116,9 @@ def openinference_anthropic():
     anthropic_messages()
 
 
+growing = openinference_anthropic
+
+
 def langgraph(*middleware):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI

@@ -77,9 +77,9 @@ def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
 
     queries = dashboard_queries(embedded, monkeypatch)
     folder = Path(lanescope_collector.analysis.__file__).with_name("sql")
-    for path in folder.glob("*.sql"):  # Only the collector's own DuckDB runs the cache_ ones.
+    for path in folder.glob("*.sql"):
         opening = path.read_text().partition("$")[0]
-        assert path.stem.startswith("cache_") or any(query.startswith(opening) for query in queries), (
+        assert any(query.startswith(opening) for query in queries), (
             path.name
         )
     views = [

@@ -9,9 +9,11 @@ import click
 from docs.reference.generate import view_columns
 from lanescope.telemetry import metrics, records
 from lanescope_cli.main import main
-from lanescope_collector.analysis.findings.finding import SEVERITY, Finding
+from lanescope_collector.analysis.findings.finding import Finding
+from lanescope_collector.analysis.findings.kinds import kinds
 from lanescope_collector.analysis.whatif.outcomes import figures
 from lanescope_collector.analysis.whatif.run import Replay
+from lanescope_collector.server import call_metrics
 from lanescope_collector.store.saved import saved_queries
 
 MODULES = (
@@ -92,8 +94,13 @@ def surface():
             for name, (_, labels, _) in metrics.FAMILIES.items()
             for label in labels
         ),
+        *(
+            f"metric lanescope_{name} {label}"
+            for name, (_, labels) in call_metrics.FAMILIES.items()
+            for label in labels
+        ),
         *(f"query {name}" for name in saved_queries()),
-        *(f"finding {kind}" for kind in SEVERITY),
+        *(f"finding {kind}" for kind in kinds()),
         *(f"finding field {name}" for name in Finding.__struct_fields__),
         *(f"replay field {name}" for name in Replay.__struct_fields__),
         *(f"replay figure {name}" for name in figures(Counter(), Counter())),

@@ -32,3 +32,24 @@ tests:
           - { labels: '{alertname="LanescopeReserveExhausted"}', value: 1 }
           - { labels: '{alertname="LanescopeBudgetExhausted"}', value: 1 }
           - { labels: '{alertname="LanescopeCollectorFailing"}', value: 1 }
+  # The service `steady` spends much but evenly, `small` triples next to nothing, and `new` overflows on its first call.
+  - interval: 1m
+    input_series:
+      - { series: 'lanescope_observed_cost_usd_total{job="c",service="loop"}', values: 0+0.1x300 30.5+0.5x99 }
+      - { series: 'lanescope_observed_cost_usd_total{job="c",service="steady"}', values: 0+3x400 }
+      - { series: 'lanescope_observed_cost_usd_total{job="c",service="small"}', values: 0+0.001x300 0.305+0.005x99 }
+      - { series: 'lanescope_observed_calls_total{job="c",service="loop",outcome="context_overflow"}', values: 0+0x360 1+0x39 }
+      - { series: 'lanescope_observed_calls_total{job="c",service="new",outcome="context_overflow"}', values: _x361 1+0x39 }
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 299m
+        exp_samples: []
+      - expr: count by (alertname, service) (ALERTS{alertstate="firing"})
+        eval_time: 365m
+        exp_samples:
+          - { labels: '{alertname="LanescopeCostRising",service="loop"}', value: 1 }
+          - { labels: '{alertname="LanescopeProviderOverflow",service="loop"}', value: 1 }
+          - { labels: '{alertname="LanescopeProviderOverflow",service="new"}', value: 1 }
+      - expr: ALERTS{alertname="LanescopeProviderOverflow"}
+        eval_time: 380m
+        exp_samples: []

@@ -11,6 +11,8 @@ from tests.traces import chat, request, span
 
 PAGES = [
     "",
+    "cost",
+    "conversations",
     "lanes",
     "token_error",
     "cache",
@@ -76,6 +78,8 @@ def test_each_incident_is_three_clicks_from_its_cause_and_an_example(page, site,
         "counter_drift",
         "reserve_exhausted",
         "budget_exhaustion",
+        "cache_lifetime",
+        "heavy_tool",
     }
     assert {finding.kind for finding in findings if finding.simulated} == planted
     for index, finding in enumerate(findings):

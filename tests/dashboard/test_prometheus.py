@@ -10,7 +10,7 @@ from tests.servers import eventually, free_port, need, running, serving
 from tests.traces import Filled, fetch
 
 BOARD = ROOT / "dashboard/grafana/dashboards/lanescope.json"
-VARIABLES = {"$release": ".*", "$model": ".*", "$__rate_interval": "1m"}
+VARIABLES = {"$release": ".*", "$model": ".*", "$service": ".*", "$__rate_interval": "1m"}
 TOTALS = {
     "lanescope_allocations_total": "SELECT count(*) FROM allocations WHERE NOT superseded",
     "lanescope_allocation_errors_total": "SELECT count(error) FROM allocations",
@@ -47,6 +47,9 @@ def test_prometheus_scrapes_a_gunicorn_application_and_the_collector(tmp_path):
             f"http://127.0.0.1:{port}/api/v1/{endpoint}?{urlencode({'query': expression})}"
         )
         return json.loads(body)["data"] if status == 200 else {"result": []}
+
+    def has_values(expression):
+        return any(each["value"][1] != "NaN" for each in query(expression)["result"])
 
     with serving(tmp_path / "store") as collector:
         targets = {
@@ -102,9 +105,10 @@ def test_prometheus_scrapes_a_gunicorn_application_and_the_collector(tmp_path):
                     expression = panel["targets"][0]["expr"].replace("$job", job)
                     for name, value in VARIABLES.items():
                         expression = expression.replace(name, value)
-                    assert any(each["value"][1] != "NaN" for each in query(expression)["result"]), panel[
+                    assert eventually(lambda expression=expression: has_values(expression), 20), panel[
                         "title"
                     ]
+                    assert panel["options"]["legend"]["showLegend"]
                 subprocess.run(
                     [need("promtool"), "check", "metrics"],
                     input=fetch(f"http://{target}/metrics")[1],

@@ -61,9 +61,7 @@ def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
     request: Json = {"messages": []}
     contents = ([] if system is None else [system]) + [body["content"] for body in preamble]
     if contents:
-        request["system"] = (
-            contents[0] if len(contents) == 1 else [b for c in contents for b in _as_blocks(c)]
-        )
+        request["system"] = contents[0] if len(contents) == 1 else [b for c in contents for b in as_blocks(c)]
     for body in messages:
         # Parallel calls, and their results, must each share one message.
         last = request["messages"][-1] if request["messages"] else None
@@ -79,32 +77,9 @@ def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
     return request
 
 
-def mark_cache(request: Json, ends: list[Json]) -> None:
-    """Put a breakpoint after the stable prefix's system text or tools, and after each message in `ends`."""
-    messages = request["messages"]
-    blocks = [*request.get("tools", ()), *_as_blocks(request.get("system", []))]
-    blocks += [block for message in messages for block in _as_blocks(message["content"])]
-    # The API takes four at most, with longer lifetimes first, so an application's own are left as they are.
-    if "cache_control" in request or any("cache_control" in block for block in blocks):
-        return
-    marked = []
-    if request.get("system"):
-        request["system"] = _as_blocks(request["system"])
-        marked.append(request["system"][-1])
-    elif request.get("tools"):
-        marked.append(request["tools"][-1])
-    for message in ends:
-        if message["content"] and not _has(message, "thinking", "redacted_thinking"):
-            message["content"] = _as_blocks(message["content"])
-            marked.append(message["content"][-1])
-    for block in marked:
-        if block.get("text") != "":
-            block["cache_control"] = {"type": "ephemeral"}
-
-
-def _as_blocks(content: str | list[Json]) -> list[Json]:
+def as_blocks(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _has(message: Json, *kinds: str) -> bool:
-    return any(block["type"] in kinds for block in _as_blocks(message["content"]))
+    return any(block["type"] in kinds for block in as_blocks(message["content"]))

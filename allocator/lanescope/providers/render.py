@@ -7,10 +7,11 @@ from lanescope.content.selected import Section, Selected
 from lanescope.content.wire import Json
 from lanescope.errors import InvalidInput
 from lanescope.providers import anthropic_messages, openai_chat, openai_responses
+from lanescope.providers.breakpoints import mark_cache
 from lanescope.providers.reports import at
 
 # Any change to how content is laid out or rendered needs a new release.
-ADAPTER_RELEASE = "fit-1"
+ADAPTER_RELEASE = "fit-2"
 _OURS = {"messages", "input", "system", "instructions", "tools"}
 _CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
@@ -59,7 +60,7 @@ def render(selected: Selected, api: Api, output_cap: int, settings: Json) -> Jso
     if api == ANTHROPIC:
         # Notes differ with each question, so what follows them is only read again within a tool loop.
         tail = request["messages"][-1:] if not notes or len(current) > 1 else []
-        anthropic_messages.mark_cache(request, demonstrations[-1:] + history[-1:] + tail)
+        mark_cache(request, demonstrations[-1:] + history[-1:] + tail)
     return request
 
 

@@ -55,9 +55,9 @@ def doctor(reader: "Reader", scope: "Scope", fail_on: tuple[str, ...], form: str
 
 def _failing(fail_on: tuple[str, ...]) -> set[str]:
     """The kinds and severities that --fail-on covers."""
-    from lanescope_collector.analysis.findings.finding import SEVERITIES, SEVERITY
+    from lanescope_collector.analysis.findings.kinds import SEVERITIES, kinds
 
-    known = [*SEVERITIES, *SEVERITY]
+    known = [*SEVERITIES, *kinds()]
     names = {name for given in fail_on for name in given.split(",")}
     if unknown := names.difference(known):
         message = f"{min(unknown)!r} is not one of {', '.join(known)}."
@@ -69,29 +69,33 @@ def _failing(fail_on: tuple[str, ...]) -> set[str]:
 
 
 def _summary(traffic: "Traffic", findings: int) -> str:
+    from lanescope_collector.analysis.costs import caveats
+
     found = "1 finding" if findings == 1 else f"{findings or 'No'} findings"
     requests, calls = traffic.requests["requests"].sum(), traffic.calls["calls"].sum()
-    summary = f"{found} in {requests:,} requests and {calls:,} calls."
+    summary = f"{found} in {f'{requests:,} requests and ' * bool(requests or not calls)}{calls:,} calls."
     if traffic.inventory["sampled"].any():
         summary += " These are counts of sampled traffic."
-    derived, due = traffic.cache["calls"].sum(), traffic.calls["prefix_calls"].sum()
+    derived, due = traffic.cache["calls"].sum(), traffic.calls["cache_calls"].sum()
     if derived < 0.99 * due:
-        summary += f" Cache causes rest on {derived:,} of {due:,} calls: the rest lack detail, or are not worked out yet."
-    return summary
+        summary += f" Cache causes rest on {derived:,} of {due:,} calls: the rest lack items, or are not worked out yet."
+    return " ".join([summary, *(caveats(traffic) if findings else ())])
 
 
 def _print_finding(finding: "Finding") -> None:
+    from lanescope_collector.wording import count, usd
+
     heading = f"{finding.severity.upper()} {finding.kind}: {finding.subject}"
     if finding.service:
         heading += f" in {finding.service}"
     if finding.simulated:
         heading += " (simulated)"
-    start = f"Since {cell(finding.since)} UTC under {cell(finding.release)}"
+    start = f"Since {cell(finding.since)} UTC" + f" under {finding.release}" * bool(finding.release)
     end = "ongoing" if finding.ongoing else f"until {cell(finding.until)}"
-    money = "" if finding.cost_usd is None else f", ${finding.cost_usd:,.2f}"
+    money = "" if finding.cost_usd is None else f", {usd(finding.cost_usd)}"
     say(heading)
     say(f"  {finding.message}")
-    say(f"  {start}, {end}: {finding.requests:,} requests{money}")
+    say(f"  {start}, {end}: {count(finding.requests, 'request')}{money}")
     say(f"  Remedy: {finding.remedy}")
     say(f"  Examples: {' '.join(finding.examples)}\n")
 

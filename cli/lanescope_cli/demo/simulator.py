@@ -59,7 +59,8 @@ class _Provider:
 
     def answer(self, context: Context, now: float, active: dict[str, Fault]) -> Usage:
         counted = self._count(context.manifest.selected_tokens, active)
-        read = min(self._use_cache(context, now), counted) // self._block * self._block
+        share = self._use_cache(context, now) / context.manifest.selected_tokens
+        read = round(share * counted) // self._block * self._block
         if counted < self._minimum or "evicted" in active:
             read = 0
         log_length = 7.6 if "reserve_exhausted" in active else 5.5

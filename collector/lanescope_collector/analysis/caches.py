@@ -15,7 +15,7 @@ def cache_summary(reader: Reader, scope: Scope | None = None) -> list[dict[str, 
     traffic = Traffic(reader, scope)
     rows = []
     for key, calls in traffic.calls.fillna(dict.fromkeys(_KEYS, "")).groupby(_KEYS):
-        known = traffic.cache[(traffic.cache[_KEYS] == list(key)).all(axis=1)]
+        known = traffic.cache[(traffic.cache[_KEYS].fillna("") == list(key)).all(axis=1)]
         lost = known.groupby("cause")["lost_tokens"].sum().sort_values(ascending=False)
         rows.append(
             {name: value or None for name, value in zip(_KEYS, key, strict=True)}
@@ -29,6 +29,8 @@ def cache_summary(reader: Reader, scope: Scope | None = None) -> list[dict[str, 
                 "lost_usd": round(float(known["lost_usd"].sum()), 6)
                 if known["lost_usd"].notna().any()
                 else None,
+                "unpriced_lost_tokens": int(known["unpriced_tokens"].sum()),
+                "model_agreement": _ratio(known, "close_calls", "modelled_calls"),
                 "lost_by_cause": {str(cause): int(tokens) for cause, tokens in lost.items() if tokens},
             }
         )

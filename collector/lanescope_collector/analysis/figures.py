@@ -75,13 +75,23 @@ FIGURES = {
     ),
     "lost_usd": Figure(
         "Lost to misses", "usd", "cache", "lost_usd", None, None, -1,
-        "What was paid for tokens that the previous call also had, over their cached price. Priced models only.",
+        "What was paid for tokens that an earlier call also had, above their cached price. Priced models only.",
     ),
     "savings": Figure(
         "Saved by the cache", "usd", "calls", "savings_usd", None, "priced_calls", 1,
         "What cache reads saved, less what cache writes added, at list prices.",
     ),
     "cost": Figure("Cost", "usd", "calls", "cost_usd", None, "priced_calls", -1, "At list prices, or those in models.toml."),
+    "input": Figure(
+        "Mean input", "tokens", "calls", "input_tokens", "counted_calls", "counted_calls", 0,
+        "As the provider counted it.",
+    ),
+    "overflows": Figure("Refused as too long", "share", "calls", "overflows", "calls", None, -1, "The share of calls."),
+    "priced": Figure("With a known cost", "share", "calls", "priced_calls", "calls", None, 1, "They have usage and a price."),
+    "agreement": Figure(
+        "Reads foreseen", "share", "cache", "close_calls", "modelled_calls", None, 0,
+        "The calls whose cache read the cache model foresaw to within 2% of their input.",
+    ),
     "refused": Figure("Holds refused", "share", "spend", "refused", "holds", None, -1, "The balance was too low."),
     "overshot": Figure("Holds overshot", "share", "spend", "overshoots", "holds", None, -1, "The call cost more than was held."),
     **_reserve("output", "output tokens / the output cap", "the answer stopped for length", "output_calls"),
@@ -131,6 +141,8 @@ def reading(traffic: Traffic, name: str, previous: Traffic | None = None) -> Rea
         before, after = _value(rows[~later], figure), _value(rows[later], figure)
     calls = traffic.calls["calls"].sum() if figure.basis else 0
     coverage = float(rows[figure.basis].sum() / calls) if calls and figure.basis else None
+    if name == "lost_usd" and rows["lost_tokens"].sum():
+        coverage = float(1 - rows["unpriced_tokens"].sum() / rows["lost_tokens"].sum())
     return Reading(figure, value, None if before is None or after is None else after - before, coverage)
 
 
@@ -192,8 +204,13 @@ def stranded_by_lane(traffic: Traffic) -> pd.DataFrame:
 
 
 def lost_by_cause(traffic: Traffic) -> pd.DataFrame:
-    lost = traffic.cache.groupby("cause")[["calls", "lost_tokens", "lost_usd"]].sum(min_count=1).reset_index()
-    return lost.sort_values("lost_tokens", ascending=False)
+    """Dearest first. `unpriced_tokens` are lost tokens that `lost_usd` leaves out."""
+    lost = traffic.cache.groupby("cause")[["calls", "lost_tokens", "lost_usd", "unpriced_tokens"]].sum(
+        min_count=1
+    )
+    return (
+        lost[lost["lost_tokens"] > 0].sort_values(["lost_usd", "lost_tokens"], ascending=False).reset_index()
+    )
 
 
 def most_dropped(traffic: Traffic) -> pd.DataFrame:

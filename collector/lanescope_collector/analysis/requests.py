@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from lanescope_collector.analysis.findings.kinds import subset_named
 from lanescope_collector.analysis.queries import Scope, Sql, render
-from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
@@ -42,7 +42,7 @@ def listed(traffic: Traffic, subset: str) -> pd.DataFrame:
     """The latest LIMIT requests in a named subset."""
     found = []
     for name in ("all", "foreign") if subset == "all" and traffic.holds("model_call") else (subset,):
-        found += traffic.latest(partial(Subset.named(name).query, "subset_latest", limit=LIMIT), LIMIT)
+        found += traffic.latest(partial(subset_named(name).query, "subset_latest", limit=LIMIT), LIMIT)
     return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[:LIMIT])
 
 

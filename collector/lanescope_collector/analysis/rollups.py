@@ -143,13 +143,13 @@ def _during(name: str, interval: Interval) -> pc.Expression:
 
 
 def _add_up(rows: pa.Table, width_ns: int) -> pa.Table:
-    """Numbers add, first and last times extend, and every other column is a key."""
+    """Numbers add, first and last times and peaks extend, and every other column is a key."""
     names = rows.schema.names
     rows = rows.set_column(
         names.index("bucket"), "bucket", pc.multiply(pc.divide(rows["bucket"], width_ns), width_ns)
     )
     steps = {
-        field.name: {"first_ns": "min", "last_ns": "max"}.get(field.name, "sum")
+        field.name: {"first_ns": "min", "last_ns": "max", "peak_input_tokens": "max"}.get(field.name, "sum")
         for field in rows.schema
         if field.name != "bucket" and (pa.types.is_integer(field.type) or pa.types.is_floating(field.type))
     }

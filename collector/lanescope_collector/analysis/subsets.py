@@ -1,6 +1,6 @@
 """Named sets of requests, such as `starved:evidence`. Findings, charts and links all refer to them by name."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -18,17 +18,28 @@ CONDITIONS = {
     ),
     "oversized": Sql(f"oversized_tokens > 0 AND 2 * oversized_tokens >= {_LOST}"),
     "repeating": Sql(f"repeated_tokens > 0 AND 8 * repeated_tokens >= selected_tokens AND {_LOST} > 0"),
+    "unread": Sql("cache_read_tokens = 0 AND input_tokens >= 2048"),
+    "uncounted": Sql("(input_tokens IS NULL AND error IS NULL)"),
     "output_out": Sql("(output_truncated OR output_use > 1)"),
     "safety_out": Sql(
         "(token_error > safety_reserve OR (error = 'context_overflow' AND allocation_id IS NOT NULL))"
     ),
 }
 
-# Name: the view, the condition and a description. {0} and {1} are the parts after the name.
+
+class Rows(NamedTuple):
+    """{0} and {1} stand for the parts that follow the subset's name."""
+
+    view: str
+    condition: str
+    description: str
+
+
 _SUBSETS = {
     "all": ("allocations", "TRUE", "all requests"),
     "calls": ("calls", "TRUE", "a model was called"),
     "foreign": ("calls", "allocation_id IS NULL", "calls with no allocation"),
+    "no_detail": ("allocations", "NOT replayable", "the detail was lost"),
     "any_starved": ("allocations", "starved", "a lane starved"),
     "failed": ("allocations", "error IS NOT NULL", "the allocation failed"),
     "overflowed": ("allocations", "coalesce(error_candidate, error) = {0}", "{0} did not fit"),
@@ -67,7 +78,7 @@ _SUBSETS = {
     ),
     "refused": ("spend", "scope = {0} AND outcome = 'refused'", "a {0} budget refused the call"),
 }  # fmt: skip
-_WITH_MODEL = {"calls", "cache_misses", "spend"}
+_WITH_MODEL = {"calls", "_call_parts", "cache_reuse", "cache_misses", "spend"}
 
 
 class Subset(Struct, frozen=True):
@@ -76,11 +87,11 @@ class Subset(Struct, frozen=True):
     description: str
 
     @classmethod
-    def named(cls, name: str) -> "Subset":
+    def named(cls, name: str, own: Rows | None = None) -> "Subset":
         kind, _, rest = name.partition(":")
-        if kind not in _SUBSETS:
+        if not own and kind not in _SUBSETS:
             raise LanescopeError("invalid_query", f"there is no set of requests named {kind!r}.")
-        view, condition, description = _SUBSETS[kind]
+        view, condition, description = own or _SUBSETS[kind]
         parts = (
             list(rest.rpartition(":")[::2]) if "{1}" in condition else [rest]
         )  # Only the first may hold a colon.
@@ -88,7 +99,7 @@ class Subset(Struct, frozen=True):
 
     def query(self, name: str, scope: Scope, **values: object) -> str:
         within = conditions(scope)["calls" if self.view in _WITH_MODEL else "requests"]
-        fallback = Sql("call_id" if self.view == "calls" else "NULL")
+        fallback = Sql("call_id" if self.view in _WITH_MODEL - {"spend"} else "NULL")
         return render(
             name,
             scope,

@@ -152,7 +152,7 @@ class Traffic:
 
     @cached_property
     def parts(self) -> pd.DataFrame:
-        """Tokens and dollars by kind and tool."""
+        """Tokens and dollars by service, kind and tool."""
         return self.frame("cost_by_part")
 
     @cached_property

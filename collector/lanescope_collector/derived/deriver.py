@@ -32,7 +32,6 @@ BACKGROUND: dict[str, Any] = {
 CHUNK_CALLS = 20_000
 CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
 _REACH_MS = round(1000 * REACH.total_seconds())
-_VIEWS = ("_reported_calls", "_resolved_calls")
 # Told of each change to `calls` or `cache_calls` that new spans bring: the table's name, the old rows and the new.
 Listener = Callable[[str, pa.Table, pa.Table, Models], None]
 
@@ -48,7 +47,7 @@ class Deriver:
 
     @cached_property
     def _reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store, views_wanted=_VIEWS, **BACKGROUND)
+        return DuckDbReader(self._store, deriving=True, **BACKGROUND)
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the tables are current, or until `seconds` have passed; the next call goes on from there."""

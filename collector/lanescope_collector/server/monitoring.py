@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from lanescope.telemetry.metrics import Metrics
 from lanescope_collector.ingest.rows import Row
+from lanescope_collector.server.call_metrics import CallMetrics
 
 REQUEST_OUTCOMES = ("ok", "invalid", "too_large", "unauthorized", "unavailable")
 
@@ -15,6 +16,7 @@ class Monitoring:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._derived = Metrics.of(self.registry) if span_metrics else None
+        self.calls = CallMetrics(self.registry) if span_metrics else None
 
         def named(name: str) -> str:
             return f"lanescope_collector_{name}"
@@ -50,7 +52,7 @@ class Monitoring:
         self.spans.labels("stored").inc(len(stored))
         self.spans.labels("duplicate").inc(offered - len(stored))
         if self._derived:
-            # Other instrumentations repeat each other, and that can only be settled once a trace is whole.
+            # Other instrumentations repeat each other, and are counted in `calls` once that is settled.
             for row in stored:
                 if row.record and row.kind not in ("model_call", "other"):
                     self._derived.observe(row.record, row.duration_ns / 1e9, row.trace_id)

@@ -35,7 +35,7 @@ class Upkeep:
         self._is_busy = is_busy
         self._store, self._monitoring, self._retention = store, monitoring, retention
         self._stopping = threading.Event()
-        self._deriver = Deriver(store)
+        self._deriver = Deriver(store, monitoring.calls.replaced if monitoring.calls else None)
         self._rollups_due = 0.0
         sweep_every = min(SWEEP_SECONDS, retention.total_seconds() / 10) if retention else SWEEP_SECONDS
         # The work, its interval, and how many times its own duration it rests.

@@ -2,11 +2,12 @@
 
 import glob
 import os
+import re
 import tempfile
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cache
@@ -32,6 +33,7 @@ REACH = timedelta(hours=1)  # How far apart in time the spans of one call are lo
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
 MAX_UNSETTLED_RANGES = 20
+_CATALOGUE_WORDS = {"show", "information_schema", "duckdb_views", "duckdb_columns", "query_table"}
 
 
 class Bounded(str):
@@ -92,16 +94,16 @@ def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Read
 
 
 class DuckDbReader(Reader):
-    def __init__(
-        self, store: Store, *, views_wanted: Sequence[str] | None = None, **settings: str | int
-    ) -> None:
-        """A writer that needs only the tables and a few of the views names them, and so starts sooner."""
-        self.store, self._wanted = store, views_wanted
+    def __init__(self, store: Store, *, deriving: bool = False, **settings: str | int) -> None:
+        """A reader that is `deriving` settles every call from the spans, whatever has been derived before."""
+        self.store, self._deriving = store, deriving
         self._lock = threading.Lock()
         self._state: object = None
         self._sources: dict[str, Any] = {}
-        self._defined: dict[str, str] = {}
+        self._queries: dict[str, str] = {}  # Of every view, each after those that it reads.
+        self._defined: dict[str, str] = {}  # Making a view is slow, so each waits for its first use.
         self._settings = settings
+        self._database = _open_database(settings)
         self._seen: set[str] = set()
         self.refresh()
 
@@ -116,20 +118,19 @@ class DuckDbReader(Reader):
                 files = {each.name: snapshots.get(each.name, (0, []))[1] for each in TABLES}
                 self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
                 definitions = views.definitions(models)
+                tables = {f"_{name}": query for name, (query, _) in self._sources.items()}
+                self._queries = tables | definitions | self._settling(definitions, snapshots["spans"][0])
                 live = {file.name for listed in files.values() for file in listed}
-                if self._wanted is None:
-                    self._define(definitions | self._settling(definitions, snapshots["spans"][0]), live)
-                else:
-                    self._define(
-                        {"_nearby": _NEARBY, **{name: definitions[name] for name in self._wanted}}, live
-                    )
+                if len(self._seen - live) > len(live) + STALE_FOOTERS:
+                    self._database, self._seen, self._defined = _open_database(self._settings), set(), {}
+                self._seen |= live
                 self._state, self.snapshot = state, Snapshot(files, definitions)
             return repr(state)
 
     def _settling(self, definitions: dict[str, str], version: int) -> dict[str, str]:
         """Only the calls near spans that have not been derived yet are settled on reading."""
         calls = self.store.tables.get("calls")
-        done = calls.marker("spans") if calls else None
+        done = calls.marker("spans") if calls and not self._deriving else None
         added = None if done is None else self.store.spans.added_since(done, version)
         if added is None:
             return {"_nearby": _NEARBY}
@@ -144,20 +145,29 @@ class DuckDbReader(Reader):
             nearby += f" AND time BETWEEN {views.literal(ranges[0][0] - REACH)} AND {views.literal(ranges[-1][1] + REACH)}"
         return {"_nearby": nearby, "_current_calls": views.settling(definitions["_current_calls"], ranges)}
 
-    def _define(self, definitions: dict[str, str], live: set[str]) -> None:
-        queries = {f"_{name}": query for name, (query, _) in self._sources.items()} | definitions
-        if self._defined and len(self._seen - live) <= len(live) + STALE_FOOTERS:
-            database, seen, defined = self._database, self._seen | live, self._defined
-        else:
-            database, seen, defined = _open_database(self._settings), live, {}
-        with self._cursor(database, None) as cursor:
-            cursor.begin()  # A query sees the old views or the new, never some of each.
-            for name, query in queries.items():
-                if defined.get(name) != query:
-                    cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
-            cursor.commit()
-        self._database: duckdb.DuckDBPyConnection = database
-        self._seen, self._defined = seen, queries
+    def _prepared(self, sql: str) -> duckdb.DuckDBPyConnection:
+        """The database, with the views that this query may read made current."""
+        with self._lock:
+            needed = set(_words(sql))
+            if needed.isdisjoint(self._queries) or needed & _CATALOGUE_WORDS:
+                needed = set(self._queries)
+            earlier = list(self._queries)
+            while earlier:
+                if (name := earlier.pop()) in needed:
+                    needed |= _words(self._queries[name]).intersection(earlier)
+            due = {
+                name: query
+                for name, query in self._queries.items()
+                if name in needed and self._defined.get(name) != query
+            }
+            if due:
+                with self._cursor(self._database, None) as cursor:
+                    cursor.begin()  # A query under way sees the old views or the new, never some of each.
+                    for name, query in due.items():
+                        cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+                    cursor.commit()
+                self._defined |= due
+            return self._database
 
     def _source(self, layout: Layout, files: list[DataFile]) -> tuple[str, Any]:
         """The table's query, and the Arrow data that it reads, if any."""
@@ -220,7 +230,7 @@ class DuckDbReader(Reader):
                 cursor.register(f"{layout.name}_source", self._source(layout, needed)[1])
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._cursor(self._database, seconds) as cursor:
+        with self._cursor(self._prepared(sql), seconds) as cursor:
             if isinstance(sql, Bounded):
                 self._narrow(cursor, sql)
             relation: duckdb.DuckDBPyRelation | None = cursor.sql(sql)
@@ -243,6 +253,11 @@ def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
     )
     database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")
     return database.execute("SET GLOBAL python_enable_replacements = false")
+
+
+def _words(sql: str) -> set[str]:
+    """Those that could name a view: not a comment's, and not an alias."""
+    return set(re.findall(r"[a-z_]+", re.sub(r"(?m)^\s*--.*|\bas [a-z_]+", "", sql.lower())))
 
 
 @cache

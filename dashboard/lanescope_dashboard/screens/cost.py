@@ -87,7 +87,8 @@ def over_time(traffic: Traffic, height: int = 260) -> None:
 
 def treemap(traffic: Traffic, height: int) -> None:
     measure = _measure(traffic.parts)
-    parts = traffic.parts[traffic.parts[measure] > 0]
+    parts = traffic.parts.groupby(["kind", "tool"], dropna=False)[[measure]].sum().reset_index()
+    parts = parts[parts[measure] > 0]
     items = costs.dearest_items(traffic, TREEMAP_ITEMS).rename(
         columns={"tokens": "size", "sent_tokens": "tokens"}
     )

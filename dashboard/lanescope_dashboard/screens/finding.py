@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope_collector import analysis
-from lanescope_collector.analysis import figures, requests
+from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.findings.finding import Finding
+from lanescope_collector.analysis.findings.kinds import kinds
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, data, links, widgets
@@ -67,20 +68,10 @@ def show(traffic: Traffic) -> None:
 
 
 def _chart(traffic: Traffic, finding: Finding) -> None:
-    if finding.kind in ("lane_starvation", "oversized_item", "duplicate_content", "reserve_oversized"):
-        charts.over_time(traffic, "Lane starvation", [("lane_starved", "starved:{}")], by="lane")
-    elif finding.kind in ("counter_drift", "framing_offset", "suspected_truncation"):
-        charts.over_time(traffic, "Token error", [("token_error", finding.subset)], by="model")
-    elif finding.kind in ("prefix_break", "cache_expiry", "prefix_too_short"):
-        charts.over_time(traffic, "Cache hits", [("actual", finding.subset), ("reusable", finding.subset)])
-    else:
-        figure = {
-            "required_overflow": "failed",
-            "stranded_capacity": "stranded",
-            "budget_exhaustion": "refused",
-        }
-        name = figure.get(finding.kind, f"{finding.subject}_out")
-        charts.over_time(traffic, figures.FIGURES[name].label, [(name, finding.subset)])
+    chart = kinds()[finding.kind].chart
+    subset = "starved:{}" if chart.by == "lane" else finding.subset
+    lines = [(name.replace("{}", finding.subject), subset) for name in chart.figures]
+    charts.over_time(traffic, chart.title, lines, by=chart.by)
 
 
 def _tested_fix(during: Traffic, finding: Finding) -> None:

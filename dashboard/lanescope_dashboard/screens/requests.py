@@ -3,7 +3,7 @@
 import streamlit as st
 
 from lanescope_collector.analysis import requests
-from lanescope_collector.analysis.subsets import Subset
+from lanescope_collector.analysis.findings.kinds import subset_named
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import links, widgets
 
@@ -23,7 +23,7 @@ def show(traffic: Traffic) -> None:
     if st.query_params.keys() & {"subset", "start", "of"}:
         with st.container(horizontal=True, vertical_alignment="center"):
             widgets.text(
-                f"Showing where {Subset.named(subset).description}."
+                f"Showing where {subset_named(subset).description}."
                 if subset != "all"
                 else "Showing part of the range."
             )

@@ -2,36 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.episodes import find_episode
+from lanescope_collector.analysis.findings.kinds import Kind, Severity, subset_named
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
-
-Severity = Literal["critical", "warning", "info"]
-SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
-# Failed or silently cut requests are critical. What only wastes room is information.
-SEVERITY: dict[str, Severity] = {
-    "required_overflow": "critical",
-    "suspected_truncation": "critical",
-    "lane_starvation": "warning",
-    "oversized_item": "warning",
-    "duplicate_content": "warning",
-    "counter_drift": "warning",
-    "framing_offset": "warning",
-    "reserve_exhausted": "warning",
-    "prefix_break": "warning",
-    "budget_exhaustion": "warning",
-    "stranded_capacity": "info",
-    "reserve_oversized": "info",
-    "cache_expiry": "info",
-    "prefix_too_short": "info",
-}
 
 
 class Finding(Struct, kw_only=True):
@@ -49,7 +30,7 @@ class Finding(Struct, kw_only=True):
     release: str | None  # In force when it began.
     cost_usd: (
         float | None
-    )  # For a cache finding, what was lost. Otherwise about what the affected calls cost.
+    )  # What was lost or could be saved; failing that, about what the affected calls cost.
     examples: list[str]  # Trace ids, the latest first.
     evidence: dict[str, Any]
     fix: dict[str, Any]  # Policy keys to change, where a policy can mend it.
@@ -113,32 +94,36 @@ def within(series: pd.DataFrame, scope: Scope, traffic: Traffic) -> pd.DataFrame
 def report(
     traffic: Traffic,
     scope: Scope,
-    subset: str,
-    kind: str,
+    kind: Kind,
     subject: str,
     *,
+    subset: str | None = None,
     message: str,
     remedy: str,
     evidence: dict[str, Any],
     fix: dict[str, Any] | None = None,
     share: float | None = None,
     hits: int = 0,
-    lost_usd: float | None = None,
+    cost_usd: float | None = None,
 ) -> Finding:
-    """Look up the requests behind a finding. `hits` is their number, if the check has counted them."""
-    found = _summary(traffic.within(scope), Subset.named(subset), hits)
+    """Look up the requests behind a finding. `hits` is their number, if the check has counted them.
+
+    `subset` narrows the kind's own. With no `cost_usd`, the affected calls are taken to cost the service's mean.
+    """
+    subset = subset or kind.subset_of(subject)
+    found = _summary(traffic.within(scope), subset_named(subset), hits)
     calls = within(traffic.calls, scope, traffic)
-    cost = lost_usd
+    cost = cost_usd
     made_calls = not subset.startswith(("overflowed", "refused"))
-    if Subset.named(subset).view != "cache_misses" and made_calls and calls["priced_calls"].sum():
+    if cost is None and made_calls and calls["priced_calls"].sum():
         cost = found["requests"] * calls["cost_usd"].sum() / calls["priced_calls"].sum()
     traces = (found[key] for key in ("last_trace", "first_trace", "any_trace"))
     return Finding(
-        kind=kind,
+        kind=kind.name,
         subject=subject,
         message=message,
         remedy=remedy,
-        severity=SEVERITY[kind],
+        severity=kind.severity,
         service=scope.services[0] if len(scope.services) == 1 else None,
         requests=found["requests"],
         share=None if share is None else round(float(share), 4),

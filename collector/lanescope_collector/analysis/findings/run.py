@@ -1,28 +1,31 @@
 """Runs every check, leaves out what another finding explains, and puts the worst first."""
 
-from lanescope_collector.analysis.findings import caching, counting, lanes, refusals, reserves
-from lanescope_collector.analysis.findings.finding import SEVERITIES, Finding
+from lanescope_collector.analysis.findings.finding import Finding
+from lanescope_collector.analysis.findings.kinds import SEVERITIES, check_modules
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 
-CHECKS = (refusals.check, lanes.check, counting.check, reserves.check, caching.check)
-
 
 def doctor(reader: Reader, scope: Scope | None = None) -> list[Finding]:
-    """What is wrong with the traffic, worst first."""
+    """What is wrong with the traffic: the most severe first, and of those the dearest."""
     return examine(Traffic(reader, scope))
 
 
 def examine(traffic: Traffic) -> list[Finding]:
-    found = [finding for check in CHECKS for finding in check(traffic)]
+    found = [finding for module in check_modules() for finding in module.check(traffic)]
     causes = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
     for cause in causes:
         if any(_explains(cause, effect) for effect in found) and cause.severity == "info":
             cause.severity = "warning"  # It stands for a worse symptom.
     return sorted(
         causes,
-        key=lambda finding: (SEVERITIES.index(finding.severity), not finding.ongoing, -finding.requests),
+        key=lambda finding: (
+            SEVERITIES.index(finding.severity),
+            -(finding.cost_usd or 0),
+            not finding.ongoing,
+            -finding.requests,
+        ),
     )
 
 

@@ -1,5 +1,5 @@
 -- The bill, split by what the calls held.
-SELECT kind, tool, sum(tokens) AS tokens, sum(cost_usd) AS cost_usd
+SELECT service, kind, tool, count(*) AS calls, sum(tokens) AS tokens, sum(cost_usd) AS cost_usd
 FROM _call_parts
 WHERE $calls AND tokens > 0
-GROUP BY kind, tool
+GROUP BY service, kind, tool

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
+from lanescope.models.cost import Counts, Rates, input_cost
 from lanescope.selection.allocation import check_set, decide, remove
 from lanescope.selection.greedy import select
 from lanescope.selection.policy import Policy, effective
@@ -140,10 +141,20 @@ class Tally:
             totals["recorded_reads"] += call["cache_read_tokens"]
         if call["input_price"] is not None:
             totals["priced_calls"] += 1
-            totals["nanousd_uncached"] += round(1000 * given * call["input_price"])
-            totals["nanousd_reusable"] += round(
-                1000 * reusable * (call["input_price"] - call["cache_read_price"])
-            )
+            uncached, cached = _input_cost(call, given, 0), _input_cost(call, given, min(given, reusable))
+            totals["nanousd_uncached"] += round(1e9 * uncached)
+            totals["nanousd_reusable"] += round(1e9 * (uncached - cached))
+
+
+def _input_cost(call: Call, tokens: int, read: int) -> float:
+    """What is not read is taken to be written in the same shares as on the recorded call."""
+    scale = (tokens - read) / max(1, call["input_tokens"] - (call["cache_read_tokens"] or 0))
+    written = (scale * (call[name] or 0) for name in ("cache_write_tokens", "cache_write_1h_tokens"))
+    return float(
+        input_cost(
+            Counts(tokens, 0, read, *written), Rates._make(call[f"{name}_price"] for name in Rates._fields)
+        )
+    )
 
 
 def figures(totals: Totals, recorded: Totals) -> dict[str, float | None]:

@@ -1,6 +1,6 @@
 -- A call's input by kind and tool, with a part for what is unseen and one for its output.
 SELECT
-    call_id, time, start_ns, service, policy_release, model, known_conversation AS conversation, simulated,
+    call_id, allocation_id, trace_id, time, start_ns, service, policy_release, model, known_conversation AS conversation, simulated,
     unnest(list_concat(coalesce(part_kind, CAST([] AS VARCHAR[])), ['unseen', 'output'])) AS kind,
     unnest(list_concat(coalesce(part_tool, CAST([] AS VARCHAR[])), CAST([NULL, NULL] AS VARCHAR[]))) AS tool,
     unnest(list_concat(

@@ -9,8 +9,29 @@ from lanescope.errors import LanescopeError
 from lanescope.selection.allocation import allocate
 from lanescope_collector.analysis.explanation import explain
 from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
+from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.traffic import Traffic
 
+REQUIRED_OVERFLOW = Kind(
+    name="required_overflow",
+    severity="critical",
+    subject="candidate",
+    when="Any request fails because it does not fit",
+    subset="overflowed:{}",
+    chart=Chart("Failed allocations", ("failed",)),
+)
+BUDGET_EXHAUSTION = Kind(
+    name="budget_exhaustion",
+    severity="warning",
+    subject="`run` or `tenant`",
+    when="Holds are refused",
+    subset="refused:{}",
+    chart=Chart("Holds refused", ("refused",)),
+)
+KINDS = (
+    REQUIRED_OVERFLOW,
+    BUDGET_EXHAUSTION,
+)
 MAX_SUBJECTS = 3  # Beyond this, a service's failing ids (such as turn:12, turn:14) are taken to be one cause.
 _LANE_ERROR = "required_lane_budget_exceeded"
 
@@ -34,9 +55,8 @@ def _exhaustion(traffic: Traffic, spell: Spell) -> Finding:
     return report(
         traffic,
         spell.scope,
-        subset=f"refused:{payer}",
-        kind="budget_exhaustion",
-        subject=payer,
+        BUDGET_EXHAUSTION,
+        payer,
         message=f"{spell.hits:,} calls ({spell.share:.0%}) were refused because a {payer}'s budget had run out.",
         remedy=remedy,
         evidence={"refused": spell.hits, "holds": spell.total, "used_of_held": round(float(used), 3)},
@@ -70,9 +90,9 @@ def _overflow(traffic: Traffic, failures: pd.DataFrame) -> Finding:
     finding = report(
         traffic,
         scope,
+        REQUIRED_OVERFLOW,
+        subject,
         subset="overflowed_any" if pooled else f"overflowed:{subject}",
-        kind="required_overflow",
-        subject=subject,
         message=f"{count:,} requests failed before the call: {problem}.",
         remedy="Shorten it or give it a fallback. Otherwise lower the reserves, or use a larger window.",
         evidence={"error": error, "largest_shortfall": shortfall},

@@ -8,11 +8,51 @@ import pandas as pd
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
+from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 from lanescope_collector.store.views import literal
 
+_STARVATION = Chart("Lane starvation", ("lane_starved",), "lane")
+LANE_STARVATION = Kind(
+    name="lane_starvation",
+    severity="warning",
+    subject="lane",
+    when="It starves, and neither repeats nor oversized items explain it",
+    subset="starved:{}",
+    chart=_STARVATION,
+)
+OVERSIZED_ITEM = Kind(
+    name="oversized_item",
+    severity="warning",
+    subject="lane",
+    when="Half of its loss is items that could never fit",
+    subset="oversized:{}",
+    chart=_STARVATION,
+)
+DUPLICATE_CONTENT = Kind(
+    name="duplicate_content",
+    severity="warning",
+    subject="lane",
+    when="Repeats are an eighth of what it holds while it drops",
+    subset="repeating:{}",
+    chart=_STARVATION,
+)
+STRANDED_CAPACITY = Kind(
+    name="stranded_capacity",
+    severity="info",
+    subject="lane",
+    when="It strands a fifth of its offer while a quarter of the capacity is free",
+    subset="stranded:{}",
+    chart=Chart("Stranded tokens a request", ("stranded",)),
+)
+KINDS = (
+    LANE_STARVATION,
+    OVERSIZED_ITEM,
+    DUPLICATE_CONTENT,
+    STRANDED_CAPACITY,
+)
 # The column that counts each symptom, and its subset, from the most specific cause to the least.
 SYMPTOMS = {"repeating": "repeating", "oversized": "oversized", "starved": "starved", "stranding": "stranded"}
 
@@ -36,7 +76,6 @@ def check(traffic: Traffic) -> Iterator[Finding]:
         yield report(
             traffic,
             spell.scope,
-            subset,
             kind,
             lane,
             evidence=evidence,
@@ -48,8 +87,8 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 
 def _duplicates(
     traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], _: str
-) -> tuple[str, dict[str, Any]]:
-    return "duplicate_content", {
+) -> tuple[Kind, dict[str, Any]]:
+    return DUPLICATE_CONTENT, {
         "message": f"Repeats take {need['mean_repeated']:,.0f} of the {lane} lane's {need['max_tokens']:,} tokens while "
         f"other candidates are dropped, in {spell.share:.0%} of requests.",
         "remedy": "Set deduplicate = true, and find out why the same content is offered twice.",
@@ -67,14 +106,14 @@ def _most_dropped(traffic: Traffic, spell: Spell, condition: str) -> tuple[list[
 
 def _oversized(
     traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], _: str
-) -> tuple[str, dict[str, Any]]:
+) -> tuple[Kind, dict[str, Any]]:
     limit = min(need["max_tokens"], need["input_capacity"])
     top, _requests = _most_dropped(
         traffic, spell, f"lane = {literal(lane)} AND (tokens > {limit} OR reason = 'item_too_large')"
     )
     example = f", such as {top[0]['candidate_id']!r} at {top[0]['mean_tokens']:,.0f} tokens" if top else ""
     bigger = round_up(need["most_offered"])
-    return "oversized_item", {
+    return OVERSIZED_ITEM, {
         "message": f"In {spell.share:.0%} of requests the {lane} lane is offered an item that is too big for it even "
         f"when empty{example}. The lane takes {limit:,}.",
         "remedy": "Split such items into smaller chunks, or give them a fallback such as a summary."
@@ -93,7 +132,7 @@ def _estimate_note(calls: pd.DataFrame) -> str:
 
 def _short_of_room(
     traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], symptom: str
-) -> tuple[str, dict[str, Any]]:
+) -> tuple[Kind, dict[str, Any]]:
     drops = within(traffic.drops, spell.scope, traffic)
     by_reason = drops[drops["lane"] == lane].groupby("reason")["tokens"].sum()
     limit = max(
@@ -122,7 +161,7 @@ def _short_of_room(
             f"The {lane} lane drops {need['mean_stranded']:,.0f} tokens while the window has "
             f"{need['mean_remaining']:,.0f} free, in {spell.share:.0%} of requests."
         )
-        return "stranded_capacity", {"message": message, "remedy": remedy, "fix": fix}
+        return STRANDED_CAPACITY, {"message": message, "remedy": remedy, "fix": fix}
     top, requests = _most_dropped(traffic, spell, f"lane = {literal(lane)}")
     if top and lane != "conversation" and top[0]["drops"] >= 0.8 * spell.share * requests:
         remedy = (
@@ -133,4 +172,4 @@ def _short_of_room(
         f"The {lane} lane starves in {spell.share:.0%} of requests: it gets {need['mean_selected']:,.0f} of the "
         f"{need['mean_offered']:,.0f} tokens offered, mostly for {limit}. Duplicates and oversized items are not the cause."
     )
-    return "lane_starvation", {"message": message, "remedy": remedy, "fix": fix}
+    return LANE_STARVATION, {"message": message, "remedy": remedy, "fix": fix}

@@ -7,11 +7,43 @@ import numpy as np
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, report, spells
+from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.tokens.lines import Line
 from lanescope_collector.analysis.tokens.report import Fit, fits
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.table import to_ms
+
+_ERROR = Chart("Token error", ("token_error",), "model")
+SUSPECTED_TRUNCATION = Kind(
+    name="suspected_truncation",
+    severity="critical",
+    subject="model",
+    when="A provider counts under 70% of what a real tokenizer did, and over 256 tokens fewer",
+    subset="truncated_input:{}",
+    chart=_ERROR,
+)
+COUNTER_DRIFT = Kind(
+    name="counter_drift",
+    severity="warning",
+    subject="model",
+    when="The fitted slope is above 1.035 or below 0.93",
+    subset="error_over:{}:0",
+    chart=_ERROR,
+)
+FRAMING_OFFSET = Kind(
+    name="framing_offset",
+    severity="warning",
+    subject="model",
+    when="The fitted offset is above 24 tokens",
+    subset="error_over:{}:0",
+    chart=_ERROR,
+)
+KINDS = (
+    SUSPECTED_TRUNCATION,
+    COUNTER_DRIFT,
+    FRAMING_OFFSET,
+)
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
@@ -27,9 +59,8 @@ def _truncations(traffic: Traffic) -> Iterator[Finding]:
         yield report(
             traffic,
             spell.scope,
-            subset=f"truncated_input:{model}",
-            kind="suspected_truncation",
-            subject=model,
+            SUSPECTED_TRUNCATION,
+            model,
             message=f"In {spell.hits:,} calls {model} counted far fewer tokens than were sent. "
             "The server is probably cutting the prompt without saying so.",
             remedy="Check the server's real context size, and set context_window to it or raise the server's.",
@@ -95,9 +126,9 @@ def _miscount(traffic: Traffic, fit: Fit, line: Line) -> Finding:
     return report(
         traffic,
         scope,
+        COUNTER_DRIFT if line.verdict == "counter_drift" else FRAMING_OFFSET,
+        model,
         subset=subset,
-        kind=line.verdict,
-        subject=model,
         message=message,
         remedy=remedy,
         evidence=evidence,

@@ -5,10 +5,31 @@ from collections.abc import Iterator
 import pandas as pd
 
 from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells
+from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.tokens.advice import Advice, input_advice, needed_calls, output_advice
 from lanescope_collector.analysis.traffic import Traffic
 
+RESERVE_EXHAUSTED = Kind(
+    name="reserve_exhausted",
+    severity="warning",
+    subject="reserve",
+    when="Answers are cut, or errors pass the safety reserve",
+    subset="{}_out",
+    chart=Chart("How often it ran out", ("{}_out",)),
+)
+RESERVE_OVERSIZED = Kind(
+    name="reserve_oversized",
+    severity="info",
+    subject="reserve",
+    when="Over half of it, and a tenth of the capacity, is idle while the window drops",
+    subset="window_full",
+    chart=Chart("Lane starvation", ("lane_starved",), "lane"),
+)
+KINDS = (
+    RESERVE_EXHAUSTED,
+    RESERVE_OVERSIZED,
+)
 RISK = 0.02
 HEADROOM = 1.25
 
@@ -37,9 +58,8 @@ def _output_exhausted(traffic: Traffic, spell: Spell) -> Finding:
     return report(
         traffic,
         spell.scope,
-        subset="output_out",
-        kind="reserve_exhausted",
-        subject="output",
+        RESERVE_EXHAUSTED,
+        "output",
         message=f"{spell.share:.0%} of answers were cut off at {cap}.",
         remedy=f"{action} and look again, since a cut answer only shows a lower bound. "
         "Or ask for shorter answers.",
@@ -59,9 +79,8 @@ def _safety_exhausted(traffic: Traffic, spell: Spell) -> Finding:
     return report(
         traffic,
         spell.scope,
-        subset="safety_out",
-        kind="reserve_exhausted",
-        subject="safety",
+        RESERVE_EXHAUSTED,
+        "safety",
         message=f"In {spell.share:.0%} of calls the provider counted more than the prediction and the "
         f"safety reserve together. It refused {overflows:,} as too long.",
         remedy=remedy,
@@ -101,9 +120,8 @@ def _oversized(traffic: Traffic, spell: Spell) -> Finding | None:
     return report(
         traffic,
         spell.scope,
-        subset="window_full",
-        kind="reserve_oversized",
-        subject=advice.reserve,
+        RESERVE_OVERSIZED,
+        advice.reserve,
         message=f"The {advice.reserve} reserve is {advice.current:,} tokens, "
         f"but {1 - RISK:.0%} of calls need {advice.advised:,} or fewer. "
         f"Meanwhile {spell.share:.0%} of requests drop candidates because the window is full.",

@@ -1,0 +1,137 @@
+"""Something early in the prompt keeps changing, and the cache loses all that follows it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from lanescope_collector.analysis.findings.finding import Finding, Spell, round_up
+from lanescope_collector.analysis.findings.kinds import Kind
+from lanescope_collector.analysis.findings.misses import CHART, miss_spells, report_misses, some_calls
+from lanescope_collector.analysis.queries import render
+from lanescope_collector.analysis.recorded import latest_policy
+from lanescope_collector.analysis.subsets import Subset
+from lanescope_collector.analysis.traffic import Traffic
+
+PREFIX_BREAK = Kind(
+    name="prefix_break",
+    severity="warning",
+    subject="item",
+    when="A system prompt, tool schema or earlier part of the history changes, moves or is dropped",
+    subset="blamed:{}",
+    chart=CHART,
+)
+KINDS = (PREFIX_BREAK,)
+MAX_STABLE_IDS = 10
+_REMEDIES = {
+    "item_changed": "Take what varies (a time, a name, a key order) out of it, or move it behind the history.",
+    "reordered": "Offer the prefix in a fixed order, such as tools sorted by name.",
+    "dropped_by_allocator": "Set protect_prefix = true, or mark it required.",
+}
+_VERBS = {
+    "item_changed": "changes",
+    "reordered": "moves",
+    "dropped_by_allocator": "is dropped and let back in",
+}
+
+
+def check(traffic: Traffic) -> Iterator[Finding]:
+    yield from _stable_prefix(traffic)
+    yield from _history(traffic)
+
+
+def _stable_prefix(traffic: Traffic) -> Iterator[Finding]:
+    cache = traffic.cache
+    blamed = cache.groupby("stable_id")["calls"].sum().nlargest(MAX_STABLE_IDS)
+    reported = set()
+    for name in map(str, blamed.index):
+        for spell in miss_spells(traffic, cache["stable_id"] == name):
+            cause = str(spell.rows.groupby("cause")["hits"].sum().idxmax())
+            # Shuffled tools, or a prefix that is squeezed, blame one item after another for a single fault.
+            if cause != "item_changed" and (spell.key["service"], cause) in reported:
+                continue
+            reported.add((spell.key["service"], cause))
+            yield report_misses(
+                traffic,
+                spell,
+                PREFIX_BREAK,
+                name,
+                message=f"{_in_words(name)} is in the stable prefix, but it {_VERBS[cause]} in {some_calls(spell)}.",
+                remedy=_REMEDIES[cause],
+                fix={"protect_prefix": True} if cause == "dropped_by_allocator" else {},
+            )
+    reordered = (cache["candidate_role"] == "stable") & (cache["cause"] == "reordered")
+    for spell in miss_spells(traffic, reordered):
+        if (spell.key["service"], "reordered") not in reported:
+            yield report_misses(
+                traffic,
+                spell,
+                PREFIX_BREAK,
+                _most_blamed(traffic, spell, "miss:reordered"),
+                subset="miss:reordered",
+                message=f"The stable prefix comes in a different order in {some_calls(spell)}.",
+                remedy=_REMEDIES["reordered"],
+            )
+
+
+def _history(traffic: Traffic) -> Iterator[Finding]:
+    history = traffic.cache["candidate_role"] == "history"
+    cut = traffic.cache["cause"] == "dropped_by_allocator"
+    # A full history has to be cut now and then, and that has its price. Only cutting it in many calls is a fault.
+    for spell in miss_spells(traffic, history & cut, usual=0.2, faulty=0.4):
+        if spell.share < 0.2:
+            continue
+        remedy, fix = "Give the history more room.", {}
+        if step := _larger_eviction_step(traffic, spell):
+            remedy = f"Set lanes.conversation.eviction_step = {step}, so that it is cut rarely."
+            fix = {"lanes": {"conversation": {"order": "recent", "eviction_step": step}}}
+        yield report_misses(
+            traffic,
+            spell,
+            PREFIX_BREAK,
+            _most_blamed(traffic, spell, "history_cut"),
+            subset="history_cut",
+            message=f"The history is cut at a new turn in {some_calls(spell)}, and each cut voids the cache behind it.",
+            remedy=remedy,
+            fix=fix,
+        )
+    for spell in miss_spells(traffic, history & ~cut):
+        subject = _most_blamed(traffic, spell, "history_changed")
+        yield report_misses(
+            traffic,
+            spell,
+            PREFIX_BREAK,
+            subject,
+            subset="history_changed",
+            message=f"An earlier part of the history changes or is dropped in {some_calls(spell)}. "
+            f"{_in_words(subject)} is most often the first to go.",
+            remedy="Leave what has been sent as it is. When the history must shrink, cut much at once and seldom, "
+            "not a little on every call.",
+        )
+
+
+def _in_words(name: str) -> str:
+    kind, _, tool = name.partition(":")
+    known = {
+        "system": "The system prompt" * (not tool),
+        "tool": f"The schema of the tool {tool!r}",
+        "tool_result": f"A result of {tool or 'a tool'}",
+        "tool_call": f"A call to {tool or 'a tool'}",
+        "user": "A user message",
+        "assistant": "An answer",
+        "thinking": "A thinking block",
+    }
+    return known.get(kind) or repr(name)
+
+
+def _larger_eviction_step(traffic: Traffic, spell: Spell) -> int | None:
+    policy = latest_policy(traffic.within(spell.scope))
+    if policy is None:
+        return None
+    lane = policy.lanes["conversation"]
+    step = min(round_up(lane.max_tokens / 2), lane.max_tokens)
+    return step if step > lane.eviction_step else None
+
+
+def _most_blamed(traffic: Traffic, spell: Spell, subset: str) -> str:
+    condition = Subset.named(subset).condition
+    rows = traffic.within(spell.scope).latest(partial(render, "prefix_breakers", condition=condition))
+    return str(rows[0]["candidate_id"]) if rows else "conversation"

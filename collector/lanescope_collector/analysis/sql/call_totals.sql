@@ -1,0 +1,3 @@
+SELECT count(*) AS calls, max(input_tokens) AS peak_input_tokens, sum(cost_usd) AS cost_usd
+FROM calls
+WHERE $calls AND $condition

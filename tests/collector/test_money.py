@@ -1,0 +1,210 @@
+"""What a call used and cost, in the store and the ledger alike."""
+
+import json
+from decimal import Decimal
+
+import genai_prices
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry
+
+from lanescope import Usage
+from lanescope.models.cost import Counts, cost
+from lanescope.models.quotes import quote
+from lanescope.spend import Ledger
+from lanescope_collector import analysis
+from lanescope_collector.derived.deriver import Deriver
+from lanescope_collector.ingest.importer import Importer
+from lanescope_collector.server.call_metrics import CallMetrics
+from tests.builders import candidates, policy, reference
+from tests.traces import chat, request, span
+
+RULES = policy(200_000)
+
+
+def charged(filled, app, response, model="claude-sonnet-4-5", provider="anthropic"):
+    """The dollars that the ledger took for a response, which the store must agree with."""
+    ledger = Ledger.open("sqlite:///:memory:")
+    ledger.set_limit("t", usd=100)
+    context = app.budgeter(RULES, ledger=ledger).allocate(candidates(("a", "evidence", 4500)))
+    with context.call(provider=provider, model=model, tenant="t") as call:
+        call.record(response)
+    filled.take(app)
+    taken = float(100 - ledger.available("t"))
+    assert filled.one("SELECT sum(cost_usd) FROM calls") == pytest.approx(taken)
+    return taken
+
+
+def test_one_hour_writes_have_their_own_price(filled, app):
+    usage = {"input_tokens": 10, "output_tokens": 100, "cache_creation_input_tokens": 100_000}
+    usage["cache_creation"] = {"ephemeral_1h_input_tokens": 100_000}
+    assert charged(filled, app, {"usage": usage}) == pytest.approx(0.60153)
+    assert analysis.replay(filled.reader, RULES).after["input_cost_usd"] == pytest.approx(0.60003)
+
+
+def test_the_providers_own_passes_are_charged_at_their_models_prices(filled, app):
+    main = {"input_tokens": 4500, "output_tokens": 0}
+    passes = [
+        {"type": "compaction", "input_tokens": 122_000, "output_tokens": 0},
+        {"type": "advisor_message", "model": "claude-opus-4-5", "input_tokens": 1000, "output_tokens": 0},
+    ]
+    usage = main | {"iterations": [*passes, main | {"type": "message"}]}
+    assert charged(filled, app, {"usage": usage}) == pytest.approx((126_500 * 3 + 1000 * 5) / 1e6)
+    assert filled.one("SELECT sum(input_tokens), count(token_error) FROM calls") == (127_500, 0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "answer", "dollars"),
+    [
+        ("gpt-5", {"service_tier": "flex"}, 0.01125),
+        ("gpt-5", {"service_tier": "priority"}, 0.045),
+        ("gpt-4o", {"model": "gpt-4o-mini"}, 0.0021),
+    ],
+)
+def test_the_tier_and_the_model_that_answered_set_the_price(filled, app, asked, answer, dollars):
+    response = {"choices": [], "usage": {"prompt_tokens": 10_000, "completion_tokens": 1000}} | answer
+    assert charged(filled, app, response, asked, "openai") == pytest.approx(dollars)
+
+
+def test_a_price_is_the_answering_models_or_a_marked_guess_or_unknown(filled):
+    routes = [
+        {"gen_ai.request.model": "fast", "gen_ai.response.model": "gpt-4o"},
+        {"gen_ai.request.model": "mistral-7b", "gen_ai.system": "openai", "server.address": "localhost"},
+        {"gen_ai.request.model": "mistral-7b", "gen_ai.system": "ollama"},
+        {"gen_ai.request.model": "gpt-5", "openai.response.service_tier": "next-years"},
+        {"gen_ai.request.model": "mistral-7b"},
+    ]
+    filled.send(*(span(n + 1, chat(10**6) | route, at=n) for n, route in enumerate(routes)))
+    rows = filled.rows("SELECT input_cost_usd, price_guessed FROM calls ORDER BY start_ns")
+    assert rows[:4] == [(2.5, False), *[(None, False)] * 3] and rows[4][1]
+
+
+@given(
+    st.sampled_from(["claude-sonnet-4-5", "claude-opus-4-5", "gpt-5", "gpt-4o", "gemini-2.5-pro"]),
+    *[st.integers(0, 150_000)] * 4,
+)
+def test_the_formula_agrees_with_genai_prices(model, fresh, output, read, written):
+    usage = genai_prices.Usage(
+        input_tokens=fresh + read + written,
+        output_tokens=output,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )
+    counts = Counts(fresh + read + written, output, read, written)
+    ours = cost(counts, quote(None, model, counts.input).rates)
+    assert abs(ours - genai_prices.calc_price(usage, model).total_price) < Decimal("1e-9")
+
+
+def test_a_spans_parts_add_up_to_its_total(filled):
+    read, written = "gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_write.input_tokens"
+    totalled = chat(6000) | {read: 2000, "gen_ai.usage.output_tokens": 100, "gen_ai.usage.total_tokens": 8100}
+    filled.send(span(1, totalled), span(2, chat(1000) | {read: 800, written: 700}, at=5))
+    assert filled.rows("SELECT input_tokens FROM calls ORDER BY start_ns") == [(8000,), (2500,)]
+
+
+def test_a_gateways_operations_are_calls_and_its_cached_answers_are_not(filled):
+    operations = ["aresponses", "anthropic_messages", "agenerate_content", "acompletion", "acompletion"]
+    filled.send(
+        *(
+            span(1, chat(9, litellm__cache_hit=n > 2, gen_ai__operation__name=name), trace=n + 1)
+            for n, name in enumerate(operations)
+        )
+    )
+    assert filled.one("SELECT count(*) FROM calls") == 3
+
+
+@pytest.mark.parametrize(("response_id", "calls"), [("msg_01XFDUDYJgAACzvnptvVoYEL", 1), ("chatcmpl-7", 2)])
+def test_one_response_in_two_traces_is_one_call_unless_its_id_is_short(filled, response_id, calls):
+    filled.send(*(span(1, chat(9, gen_ai__response__id=response_id), trace=n) for n in (1, 2)))
+    assert filled.one("SELECT count(*) FROM calls") == calls
+
+
+def test_a_server_that_hides_its_cache_loses_nothing(filled, app):
+    for _ in range(3):
+        with (
+            app.budgeter(RULES)
+            .allocate(candidates(("a", "evidence", 3000)))
+            .call(provider="vllm", model="m") as call
+        ):
+            call.record(
+                {"usage": {"prompt_tokens": 3000, "completion_tokens": 1, "prompt_tokens_details": None}}
+            )
+    filled.take(app)
+    assert filled.one("SELECT count(cache_read_tokens), coalesce(sum(lost_tokens), 0) FROM cache_reuse") == (
+        0,
+        0,
+    )
+
+
+def test_an_overflow_is_known_by_its_words_which_are_not_kept(filled):
+    words = "SECRET. Input tokens exceed the configured limit"
+    event = {
+        "name": "exception",
+        "attributes": [{"key": "exception.message", "value": {"stringValue": words}}],
+    }
+    failures = [{"status": {"code": 2, "message": words}}, {"events": [event]}, {"status": {"code": 2}}]
+    filled.send(*(span(n + 1, {"gen_ai.operation.name": "chat"}, at=n, **f) for n, f in enumerate(failures)))
+    assert filled.rows("SELECT error FROM calls ORDER BY start_ns") == [
+        *[("context_overflow",)] * 2,
+        ("error",),
+    ]
+    assert "SECRET" not in filled.stored_text()
+
+
+@pytest.mark.parametrize(
+    ("event", "row"),
+    [
+        ({"type": "error", "code": "context_length_exceeded"}, ("context_overflow", None, None, None)),
+        (
+            {"type": "message_start", "message": {"usage": {"input_tokens": 80_000, "output_tokens": 1}}},
+            ("incomplete_stream", 80_000, None, 0.24),
+        ),
+    ],
+)
+def test_a_stream_that_fails_is_a_failed_call(filled, app, event, row):
+    with app.budgeter(RULES).allocate([]).call(provider="anthropic", model="claude-sonnet-4-5") as call:
+        list(call.stream([event]))
+    filled.take(app)
+    assert filled.one("SELECT error, input_tokens, output_tokens, cost_usd FROM calls") == row
+    assert call.usage == Usage() or call.usage.output_tokens is None
+
+
+@pytest.mark.parametrize(("attribute", "tenant"), [(None, "u1"), ("team", "red")])
+def test_cost_is_split_by_user_agent_and_version(filled, attribute, tenant):
+    names = {
+        "user.id": "u1",
+        "team": "red",
+        "gen_ai.agent.name": "finder",
+        "gen_ai.operation.name": "invoke_agent",
+    }
+    body = request(span(1, names), span(2, chat(10**6, gen_ai__request__model="gpt-4o"), parent=1))
+    body["resourceSpans"][0]["resource"]["attributes"].append(
+        {"key": "service.version", "value": {"stringValue": "7"}}
+    )
+    filled.read(json.dumps(body), tenant_attribute=attribute)
+    for by, name in {"tenant": tenant, "agent": "finder", "version": "7"}.items():
+        (row,) = analysis.cost(filled.reader, by=by)
+        assert (row[by], row["cost_usd"]) == (name, pytest.approx(2.50001))
+
+
+def test_the_metrics_of_real_logs_equal_the_views(filled):
+    registry, importer = CollectorRegistry(), Importer(filled.store)
+    deriver = Deriver(filled.store, CallMetrics(registry).replaced)
+    for path in sorted(reference("agent_logs/pi").iterdir()):
+        with path.open("rb") as file:
+            importer.add_stream(file, path.name)
+        importer.finish()
+        deriver.catch_up()
+    samples = [sample for family in registry.collect() for sample in family.samples]
+    for name, query in {
+        "calls": "count(*) FROM calls",
+        "input_tokens": "sum(input_tokens) FROM calls",
+        "cache_read_tokens": "sum(cache_read_tokens) FROM calls",
+        "cost_usd": "sum(cost_usd) FROM calls",
+        "lost_tokens": "sum(lost_tokens) FROM cache_misses",
+        "lost_usd": "sum(lost_usd) FROM cache_misses",
+    }.items():
+        own = [each for each in samples if each.name == f"lanescope_observed_{name}_total"]
+        assert sum(each.value for each in own) == pytest.approx(filled.one(f"SELECT {query}")), name
+        assert {each.labels["service"] for each in own} == {"pi"}

@@ -1,0 +1,112 @@
+import gzip
+import json
+import os
+import subprocess
+
+import pytest
+import zstandard
+from click.testing import CliRunner
+
+from lanescope_cli.main import main
+from lanescope_collector import connect
+from lanescope_collector.ingest.logs.following import Follower
+from lanescope_collector.ingest.logs.lines import Log
+from lanescope_collector.ingest.rows import Settings
+from tests.logs.writers import ClaudeCode, Codex, Pi, result, text, use
+from tests.servers import eventually, serving
+from tests.traces import chat, request, span
+
+CALLS = "SELECT count(*) FROM calls"
+
+
+def with_canaries():
+    claude = ClaudeCode(cwd="/home/CANARY/shop", gitBranch="CANARY", slug="CANARY")
+    claude.user("CANARY")
+    claude.answer(
+        "m1", 900, text("CANARY"), use("t1", file_path="/CANARY"), {"type": "CANARY 1", "x": "CANARY"}
+    )
+    claude.user(result("t1", "CANARY"))
+    claude.line("CANARY two")
+    claude.answer("m2", 1000)
+    codex = Codex("c1", git={"branch": "CANARY"})
+    codex.say("user", "CANARY")
+    codex.count(900, 900)
+    pi = Pi()
+    pi.user("CANARY")
+    pi.answer(900, stop="error", errorMessage="CANARY")
+    return claude.text() + '{"torn": "CANARY\n', codex.text(), pi.text()
+
+
+def test_watch_finds_the_usual_folders_follows_them_and_keeps_no_text(filled, tmp_path):
+    folders = [".claude/projects/-home-shop", ".codex/sessions/2026/02/01", ".pi/agent/sessions/--shop--"]
+    home = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    with serving(filled.path, command="watch", env=home, stderr=subprocess.PIPE, text=True) as server:
+        for folder, log in zip(folders, with_canaries(), strict=True):
+            (tmp_path / folder).mkdir(parents=True)
+            (tmp_path / folder / "log.jsonl").write_text(log)
+        eventually(lambda: filled.one("SELECT count(item_count) FROM calls") == 4)
+    said = server.process.stderr.read()
+    assert all(
+        str(tmp_path / folder) in said
+        for folder in (".claude/projects", ".codex/sessions", ".pi/agent/sessions")
+    )
+    assert "Found no logs" in said and said.count("torn") == 1
+    assert (
+        "CANARY" not in said + filled.stored_text() and str(tmp_path / ".claude") not in filled.stored_text()
+    )
+
+
+def test_only_what_is_new_is_read(filled, tmp_path, monkeypatch):
+    log, path, fed = ClaudeCode(), tmp_path / "log.jsonl", []
+    log.user("Task")
+    whole = log.steps(6).text()
+    feed = Log._feed
+    monkeypatch.setattr(Log, "_feed", lambda self, line: fed.append(line["uuid"]) or feed(self, line))
+    follower = Follower(filled.store, Settings(), [tmp_path])
+    for end in (len(whole) // 3, len(whole) // 2, len(whole) - 1, len(whole)):
+        path.write_text(whole[:end])
+        assert follower.poll().notices == []
+    assert fed == [line["uuid"] for line in log.lines] and filled.one(CALLS) == 6
+
+    restarted = Follower(filled.store, Settings(), [tmp_path])
+    assert (restarted.poll().files, restarted.unchanged_logs, len(fed)) == ({}, 1, len(log.lines))
+
+    rewritten = ClaudeCode("s2")
+    rewritten.user("Another task")
+    path.write_text(rewritten.steps(9).text())
+    assert follower.poll().stored == 9
+
+
+def test_what_could_not_be_stored_is_read_again(filled, tmp_path, monkeypatch):
+    (tmp_path / "log.jsonl").write_text(ClaudeCode().steps(3).text())
+    follower = Follower(filled.store, Settings(), [tmp_path])
+    with monkeypatch.context() as full, pytest.raises(Exception, match="free"):
+        full.setattr("lanescope_collector.store.store.MIN_FREE_BYTES", 2**62)
+        follower.poll()
+    assert follower.poll().stored == 3
+
+
+def test_ingest_counts_the_calls_of_each_kind_of_file_and_passes_over_the_rest(tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    claude, codex, pi = (each.encode() for each in with_canaries())
+    (logs / "a.jsonl.gz").write_bytes(gzip.compress(claude))
+    (logs / "b.jsonl.zst").write_bytes(zstandard.compress(codex))
+    (logs / "c.jsonl").write_bytes(b"\xef\xbb\xbf\r\n" + pi.replace(b"\n", b"\r\n\r\n"))
+    (logs / "traces.json").write_text(json.dumps(request(span(1, chat(5)), span(2, chat(5), parent=1))))
+    (logs / "settings.json").write_text('{"theme": "dark"}')
+    (logs / "debug.log").write_text("started\n")
+    ran = CliRunner().invoke(main, ["ingest", str(logs), "--store", str(tmp_path / "store")])
+    counts = [
+        "Claude Code: 2 model calls",
+        "Codex: 1 model call ",
+        "pi: 1 model call ",
+        "Traces: 1 model call ",
+    ]
+    assert ran.exit_code == 0 and all(each in ran.stderr for each in [*counts, "Passed over 2 other files"])
+    assert connect(tmp_path / "store").rows("SELECT count(*) AS calls FROM calls") == [{"calls": 5}]
+
+
+def test_a_compressed_log_that_was_cut_short_keeps_its_start(filled):
+    packed = gzip.compress(ClaudeCode().steps(3000, size=30).text().encode())
+    report = filled.read(packed[: len(packed) // 2])
+    assert "cut short" in report.problems[0] and 1000 < filled.one(CALLS) < 2000
