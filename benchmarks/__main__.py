@@ -25,6 +25,7 @@ if __name__ == "__main__":
         run("allocator"),
         run("peers"),
         run("ingest"),
+        run("long_log"),
         run("ledger", 1_000_000 if long else 20_000),
         on_a_store(1_000_000),
     ]

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from click.testing import CliRunner
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -74,21 +75,28 @@ def filled(make_filled):
     return make_filled()
 
 
+def made_once(tmp_path_factory, name, make):
+    """A store that all of a run's workers share."""
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / name
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            make(path)
+    return path
+
+
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """A reader of the demo's store."""
-    fill(Store(path := tmp_path_factory.mktemp("demo"), create=True))
-    return connect(path)
+    return connect(made_once(tmp_path_factory, "demo", lambda path: fill(Store(path, create=True))))
 
 
 @pytest.fixture(scope="session")
 def real_logs(tmp_path_factory):
     """A store of real agents' logs."""
-    arguments = [
-        "ingest",
-        str(reference("agent_logs")),
-        "--store",
-        str(path := tmp_path_factory.mktemp("logs")),
-    ]
-    assert CliRunner().invoke(main, arguments).exit_code == 0
-    return Filled(path)
+
+    def ingest(path):
+        assert CliRunner().invoke(main, ["ingest", str(logs), "--store", str(path)]).exit_code == 0
+
+    logs = reference("agent_logs")
+    return Filled(made_once(tmp_path_factory, "logs", ingest))

@@ -1,5 +1,6 @@
 """The queries behind the pages, for comparing two ways of running them."""
 
+import math
 import re
 
 from lanescope_collector import analysis
@@ -9,9 +10,19 @@ from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 
 
+class Near(float):
+    """Sums differ in their last digits with the order of adding."""
+
+    def __eq__(self, other):
+        return isinstance(other, float) and math.isclose(self, other, rel_tol=1e-9, abs_tol=1e-9)
+
+    def __repr__(self):
+        return f"{self:.4g}"
+
+
 def comparable(rows):
     plain = [
-        {key: float(f"{value:.9g}") if isinstance(value, float) else value for key, value in row.items()}
+        {key: Near(value) if isinstance(value, float) else value for key, value in row.items()}
         for row in rows
     ]
     return sorted(

@@ -121,7 +121,7 @@ class Filled:
     def prompts(self):
         """The kinds of item in each call, in order."""
         tips = [node for (node,) in self.rows("SELECT prompt_node FROM _current_calls ORDER BY start_ns")]
-        nodes = self.store.nodes.load(tips)
+        nodes = self.store.nodes.load([tip for tip in tips if tip is not None])
         return [items_of(nodes.get(tip)) for tip in tips]
 
     def kinds(self):

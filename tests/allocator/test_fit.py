@@ -57,7 +57,7 @@ def test_f3_thinking_and_an_open_call_are_sent_unchanged():
         {"type": "tool_use", "id": "t", "name": "look", "input": {}},
     ]
     messages = [say("user"), say("assistant"), say("user"), {"role": "assistant", "content": blocks}]
-    assert fit(messages, 45).anthropic_messages()["messages"][-1] == messages[-1]
+    assert without_breakpoints(fit(messages, 45).anthropic_messages()["messages"][-1]) == messages[-1]
 
 
 def test_f4_reordered_schema_keys_are_a_changed_item():

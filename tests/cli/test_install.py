@@ -47,11 +47,18 @@ def programs(tmp_path_factory):
     return environment(tmp_path_factory.mktemp("env"), sys.executable, "pip", "-r", ROOT / "pyproject.toml")
 
 
+@pytest.fixture(scope="module")
+def installed():
+    return set()
+
+
 @slow
 @pytest.mark.parametrize(
     ("installer", "source"), [("uv", "wheel"), ("pip", "git"), ("pip", "wheel"), ("uv", "git")]
 )
-def test_an_installed_package_holds_the_demo_and_the_grafana_files(programs, tmp_path, installer, source):
+def test_an_installed_package_holds_the_demo_and_the_grafana_files(
+    programs, installed, tmp_path, installer, source
+):
     package = wheel_of(ROOT, tmp_path) if source == "wheel" else git_url(tmp_path / "repository")
     python, lanescope = ["--python", programs / "python"], programs / "lanescope"
     run(need("uv"), "pip", "uninstall", "-q", *python, "lanescope")
@@ -60,11 +67,22 @@ def test_an_installed_package_holds_the_demo_and_the_grafana_files(programs, tmp
         "-q",
         package,
     )
-    ports = [free_port() for _ in range(3)]
-    flags = [f"--{name}-port={port}" for name, port in zip(("http", "grpc", "ui"), ports, strict=True)]
-    with running([lanescope, "demo", *flags], *ports, cwd=tmp_path):
-        assert fetch(f"http://127.0.0.1:{ports[2]}")[0] == 200
-    assert Filled(tmp_path / "lanescope-demo").one("SELECT count(*) FROM calls WHERE NOT simulated") == 320
+    (packages,) = programs.parent.glob("lib/*/site-packages")
+    files = {
+        path.relative_to(packages) for path in packages.glob("lanescope*/**/*.*") if "-info" not in str(path)
+    }
+    files = {path for path in files if "__pycache__" not in path.parts}
+    # Every way of installing gives the same files, so the demo needs starting only once.
+    if not installed:
+        installed.update(files)
+        ports = [free_port() for _ in range(3)]
+        flags = [f"--{name}-port={port}" for name, port in zip(("http", "grpc", "ui"), ports, strict=True)]
+        with running([lanescope, "demo", *flags], *ports, cwd=tmp_path):
+            assert fetch(f"http://127.0.0.1:{ports[2]}")[0] == 200
+        assert (
+            Filled(tmp_path / "lanescope-demo").one("SELECT count(*) FROM calls WHERE NOT simulated") == 320
+        )
+    assert files == installed
     run(lanescope, "grafana", "out", cwd=tmp_path)
     run(need("promtool"), "check", "config", tmp_path / "out/prometheus/prometheus.yml")
     assert (tmp_path / "out/grafana/dashboards/lanescope.json").exists()
@@ -82,7 +100,11 @@ def test_the_allocator_installs_without_the_heavy_parts(tmp_path):
 def test_the_newest_python_selects_the_same_and_opens_the_same_files(tmp_path):
     newest = os.environ.get("LANESCOPE_TEST_NEWEST_PYTHON") or missing("LANESCOPE_TEST_NEWEST_PYTHON")
     python = environment(tmp_path / "env", newest, "--editable", f"{ROOT}[dev]") / "python"
-    tests = ["tests/allocator/test_selection.py", "tests/allocator/test_fit.py", "tests/compatibility"]
+    tests = [
+        "tests/allocator/test_selection.py",
+        "tests/allocator/test_fit.py",
+        "tests/compatibility/test_promises.py",
+    ]
     run(python, "-m", "pytest", "-q", *tests, cwd=ROOT)
 
 

@@ -79,9 +79,7 @@ def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
     folder = Path(lanescope_collector.analysis.__file__).with_name("sql")
     for path in folder.glob("*.sql"):
         opening = path.read_text().partition("$")[0]
-        assert any(query.startswith(opening) for query in queries), (
-            path.name
-        )
+        assert any(query.startswith(opening) for query in queries), path.name
     views = [
         f"SELECT * FROM {view}" + " WHERE service = 'support-assistant'" * (view == "decisions")
         for view in PUBLIC

@@ -37,14 +37,17 @@ def only_finding(filled, kind):
 
 
 def kinds(filled):
-    return [(finding.kind, finding.subject) for finding in analysis.doctor(filled.reader)]
+    """These tests' models have no price, which is a gap."""
+    return [
+        (each.kind, each.subject) for each in analysis.doctor(filled.reader) if each.kind != "telemetry_gap"
+    ]
 
 
 def test_c1_a_constant_error_is_an_offset(filled, app):
     for size in (1000, 10_000, 100_000):
         call(app, size, size + 700)
     filled.take(app)
-    (fit,), (finding,) = analysis.token_error(filled.reader), analysis.doctor(filled.reader)
+    (fit,), (finding, _) = analysis.token_error(filled.reader), analysis.doctor(filled.reader)
     assert (fit["slope"], fit["offset"], finding.kind, finding.fix) == (
         1,
         700,

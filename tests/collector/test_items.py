@@ -184,9 +184,10 @@ def test_pruning_keeps_the_items_that_later_calls_still_hold(filled):
     finished.user("Another task")
     filled.read(finished.steps(4, size=50).text())
     filled.read(long_log(days=3).text())
-    assert filled.store.prune(START + timedelta(days=2)) == 11
+    assert filled.store.prune(START + timedelta(days=2)) == 10
     filled.add([])
-    assert [len(items) for items in filled.prompts()] == [15, 17, 19, 21, 23]
+    assert [len(items) for items in filled.prompts()] == [13, 15, 17, 19, 21, 23]
+    assert filled.one("SELECT min(time) FROM calls") >= START + timedelta(days=2)
     assert filled.one("SELECT count(*), (SELECT count(*) FROM conversations) FROM _nodes") == (23, 1)
     filled.check_sums()
 

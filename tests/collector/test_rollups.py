@@ -6,29 +6,21 @@ from datetime import timedelta
 import pandas as pd
 import pytest
 
-from lanescope_cli.demo.samples import fill
 from lanescope_collector import analysis
 from lanescope_collector.analysis import requests, rollups, traffic
 from lanescope_collector.analysis.findings import finding
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.derived.rollups import update_rollups
-from lanescope_collector.store.store import Store
 from tests.traces import T0, Filled, chat, span
 
 HOUR_NS = 3600 * 10**9
 
 
-@pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    fill(Store(path := tmp_path_factory.mktemp("rollups") / "store", create=True))
-    return path
-
-
 @pytest.fixture
-def rolled(template, tmp_path, monkeypatch):
+def rolled(demo, tmp_path, monkeypatch):
     monkeypatch.setattr(rollups, "MIN_SPANS", 0)
     monkeypatch.setattr("lanescope_collector.derived.rollups.MAX_SAMPLED", 0.9)
-    filled = Filled(shutil.copytree(template, tmp_path / "store"))
+    filled = Filled(shutil.copytree(demo.store.location.uri, tmp_path / "store"))
     update_rollups(filled.reader)
     return filled
 

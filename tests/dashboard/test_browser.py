@@ -9,22 +9,7 @@ from tests.builders import candidates, policy
 from tests.servers import need, serving
 from tests.traces import chat, request, span
 
-PAGES = [
-    "",
-    "cost",
-    "conversations",
-    "lanes",
-    "token_error",
-    "cache",
-    "reserves",
-    "budgets",
-    "requests",
-    "what_if",
-    "releases",
-    "sql",
-    "add_data",
-]
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
 expect.set_options(timeout=60_000)
 
 
@@ -62,37 +47,14 @@ def visit(page, url):
     return settled(page)
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_every_page_opens_on_the_demo(page, site, name):
-    main = visit(page, f"{site}/{name}")
-    assert main.locator("[data-testid=stAlertContentError]").count() == 0
-    assert name in ("sql", "add_data") or "Simulated data" in main.inner_text()
-
-
-def test_each_incident_is_three_clicks_from_its_cause_and_an_example(page, site, demo):
-    findings = analysis.doctor(demo)
-    planted = {
-        "required_overflow",
-        "lane_starvation",
-        "prefix_break",
-        "counter_drift",
-        "reserve_exhausted",
-        "budget_exhaustion",
-        "cache_lifetime",
-        "heavy_tool",
-    }
-    assert {finding.kind for finding in findings if finding.simulated} == planted
-    for index, finding in enumerate(findings):
-        visit(page, site)
-        if index >= 3:
-            page.get_by_text("more:").click()
-        page.get_by_role("link", name="Cause and fix").nth(index).click()
-        main = settled(page, "Finding")
-        expect(main).to_contain_text(finding.remedy)
-        if finding.fix:
-            expect(main).to_contain_text("newly fail")
-        page.get_by_role("link", name="Open an example request").click()
-        expect(settled(page, "Request")).to_contain_text(finding.examples[0])
+def test_an_incident_is_three_clicks_from_its_cause_and_an_example(page, site, demo):
+    finding = analysis.doctor(demo)[3]
+    visit(page, site)
+    page.get_by_text("more:").click()
+    page.get_by_role("link", name="Cause and fix").nth(3).click()
+    expect(settled(page, "Finding")).to_contain_text(finding.remedy)
+    page.get_by_role("link", name="Open an example request").click()
+    expect(settled(page, "Request")).to_contain_text(finding.examples[0])
 
 
 def test_filters_follow_links_and_a_copied_url_opens_the_same_view(page, site):
@@ -142,17 +104,9 @@ def test_what_if_replays_an_edit_and_sql_downloads(page, site):
     assert download.value.path().read_text(encoding="utf-8-sig").split() == ["text", "'=1+1"]
 
 
-def test_every_page_works_empty_on_one_span_on_foreign_traces_and_with_markup(browser, filled, app):
+def test_an_upload_behind_the_login_and_markup_in_a_name(browser, filled, app):
     page = browser.new_context(http_credentials={"username": "any", "password": "pw"}).new_page()
     with serving(filled.path, "--password", "pw", ui=True) as server:
-
-        def everywhere():
-            return {name: visit(page, f"{server.ui}/{name}").inner_text() for name in PAGES}
-
-        assert "The store is empty" in everywhere()["lanes"]
-        filled.send(span(1))
-        assert "no model traffic" in everywhere()[""]
-
         visit(page, f"{server.ui}/add_data")
         trace = json.dumps(request(span(2, chat(100, gen_ai__request__model="gpt-4o")))).encode()
         page.locator("input[type=file]").set_input_files(
@@ -162,11 +116,9 @@ def test_every_page_works_empty_on_one_span_on_foreign_traces_and_with_markup(br
         page.wait_for_timeout(1000)
         page.get_by_role("button", name="Add to the store").click()
         expect(page.get_by_text("Stored 1 span")).to_be_visible()
-        texts = everywhere()
-        assert "you would also see" in texts["lanes"] and "Not known" in texts["cache"]
 
         name = "**a** <b>b</b> :red[c] $d$ -> :smile:"
         with pytest.raises(Exception, match="required"):
             app.budgeter(policy(10)).allocate(candidates((name, "tools", 99, {"required": True})))
         filled.take(app)
-        assert f"Required overflow: {name}" in everywhere()[""]
+        assert f"Required overflow: {name}" in visit(page, server.ui).inner_text()

@@ -176,11 +176,12 @@ def rebuild(store: str) -> None:
 def register(store: str, engine: str | None) -> None:
     """Make the store's tables and views in the Trino that --engine names."""
     from lanescope_collector import connect
+    from lanescope_collector.derived.deriver import Deriver
     from lanescope_collector.store.store import Store
 
     if not engine or engine == "duckdb":
         raise click.UsageError("name a Trino with --engine.")
-    Store(store, create=True)
+    Deriver(Store(store, create=True)).catch_up()
     connect(store, engine=engine).register()
     say("Registered.", err=True)
 

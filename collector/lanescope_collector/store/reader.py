@@ -2,10 +2,10 @@
 
 import glob
 import os
-import re
 import tempfile
 import threading
 import uuid
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,6 @@ from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.store import views
-from lanescope_collector.store.formats import FORMAT
 from lanescope_collector.store.schema import TABLES, Layout
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import DataFile, from_ms, to_ms
@@ -33,7 +32,8 @@ REACH = timedelta(hours=1)  # How far apart in time the spans of one call are lo
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
 MAX_UNSETTLED_RANGES = 20
-_CATALOGUE_WORDS = {"show", "information_schema", "duckdb_views", "duckdb_columns", "query_table"}
+# The way that this warning advises plans a query twice, and planning takes longer than the copy does.
+warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
 
 
 class Bounded(str):
@@ -100,8 +100,7 @@ class DuckDbReader(Reader):
         self._lock = threading.Lock()
         self._state: object = None
         self._sources: dict[str, Any] = {}
-        self._queries: dict[str, str] = {}  # Of every view, each after those that it reads.
-        self._defined: dict[str, str] = {}  # Making a view is slow, so each waits for its first use.
+        self._defined: dict[str, str] = {}
         self._settings = settings
         self._database = _open_database(settings)
         self._seen: set[str] = set()
@@ -119,11 +118,11 @@ class DuckDbReader(Reader):
                 self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
                 definitions = views.definitions(models)
                 tables = {f"_{name}": query for name, (query, _) in self._sources.items()}
-                self._queries = tables | definitions | self._settling(definitions, snapshots["spans"][0])
                 live = {file.name for listed in files.values() for file in listed}
                 if len(self._seen - live) > len(live) + STALE_FOOTERS:
                     self._database, self._seen, self._defined = _open_database(self._settings), set(), {}
                 self._seen |= live
+                self._define(tables | definitions | self._settling(definitions, snapshots["spans"][0]))
                 self._state, self.snapshot = state, Snapshot(files, definitions)
             return repr(state)
 
@@ -145,29 +144,14 @@ class DuckDbReader(Reader):
             nearby += f" AND time BETWEEN {views.literal(ranges[0][0] - REACH)} AND {views.literal(ranges[-1][1] + REACH)}"
         return {"_nearby": nearby, "_current_calls": views.settling(definitions["_current_calls"], ranges)}
 
-    def _prepared(self, sql: str) -> duckdb.DuckDBPyConnection:
-        """The database, with the views that this query may read made current."""
-        with self._lock:
-            needed = set(_words(sql))
-            if needed.isdisjoint(self._queries) or needed & _CATALOGUE_WORDS:
-                needed = set(self._queries)
-            earlier = list(self._queries)
-            while earlier:
-                if (name := earlier.pop()) in needed:
-                    needed |= _words(self._queries[name]).intersection(earlier)
-            due = {
-                name: query
-                for name, query in self._queries.items()
-                if name in needed and self._defined.get(name) != query
-            }
-            if due:
-                with self._cursor(self._database, None) as cursor:
-                    cursor.begin()  # A query under way sees the old views or the new, never some of each.
-                    for name, query in due.items():
-                        cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
-                    cursor.commit()
-                self._defined |= due
-            return self._database
+    def _define(self, queries: dict[str, str]) -> None:
+        with self._cursor(self._database, None) as cursor:
+            cursor.begin()  # A query under way sees the old views or the new, never some of each.
+            for name, query in queries.items():
+                if self._defined.get(name) != query:
+                    cursor.execute(f"CREATE OR REPLACE VIEW {name} WITH (defer_binding) AS {query}")
+            cursor.commit()
+        self._defined = queries
 
     def _source(self, layout: Layout, files: list[DataFile]) -> tuple[str, Any]:
         """The table's query, and the Arrow data that it reads, if any."""
@@ -175,12 +159,10 @@ class DuckDbReader(Reader):
             return _no_rows(layout), None
         if self.store.location.local:
             chosen = f"coalesce(getvariable('{layout.name}_files'), {self._path_list(layout, files)})"
-            scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false, union_by_name = true)"
-            # Files of an older format lack the newer columns.
-            return (
-                f"{_no_rows(layout)} UNION ALL BY NAME {scan}" if layout.since_format < FORMAT else scan,
-                None,
-            )
+            scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false"
+            if self.store.tables[layout.name].has_older_files:  # This doubles the time to plan a query.
+                return f"{_no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)", None
+            return f"{scan})", None
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.
         import pyarrow.dataset
 
@@ -230,13 +212,15 @@ class DuckDbReader(Reader):
                 cursor.register(f"{layout.name}_source", self._source(layout, needed)[1])
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._cursor(self._prepared(sql), seconds) as cursor:
+        with self._cursor(self._database, seconds) as cursor:
+            stream: Any
             if isinstance(sql, Bounded):
                 self._narrow(cursor, sql)
-            relation: duckdb.DuckDBPyRelation | None = cursor.sql(sql)
-            if relation is None:
+                stream = cursor.execute(sql).to_arrow_reader(size)
+            elif (relation := cursor.sql(sql)) is None:
                 raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
-            stream = relation.to_arrow_reader(size)
+            else:
+                stream = relation.to_arrow_reader(size)
             yield plain(next(stream, pa.RecordBatch.from_pylist([], stream.schema)))
             yield from map(plain, stream)
 
@@ -253,11 +237,6 @@ def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
     )
     database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")
     return database.execute("SET GLOBAL python_enable_replacements = false")
-
-
-def _words(sql: str) -> set[str]:
-    """Those that could name a view: not a comment's, and not an alias."""
-    return set(re.findall(r"[a-z_]+", re.sub(r"(?m)^\s*--.*|\bas [a-z_]+", "", sql.lower())))
 
 
 @cache

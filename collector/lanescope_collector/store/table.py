@@ -17,7 +17,7 @@ from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 from msgspec import Struct
 
-from lanescope_collector.store.formats import read_format
+from lanescope_collector.store.formats import FORMAT, read_format
 from lanescope_collector.store.location import Location
 from lanescope_collector.store.schema import Layout
 
@@ -31,6 +31,7 @@ _CONFIGURATION = {
     "delta.logRetentionDuration": f"interval {LOG_MINUTES} minutes",
     "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
 }
+_MADE_NOW = f"Made in format {FORMAT}."
 _KEEP_LOG = PostCommitHookProperties(
     cleanup_expired_logs=False
 )  # Only `trim_log` knows what is still needed.
@@ -66,12 +67,18 @@ class Table:
         if create and not DeltaTable.is_deltatable(uri, options):
             try:
                 DeltaTable.create(
-                    uri, schema, mode="ignore", configuration=_CONFIGURATION, storage_options=options
+                    uri,
+                    schema,
+                    "ignore",
+                    description=_MADE_NOW,
+                    configuration=_CONFIGURATION,
+                    storage_options=options,
                 )
             except DeltaError:
                 if not DeltaTable.is_deltatable(uri, options):
                     raise
         self._delta = DeltaTable(uri, storage_options=options)
+        self.has_older_files = self._delta.metadata().description != _MADE_NOW  # They lack the newer columns.
         self._synced = max(-1, self._delta.version() - 2 * CHECKPOINT_INTERVAL)
         self._listed: tuple[int, list[DataFile]] = (-1, [])
         self._added = lru_cache(maxsize=4096)(self._read_added)

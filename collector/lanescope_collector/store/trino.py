@@ -100,7 +100,10 @@ class TrinoReader(Reader):
             self._run(
                 f"CALL system.register_table({views.literal((schema, f'_{table}', f'{root}/{table}'))})"
             ).fetchall()
-        for name, query in views.definitions(self.store.models()).items():
+        # A view here cannot know which spans are still to be derived, so calls trail ingest as cache causes do.
+        for name, query in (
+            views.definitions(self.store.models()) | {"_current_calls": views.settling("", [])}
+        ).items():
             self._run(f"CREATE OR REPLACE VIEW {name} AS {translate(query)}").fetchall()
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
