@@ -23,6 +23,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     passed = [
         run("allocator"),
+        run("long_request"),
         run("peers"),
         run("ingest"),
         run("long_log"),

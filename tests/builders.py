@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from lanescope import Candidate, Form, Policy, TokenCount
 from lanescope.counters import Counter
 from lanescope.vocabulary import LANES
+from lanescope_cli.starter import starter_policy
 
 ROOT = Path(__file__).parent.parent
 REFERENCE_DATA = ROOT.parent / "shared" / "data"
@@ -23,6 +25,14 @@ def reference(name):
 
 def provider_calls(api):
     return [json.loads(line) for line in reference(f"provider_calls/{api}.jsonl").read_text().splitlines()]
+
+
+def starter(model="claude-sonnet-4-5", window=None, without=(), **changes):
+    """The policy that `init` writes."""
+    document = tomllib.loads(starter_policy(model, window))
+    return Policy.from_dict({key: value for key, value in document.items() if key not in without}).override(
+        changes
+    )
 
 
 def sha(text):

@@ -3,6 +3,7 @@
 from lanescope.budgeter import Budgeter
 from lanescope.call import Call
 from lanescope.content.chunks import Chunk
+from lanescope.content.recall import recall, recall_tool
 from lanescope.context import Context
 from lanescope.errors import LanescopeError, RequiredOverflow
 from lanescope.providers.usage import Usage
@@ -30,6 +31,8 @@ __all__ = [
     "allocate",
     "export_to_collector",
     "load_candidates",
+    "recall",
+    "recall_tool",
     "solve_exact",
     "verify",
 ]

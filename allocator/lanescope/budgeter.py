@@ -1,25 +1,30 @@
 """The entry point for applications: a policy, a counter, and somewhere to report."""
 
-import math
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry.trace import Span
+
+from lanescope.content import stand_ins
 from lanescope.content.offer import Offer
 from lanescope.content.receipts import Receipts
-from lanescope.context import Context
+from lanescope.content.selected import Given, Piece, Summarise
+from lanescope.context import Content, Context
 from lanescope.counters import Counter, Estimator
-from lanescope.errors import InvalidInput, LanescopeError
-from lanescope.lengths import OutputLengths
+from lanescope.counters.calibrated import Calibrated
+from lanescope.errors import InvalidInput, LanescopeError, typed
+from lanescope.learning import Learning
+from lanescope.outgoing import Outgoing, Shared
 from lanescope.prompts.digests import Digester
 from lanescope.providers.render import ADAPTER_RELEASE
-from lanescope.providers.usage import Usage
-from lanescope.selection.allocation import by_position
-from lanescope.selection.candidate import Candidate, check_count
-from lanescope.selection.policy import Policy, effective
+from lanescope.selection.allocation import allocate, by_position
+from lanescope.selection.candidate import Candidate
+from lanescope.selection.manifest import Manifest
+from lanescope.selection.policy import Policy
 from lanescope.telemetry.allocations import AllocationRecorder, Origin
 from lanescope.telemetry.emitter import Emitter, guard
-from lanescope.telemetry.records import ScoreRecord
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -27,7 +32,7 @@ if TYPE_CHECKING:
 
     from lanescope.spend import Ledger
 
-RESERVE_STEP = 64  # An adapted reserve moves in steps, so that capacity and the cached prefix rarely shift.
+_log = logging.getLogger("lanescope")
 
 
 class Budgeter:
@@ -36,6 +41,9 @@ class Budgeter:
     Spans go to `tracer_provider` and metrics to `registry`; both default to the global ones. `ledger` holds
     the tenants' ceilings. Each candidate's fate is sent for the share `detail_rate` of requests, and only
     while it fits `max_detail_bytes`; totals are always sent.
+
+    With `shadow`, `fit` records what it would do, and the request is rendered as it was given. With `fail_open`,
+    so is a request that cannot be counted or fitted, and the error is recorded.
     """
 
     def __init__(
@@ -47,26 +55,44 @@ class Budgeter:
         registry: "CollectorRegistry | None" = None,
         ledger: "Ledger | None" = None,
         detail_rate: float = 1.0,
-        max_detail_bytes: int = 256 * 1024,
+        max_detail_bytes: int = 2 * 2**20,
+        shadow: bool = False,
+        fail_open: bool = False,
     ) -> None:
         if not isinstance(policy, Policy):
             raise InvalidInput("invalid_policy", "Budgeter takes a Policy. Read one with Policy.load(path).")
         if not 0 <= detail_rate <= 1:
             raise InvalidInput("invalid_request", f"detail_rate must be from 0 to 1, not {detail_rate}.")
-        self._policy, self.ledger = policy, ledger
-        self._receipts = Receipts(counter or Estimator())
-        self._emitter = Emitter(tracer_provider, registry)
-        self._recorder = AllocationRecorder(self._emitter, max_detail_bytes, detail_rate)
-        self._lengths = OutputLengths()
-        self._digester = Digester.from_environment()
-        self._variant = lru_cache(maxsize=1024)(self._build_variant)
+        self._policy, self._shadow = policy, shadow
+        calibrated = counter is None and policy.counter is not None
+        emitter, fixed = Emitter(tracer_provider, registry), Receipts(counter or Estimator())
+        self._receipts = lru_cache(maxsize=16)(
+            lambda model: Receipts(Calibrated(model)) if calibrated else fixed
+        )
+        self._summaries = stand_ins.Summaries()
+        self._shared = Shared(
+            emitter,
+            AllocationRecorder(emitter, max_detail_bytes, detail_rate),
+            Learning(policy, calibrated=calibrated),
+            Digester.from_environment(),
+            ledger,
+            fail_open or shadow,
+        )
         with guard:
-            if self._emitter.metrics:
-                self._emitter.metrics.release(policy.release)
+            if emitter.metrics:
+                emitter.metrics.release(policy.release)
 
     @property
     def policy(self) -> Policy:
         return self._policy
+
+    @property
+    def ledger(self) -> "Ledger | None":
+        return self._shared.ledger
+
+    @ledger.setter
+    def ledger(self, ledger: "Ledger | None") -> None:
+        self._shared.ledger = ledger
 
     def allocate(
         self,
@@ -77,14 +103,22 @@ class Budgeter:
         tenant: str | None = None,
     ) -> Context:
         """Select from identities that the application has counted itself."""
-        origin = Origin(_label(conversation), _label(task), _label(tenant))
-        policy = self._policy_for(origin)
+        shared, origin = (
+            self._shared,
+            Origin(_label(conversation), _label(task), _label(tenant), shadow=self._shadow),
+        )
+        policy = shared.learning.policy_for(origin)
         try:
             ordered = by_position(candidates)
         except LanescopeError as error:
-            self._recorder.fail(origin, policy, (), error)
+            shared.recorder.fail(origin, policy, (), error)
             raise
-        return Context(self, origin, policy, ordered)
+        manifest, span = shared.recorder.allocate(origin, policy, ordered)
+        return Context(
+            Outgoing(
+                shared=shared, origin=origin, policy=policy, candidates=ordered, manifest=manifest, span=span
+            )
+        )
 
     def fit(
         self,
@@ -100,62 +134,102 @@ class Budgeter:
         conversation: str | None = None,
         task: str | None = None,
         tenant: str | None = None,
+        pin: Sequence[int | str] | None = None,
+        summarise: Summarise | None = None,
+        model: str | None = None,
+        max_output_tokens: int | None = None,
     ) -> Context:
         """Select from OpenAI or Anthropic messages, as dicts or SDK objects.
 
         `evidence` and `memory` take Chunks, strings, or dicts with id, text and score. `summaries` and
-        `media_tokens` are keyed by index in `messages`.
+        `media_tokens` are keyed by index in `messages`, and `pin` takes such indexes or tool-call ids. `summarise`
+        is given the messages that are cut, once for each cut, and its answer is sent in their place. `model` and
+        `max_output_tokens` are the call's own, where they differ from the policy's.
         """
-        origin = Origin(_label(conversation), _label(task), _label(tenant), ADAPTER_RELEASE)
-        policy = self._policy_for(origin)
-        offer = Offer(self._receipts)
+        shared, model = self._shared, _label(model)
+        origin = Origin(_label(conversation), _label(task), _label(tenant), ADAPTER_RELEASE, self._shadow)
+        if max_output_tokens is not None and (type(max_output_tokens) is not int or max_output_tokens < 1):
+            raise InvalidInput("invalid_request", "max_output_tokens must be a whole number above 0.")
+        policy = shared.learning.policy_for(origin, model, max_output_tokens)
+        given = Given(
+            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages),
+            plain_input=isinstance(messages, str),
+            system=system,
+            tools=tools or (),
+            demonstrations=demonstrations or (),
+            memory=memory or (),
+            evidence=evidence or (),
+            retrieves=evidence is not None or memory is not None,
+            summaries=summaries or {},
+            media_tokens=media_tokens or {},
+            pin=pin or (),
+        )
         try:
-            lists = (() if isinstance(messages, str) else messages, tools, evidence, memory, demonstrations)
-            check_count(sum(len(each or ()) for each in lists))
-            offer.lay_out(
-                messages,
-                system=system,
-                tools=tools or (),
-                demonstrations=demonstrations or (),
-                memory=memory or (),
-                evidence=evidence or (),
-                summaries=summaries or {},
-                media_tokens=media_tokens or {},
+            offer = Offer(self._receipts(model or policy.model), policy, given)
+            room = stand_ins.room_for_stand_in(offer.receipts, policy, summarise is not None)
+            policy, lesson = shared.learning.apply(policy, origin, offer, model, room)
+        except Exception as failure:
+            span = shared.recorder.fail(origin, policy, (), typed(failure))
+            return self._failed(
+                origin, policy, Content(given, None, None, model, max_output_tokens), failure, span
             )
-        except LanescopeError as error:
-            self._recorder.fail(origin, policy, (), error)
-            raise
-        return Context(self, origin, policy, offer.candidates, offer)
+        outcome, span = shared.recorder.attempt(origin, policy, offer.candidates)
+        if not isinstance(outcome, Manifest):
+            return self._failed(
+                origin, policy, Content(given, offer, None, model, max_output_tokens), outcome, span
+            )
+        stand_in = None if self._shadow else self._stand_in(origin, given, offer, outcome, summarise)
+        outgoing = Outgoing(
+            shared=shared,
+            origin=origin,
+            policy=policy,
+            candidates=offer.candidates,
+            manifest=outcome,
+            span=span,
+            lesson=lesson,
+            needs_rendering=not self._shadow,
+            stand_in_tokens=stand_ins.tokens_of(stand_in) if stand_in else 0,
+        )
+        return Context(outgoing, Content(given, offer, stand_in, model, max_output_tokens))
 
     def score(self, call_id: str | None, value: float, *, name: str = "quality") -> None:
         """Rate a call, at any later time and from any process. `call_id` is its `Call.id`. Higher is better."""
-        if not math.isfinite(value):
-            raise InvalidInput("invalid_request", f"a score must be a finite number, not {value}.")
-        if call_id is not None:
-            self._emitter.emit(ScoreRecord(call_id=call_id, score_name=name, score=float(value)))
+        self._shared.score(call_id, value, name)
 
-    def _policy_for(self, origin: Origin) -> Policy:
-        profiles = self._policy.profiles
-        task = origin.task if profiles and origin.task in profiles.task else None
-        tenant = origin.tenant if profiles and origin.tenant in profiles.tenant else None
-        output = None
-        if bounds := self._variant(task, tenant, None, None).adaptive_output:
-            seen = self._lengths.quantile(origin.task, bounds.quantile)
-            output = None if seen is None else math.ceil(1.2 * seen / RESERVE_STEP) * RESERVE_STEP
-        return self._variant(task, tenant, output, origin.adapter_release is not None)
+    def _failed(
+        self, origin: Origin, policy: Policy, content: Content, failure: Exception, span: Span
+    ) -> Context:
+        if not self._shared.fail_open:
+            raise failure
+        candidates = content.offer.candidates if content.offer else []
+        outgoing = Outgoing(
+            shared=self._shared,
+            origin=origin,
+            policy=policy,
+            candidates=candidates,
+            manifest=allocate(policy, ()),
+            span=span,
+            failed=True,
+        )
+        return Context(outgoing, content, typed(failure))
 
-    def _build_variant(
-        self, task: str | None, tenant: str | None, output: int | None, fitted: bool | None
-    ) -> Policy:
-        """With `fitted` None, the profile as written; otherwise as a request applies it."""
-        resolved = self._policy.resolve(task=task, tenant=tenant)
-        return resolved if fitted is None else effective(resolved, output=output, fitted=fitted)
-
-    def _learn(self, origin: Origin, policy: Policy, usage: Usage) -> None:
-        if usage.output_tokens is not None:
-            answer = max(0, usage.output_tokens - min(usage.reasoning_tokens or 0, policy.reserves.reasoning))
-            # A truncated answer wanted more than it got.
-            self._lengths.add(origin.task, 2 * answer if usage.output_truncated else answer)
+    def _stand_in(
+        self, origin: Origin, given: Given, offer: Offer, manifest: Manifest, summarise: Summarise | None
+    ) -> Piece | None:
+        if not (room := manifest.history.stand_in_tokens if manifest.history else 0):
+            return None
+        piece = stand_ins.stand_in(offer.receipts)
+        try:
+            if summarise:
+                text = self._summaries.of(
+                    origin.conversation, offer.dropped(manifest), given.messages, summarise
+                )
+                piece = stand_ins.summary_within(offer.receipts, text, room)
+        except Exception as failure:
+            if not self._shared.fail_open:
+                raise
+            _log.warning("summarise raised %s, so a marker stands in for the cut", type(failure).__name__)
+        return piece if stand_ins.tokens_of(piece) <= room else None
 
 
 def _label(value: object) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
@@ -10,6 +9,7 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from lanescope.errors import LanescopeError
+from lanescope.outgoing import OpenCall, Outgoing
 from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 from lanescope.providers.usage import Usage
@@ -20,11 +20,9 @@ from lanescope.telemetry.records import CallRecord
 from lanescope.telemetry.summaries import describe_pass, describe_usage
 
 if TYPE_CHECKING:
-    from lanescope.context import Context
     from lanescope.spend import RunBudget
 
 T = TypeVar("T")
-current_call: ContextVar["Call | None"] = ContextVar("lanescope_call", default=None)
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "EndpointConnectionError"}
 
 
@@ -34,13 +32,15 @@ class Call:
     id: str | None  # For `Budgeter.score`. None when tracing is off.
 
     def __init__(
-        self, context: "Context", provider: str, model: str, run: "RunBudget | None", tenant: str | None
+        self, outgoing: Outgoing, provider: str, model: str, run: "RunBudget | None", tenant: str | None
     ) -> None:
-        self._context, self._budgeter = context, context._budgeter
-        self._record = CallRecord(provider=str(provider), model=str(model), tenant=tenant)
+        self._outgoing, self._emitter = outgoing, outgoing.shared.emitter
+        self._record = CallRecord(provider=provider, model=model, tenant=tenant)
+        self._open = OpenCall(provider, model, self._top_up)
+        self._blocking = True
         self._charges = None
         if run is not None or tenant is not None:
-            self._charges = Charges(self._budgeter.ledger, run, tenant, provider, model)
+            self._charges = Charges(outgoing.shared.ledger, run, tenant, provider, model)
         self._usage = Usage()
         self._stream: StreamReader | None = None
         self._sent = True
@@ -87,7 +87,7 @@ class Call:
 
     def score(self, value: float, *, name: str = "quality") -> None:
         """Rate this call. Higher is better."""
-        self._budgeter.score(self.id, value, name=name)
+        self._outgoing.shared.score(self.id, value, name)
 
     def not_sent(self) -> None:
         """Say that the request never went out, so that it costs nothing and is not counted as a call."""
@@ -104,6 +104,7 @@ class Call:
             self._settle(error)
 
     async def __aenter__(self) -> Self:
+        self._blocking = False
         if self._charges:
             await in_thread(self._hold, undo=lambda _: self._release())
         return self._start()
@@ -116,9 +117,8 @@ class Call:
             await in_thread(lambda: self._settle(error))
 
     def _start(self) -> Self:
-        self._span = self._budgeter._emitter.start(CallRecord, self._context._span)
-        self._token, self._outer = None, current_call.get()
-        current_call.set(self)
+        self._span, self._token = self._emitter.start(CallRecord, self._outgoing.span), None
+        self._outgoing.open_calls.append(self._open)
         with guard:
             self.id = span_id(self._span)
             self._token = otel_context.attach(trace.set_span_in_context(self._span))
@@ -126,23 +126,22 @@ class Call:
 
     def _end(self, error: BaseException | None) -> None:
         usage, record = self.usage, self._record
-        current_call.set(self._outer)
+        self._outgoing.open_calls.remove(self._open)
         with guard:
             if self._token is not None:
                 otel_context.detach(self._token)
-        if usage == Usage() and error is not None and not self._context._could_be_sent:
+        if usage == Usage() and error is not None and self._outgoing.needs_rendering:
             self._sent = False
         if not self._sent:
             return  # A span that is never ended is never exported.
         with guard:
-            self._context._describe(record)
+            self._outgoing.describe(record)
             describe_usage(record, usage)
             record.error = self._error(error)
-            if self._final:
-                self._budgeter._learn(self._context._origin, self._context.policy, usage)
-        self._budgeter._emitter.finish(self._span, record)
+            self._outgoing.learn(record.model, usage, final=self._final)
+        self._emitter.finish(self._span, record)
         for extra in usage.passes:
-            self._budgeter._emitter.emit(describe_pass(record, extra), self._span)
+            self._emitter.emit(describe_pass(record, extra), self._span)
 
     @property
     def _final(self) -> bool:
@@ -159,19 +158,23 @@ class Call:
 
     def _hold(self) -> None:
         assert self._charges
-        self._held = self._context._worst_case
+        self._held, self._held_for = self._outgoing.worst_case(self._open.model), self._outgoing.cache_seconds
         try:
-            self._charges.hold(*self._held, self._context._cache_seconds)
+            self._charges.hold(*self._held, self._held_for)
         except LanescopeError:
             self._report_spend()
             self._sent = False
             raise
 
     def _top_up(self) -> None:
-        """The request was rendered inside the block, and may have come out larger than what was held."""
-        if self._charges and (
-            self._context._cache_seconds or sum(self._context._worst_case) > sum(self._held)
-        ):
+        """The request was rendered inside the block, and may have come out larger than what was held.
+
+        Under `async with`, waiting for the ledger here would stop the event loop. The call is charged in full later.
+        """
+        if not (self._charges and self._blocking):
+            return
+        larger = sum(self._outgoing.worst_case(self._open.model)) > sum(self._held)
+        if larger or self._outgoing.cache_seconds != self._held_for:
             self._charges.release()
             self._hold()
 
@@ -192,10 +195,10 @@ class Call:
         assert self._charges
         for record in self._charges.records():
             record.allocation_id, record.policy_release = (
-                span_id(self._context._span),
-                self._context.policy.release,
+                span_id(self._outgoing.span),
+                self._outgoing.policy.release,
             )
-            self._budgeter._emitter.emit(record, self._context._span)
+            self._emitter.emit(record, self._outgoing.span)
 
 
 def _never_connected(error: BaseException | None) -> bool:

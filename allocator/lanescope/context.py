@@ -1,36 +1,44 @@
 """One request's selection: render it, then call the provider with it."""
 
+import hashlib
+import math
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.trace import Span
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope import preflight
-from lanescope.call import Call, current_call
+from lanescope.call import Call
 from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.content.offer import Offer
+from lanescope.content.selected import Given, Piece, Selected
+from lanescope.content.unchanged import unchanged
 from lanescope.content.wire import Json, to_text
-from lanescope.errors import LanescopeError
-from lanescope.prompts.items import Prompt
-from lanescope.prompts.packing import pack
+from lanescope.errors import LanescopeError, typed
+from lanescope.models.routes import for_route
+from lanescope.outgoing import Outgoing
+from lanescope.preflight import Measure
 from lanescope.prompts.requests import CACHE_SETTINGS, read_request
-from lanescope.providers.render import ADAPTER_RELEASE
+from lanescope.providers import settings as request_settings
+from lanescope.providers.render import Rendered, Target, render
 from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
-from lanescope.telemetry.allocations import Origin
-from lanescope.telemetry.emitter import guard, span_id
-from lanescope.telemetry.records import CallRecord
-from lanescope.telemetry.summaries import describe_call
+from lanescope.telemetry.emitter import guard
 
 if TYPE_CHECKING:
-    from lanescope.budgeter import Budgeter
     from lanescope.spend import RunBudget
 
 
-def settings_digest(settings: Json) -> str | None:
-    relevant = {key: to_text(settings[key]) for key in CACHE_SETTINGS if key in settings}
-    return digest(relevant) if relevant else None
+class Content(Struct, frozen=True):
+    """What `fit` adds to a selection."""
+
+    given: Given
+    offer: Offer | None  # None if it could not be laid out.
+    stand_in: Piece | None
+    model: str | None
+    output_cap: int | None
 
 
 class Context:
@@ -40,25 +48,26 @@ class Context:
     candidates: list[Candidate]  # By position.
     manifest: Manifest
     superseded: Manifest | None  # The first manifest, after a preflight repair.
-    preflight: TokenCount | None  # The count of the request that was last rendered.
+    error: LanescopeError | None  # Under `fail_open` or `shadow`, why the request goes out as it was given.
 
     def __init__(
-        self,
-        budgeter: "Budgeter",
-        origin: Origin,
-        policy: Policy,
-        candidates: list[Candidate],
-        offer: Offer | None = None,
+        self, outgoing: Outgoing, content: Content | None = None, error: LanescopeError | None = None
     ) -> None:
-        self._budgeter, self._origin, self._offer = budgeter, origin, offer
-        self.policy, self.candidates = policy, candidates
-        self.superseded = self.preflight = None
-        self._api: Api | None = None
-        self._answers = 1
-        self._prompt: Prompt | None = None
-        self._settings_sha256: str | None = None
-        self._span: Span
-        self.manifest, self._span = budgeter._recorder.allocate(origin, policy, candidates)
+        self._outgoing, self._content, self.error = outgoing, content, error
+        self.policy, self.candidates, self.manifest = outgoing.policy, outgoing.candidates, outgoing.manifest
+        self.superseded, self._preflight_tokens = None, 0
+        self._checked_for: str | None = None
+
+    @property
+    def preflight(self) -> TokenCount | None:
+        """The count of the request that was last rendered."""
+        size, offer = self._outgoing.size, self._content.offer if self._content else None
+        if size is None or offer is None:
+            return None
+        counter = offer.receipts.counter
+        return TokenCount(
+            self._preflight_tokens, counter.method, counter.release, hashlib.sha256(size.data).hexdigest()
+        )
 
     def openai_chat(self, **settings: Any) -> Json:
         """Arguments for `chat.completions.create`. `settings` are passed through, and counted."""
@@ -85,68 +94,152 @@ class Context:
 
         `settings` are the request's tool choice, thinking and cache key, if it was not rendered here.
         """
+        outgoing = self._outgoing
         if settings:
-            self._settings_sha256 = settings_digest(settings)
-        if tenant is None and self._budgeter.ledger:
-            tenant = self._origin.tenant
-        return Call(self, provider, model, run, tenant)
+            outgoing.settings_sha256 = _settings_digest(settings)
+        if tenant is None and outgoing.shared.ledger:
+            tenant = outgoing.origin.tenant
+        if (
+            outgoing.size
+            and model != self._checked_for
+            and not self._as_given
+            and not outgoing.shared.fail_open
+        ):
+            self._check_route(outgoing.size, str(provider), str(model))
+        return Call(outgoing, str(provider), str(model), run, tenant)
+
+    @property
+    def _as_given(self) -> bool:
+        return self._outgoing.origin.shadow or self.error is not None
+
+    def _check_route(self, size: Measure, provider: str, model: str) -> None:
+        """For a request that was rendered before its model was known."""
+        outgoing, limits = self._outgoing, for_route(self.policy, provider, model, None)
+        problem = preflight.excess(size, outgoing.corrected(model) or size.counted_tokens, limits).problem()
+        if limits.output_cap < min(self.policy.output_cap, outgoing.output_cap or 0):
+            problem = f"over the output limit of {limits.output_cap:,}"
+        if problem and limits is not self.policy:
+            message = f"for {model}, the request is {problem}. Pass model= to fit, or render inside the call's block."
+            raise LanescopeError("preflight_failed", message)
 
     def _render(self, api: Api, settings: Json) -> Json:
-        if self._offer is None:
+        outgoing, content = self._outgoing, self._content
+        if content is None:
             message = (
                 "this context was made from identities and holds no content. Use Budgeter.fit to render."
             )
             raise LanescopeError("invalid_request", message)
-        compiled = preflight.compile_request(self._offer, self.policy, self.manifest, api, settings)
-        first = self.manifest
-        can_repair = compiled.problem() and self.superseded is None
-        if can_repair and (removed := preflight.plan_repair(self._offer, first, compiled)):
-            recorder = self._budgeter._recorder
-            self.manifest, self._span = recorder.allocate(
-                self._origin, self.policy, self.candidates, removed, self._span
+        request_settings.check(settings, as_given=self._as_given)
+        calls = outgoing.open_calls[-1:]
+        provider = calls[0].provider if calls else None
+        model = (
+            str(
+                settings.get("model")
+                or (calls[0].model if calls else content.model or self.policy.model or "")
             )
-            self.superseded = first
-            compiled = preflight.compile_request(self._offer, self.policy, self.manifest, api, settings)
-        if problem := compiled.problem():
-            error = LanescopeError(
-                "preflight_failed",
-                f"the compiled request is {problem}, and removing optional items did not mend it. "
-                "Shorten the required content, or raise the limit or reserves.protocol.",
+            or None
+        )
+        cap = request_settings.own_cap(settings) or content.output_cap
+        limits = for_route(self.policy, provider, model, cap)
+        target = Target(api, provider, model, cap or limits.output_cap, self.policy.cache_lifetime)
+        try:
+            rendered = (
+                self._as_it_was(target, settings)
+                if self._as_given
+                else self._fitted(target, settings, limits)
             )
-            self._budgeter._recorder.fail(self._origin, self.policy, self.candidates, error, self._span)
-            raise error
-        self._api, self.preflight = api, compiled.receipt
-        self._settings_sha256 = settings_digest(settings) or self._settings_sha256
-        self._answers = max(1, settings.get("n") or 1)
+        except Exception as failure:
+            error = typed(failure)
+            if error.code == "preflight_failed" or outgoing.shared.fail_open:
+                outgoing.shared.recorder.fail(
+                    outgoing.origin, self.policy, self.candidates, error, outgoing.span
+                )
+            if not outgoing.shared.fail_open or self._as_given:
+                raise
+            self.error, outgoing.failed = error, True
+            rendered = self._as_it_was(target, settings)
+        self._checked_for = model
+        self._note(api, rendered, settings)
+        return rendered.request
+
+    def _fitted(self, target: Target, settings: Json, limits: Policy) -> Rendered:
+        outgoing, offer = self._outgoing, self._content and self._content.offer
+        assert offer
+        while True:
+            selected = sent_content(self)
+            rendered = render(selected, target, settings)
+            size, tokens = self._measure(offer, selected, rendered, target)
+            over = preflight.excess(size, tokens, limits)
+            if not (problem := over.problem()):
+                return rendered
+            line = outgoing.line(target.model)
+            in_our_tokens = replace(over, tokens=math.ceil(over.tokens / line.ratio)) if line else over
+            if self.superseded or not (removed := preflight.plan_repair(offer, self.manifest, in_our_tokens)):
+                outgoing.size = None
+                raise LanescopeError(
+                    "preflight_failed",
+                    f"the compiled request is {problem}, and removing optional items did not mend it. "
+                    "Shorten the required content, or raise the limit or reserves.protocol.",
+                )
+            outgoing.manifest, outgoing.span = outgoing.shared.recorder.allocate(
+                outgoing.origin, self.policy, self.candidates, removed, outgoing.span
+            )
+            self.superseded, self.manifest = self.manifest, outgoing.manifest
+
+    def _as_it_was(self, target: Target, settings: Json) -> Rendered:
+        assert self._content
+        selected = sent_content(self)
+        # Under `fail_open`, the application still counts on the policy for its output cap.
+        capped = target.api == ANTHROPIC or not self._outgoing.origin.shadow or self._content.output_cap
+        rendered = render(selected, replace(target, output_cap=target.output_cap if capped else 0), settings)
+        if self._content.offer and self.error is None:
+            with guard:
+                self._measure(self._content.offer, selected, rendered, target)
+        return rendered
+
+    def _measure(
+        self, offer: Offer, selected: Selected, rendered: Rendered, target: Target
+    ) -> tuple[Measure, int]:
+        outgoing = self._outgoing
+        assert outgoing.lesson
+        size = outgoing.size = preflight.measure(offer.receipts, selected, rendered, target.api)
+        model = (
+            target.model
+            if outgoing.open_calls
+            else outgoing.shared.learning.likely_model(target.model, outgoing.lesson)
+        )
+        self._preflight_tokens = outgoing.corrected(model) or size.counted_tokens
+        return size, self._preflight_tokens
+
+    def _note(self, api: Api, rendered: Rendered, settings: Json) -> None:
+        outgoing = self._outgoing
+        outgoing.api, outgoing.needs_rendering = api, False
+        outgoing.output_cap, outgoing.answers = (
+            request_settings.own_cap(rendered.request),
+            max(1, settings.get("n") or 1),
+        )
         with guard:  # Read now, since the application may change the request that it is given.
-            self._prompt = read_request(compiled.request, self._budgeter._digester)
-        if (call := current_call.get()) and call._context is self:
-            call._top_up()
-        return compiled.request
+            outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256
+            unmarked = (
+                each
+                for each in rendered.counted.items()
+                if not each[1].marked and each[0] not in rendered.marked
+            )
+            memos = {key: counted.items for key, counted in unmarked}
+            outgoing.prompt = read_request(rendered.request, outgoing.shared.digester, memos=memos)
+        for call in outgoing.open_calls[:]:
+            call.on_render()
 
-    @property
-    def _could_be_sent(self) -> bool:
-        return self._offer is None or self._api is not None
 
-    @property
-    def _worst_case(self) -> tuple[int, int]:
-        """The input and output tokens that a call could be billed for."""
-        counted = self.preflight.tokens if self.preflight else 0
-        predicted = self.manifest.selected_tokens + self.policy.reserves.protocol
-        return max(counted, predicted), self._answers * self.policy.output_cap
+def sent_content(context: Context) -> Selected:
+    """What a context sends, for an adapter that builds the request itself."""
+    content = context._content
+    assert content
+    if content.offer is None or context.error:
+        return unchanged(content.given)
+    return content.offer.resolve(None if context._as_given else context.manifest, content.stand_in)
 
-    @property
-    def _cache_seconds(self) -> int | None:
-        """The longest cache lifetime that the request asks for, which sets the price of a write."""
-        return self._prompt.caching.longest if self._prompt else None
 
-    def _describe(self, record: CallRecord) -> None:
-        describe_call(record, self.policy, self.candidates, self.manifest)
-        record.allocation_id = span_id(self._span)
-        record.conversation, record.task = self._origin.conversation, self._origin.task
-        record.tenant = record.tenant or self._origin.tenant
-        if self._prompt and self._span.get_span_context().is_valid:
-            record.items = pack(self._prompt)
-        record.adapter_release = f"{ADAPTER_RELEASE}/{self._api}" if self._api else None
-        record.settings_sha256 = self._settings_sha256
-        record.preflight_tokens = self.preflight.tokens if self.preflight else None
+def _settings_digest(settings: Json) -> str | None:
+    relevant = {key: to_text(settings[key]) for key in CACHE_SETTINGS if key in settings}
+    return digest(relevant) if relevant else None

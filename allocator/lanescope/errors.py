@@ -26,3 +26,14 @@ class RequiredOverflow(LanescopeError):
         super().__init__(code, message)
         self.candidate_id = candidate_id
         self.shortfall = shortfall
+
+
+def typed(error: Exception) -> LanescopeError:
+    """A foreign error's text can quote the prompt, so only its class is kept."""
+    if isinstance(error, LanescopeError):
+        return error
+    failure = LanescopeError(
+        "layout_failed", f"the request could not be counted or laid out: {type(error).__name__}."
+    )
+    failure.__cause__ = error
+    return failure

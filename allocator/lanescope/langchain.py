@@ -1,7 +1,7 @@
 """Fits a LangChain agent's messages before each model call. Needs the `langchain` extra."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_openai_messages
@@ -10,6 +10,11 @@ from langgraph.config import get_config
 
 from lanescope.budgeter import Budgeter
 from lanescope.call import Call
+from lanescope.content.selected import Piece, Selected
+from lanescope.content.shorten import Cleared
+from lanescope.context import sent_content
+from lanescope.providers.breakpoints import MOST
+from lanescope.providers.settings import THINKING_BETA, own_cap
 from lanescope.providers.usage import Usage
 
 __all__ = ["LanescopeMiddleware"]
@@ -43,48 +48,109 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
             return _record(call, await handler(fitted))
 
     def _fit(self, request: ModelRequest[Any]) -> tuple[ModelRequest[Any], Call]:
-        bodies, owners = [], []
-        for message in request.messages:
-            for body in convert_to_openai_messages([_countable(message)]):
-                bodies.append(body)
-                owners.append(message)
+        described, settings = request.model._get_ls_params(), dict(request.model_settings)
+        provider, model = described.get("ls_provider", "unknown"), described.get("ls_model_name", "unknown")
+        cap = own_cap(settings) or getattr(request.model, "max_tokens", None)
+        pairs = [(body, each) for each in request.messages for body in _as_chat(each)]
         context = self._budgeter.fit(
-            bodies,
+            [body for body, _ in pairs],
             system=request.system_message.text if request.system_message else None,
             tools=[convert_to_openai_tool(tool) for tool in request.tools],
             evidence=self._evidence(request) if self._evidence else None,
             conversation=get_config().get("configurable", {}).get("thread_id"),
+            model=described.get("ls_model_name"),
+            max_output_tokens=cap,
         )
-        context.openai_chat()  # Rendering runs the preflight.
-        assert context._offer
-        chosen = context._offer.resolve(context.manifest).sections
-        decisions = context.manifest.decisions
-        tools = [tool for tool, fate in zip(request.tools, decisions, strict=False) if fate.reason is None]
+        is_claude = provider == "anthropic"
+        # Rendering runs the preflight. The original objects go on, so that nothing is lost in translation.
+        thinking = _thinking(request)
+        rendered = context.anthropic_messages(**thinking) if is_claude else context.openai_chat()
+        selected = sent_content(context)
+        messages, ends = _messages(selected, [owner for _, owner in pairs])
+        changes: dict[str, Any] = {
+            "messages": messages,
+            "tools": [request.tools[piece.index or 0] for piece in selected.sections.get("tools", ())],
+            "model_settings": settings,
+        }
+        if not selected.as_given:
+            if not cap and "max_tokens" in type(request.model).model_fields and context.policy.output_cap:
+                settings["max_tokens"] = context.policy.output_cap
+            if "block_binding" in rendered.get("thinking", ()):
+                betas = settings.get("betas") or getattr(request.model, "betas", None) or []
+                own = {
+                    "thinking": rendered["thinking"],
+                    "betas": list(dict.fromkeys([*betas, THINKING_BETA])),
+                }
+                settings |= own
+                changes["model"] = request.model.model_copy(
+                    update=own
+                )  # Its own setting would win otherwise.
+            if is_claude and not _has_markers(request):
+                marker = {"type": "ephemeral"} | (
+                    {"ttl": "1h"} if context.policy.cache_lifetime == "1h" else {}
+                )
+                for index in list(dict.fromkeys(ends))[: MOST - 1]:
+                    messages[index] = _marked(messages[index], marker)
+                changes["system_message"] = request.system_message and _marked(request.system_message, marker)
+        return request.override(**changes), context.call(provider=provider, model=model)
 
-        # The original objects go on, so that nothing particular to a provider is lost in translation.
-        messages: list[BaseMessage] = []
-        turns = (d for d in decisions if d.reason is None and d.lane in ("instructions", "conversation"))
-        for section, sent in chosen.items():
-            if section == "notes":
-                messages.append(HumanMessage("".join(sent)))
-            for body in sent if section not in ("notes", "tools") else ():
-                decision = next(turns)
-                if section == "system":
-                    continue
-                owner = owners[int(decision.id.partition(":")[2] or 0)]
-                if decision.form:
-                    messages.append(owner.model_copy(update={"content": body["content"]}))
-                elif not messages or messages[-1] is not owner:
-                    messages.append(owner)
 
-        described = request.model._get_ls_params()
-        settings = dict(request.model_settings)
-        if "max_tokens" in type(request.model).model_fields and context.policy.output_cap:
-            settings["max_tokens"] = context.policy.output_cap
-        call = context.call(
-            provider=described.get("ls_provider", "unknown"), model=described.get("ls_model_name", "unknown")
-        )
-        return request.override(messages=messages, tools=tools, model_settings=settings), call  # type: ignore[arg-type]
+def _messages(selected: Selected, owners: list[BaseMessage]) -> tuple[list[BaseMessage], list[int]]:
+    """What to send, and the indexes after which the cache should keep it, the most useful first."""
+    messages: list[BaseMessage] = []
+    ends, last = [], None
+    for section in ("preamble", "history", "notes", "current"):
+        pieces = selected.sections.get(section, [])
+        if section == "notes" and pieces:
+            ends += [len(messages) - 1] * bool(messages)
+            messages.append(HumanMessage("".join(piece.body for piece in pieces)))
+            continue
+        for piece in pieces:
+            if piece.index is None:  # It stands in for a cut.
+                messages.append(HumanMessage(piece.body["content"]))
+            elif (owner := owners[piece.index]) is not last:
+                messages.append(_edited(last := owner, piece))
+            ends += [len(messages) - 1] * any(piece is each for each in selected.settled)
+    return messages, [len(messages) - 1, *ends] if messages else []
+
+
+def _edited(message: BaseMessage, piece: Piece) -> BaseMessage:
+    if piece.edit is None:
+        return message
+    if not (isinstance(message, AIMessage) and isinstance(piece.edit, Cleared)):
+        return message.model_copy(update={"content": piece.body["content"]})
+    cleared = dict(piece.edit.calls)
+    calls = [{**call, "args": {}} if call["id"] in cleared else call for call in message.tool_calls]
+    return message.model_copy(update={"tool_calls": calls})
+
+
+def _thinking(request: ModelRequest[Any]) -> dict[str, Any]:
+    own = request.model_settings.get("thinking") or getattr(request.model, "thinking", None)
+    signed = any("signature" in block for message in request.messages for block in _blocks(message))
+    return {"thinking": own or {"type": "adaptive"}} if own or signed else {}
+
+
+def _blocks(message: BaseMessage | None) -> list[dict[str, Any]]:
+    return [block for block in message.content if isinstance(block, dict)] if message else []
+
+
+def _has_markers(request: ModelRequest[Any]) -> bool:
+    blocks = (block for message in (request.system_message, *request.messages) for block in _blocks(message))
+    return "cache_control" in request.model_settings or any("cache_control" in block for block in blocks)
+
+
+def _marked(message: BaseMessage, marker: dict[str, str]) -> BaseMessage:
+    content = [message.content] if isinstance(message.content, str) else message.content
+    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in content]
+    for index in reversed(range(len(blocks))):
+        if blocks[index].get("text") or blocks[index].get("type") in ("image", "image_url", "document"):
+            blocks[index] = {**blocks[index], "cache_control": marker}
+            return message.model_copy(update={"content": blocks})
+    return message
+
+
+def _as_chat(message: BaseMessage) -> list[dict[str, Any]]:
+    return list(convert_to_openai_messages([_countable(message)]))
 
 
 def _countable(message: BaseMessage) -> BaseMessage:
@@ -99,12 +165,17 @@ def _record(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:
     for message in response.result:
         if isinstance(message, AIMessage) and (usage := message.usage_metadata) and usage["input_tokens"]:
             cached, metadata = usage.get("input_token_details", {}), message.response_metadata
+            brief, hourly = (
+                cast(int, cached.get(f"ephemeral_{ttl}_input_tokens") or 0) for ttl in ("5m", "1h")
+            )
             call.record(
                 Usage(
                     input_tokens=usage["input_tokens"],
                     output_tokens=usage["output_tokens"],
                     cache_read_tokens=cached.get("cache_read") or 0,
-                    cache_write_tokens=cached.get("cache_creation") or 0,
+                    cache_write_tokens=max(cached.get("cache_creation") or 0, hourly + brief),
+                    cache_write_1h_tokens=hourly or None,
+                    model=metadata.get("model_name"),
                     reasoning_tokens=usage.get("output_token_details", {}).get("reasoning"),
                     output_truncated=metadata.get("finish_reason", metadata.get("stop_reason"))
                     in ("length", "max_tokens"),

@@ -1,58 +1,99 @@
 """Checks a compiled request against the route's limits, and plans the one repair."""
 
-import hashlib
-
 from msgspec import Struct
 
 from lanescope.content.messages import Api
 from lanescope.content.offer import Offer
+from lanescope.content.receipts import Receipts
+from lanescope.content.selected import Selected
 from lanescope.content.wire import Json, to_bytes
-from lanescope.providers.render import render
-from lanescope.selection.candidate import TokenCount
+from lanescope.providers.render import Rendered
+from lanescope.providers.settings import CONTENT_KEYS
 from lanescope.selection.manifest import Decision, Manifest
 from lanescope.selection.policy import Policy
 
 
-class Compiled(Struct):
-    request: Json
-    receipt: TokenCount  # Bound to the request's bytes.
-    extra_tokens: int
-    extra_tools: int
-    extra_bytes: int
+class Measure(Struct, frozen=True):
+    counted_tokens: int  # By the counter.
+    schema_tokens: int
+    old_thinking_tokens: int  # Of earlier turns, which some models leave out.
+    tools: int
+    data: bytes  # The request, as JSON.
+
+
+class Excess(Struct, frozen=True):
+    tokens: int
+    tools: int
+    bytes: int
 
     def problem(self) -> str | None:
         excess = {
-            "tokens over the input limit": self.extra_tokens,
-            "tools over max_tools": self.extra_tools,
-            "bytes over max_request_bytes": self.extra_bytes,
+            "tokens over the input limit": self.tokens,
+            "tools over max_tools": self.tools,
+            "bytes over max_request_bytes": self.bytes,
         }
         return " and ".join(f"{amount:,} {what}" for what, amount in excess.items() if amount > 0) or None
 
 
-def compile_request(offer: Offer, policy: Policy, manifest: Manifest, api: Api, settings: Json) -> Compiled:
-    selected = offer.resolve(manifest)
-    request = render(selected, api, policy.output_cap, settings)
-    data, counter = to_bytes(request, "the request"), offer.receipts.counter
-    tokens = counter.count_request(request, api, selected.media_tokens)
-    tools = len(request.get("tools", ()))
-    return Compiled(
-        request,
-        TokenCount(tokens, counter.method, counter.release, hashlib.sha256(data).hexdigest()),
-        tokens - policy.input_limit,
-        0 if policy.max_tools is None else tools - policy.max_tools,
-        0 if policy.max_request_bytes is None else len(data) - policy.max_request_bytes,
+def measure(receipts: Receipts, selected: Selected, rendered: Rendered, api: Api) -> Measure:
+    request, counter = rendered.request, receipts.counter
+    data = to_bytes(request, "the request")
+    tools = [piece.counted for piece in selected.sections.get("tools", ()) if piece.counted]
+    media = sum(
+        [piece.counted.media_tokens for each in selected.sections.values() for piece in each if piece.counted]
+    )
+    parts = _sum_of_parts(receipts, rendered, api) if counter.additive else None
+    tokens = counter.count_request(request, api, media) if parts is None else media + parts
+    schemas, loaded = sum(tool.receipt.tokens for tool in tools), sum(not tool.deferred for tool in tools)
+    thinking = sum(
+        [each.counted.signed_tokens for each in selected.sections.get("history", ()) if each.counted]
+    )
+    return Measure(tokens, schemas, thinking, loaded, data)
+
+
+def _sum_of_parts(receipts: Receipts, rendered: Rendered, api: Api) -> int:
+    """Without media. Only what rendering has changed is counted again, and that too is remembered."""
+    request, known = rendered.request, rendered.counted
+    given = request.get("messages", request.get("input"))
+    bodies: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else list(given or ())
+    if system := request.get("system") or request.get("instructions"):
+        bodies.insert(0, {"role": "system", "content": system})
+    messages = [
+        known.get(id(body)) or receipts.count("message", to_bytes(body, ""), "a message", 1)
+        for body in bodies
+    ]
+    start = max((index for index, each in enumerate(messages) if each.restarts), default=0)
+    parts = [each for each in messages[:start] if each.role == "system"] + messages[start:]
+    parts += [
+        known.get(id(body)) or receipts.count("tool", to_bytes(body, ""), "a tool")
+        for body in request.get("tools", ())
+    ]
+    # A deferred tool counts as nothing, and still shows the counter that there are tools.
+    rest = {key: value for key, value in request.items() if key not in CONTENT_KEYS}
+    rest["tools"] = [{"name": "any", "defer_loading": True}] * ("tools" in request)
+    return receipts.counter.count_request(rest, api, 0) + sum(
+        [each.receipt.tokens - each.media_tokens for each in parts]
     )
 
 
-def plan_repair(offer: Offer, manifest: Manifest, over: Compiled) -> set[str]:
+def excess(size: Measure, tokens: int, policy: Policy) -> Excess:
+    return Excess(
+        tokens - policy.input_limit,
+        0 if policy.max_tools is None else size.tools - policy.max_tools,
+        0 if policy.max_request_bytes is None else len(size.data) - policy.max_request_bytes,
+    )
+
+
+def plan_repair(offer: Offer, manifest: Manifest, over: Excess) -> set[str]:
     """The optional items to remove: the last admitted go first, and a history loses its old end."""
     units: dict[int, list[Decision]] = {}
-    fixed = {d.turn for c, d in zip(offer.candidates, manifest.decisions, strict=True) if c.required}
+    pairs = list(zip(offer.candidates, manifest.decisions, strict=True))
+    fixed = {decision.turn for candidate, decision in pairs if candidate.required}
     for decision in manifest.decisions:
         if decision.reason is None and decision.turn not in fixed:
             units.setdefault(decision.turn, []).append(decision)
-    sizes = offer.sizes(manifest) if over.extra_bytes > 0 else {}
-    tokens, tools, data = over.extra_tokens, over.extra_tools, over.extra_bytes
+    sizes = offer.sizes(manifest) if over.bytes > 0 else {}
+    tokens, tools, data = over.tokens, over.tools, over.bytes
     removed: set[str] = set()
 
     def remove(unit: list[Decision]) -> None:
@@ -64,10 +105,24 @@ def plan_repair(offer: Offer, manifest: Manifest, over: Compiled) -> set[str]:
 
     last_first = [units[turn] for turn in sorted(units, reverse=True)]
     for unit in last_first:
-        if tools > 0 and unit[0].lane == "tools":
+        if tools > 0 and unit[0].lane == "tools" and unit[0].tokens:
             remove(unit)
     for unit in last_first:
         # One token of slack for each removal: text can tokenize differently where two items meet.
-        if (data > 0 or (over.extra_tokens > 0 and tokens + len(removed) > 0)) and unit[0].id not in removed:
+        if (data > 0 or (over.tokens > 0 and tokens + len(removed) > 0)) and unit[0].id not in removed:
             remove(unit)
+    # A question goes with the last of its answers.
+    sent = [
+        (candidate, candidate.step)
+        for candidate, decision in pairs
+        if candidate.step and decision.reason is None
+    ]
+    question, answers = None, list[str]()
+    for candidate, step in sent:
+        if step.kind != "user":
+            answers.append(candidate.id)
+            continue
+        if question and answers and not question.required and removed.issuperset(answers):
+            removed.add(question.id)
+        question, answers = candidate, []
     return removed

@@ -42,4 +42,11 @@ ALLOCATION_ERRORS = (
     "placement_order",
     "invalid_candidate",
     "preflight_failed",
+    "invalid_message",
+    "unpaired_tool_call",
+    "unpaired_tool_result",
+    "uncounted_media",
+    "counter_unavailable",
+    "not_portable",
+    "layout_failed",
 )

@@ -2,63 +2,79 @@
 
 import json
 
-from lanescope.counters.estimator import ANTHROPIC_TOOL_PROMPT
 from lanescope.errors import LanescopeError
-from lanescope.models.prices import find_listing
+from lanescope.models.rules import Models
 
 _TEMPLATE = """\
 # How one model's context window is divided. All sizes are in tokens.
 release = {release}  # Give each change a new name; charts can be split by it.
-context_window = {window}
-{limit_line}
-
-# The default counter is an estimate that errs high. With a real tokenizer, remove this line.
-allow_estimated_required = true
+model = {model}  # Sets the size of images, the cache's prices and the first prediction.
+context_window = {window}  # Input and output together.
+{limits}
+counter = "calibrated"  # Estimates each item, and corrects the total from the provider's own counts.
+keep_first_user = true  # The task is never dropped, and a line marks where steps were.
 protect_prefix = true  # Tools, instructions and examples go in first, so that the cache keeps them.
-deduplicate = true
-
+deduplicate = true  # A passage that is retrieved twice is sent once.
+{lifetime}
 [reserves]
-output = {output}  # Sent to the provider as the output cap.
-protocol = {protocol}  # Framing that the provider adds.
+output = {output}  # Sent as the output cap. Thinking counts against it.
+protocol = 16  # Framing around the messages.
 safety = {safety}  # Headroom for counting error.
+
+# Old tool results give way to a one-line note. Offer lanescope.recall_tool(), and the model can get one back.
+[clear]
+{when}
+keep_steps = 10  # The newest steps are left whole.
+min_tokens = 200  # A smaller result costs little more than its note.
+tool_inputs = false  # True saves more where calls write whole files.
+except_tools = []  # Tools whose results cannot be had again.
 
 # Maximums, not shares: together they may pass the window.
 [lanes]
 instructions = {{ max_tokens = {half} }}
 demonstrations = {{ max_tokens = {eighth} }}
-# The newest turns are kept. Cutting in steps leaves the cached prefix alone between cuts.
-conversation = {{ max_tokens = {most}, order = "recent", eviction_step = {eighth} }}
+# The newest steps are kept. Cutting much at once leaves the cached prefix alone between cuts.
+conversation = {{ max_tokens = {window}, order = "recent", eviction_step = {eighth} }}
 evidence = {{ max_tokens = {half} }}
 memory = {{ max_tokens = {eighth} }}
-tools = {{ max_tokens = {quarter} }}
+tools = {{ max_tokens = {half} }}
 """
+_PAYS = 'when = "pays"  # Clear once carrying them has cost as much as rewriting the cache will.'
+_FULL = """\
+# This model's signed thinking is lost after any edit before it, so results are cleared only in place of a drop.
+when = "full\""""
 
 
-def starter_policy(model: str, window: int | None) -> str:
-    if window is None and (found := find_listing(None, model)):
-        window = found.model.context_window
-    if not window:
+def starter_policy(model: str, window: int | None, models: Models | None = None, output: int = 0) -> str:
+    """`output` is the least that the output cap must be."""
+    models = models or Models()
+    limits, cache = models.limits_of(None, model), models.cache_of(None, model)
+    if not (window := window or limits.context_window):
         message = f"the context window of {model!r} is not known. Give it with --window."
         raise LanescopeError("unknown_model", message)
-    output, safety = min(4096, window // 8), window // 50
-    tool_prompt = ANTHROPIC_TOOL_PROMPT if "claude" in model.lower() else 0
-    protocol = min(window // 8, 32 + tool_prompt)
-    if model.lower().startswith("gpt-5") and window == 400_000:
-        input_limit = 272_000  # These models limit input apart from the window.
-        limit_line = f"max_input_tokens = {input_limit}"
-    else:
-        input_limit = window - output
-        limit_line = "# If the route limits input apart from the window, set max_input_tokens."
-    capacity = input_limit - protocol - safety
+    usual = min(32_000, window // (10 if window >= 160_000 else 8))
+    output = min(max(output, usual), limits.max_output_tokens or window, window // 2)
+    lines, input_limit = [], window - output
+    if limits.max_input_tokens and limits.max_input_tokens < input_limit:
+        input_limit = limits.max_input_tokens
+        lines.append(f"max_input_tokens = {input_limit}  # The route limits input apart from the window.\n")
+    if limits.max_tools:
+        lines.append(f"max_tools = {limits.max_tools}  # The route refuses more.\n")
+    lifetime = ""
+    if cache.long_lifetime_seconds:
+        short, long = f"{cache.lifetime_seconds // 60}m", f"{cache.long_lifetime_seconds // 3600}h"
+        lifetime = f'cache_lifetime = "{short}"  # "{long}" outlasts pauses, but its writes cost more.\n'
+    safety = input_limit // 50
+    capacity = input_limit - 16 - safety
     return _TEMPLATE.format(
         release=json.dumps(f"{model[:150]}-v1", ensure_ascii=False),
+        model=json.dumps(model[:200], ensure_ascii=False),
         window=window,
-        limit_line=limit_line,
+        limits="".join(lines),
+        lifetime=lifetime,
         output=output,
-        protocol=protocol,
         safety=safety,
-        most=capacity * 3 // 4,
+        when=_FULL if limits.binds_thinking else _PAYS,
         half=capacity // 2,
-        quarter=capacity // 4,
         eighth=capacity // 8,
     )

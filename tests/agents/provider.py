@@ -12,12 +12,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Provider(ThreadingHTTPServer):
-    steps, window = 3, 10**6
+    steps, window, path = 3, 10**6, "/CANARY/{}.txt"
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.prompts, self.counts = [], []
+        self.prompts, self.counts, self.requests = [], [], []
+
+    def step(self, text):
+        return text.count("contents of")
 
     def count(self, body):
         """The input, and how much of it an earlier request began with."""
@@ -33,8 +36,9 @@ class Handler(BaseHTTPRequestHandler):
         text = self.rfile.read(int(self.headers["Content-Length"])).decode()
         body = json.loads(text)
         tokens, cached = self.server.count(body)
-        step = text.count("contents of")
-        arguments = {"path": f"/CANARY/{step}.txt"} if step < self.server.steps else None
+        self.server.requests.append(body | {"betas": self.headers.get("anthropic-beta", "").split(",")})
+        step = self.server.step(text)
+        arguments = {"path": self.server.path.format(step)} if step < self.server.steps else None
         answer = {"completions": chat, "responses": responses, "messages": messages}[
             self.path.rpartition("/")[2].partition("?")[0]
         ]
@@ -46,8 +50,18 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.server.counts.append(tokens)
         data = json.dumps({"id": f"id-{uuid.uuid4().hex}", "model": body["model"]} | reply).encode()
+        streams = body.get("stream") and status == 200
+        if streams:
+            (choice,) = reply["choices"]
+            for call in choice["message"].get("tool_calls", ()):
+                call["index"] = 0
+            chunk = json.loads(data) | {"object": "chat.completion.chunk"}
+            chunk["choices"] = [
+                {"index": 0, "delta": choice["message"], "finish_reason": choice["finish_reason"]}
+            ]
+            data = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", "text/event-stream" if streams else "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

@@ -167,7 +167,6 @@ def test_no_message_is_counted_twice():
 @pytest.mark.parametrize(
     ("messages", "content", "code", "says"),
     [
-        ([{"role": "user", "content": [{"type": "hologram"}]}], {}, "unknown_content_part", "hologram"),
         ([say("user"), step(7)[1]], {}, "unpaired_tool_result", "c7"),
         ([say("user"), step(7)[0], say("user")], {}, "unpaired_tool_call", "c7"),
         ("hi", {"evidence": [{"id": "d", "text": "t", "score": float("nan")}]}, "invalid_candidate", "'d'"),
@@ -261,9 +260,7 @@ def test_recorded_requests_come_back_unchanged_and_stay_paired_when_cut(api):
         try:
             context = fit(given[key], 500_000, **content)
         except LanescopeError as error:
-            assert {"server_state", "builtin_tools", "media"} & set(
-                record["tags"]
-            ) or error.code == "unknown_content_part"
+            assert {"server_state", "builtin_tools", "media"} & set(record["tags"])
             refused.append(error.code)
             continue
         request = getattr(context, api)()

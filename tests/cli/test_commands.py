@@ -7,7 +7,9 @@ from click.testing import CliRunner
 
 from lanescope import Budgeter, Policy
 from lanescope_cli.main import main
+from lanescope_cli.starter import starter_policy
 from lanescope_collector.analysis.whatif.policy_text import to_toml
+from tests.agents.provider import provider
 from tests.builders import ROOT, triage, triage_policy
 from tests.traces import chat, request, span
 
@@ -157,14 +159,36 @@ def test_budget_set_keeps_the_period(run):
     assert (row["tenant"], row["period"], row["available"]) == ("acme", "day", "3.1")
 
 
+def test_the_example_agent_runs_a_hundred_steps_within_its_window_and_its_budget(tmp_path):
+    import subprocess
+
+    (tmp_path / "policy.toml").write_text(starter_policy("gpt-4o", 20_000))
+    (tmp_path / "notes.txt").write_text("some words " * 400)
+    with provider(steps=999, window=20_000, path="notes.txt") as server:
+        command = [
+            sys.executable,
+            ROOT / "examples/agent_loop.py",
+            "--base-url",
+            server.url,
+            "--model",
+            "gpt-4o",
+        ]
+        assert "step 100:" in subprocess.check_output(command, text=True, cwd=tmp_path)
+        assert "Cleared to save room" in str(server.requests[-1])
+        assert "exhausted" in subprocess.check_output([*command, "--tokens", "9000"], text=True, cwd=tmp_path)
+
+
 def test_the_examples_run_against_a_real_server(base_url, tmp_path, filled):
     import subprocess
 
     url = ["--base-url", f"{base_url}/v1"]
-    agent = subprocess.check_output(
-        [sys.executable, ROOT / "examples/agent_loop.py", *url, "--tokens", "300"], text=True
+    (tmp_path / "policy.toml").write_text(
+        starter_policy("small", 2048, output=0).replace("output = 256", "output = 8")
     )
-    assert "step 1" in agent and "exhausted after" in agent
+    agent = subprocess.check_output(
+        [sys.executable, ROOT / "examples/agent_loop.py", *url], text=True, cwd=tmp_path
+    )
+    assert "step 1" in agent and "completed" in agent
     short = [
         "--policy",
         ROOT / "examples/support/v2.toml",

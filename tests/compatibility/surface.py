@@ -26,6 +26,8 @@ MODULES = (
 )
 MADE_FOR_YOU = {"Call", "Context", "Hold", "BudgetExhausted", "RequiredOverflow"}
 PLUMBING = {
+    "additive",
+    "size_media",
     "count_call",
     "count_result",
     "count_tool",

@@ -25,8 +25,8 @@ _MEDIA: dict[str, tuple[Modality, Api]] = {
     "document": ("file", ANTHROPIC),
     "container_upload": ("file", ANTHROPIC),
 }
-# What a provider's own tools leave in a history. It is counted as its JSON and sent back unchanged.
-_SERVER_BLOCKS = {
+# What Anthropic's own tools leave in a history. Like any unknown block, it counts as its JSON and goes back unchanged.
+_ANTHROPIC_BLOCKS = {
     "server_tool_use",
     "mcp_tool_use",
     "tool_reference",
@@ -34,7 +34,8 @@ _SERVER_BLOCKS = {
     "search_result",
     "compaction",
 }
-_SERVER_ITEMS = {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools"}
+# Calls that the application runs, and that only the Responses API has.
+_BUILT_IN_CALLS = {"shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
 
 
 class Part(Struct):
@@ -43,14 +44,24 @@ class Part(Struct):
     name: str = ""
     call_id: str = ""
     modality: Modality = "text"
-    source: Json = {}  # A media part as it was given.
+    source: Json = {}  # As it was given, for media and for what only one API has.
     parts: list["Part"] = []  # A result's content.
+    sealed: int = 0  # The length of a thought's signature.
 
 
 class Message(Struct):
     role: str
     parts: list[Part]
     apis: set[Api]  # The APIs that take it as it is.
+
+    @property
+    def compacts(self) -> bool:
+        return any(part.kind == "server" and part.name == "compaction" for part in self.parts)
+
+    @property
+    def restarts(self) -> bool:
+        """Anthropic ignores all that comes before it."""
+        return self.compacts and ANTHROPIC in self.apis
 
     def flat(self) -> list[Part]:
         return [inner for part in self.parts for inner in (part, *part.parts)]
@@ -62,6 +73,7 @@ class Tool(Struct):
     parameters: Json | None
     strict: bool | None
     api: Api | None  # None for a provider's built-in tool.
+    deferred: bool = False  # It is not in the prompt until a search finds it.
 
 
 def read_message(body: Any, name: str) -> Message:
@@ -77,7 +89,7 @@ def read_message(body: Any, name: str) -> Message:
 
 
 def _read(body: Json) -> Message:
-    kind = body.get("type", "message")
+    kind = body.get("type") or ("item_reference" if body.keys() - {"type"} == {"id"} else "message")
     if kind != "message":
         return _read_item(kind, body)
     role = body["role"]
@@ -87,7 +99,7 @@ def _read(body: Json) -> Message:
     parts = _read_content(body.get("content"), apis)
     if extra := body.keys() - {"role", "content"}:
         apis &= {RESPONSES} if extra & {"type", "status", "phase"} else {CHAT}
-    if role == "developer" or (role == "assistant" and not body.get("content")):
+    if role == "developer" or not body.get("content"):
         apis.discard(ANTHROPIC)
     if role == "tool":
         return Message("tool", [Part("result", call_id=body["tool_call_id"], parts=parts)], apis)
@@ -114,11 +126,29 @@ def _read_item(kind: str, body: Json) -> Message:
         )
     elif kind == "reasoning":
         part = Part("thinking", "".join(entry["text"] for entry in body.get("summary") or ()))
-    elif kind in _SERVER_ITEMS:
-        part = Part("server", to_text(body))
+    elif kind in _BUILT_IN_CALLS:
+        action = body.get("action") or body.get("operation") or body.get("actions") or ""
+        part = Part("call", to_text(action), kind.removesuffix("_call"), body["call_id"], source=body)
+    elif kind.removesuffix("_output") in _BUILT_IN_CALLS:
+        output = body.get("output") or ""
+        inner = Part("text", to_text(output))
+        if kind == "computer_call_output":
+            inner = Part("media", modality="image", source=body["output"])
+        role, part = (
+            "tool",
+            Part("result", call_id=body.get("call_id") or body["id"], source=body, parts=[inner]),
+        )
+    elif kind == "image_generation_call" and body.get("result"):
+        part = Part("server", name=kind, parts=[Part("media", modality="image", source=body)])
     else:
-        raise _unknown(kind)
+        part = _opaque(kind, body)
     return Message(role, [part], {RESPONSES})
+
+
+def _opaque(kind: str, block: Json) -> Part:
+    """Parts with one `call_id` are a call and its answer, and are kept together."""
+    pair = next(filter(None, map(block.get, ("call_id", "tool_use_id", "approval_request_id", "id"))), "")
+    return Part("server", to_text(block), kind, str(pair))
 
 
 def _read_content(content: Any, apis: set[Api]) -> list[Part]:
@@ -141,6 +171,8 @@ def _read_block(block: Json) -> tuple[Part, set[Api]]:
         if not isinstance(text, str):
             raise TypeError
         takers: dict[str, set[Api]] = {"text": {CHAT, ANTHROPIC}, "refusal": {CHAT, RESPONSES}}
+        if kind == "text" and ("citations" in block or "prompt_cache_breakpoint" in block or not text):
+            return Part("text", text), {ANTHROPIC if "citations" in block else CHAT}
         return Part("text", text), takers.get(kind, {RESPONSES})
     if kind == "document" and block["source"].get("type") == "text":
         return Part("text", block["source"]["data"]), {ANTHROPIC}
@@ -153,15 +185,10 @@ def _read_block(block: Json) -> tuple[Part, set[Api]]:
         content = _read_content(block.get("content"), set())
         return Part("result", call_id=block["tool_use_id"], parts=content), {ANTHROPIC}
     if kind in ("thinking", "redacted_thinking"):
-        return Part("thinking", to_text(block.get("thinking", ""))), {ANTHROPIC}
-    if kind in _SERVER_BLOCKS or kind.endswith("_tool_result"):
-        return Part("server", to_text(block)), {ANTHROPIC}
-    raise _unknown(kind)
-
-
-def _unknown(kind: object) -> InvalidInput:
-    message = f"has a part of type {str(kind)[:60]!r}, which cannot be counted. Replace it with text."
-    return InvalidInput("unknown_content_part", message)
+        sealed = len(block.get("signature") or block.get("data") or "")
+        return Part("thinking", to_text(block.get("thinking", "")), sealed=sealed), {ANTHROPIC}
+    known = kind.endswith("_tool_result") or kind in _ANTHROPIC_BLOCKS
+    return _opaque(kind, block), {ANTHROPIC} if known else {CHAT, RESPONSES, ANTHROPIC}
 
 
 def read_tool(body: Any, name: str) -> Tool:
@@ -175,5 +202,12 @@ def read_tool(body: Any, name: str) -> Tool:
         label = spec.get("name") or (spec.get("server_label") or body.get("type") if api is None else None)
         if isinstance(label, str):
             schema = spec.get("input_schema", spec.get("parameters"))
-            return Tool(label, spec.get("description"), schema, spec.get("strict"), api)
+            return Tool(
+                label,
+                spec.get("description"),
+                schema,
+                spec.get("strict"),
+                api,
+                bool(body.get("defer_loading")),
+            )
     raise InvalidInput("invalid_message", f"{name} has no name. Pass an OpenAI or Anthropic tool definition.")

@@ -1,8 +1,7 @@
 """Lays an application's content out as candidates, and finds the selected content again."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,127 +9,229 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope.content import shorten
 from lanescope.content.chunks import quoted, read_chunks
-from lanescope.content.receipts import Counted, Receipts
-from lanescope.content.selected import Section, Selected
-from lanescope.content.turns import structure
-from lanescope.content.wire import Json, to_bytes
-from lanescope.errors import InvalidInput, LanescopeError
-from lanescope.selection.candidate import Candidate, Form
+from lanescope.content.forms import FormMaker, Smaller
+from lanescope.content.receipts import Counted, Kind, Receipts
+from lanescope.content.selected import Given, Piece, Section, Selected
+from lanescope.content.steps import Structure, structure
+from lanescope.content.unchanged import example_messages
+from lanescope.content.wire import to_bytes
+from lanescope.errors import LanescopeError
+from lanescope.prompts.blocks import safe_name
+from lanescope.selection.candidate import Candidate, Form, FormKind, Step, StepKind, check_count
 from lanescope.selection.digests import digest
-from lanescope.selection.manifest import Decision, Manifest
-from lanescope.vocabulary import Lane, Trust
+from lanescope.selection.manifest import Manifest
+from lanescope.selection.policy import Policy
+from lanescope.vocabulary import Lane
 
 # The stable prefix ranks first, so that a large retrieval cannot cost the cache.
 PRIORITY = {"instructions": 1000, "tools": 900, "demonstrations": 800, "current": 700}
 PRIORITY |= {"evidence": 600, "history": 500, "memory": 400}
 UTILITY = 500_000  # For content that has no score.
 _STABLE = ("tools", "system", "preamble", "demonstrations")
+_decode = msgspec.json.Decoder().decode
 
 
-class _Item(Struct, gc=False):
+class _Entry(Struct, gc=False):
     section: Section
     value: Any
+    data: bytes
     counted: Counted
-    summary: str | None = None
+    index: int | None = None
+    forms: tuple[Smaller, ...] = ()
 
 
 class Offer:
-    """Everything that one request could hold. Add to it in render order."""
+    """Everything that one request could hold, in render order."""
 
-    def __init__(self, receipts: Receipts) -> None:
-        self.receipts = receipts
+    def __init__(self, receipts: Receipts, policy: Policy, given: Given) -> None:
+        self.receipts, self._policy, self._given = receipts, policy, given
         self.candidates: list[Candidate] = []
-        self._items: list[_Item] = []
-        self._plain_input = False
+        self._entries: list[_Entry] = []
+        lists = (given.messages, given.tools, given.evidence, given.memory, given.demonstrations)
+        check_count(sum(map(len, lists)))
+        turns = [
+            self._entry(
+                "history", "message", each, f"messages[{index}]", index, given.media_tokens.get(index)
+            )
+            for index, each in enumerate(given.messages)
+        ]
+        self.messages = [entry.counted for entry in turns]
+        shape = structure(self.messages, given.pin, policy.keep_first_user)
+        last = shape.steps[-1] if shape.steps else ()
+        self._add_tools({name for index in last for _, name in self.messages[index].calls})
+        self.schema_tokens = sum([each.token_count.tokens for each in self.candidates])
+        if given.system is not None:
+            message = {"role": "system", "content": given.system}
+            self._add(self._entry("system", "message", message, "system"), "system", "instructions", True)
+        first = shape.steps[0][0] if shape.steps else len(turns)
+        for entry in turns[:first]:
+            entry.section = "preamble"
+            name = "system" if entry.index == 0 and given.system is None else f"system:{entry.index}"
+            self._add(entry, name, "instructions", True)
+        self._add_demonstrations()
+        self._add_conversation(turns, shape, first)
 
-    def lay_out(
+    def resolve(self, manifest: Manifest | None, stand_in: Piece | None = None) -> Selected:
+        """With no manifest, all that was offered. `stand_in` goes where the last step was dropped."""
+        selected = Selected({}, self._given.plain_input, manifest is None, self._given.retrieves)
+        sections, history = selected.sections, manifest and manifest.history
+        marks = (history.shrunk_before, history.shrunk) if history else (0, 0)
+        settled: list[Piece | None] = [None, None]
+        gap = None
+        for place, (entry, candidate) in enumerate(zip(self._entries, self.candidates, strict=True)):
+            reason, form = (
+                (None, 0)
+                if not manifest
+                else (manifest.decisions[place].reason, manifest.decisions[place].form)
+            )
+            if reason or candidate.rejected:
+                selected.edited = True
+                if candidate.step:
+                    gap = (pieces := sections.setdefault(entry.section, []), len(pieces))
+                continue
+            if to_bytes(entry.value, candidate.id) != entry.data:
+                message = f"{candidate.id!r} was changed after it was counted. Call fit again."
+                raise LanescopeError("count_content_mismatch", message)
+            piece = Piece(_decode(entry.data), entry.counted, entry.index)
+            if form:
+                smaller, selected.edited = entry.forms[form - 1], True
+                piece = Piece(smaller.edit(piece.body), smaller.counted, entry.index, smaller.edit)
+            sections.setdefault(entry.section, []).append(piece)
+            if candidate.step and candidate.step.number < marks[1]:
+                settled = [piece if candidate.step.number < marks[0] else settled[0], piece]
+        if gap and stand_in:
+            gap[0].insert(gap[1], replace(stand_in, body=dict(stand_in.body)))
+        if self._policy.clear or self._given.summaries:
+            selected.settled = [piece for piece in settled if piece]
+        return selected
+
+    def dropped(self, manifest: Manifest) -> dict[int, Counted]:
+        """The messages of the history that were cut, by index."""
+        return {
+            entry.index: entry.counted
+            for entry, decision in zip(self._entries, manifest.decisions, strict=True)
+            if decision.reason and decision.lane == "conversation" and entry.index is not None
+        }
+
+    def sizes(self, manifest: Manifest) -> dict[str, int]:
+        """The bytes that each selected item adds to a request, at least."""
+        return {
+            each.id: len(
+                to_bytes(entry.forms[each.form - 1].edit(_decode(entry.data)), each.id)
+                if each.form
+                else entry.data
+            )
+            - 2
+            for entry, each in zip(self._entries, manifest.decisions, strict=True)
+            if each.reason is None
+        }
+
+    def _entry(
         self,
-        messages: Sequence[Any] | str,
-        *,
-        system: Any,
-        tools: Sequence[Any],
-        demonstrations: Sequence[Any],
-        memory: Sequence[Any],
-        evidence: Sequence[Any],
-        summaries: Mapping[int, str],
-        media_tokens: Mapping[int, int],
-    ) -> None:
-        if isinstance(messages, str):
-            self._plain_input, messages = True, [{"role": "user", "content": messages}]
-        count = self.receipts.count
-        counted = [count("message", m, f"messages[{i}]", media_tokens.get(i)) for i, m in enumerate(messages)]
-        shape = structure(counted)
-        self._add_tools(tools, {name for index in shape.required for _, name in counted[index].calls})
-        if system is not None:
-            message = {"role": "system", "content": system}
-            self._add_instruction("system", "system", message, count("message", message, "system"))
-        first = 0
-        while first < len(counted) and counted[first].role == "system":
-            name = "system" if first == 0 and system is None else f"system:{first}"
-            self._add_instruction(name, "preamble", messages[first], counted[first])
-            first += 1
-        self._add_demonstrations(demonstrations)
+        section: Section,
+        kind: Kind,
+        value: Any,
+        name: str,
+        index: int | None = None,
+        media: int | None = None,
+    ) -> _Entry:
+        data = to_bytes(value, name)
+        return _Entry(section, value, data, self.receipts.count(kind, data, name, media), index)
 
-        def add_turns(indexes: range, section: Section) -> None:
-            for index in indexes:
-                item = _Item(section, messages[index], counted[index])
-                if counted[index].role == "system":
-                    self._add_instruction(f"turn:{index}", section, item.value, item.counted)
-                    continue
-                required = index in shape.required
-                summary = None
-                if index in summaries and not required:
-                    item.summary = summaries[index]
-                    summary = self.receipts.summary(
-                        item.value, item.counted, item.summary, f"messages[{index}]"
-                    )
-                trust: Trust = "untrusted" if item.counted.results else "user"
-                group = shape.groups.get(index)
-                self._add(
-                    item, f"turn:{index}", "conversation", trust, required, PRIORITY[section], group, summary
-                )
-
-        add_turns(range(first, shape.current), "history")
-        # Retrieved text changes with every question, so it goes after the history, which the cache can keep.
-        self._add_chunks(memory, "memory")
-        self._add_chunks(evidence, "evidence")
-        add_turns(range(shape.current, len(counted)), "current")
-
-    def _add_tools(self, tools: Sequence[Any], in_use: set[str]) -> None:
-        for index, tool in enumerate(tools):
-            item = _Item("tools", tool, self.receipts.count("tool", tool, f"tools[{index}]"))
-            name = item.counted.name
-            self._add(item, f"tool:{name}", "tools", "instruction", name in in_use, PRIORITY["tools"])
-
-    def _add_instruction(self, name: str, section: Section, message: Any, counted: Counted) -> None:
-        self._add(
-            _Item(section, message, counted),
-            name,
-            "instructions",
-            "instruction",
-            True,
-            PRIORITY["instructions"],
+    def _add(self, entry: _Entry, name: str, lane: Lane, required: bool, group: str | None = None) -> None:
+        self.candidates.append(
+            _fixed(entry.counted, name, lane, entry.section in _STABLE, required, len(self._entries), group)
         )
+        self._entries.append(entry)
 
-    def _add_demonstrations(self, demonstrations: Sequence[Any]) -> None:
+    def _add_tools(self, in_use: set[str]) -> None:
+        tools = [
+            self._entry("tools", "tool", tool, f"tools[{i}]", i) for i, tool in enumerate(self._given.tools)
+        ]
+        defers = any(entry.counted.deferred for entry in tools)
+        for entry in tools:
+            name = entry.counted.name
+            finds = defers and "search" in name and not entry.counted.deferred
+            self._add(entry, f"tool:{name}", "tools", name in in_use or finds)
+
+    def _add_demonstrations(self) -> None:
         example = -1
-        for index, entry in enumerate(demonstrations):
-            for offset, message in enumerate(_demonstration(entry)):
-                counted = self.receipts.count("message", message, f"demonstrations[{index}]")
-                if example < 0 or (counted.role == "user" and not counted.results):
+        for index, each in enumerate(self._given.demonstrations):
+            for offset, message in enumerate(example_messages(each)):
+                entry = self._entry("demonstrations", "message", message, f"demonstrations[{index}]")
+                if example < 0 or (entry.counted.role == "user" and not entry.counted.results):
                     example += 1
-                item = _Item("demonstrations", message, counted)
-                name, priority = f"demo:{index}:{offset}", PRIORITY["demonstrations"]
-                self._add(item, name, "demonstrations", "instruction", False, priority, f"demo:{example}")
+                self._add(entry, f"demo:{index}:{offset}", "demonstrations", False, f"demo:{example}")
+
+    def _add_conversation(self, turns: list[_Entry], shape: Structure, first: int) -> None:
+        start = max((index for index, each in enumerate(self.messages) if each.restarts), default=0)
+        tools = {name: tool for each in self.messages for name, tool in each.calls}
+        self._add_forms(turns, shape, start, FormMaker(self.receipts, self._policy, tools))
+        numbers = {index: number for number, step in enumerate(shape.steps) for index in step}
+        for index, entry in enumerate(turns[first:], first):
+            if index == shape.current:
+                self._add_notes()
+            entry.section = "history" if index < shape.current else "current"
+            if (number := numbers.get(index)) is None:
+                self._add(entry, f"turn:{index}", "instructions", True)
+                continue
+            step, counted = shape.steps[number], entry.counted
+            place = (
+                index,
+                len(self._entries),
+                number,
+                step[0] if len(step) > 1 else None,
+                PRIORITY[entry.section],
+            )
+            fate = (number in shape.required, number in shape.pinned, index < start)
+            answered = tuple([tools[name] for name in counted.results])
+            self.candidates.append(
+                _turn(counted, place, fate, answered, tuple([(f.counted, f.kind) for f in entry.forms]))
+            )
+            self._entries.append(entry)
+        if not shape.steps:
+            self._add_notes()
+
+    def _add_forms(self, turns: list[_Entry], shape: Structure, start: int, maker: FormMaker) -> None:
+        lane, summaries = self._policy.lanes["conversation"], self._given.summaries
+        for number, step in enumerate(shape.steps):
+            if number in shape.pinned or step[-1] < start:
+                continue
+            limit = lane.max_item_tokens
+            if limit and sum([self.messages[index].receipt.tokens for index in step]) <= limit:
+                limit = None
+            if limit is None and number == len(shape.steps) - 1:
+                limit = self._room_for_last_step(turns, shape)
+            for index in step:
+                entry = turns[index]
+                entry.forms = maker.when_old(entry.data, entry.counted, summaries.get(index), index)
+                if limit is not None and entry.counted.results:
+                    entry.forms = maker.excerpts(entry.data, entry.counted, limit) + entry.forms
+
+    def _room_for_last_step(self, turns: list[_Entry], shape: Structure) -> int | None:
+        """None if it is sure to fit whole. A wide margin is left for notes, and for the provider's own count."""
+        sizes = {
+            n: sum([turns[index].counted.receipt.tokens for index in shape.steps[n]]) for n in shape.required
+        }
+        last, prefix = (
+            sizes.pop(len(shape.steps) - 1),
+            sum([each.token_count.tokens for each in self.candidates]),
+        )
+        room = min(self._policy.lanes["conversation"].max_tokens, self._policy.input_capacity - prefix)
+        room -= sum(sizes.values())
+        return room if 4 * last > room else None
+
+    def _add_notes(self) -> None:
+        """Retrieved text changes with every question, so it goes after the history, which the cache can keep."""
+        self._add_chunks(self._given.memory, "memory")
+        self._add_chunks(self._given.evidence, "evidence")
 
     def _add_chunks(self, given: Sequence[Any], lane: Lane) -> None:
         taken = Counter(candidate.id for candidate in self.candidates) if given else Counter()
         for chunk, utility in read_chunks(given, lane):
             taken[chunk.id] += 1  # Two retrievers can return one id, and so can two chunks of one document.
-            text = quoted(chunk, lane)
-            item = _Item("notes", text, self.receipts.count("text", text, chunk.id))
+            entry = self._entry("notes", "text", quoted(chunk, lane), chunk.id)
             # The digest is of the text alone, so that one passage under two ids is seen as a duplicate.
             content = digest(chunk.text)
             candidate = Candidate(
@@ -141,105 +242,73 @@ class Offer:
                 required=chunk.required,
                 priority=PRIORITY[lane] if chunk.priority is None else chunk.priority,
                 utility_microunits=utility,
-                original_position=len(self._items),
+                original_position=len(self._entries),
                 content_sha256=content,
                 provenance_sha256=digest([lane, chunk.id]),
-                token_count=replace(item.counted.receipt, counted_content_sha256=content),
+                token_count=replace(entry.counted.receipt, counted_content_sha256=content),
                 source_range=chunk.source_range,
                 rejected=chunk.rejected,
             )
-            self._items.append(item)
+            self._entries.append(entry)
             self.candidates.append(candidate)
-
-    def _add(
-        self,
-        item: _Item,
-        name: str,
-        lane: Lane,
-        trust: Trust,
-        required: bool,
-        priority: int,
-        group: str | None = None,
-        summary: Form | None = None,
-    ) -> None:
-        stable, position = item.section in _STABLE, len(self._items)
-        self._items.append(item)
-        self.candidates.append(
-            _candidate(item.counted, name, lane, trust, stable, required, priority, position, group, summary)
-        )
-
-    def resolve(self, manifest: Manifest) -> Selected:
-        selected = Selected({}, 0, self._plain_input)
-        for item, decision, body in self._chosen(manifest):
-            if decision.form <= len(item.counted.cuts):
-                selected.media_tokens += item.counted.media_tokens
-            selected.sections.setdefault(item.section, []).append(body)
-        return selected
-
-    def sizes(self, manifest: Manifest) -> dict[str, int]:
-        """The bytes that each selected item adds to a request, at least."""
-        return {
-            decision.id: len(to_bytes(body, decision.id)) - 2 for _, decision, body in self._chosen(manifest)
-        }
-
-    def _chosen(self, manifest: Manifest) -> Iterator[tuple[_Item, Decision, Any]]:
-        for item, decision in zip(self._items, manifest.decisions, strict=True):
-            if decision.reason is not None:
-                continue
-            data = to_bytes(item.value, decision.id)
-            if hashlib.sha256(data).hexdigest() != item.counted.receipt.counted_content_sha256:
-                message = f"{decision.id!r} was changed after it was counted. Call fit again."
-                raise LanescopeError("count_content_mismatch", message)
-            body: Json = msgspec.json.decode(data)
-            if decision.form > len(item.counted.cuts):
-                body = shorten.summarised(body, item.summary or "")
-            elif decision.form:
-                body = shorten.head_and_tail(body, item.counted.cuts[decision.form - 1])
-            yield item, decision, body
-
-
-def _demonstration(entry: Any) -> Sequence[Any]:
-    """A message, a list of messages, a (question, answer) pair, or one example as text."""
-    if isinstance(entry, str):
-        return [{"role": "user", "content": entry}]
-    if not isinstance(entry, list | tuple):
-        return [entry]
-    if all(isinstance(side, str) for side in entry):
-        if len(entry) != 2:
-            raise InvalidInput(
-                "invalid_message", "a demonstration of strings must be a (question, answer) pair."
-            )
-        return [{"role": "user", "content": entry[0]}, {"role": "assistant", "content": entry[1]}]
-    return entry
 
 
 # A history repeats from one request to the next, and so do its candidates.
-@lru_cache(maxsize=16_384)
-def _candidate(
-    counted: Counted,
-    name: str,
-    lane: Lane,
-    trust: Trust,
-    stable: bool,
-    required: bool,
-    priority: int,
-    position: int,
-    group: str | None,
-    summary: Form | None,
+@lru_cache(maxsize=4096)
+def _fixed(
+    counted: Counted, name: str, lane: Lane, stable: bool, required: bool, position: int, group: str | None
 ) -> Candidate:
     return Candidate(
         id=name,
         lane=lane,
-        trust=trust,
+        trust="instruction",
         placement="stable_prefix" if stable else "variable_body",
         required=required,
-        priority=priority,
+        priority=PRIORITY[lane],
         utility_microunits=UTILITY,
         original_position=position,
         content_sha256=counted.receipt.counted_content_sha256,
         provenance_sha256=digest([lane, name]),
         token_count=counted.receipt,
         group=group,
-        fallbacks=counted.fallbacks + ((summary,) if summary else ()),
         modality=counted.modality,
     )
+
+
+@lru_cache(maxsize=32_768)
+def _turn(
+    counted: Counted,
+    place: tuple[int, int, int, int | None, int],
+    fate: tuple[bool, bool, bool],
+    answered: tuple[str, ...],
+    forms: tuple[tuple[Counted, FormKind | None], ...],
+) -> Candidate:
+    (index, position, number, group, priority), (required, pinned, ignored) = place, fate
+    name, content = f"turn:{index}", counted.receipt.counted_content_sha256
+    ids, tools = zip(*counted.calls, strict=True) if counted.calls else (counted.results, answered)
+    kind: StepKind = "user" if counted.role == "user" else "assistant"
+    kind = "tool_result" if counted.results else "tool_call" if counted.calls else kind
+    speaks = bool(counted.results) and counted.speaks
+    return Candidate(
+        id=name,
+        lane="conversation",
+        trust="untrusted" if counted.results else "user",
+        placement="variable_body",
+        required=required,
+        priority=priority,
+        utility_microunits=UTILITY,
+        original_position=position,
+        content_sha256=content,
+        provenance_sha256=digest(["conversation", name]),
+        token_count=replace(counted.receipt, tokens=0) if ignored else counted.receipt,
+        group=None if group is None else f"turn:{group}",
+        fallbacks=tuple(
+            Form(each.receipt.counted_content_sha256, content, each.receipt) for each, _ in forms
+        ),
+        modality=counted.modality,
+        step=Step(number, kind, _names(tools), _names(ids), speaks, pinned, forms[-1][1] if forms else None),
+    )
+
+
+def _names(values: Sequence[str]) -> tuple[str, ...]:
+    return tuple([safe_name(value) or "?" for value in values])

@@ -3,36 +3,49 @@
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, Literal
+from collections.abc import Hashable
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from lanescope.content import shorten
-from lanescope.content.messages import Message, read_message, read_tool
-from lanescope.content.wire import Json, to_bytes
+from lanescope.content.messages import Api, Message, Part, read_message, read_tool
+from lanescope.content.shorten import Edit, Summary
+from lanescope.content.wire import to_bytes
 from lanescope.counters.base import Counter
 from lanescope.errors import InvalidInput
-from lanescope.selection.candidate import Form, TokenCount
-from lanescope.selection.digests import digest
+from lanescope.prompts.items import Item
+from lanescope.selection.candidate import TokenCount
 from lanescope.vocabulary import Modality
 
 Kind = Literal["message", "tool", "text"]
 CACHE_ENTRIES = 50_000
+UNMEASURED = (
+    "/unmeasured-media"  # Ends the counter's release, on a receipt that holds the most that media could take.
+)
 
 
 class Counted(Struct, frozen=True, eq=False):
     receipt: TokenCount
     role: str = ""
+    apis: frozenset[Api] = frozenset()  # Those that take it as it is.
     name: str = ""  # A tool's.
+    deferred: bool = False
     calls: tuple[tuple[str, str], ...] = ()  # Ids and tool names.
     results: tuple[str, ...] = ()
+    sizes: dict[str, int] = {}  # About the tokens of each of those, by id.
+    longest: int = 0  # The characters in its results' longest text.
+    pairs: tuple[str, ...] = ()  # The ids in parts that only the provider understands.
     speaks: bool = False  # It has text or media of its own, besides tool results.
+    marked: bool = False  # It may hold a cache marker of the application's.
+    signed_tokens: int = 0  # About those of its signed thinking.
+    compacts: bool = False
+    restarts: bool = False
     modality: Modality = "text"
     media_tokens: int = 0
-    fallbacks: tuple[Form, ...] = ()
-    cuts: tuple[int, ...] = ()  # The head-and-tail size of each fallback.
+    # Filled in as they are needed.
+    edited: "dict[Hashable, Counted]" = {}
+    items: list[Item] = []
 
 
 class Receipts:
@@ -41,74 +54,91 @@ class Receipts:
         self._cache: OrderedDict[Hashable, Counted] = OrderedDict()
         self._lock = threading.Lock()
 
-    def count(self, kind: Kind, value: Any, name: str, media_tokens: int | None = None) -> Counted:
-        data = to_bytes(value, name)
-        sha256 = hashlib.sha256(data).hexdigest()
-        key = (sha256, kind, media_tokens)
+    def count(self, kind: Kind, data: bytes, name: str, media_tokens: int | None = None) -> Counted:
+        """`data` is JSON. `media_tokens` is the caller's own count of all the media in it."""
+        key = (hash(data), len(data), kind, media_tokens)  # Keyed, of 64 bits, and far quicker than SHA-256.
         with self._lock:
             if found := self._cache.get(key):
                 self._cache.move_to_end(key)
                 return found
-        counted = self._count(kind, msgspec.json.decode(data), sha256, name, media_tokens)
+        counted = self._count(kind, data, hashlib.sha256(data).hexdigest(), name, media_tokens)
         with self._lock:
             self._cache[key] = counted
             if len(self._cache) > CACHE_ENTRIES:
                 self._cache.popitem(last=False)
         return counted
 
-    def summary(self, value: Any, whole: Counted, text: str, name: str) -> Form:
-        if whole.calls:
-            raise InvalidInput(
-                "invalid_message", f"{name} calls a tool and cannot be summarised. Summarise its result."
+    def edited(self, data: bytes, whole: Counted, edit: Edit) -> Counted:
+        key = (
+            hashlib.sha256(edit.text.encode(errors="replace")).digest() if isinstance(edit, Summary) else edit
+        )
+        if (found := whole.edited.get(key)) is None:
+            if len(whole.edited) > 64:
+                whole.edited.clear()
+            changed = to_bytes(edit(msgspec.json.decode(data)), "a summary")
+            found = whole.edited[key] = self.count(
+                "message", changed, "a message", whole.media_tokens or None
             )
-        body = shorten.summarised(msgspec.json.decode(to_bytes(value, name)), text)
-        receipt = self.count("message", body, name).receipt
-        provenance = digest(["summary", whole.receipt.counted_content_sha256])
-        return Form(receipt.counted_content_sha256, provenance, receipt)
+        return found
 
-    def _count(self, kind: Kind, body: Any, sha256: str, name: str, media_tokens: int | None) -> Counted:
-        counter = self.counter
+    def _count(self, kind: Kind, data: bytes, sha256: str, name: str, media_tokens: int | None) -> Counted:
+        counter, body = self.counter, msgspec.json.decode(data)
+
+        def receipt(tokens: int, measured: bool = True) -> TokenCount:
+            if measured:
+                return TokenCount(tokens, counter.method, counter.release, sha256)
+            return TokenCount(tokens, "conservative_estimate", counter.release + UNMEASURED, sha256)
+
         if kind == "text":
-            return Counted(self._receipt(counter.count_text(body), sha256))
+            return Counted(receipt(counter.count_text(body)))
         if kind == "tool":
             tool = read_tool(body, name)
-            return Counted(self._receipt(counter.count_tool(tool, body), sha256), name=tool.name)
+            tokens = 0 if tool.deferred else counter.count_tool(tool, body)
+            apis = frozenset(filter(None, [tool.api]))
+            return Counted(receipt(tokens), apis=apis, name=tool.name, deferred=tool.deferred)
 
         message = read_message(body, name)
-        media = [part for part in message.flat() if part.kind == "media"]
+        media, measured = [part for part in message.flat() if part.kind == "media"], True
         if media_tokens is None or not media:
-            media_tokens = sum(counter.count_media(part, name) for part in media)
+            sized = [counter.size_media(part, name) for part in media]
+            media_tokens, measured = sum(size for size, _ in sized), all(own for _, own in sized)
         elif type(media_tokens) is not int or media_tokens < 1:
             raise InvalidInput(
                 "uncounted_media", f"the media_tokens for {name} must be a whole number above 0."
             )
-        extra = media_tokens
-
-        def size(form: Message) -> int:
-            return counter.count_message(form) + extra
-
-        results = tuple(part.call_id for part in message.parts if part.kind == "result")
-        cuts = self._cuts(body, sha256, name, size) if results else {}
+        tokens = counter.count_message(message)
+        results = [part for part in message.parts if part.kind == "result"]
         return Counted(
-            self._receipt(size(message), sha256),
+            receipt(tokens + media_tokens, measured),
             message.role,
+            frozenset(message.apis),
             calls=tuple((part.call_id, part.name) for part in message.parts if part.kind == "call"),
-            results=results,
+            results=tuple(part.call_id for part in results),
+            sizes=_sizes(message, tokens, media_tokens // max(1, len(media))),
+            longest=max((len(inner.text) for part in results for inner in part.parts), default=0),
+            pairs=tuple(part.call_id for part in message.parts if part.kind == "server" and part.call_id),
             speaks=any(part.kind in ("text", "media") for part in message.parts),
+            marked=b'"cache_control":' in data or b'"prompt_cache_breakpoint":' in data,
+            signed_tokens=_thinking_share(message, tokens),
+            compacts=message.compacts,
+            restarts=message.restarts,
             modality=media[0].modality if media else "text",
-            media_tokens=extra,
-            fallbacks=tuple(cuts.values()),
-            cuts=tuple(cuts),
+            media_tokens=media_tokens,
         )
 
-    def _cuts(self, body: Json, sha256: str, name: str, size: Callable[[Message], int]) -> dict[int, Form]:
-        forms = {}
-        for characters in shorten.HEAD_TAIL_CHARACTERS:
-            if (cut := shorten.head_and_tail(body, characters)) != body:
-                content = digest(cut)
-                receipt = self._receipt(size(read_message(cut, name)), content)
-                forms[characters] = Form(content, digest(["head_and_tail", characters, sha256]), receipt)
-        return forms
 
-    def _receipt(self, tokens: int, sha256: str) -> TokenCount:
-        return TokenCount(tokens, self.counter.method, self.counter.release, sha256)
+def _thinking_share(message: Message, tokens: int) -> int:
+    thinking = sum(max(len(part.text), part.sealed // 2) + 1 for part in message.parts if part.sealed)
+    rest = sum(len(part.text) + 100 * (part.kind == "call") for part in message.flat() if not part.sealed)
+    return thinking and max(1, tokens * thinking // (thinking + rest))
+
+
+def _sizes(message: Message, text_tokens: int, tokens_a_medium: int) -> dict[str, int]:
+    """Shared out by length, since counting each part again could cost a request to the provider."""
+    a_character = text_tokens / max(1, sum(len(part.text) for part in message.flat()))
+
+    def size(part: Part) -> float:
+        own = tokens_a_medium if part.kind == "media" else a_character * len(part.text)
+        return own + sum(map(size, part.parts))
+
+    return {part.call_id: round(size(part)) for part in message.parts if part.kind in ("call", "result")}

@@ -1,15 +1,48 @@
-"""What passes from selection to rendering."""
+"""What passes from the application to selection, and from selection to rendering."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from lanescope.content.receipts import Counted
+from lanescope.content.shorten import Edit
+
 Section = Literal["tools", "system", "preamble", "demonstrations", "history", "notes", "current"]
+Summarise = Callable[[list[Any]], str]
+
+
+class Given(Struct, frozen=True, kw_only=True):
+    """The content that `fit` was given."""
+
+    messages: Sequence[Any]
+    plain_input: bool  # `messages` was one string.
+    system: Any
+    tools: Sequence[Any]
+    demonstrations: Sequence[Any]
+    memory: Sequence[Any]
+    evidence: Sequence[Any]
+    retrieves: (
+        bool  # Evidence or memory was passed, if only an empty list, so earlier requests may have held some.
+    )
+    summaries: Mapping[int, str]
+    media_tokens: Mapping[int, int]
+    pin: Sequence[int | str]
+
+
+class Piece(Struct, gc=False):
+    body: Any  # A fresh copy.
+    counted: Counted | None  # None if it could not be counted.
+    index: int | None = None  # In the list that it was given in.
+    edit: Edit | None = None
 
 
 class Selected(Struct):
-    """The content that a manifest chose, by section, in render order. Every value is a fresh copy."""
+    """The content that a manifest chose, by section, in render order."""
 
-    sections: dict[Section, list[Any]]
-    media_tokens: int  # What the images, audio and files in it were counted as.
-    plain_input: bool  # `messages` was one string.
+    sections: dict[Section, list[Piece]]
+    plain_input: bool
+    as_given: bool  # Nothing was chosen: this is all that the application gave.
+    edited: bool = False  # Something before the latest step may differ from what an earlier call sent.
+    # Where the cleared part of the history ended on the previous call, and where it ends now.
+    settled: list[Piece] = []

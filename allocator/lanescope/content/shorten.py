@@ -1,46 +1,98 @@
-"""Smaller forms of a message: the head and tail of tool results, or a summary from the caller."""
+"""Smaller forms of a message: the head and tail of its results, a note in their place, or a caller's summary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
+
+from msgspec import Struct
 
 from lanescope.content.wire import Json
 
-HEAD_TAIL_CHARACTERS = (16_000, 4_000, 1_000, 250)
+
+class Excerpt(Struct, frozen=True):
+    characters: int
+
+    def __call__(self, body: Json) -> Json:
+        def cut_content(_: str, content: Any) -> Any:
+            if isinstance(content, str):
+                return head_and_tail(content, self.characters)
+            return [
+                block
+                | {
+                    key: head_and_tail(block[key], self.characters)
+                    for key in ("text", "stdout", "stderr")
+                    if key in block
+                }
+                for block in content or ()
+            ]
+
+        return _change_results(body, cut_content)
 
 
-def head_and_tail(body: Json, characters: int) -> Json:
-    def cut(text: str) -> str:
-        if len(text) <= characters + 100:
-            return text
-        half = characters // 2
-        return f"{text[:half]}\n[... {len(text) - 2 * half} characters omitted ...]\n{text[-half:]}"
+class Cleared(Struct, frozen=True):
+    calls: tuple[tuple[str, str], ...]  # The ids and tools of the results, or the arguments, to clear.
 
-    def cut_content(content: Any) -> Any:
-        if isinstance(content, str):
-            return cut(content)
-        return [
-            {**block, "text": cut(block["text"])} if "text" in block else block for block in content or ()
-        ]
-
-    return _change_results(body, cut_content)
+    def __call__(self, body: Json) -> Json:
+        notes = {
+            name: f"[Cleared to save room: the result of {tool}, call id {name}.]"
+            for name, tool in self.calls
+        }
+        return _without_arguments(_change_results(body, lambda name, old: notes.get(name, old)), notes)
 
 
-def summarised(body: Json, summary: str) -> Json:
-    changed = _change_results(body, lambda _: summary)
-    return changed if changed != body else {"role": body.get("role", "assistant"), "content": summary}
+class Summary(Struct, frozen=True):
+    text: str
+
+    def __call__(self, body: Json) -> Json:
+        changed = _change_results(body, lambda *_: self.text)
+        return changed if changed != body else {"role": body.get("role", "assistant"), "content": self.text}
 
 
-def _change_results(body: Json, change: Callable[[Any], Any]) -> Json:
+Edit = Excerpt | Cleared | Summary
+
+
+def head_and_tail(text: str, characters: int) -> str:
+    if len(text) <= characters + 100:
+        return text
+    half = max(1, characters // 2)
+    return f"{text[:half]}\n[... {len(text) - 2 * half} characters omitted ...]\n{text[-half:]}"
+
+
+def _change_results(body: Json, change: Callable[[str, Any], Any]) -> Json:
+    """`change` takes a call's id and its result."""
     if body.get("role") == "tool":
-        return {**body, "content": change(body.get("content"))}
-    if "output" in body:
-        return {**body, "output": change(body["output"])}
+        return {**body, "content": change(body["tool_call_id"], body.get("content"))}
+    if str(body.get("type")).endswith("_call_output"):
+        if isinstance(output := body.get("output"), dict):  # A screenshot, for which no text can stand.
+            return body
+        changed = change(body.get("call_id") or body["id"], output)
+        if body["type"] == "shell_call_output" and isinstance(changed, str):
+            changed = [{**last, "stdout": changed, "stderr": ""} for last in (output or [])[-1:]]
+        return {**body, "output": changed}
     if not isinstance(body.get("content"), list):
         return body
     blocks = [
-        {**block, "content": change(block["content"])}
+        {**block, "content": change(block["tool_use_id"], block["content"])}
         if block["type"] == "tool_result" and "content" in block
         else block
         for block in body["content"]
+    ]
+    return {**body, "content": blocks}
+
+
+def _without_arguments(body: Json, ids: Collection[str]) -> Json:
+    if body.get("type") == "function_call" and body["call_id"] in ids:
+        return {**body, "arguments": "{}"}
+    if body.get("tool_calls"):
+        calls = [
+            {**call, "function": {**call["function"], "arguments": "{}"}}
+            if call["id"] in ids and "function" in call
+            else call
+            for call in body["tool_calls"]
+        ]
+        return {**body, "tool_calls": calls}
+    if body.get("role") != "assistant" or not isinstance(body.get("content"), list):
+        return body
+    blocks = [
+        {**b, "input": {}} if b["type"] == "tool_use" and b["id"] in ids else b for b in body["content"]
     ]
     return {**body, "content": blocks}

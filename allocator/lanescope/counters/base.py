@@ -24,6 +24,7 @@ class Counter(ABC):
     media: MediaRule | None = None
     message_framing = 4
     request_framing = 3
+    additive = True  # A request counts as the sum of its parts, so preflight need not count those again.
 
     @abstractmethod
     def count_text(self, text: str) -> int:
@@ -61,6 +62,10 @@ class Counter(ABC):
             )
         return tokens
 
+    def size_media(self, part: Part, name: str) -> tuple[int, bool]:
+        """Its tokens, and whether they are its own and not the most that it could take."""
+        return self.count_media(part, name), True
+
     def count_request(self, request: Json, api: Api, media_tokens: int) -> int:
         """The whole compiled request. `media_tokens` is what its media was counted as."""
         messages, tools = read_request(request)
@@ -78,7 +83,10 @@ def read_request(request: Json) -> tuple[list[Message], list[tuple[Tool, Json]]]
     if system := request.get("system") or request.get("instructions"):
         bodies = [{"role": "system", "content": system}, *bodies]
     tools = [(read_tool(body, "a tool"), body) for body in request.get("tools") or ()]
-    return [read_message(body, "a message") for body in bodies], tools
+    tools = [(tool, body) for tool, body in tools if not tool.deferred]
+    messages = [read_message(body, "a message") for body in bodies]
+    start = max((index for index, message in enumerate(messages) if message.restarts), default=0)
+    return [m for index, m in enumerate(messages) if index >= start or m.role == "system"], tools
 
 
 def unavailable(what: str, error: Exception, remedy: str) -> LanescopeError:

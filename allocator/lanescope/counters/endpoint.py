@@ -8,7 +8,7 @@ from lanescope.content.messages import ANTHROPIC, RESPONSES, Api, Message, Tool
 from lanescope.content.wire import Json
 from lanescope.counters.base import Counter, MediaRule, read_request, unavailable
 from lanescope.errors import LanescopeError
-from lanescope.providers.render import WRITERS
+from lanescope.providers.writers import WRITERS
 
 _COUNTED_KEYS = {
     ANTHROPIC: ("system", "messages", "tools", "tool_choice", "thinking", "output_config"),
@@ -23,6 +23,7 @@ class ProviderCounter(Counter):
     Each new message or tool costs one request to the endpoint, and each preflight one more.
     """
 
+    additive = False
     method = "provider_count"
 
     def __init__(self, client: Any, model: str, *, media: MediaRule | None = None) -> None:

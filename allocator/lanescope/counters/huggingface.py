@@ -22,6 +22,8 @@ class HuggingFaceCounter(Counter):
     It counts what the chat template renders, so a template that leaves tools out charges nothing for them.
     """
 
+    additive = False
+
     def __init__(self, name: str, *, revision: str | None = None, media: MediaRule | None = None) -> None:
         try:
             self._load(name, revision)

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files as package_files
 from typing import Annotated, Any, Literal
 
@@ -61,6 +61,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     max_input_tokens: A limit on input alone.
     max_output_tokens: The largest output cap.
     max_tools: The most tools in a request.
+    binds_thinking: Signed thinking is refused after any edit before it.
     """
 
     provider: str = "*"
@@ -69,6 +70,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     max_input_tokens: Positive | None = None
     max_output_tokens: Positive | None = None
     max_tools: Positive | None = None
+    binds_thinking: bool | None = None
 
     @property
     def input_limit(self) -> int | None:
@@ -80,6 +82,32 @@ class _Tier(Struct, frozen=True, forbid_unknown_fields=True):
     factor: float  # It multiplies the price of every token.
     provider: str = "*"
     model: str = "*"
+
+
+class Counting(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a model counts, beside the calibrated counter. The first rule that matches wins."""
+
+    model: str
+    ratio: float
+    offset: int
+    tool_prompt: int = 0  # What the provider adds to a request that has tools.
+    schema_ratio: float = 1.0  # Tool schemas may be rewritten more briefly.
+    drops_thinking: bool = False  # That of earlier turns is not counted.
+    provider: str = "*"
+
+
+class Images(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a model sizes an image: in square patches, or else in tiles. The first rule that matches wins."""
+
+    model: str
+    patch: int = 0
+    longest_side: int = 2**31
+    most_patches: int = 0
+    most_original: int = 0  # Unless the part asks for `high` or `low` detail.
+    factor: float = 1.0
+    base: int = 0
+    tile: int = 0
+    provider: str = "*"
 
 
 class Models(Struct, frozen=True, forbid_unknown_fields=True):
@@ -109,6 +137,18 @@ class Models(Struct, frozen=True, forbid_unknown_fields=True):
 
 class _BuiltIn(Models, frozen=True):
     tiers: list[_Tier] = []
+    counting: list[Counting] = []
+    images: list[Images] = []
+
+
+@lru_cache(maxsize=256)
+def counting_of(model: str | None) -> Counting:
+    rule: Counting = _matching(_built_in().counting, None, model)[0]
+    return rule
+
+
+def images_of(model: str | None) -> Images | None:
+    return next(iter(_matching(_built_in().images, None, model)), None)
 
 
 def tier_factor(provider: str | None, model: str | None, tier: str | None) -> Decimal | None:

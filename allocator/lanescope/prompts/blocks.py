@@ -75,6 +75,17 @@ class BlockReader:
         except _ODD:
             return [(self.unknown(message), None)]
 
+    def holds_for(self, items: list[Item]) -> bool:
+        """Whether items that were read in another prompt are right in this one too. If so, it notes their calls."""
+        for item in items:
+            if item.kind == "tool_call":
+                self._calls[item.tool_call_id] = item
+            elif item.kind == "tool_result":
+                call = self._calls.get(item.tool_call_id, item)
+                if call.tool != item.tool or call.target != item.target:
+                    return False
+        return True
+
     def tool(self, tool: Any) -> Item:
         try:
             spec = first(tool, "function", "custom", "toolSpec") or tool

@@ -1,6 +1,7 @@
 """Reads a whole request into a prompt, in the order that providers cache it: tools, system, messages."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from lanescope.prompts.blocks import BlockReader, first
@@ -16,23 +17,35 @@ MAX_BREAKPOINTS = 16
 _LIFETIME = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
 
 
-def read_request(request: dict[str, Any], digester: Digester, *, exact: bool = True) -> Prompt | None:
-    """None if it holds no messages, or more than MAX_ITEMS. Only an `exact` copy shows that it has no breakpoints."""
+def read_request(
+    request: dict[str, Any], digester: Digester, *, exact: bool = True, memos: Mapping[int, list[Item]] = {}
+) -> Prompt | None:
+    """None if it holds no messages, or more than MAX_ITEMS. Only an `exact` copy shows that it has no breakpoints.
+
+    `memos` keep the items of unmarked messages and tools from one request to the next, by each one's `id()`.
+    """
     messages = _listed(first(request, "messages", "input", "contents"))
     if not messages or len(messages) > MAX_ITEMS:
         return None
     reader = BlockReader(digester)
-    found: list[tuple[Item, Any]] = [
-        (reader.tool(tool), tool)
-        for tool in _listed(request.get("tools"))
-        if not _field(tool, "defer_loading")
-    ]
+    found: list[tuple[Item, Any]] = []
+    for tool in _listed(request.get("tools")):
+        if not _field(tool, "defer_loading"):
+            memo = memos.get(id(tool), [])
+            memo[:] = memo or [reader.tool(tool)]
+            found.append((memo[0], tool))
     if system := first(request, "system", "instructions"):
         found += reader.marked({"role": "system", "content": system})
     head = len(found)
     for message in messages:
+        memo = memos.get(id(message), [])
+        if (known := memo[:]) and reader.holds_for(known):
+            found += [(item, None) for item in known]
+            continue
         blocks = reader.marked({"role": "user", "content": message} if isinstance(message, str) else message)
-        if _field(message, "role") and any(item.kind == "compaction" for item, _ in blocks):
+        if not any(item.kind == "compaction" for item, _ in blocks):
+            memo[:] = [item for item, _ in blocks]
+        elif _field(message, "role"):
             del found[head:]  # Anthropic ignores what comes before a compaction block.
         found += blocks
     if not 0 < len(found) <= MAX_ITEMS:
@@ -61,6 +74,8 @@ def lifetime(text: Any) -> int | None:
 def _breakpoints(blocks: list[Any], request: dict[str, Any]) -> tuple[Breakpoint, ...]:
     marks = {}
     for count, block in [*enumerate(blocks, start=1), (len(blocks), request)]:
+        if block is None:
+            continue
         vercel = _field(_field(_field(block, "providerOptions"), "anthropic"), "cacheControl")
         if marker := _field(block, "cache_control") or _field(block, "prompt_cache_breakpoint") or vercel:
             marks[count] = Breakpoint(count, lifetime(_field(marker, "ttl")))
@@ -69,6 +84,8 @@ def _breakpoints(blocks: list[Any], request: dict[str, Any]) -> tuple[Breakpoint
 
 def _settings(request: dict[str, Any], digester: Digester) -> int | None:
     relevant = {key: request[key] for key in CACHE_SETTINGS if request.get(key) is not None}
+    if isinstance(thinking := relevant.get("thinking"), dict):
+        relevant["thinking"] = {key: value for key, value in thinking.items() if key != "block_binding"}
     try:
         return digester("settings", utf8(as_text(relevant))) >> 32 if relevant else None
     except (ValueError, TypeError, RecursionError):

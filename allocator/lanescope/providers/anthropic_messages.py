@@ -1,5 +1,6 @@
 """Anthropic Messages."""
 
+import re
 from typing import Any
 
 from lanescope.content.messages import Message, Part, Tool
@@ -8,6 +9,7 @@ from lanescope.providers.media import image_url, spoken
 from lanescope.providers.openai_chat import parse_arguments
 
 OUTPUT_CAP = "max_tokens"
+CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 
 
 def write_message(message: Message) -> list[Json]:
@@ -43,7 +45,7 @@ def _blocks(parts: list[Part]) -> list[Json]:
                     "source": inline if url.startswith("data:") else {"type": "url", "url": url},
                 }
             )
-        elif part.text:  # The API refuses an empty text block.
+        elif part.text.strip():  # The API refuses an empty text block.
             blocks.append({"type": "text", "text": part.text})
     return blocks
 
@@ -58,22 +60,30 @@ def write_tool(tool: Tool) -> Json:
 
 
 def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
-    request: Json = {"messages": []}
+    joined: list[Json] = []
+    early: list[
+        Json
+    ] = []  # A system message may only follow a user's, so one that does not waits for the next.
     contents = ([] if system is None else [system]) + [body["content"] for body in preamble]
+    for body in messages:
+        role, before = body.get("role"), joined[-1].get("role") if joined else None
+        if role == "system" and before is None:
+            contents.append(body["content"])
+        elif role == "system" and before == "assistant":
+            early.append(body)
+        # Parallel calls, and their results, must each share one message.
+        elif role == before and _has_tools(joined[-1]) and (role == "assistant" or _has_tools(body)):
+            joined[-1] = {**joined[-1], "content": joined[-1]["content"] + as_blocks(body["content"])}
+        else:
+            if early and role == "assistant" and before == "user":
+                joined, early = joined + early, []
+            joined.append(body)
+    if early and joined[-1].get("role") == "user":
+        joined, early = joined + early, []
+    contents += [body["content"] for body in early]
+    request: Json = {"messages": joined}
     if contents:
         request["system"] = contents[0] if len(contents) == 1 else [b for c in contents for b in as_blocks(c)]
-    for body in messages:
-        # Parallel calls, and their results, must each share one message.
-        last = request["messages"][-1] if request["messages"] else None
-        if (
-            last
-            and last["role"] == body["role"]
-            and _has(last, "tool_use", "tool_result")
-            and _has(body, "tool_use", "tool_result")
-        ):
-            last["content"] += body["content"]
-        else:
-            request["messages"].append(body)
     return request
 
 
@@ -81,5 +91,5 @@ def as_blocks(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _has(message: Json, *kinds: str) -> bool:
-    return any(block["type"] in kinds for block in as_blocks(message["content"]))
+def _has_tools(message: Json) -> bool:
+    return any(block["type"] in ("tool_use", "tool_result") for block in as_blocks(message["content"]))

@@ -21,9 +21,7 @@ def image_url(part: Part) -> tuple[str, str | None]:
 
 
 def not_portable(part: Part) -> LanescopeError:
-    what = (
-        f"a part of type {part.source.get('type')!r}" if part.kind == "media" else "a built-in tool's output"
-    )
+    what = f"a part of type {str(part.source.get('type') or part.name)[:60]!r}"
     return LanescopeError(
         "not_portable", f"{what} has no form in this API. Render for the API that it came from."
     )
@@ -36,6 +34,6 @@ def only_text(parts: list[Part]) -> str | None:
 def spoken(parts: list[Part]) -> list[Part]:
     """Text and images. Thinking is left out, since only the provider that signed it accepts it."""
     for part in parts:
-        if part.kind == "server":
+        if part.kind == "server" or (part.kind != "media" and part.source):
             raise not_portable(part)
     return [part for part in parts if part.kind in ("text", "media")]

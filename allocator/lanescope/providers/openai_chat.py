@@ -1,6 +1,7 @@
 """OpenAI Chat Completions."""
 
 import json
+import re
 from typing import Any
 
 from lanescope.content.messages import Message, Part, Tool
@@ -8,6 +9,7 @@ from lanescope.content.wire import Json, to_text
 from lanescope.providers.media import image_url, not_portable, only_text, spoken
 
 OUTPUT_CAP = "max_completion_tokens"
+CALL_ID = re.compile(r".{1,40}")
 
 
 def write_message(message: Message) -> list[Json]:
@@ -56,12 +58,12 @@ def write_tool(tool: Tool) -> Json:
 
 
 def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
-    joined = [] if system is None else [{"role": "system", "content": system}]
+    joined: list[Json] = [] if system is None else [{"role": "system", "content": system}]
     for body in preamble + messages:
         # Responses lists calls and text as separate items; Chat wants the results directly after the calls.
         last = joined[-1] if joined else {}
-        if body["role"] == "assistant" and last.get("tool_calls"):
-            last["tool_calls"] += body.get("tool_calls") or []
+        if body.get("role") == "assistant" and last.get("tool_calls"):
+            joined[-1] = last = {**last, "tool_calls": last["tool_calls"] + (body.get("tool_calls") or [])}
             if body.get("content"):
                 last["content"] = "\n".join(
                     to_text(each["content"]) for each in (last, body) if each.get("content")

@@ -1,5 +1,6 @@
 """OpenAI Responses."""
 
+import re
 from typing import Any
 
 from lanescope.content.messages import Message, Part, Tool, read_message
@@ -7,6 +8,7 @@ from lanescope.content.wire import Json
 from lanescope.providers.media import image_url, only_text, spoken
 
 OUTPUT_CAP = "max_output_tokens"
+CALL_ID = re.compile(r".{1,64}")
 
 
 def write_message(message: Message) -> list[Json]:

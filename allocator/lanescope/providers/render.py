@@ -1,92 +1,107 @@
 """Compiles selected content into the keyword arguments of one API's `create`."""
 
-from typing import Any, Protocol
+from msgspec import Struct
 
-from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api, Message, Tool, read_message, read_tool
-from lanescope.content.selected import Section, Selected
+from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
+from lanescope.content.receipts import Counted
+from lanescope.content.selected import Piece, Section, Selected
 from lanescope.content.wire import Json
-from lanescope.errors import InvalidInput
-from lanescope.providers import anthropic_messages, openai_chat, openai_responses
-from lanescope.providers.breakpoints import mark_cache
-from lanescope.providers.reports import at
+from lanescope.errors import LanescopeError
+from lanescope.models.routes import cache_of, limits_of
+from lanescope.providers import settings as request_settings
+from lanescope.providers.breakpoints import Ends, mark_anthropic, mark_openai
+from lanescope.providers.translate import Translator
+from lanescope.providers.writers import WRITERS
 
 # Any change to how content is laid out or rendered needs a new release.
 ADAPTER_RELEASE = "fit-2"
-_OURS = {"messages", "input", "system", "instructions", "tools"}
-_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
-class Writer(Protocol):
-    OUTPUT_CAP: str
+class Target(Struct, frozen=True):
+    """Where a request is going, as far as that is known."""
 
-    def write_message(self, message: Message) -> list[Json]: ...
-    def write_tool(self, tool: Tool) -> Json: ...
-    def assemble(self, system: Any, preamble: list[Json], messages: list[Json]) -> Json: ...
+    api: Api
+    provider: str | None
+    model: str | None
+    output_cap: int
+    cache_lifetime: str | None
 
 
-WRITERS: dict[Api, Writer] = {CHAT: openai_chat, RESPONSES: openai_responses, ANTHROPIC: anthropic_messages}
+class Rendered(Struct, frozen=True):
+    request: Json
+    counted: dict[int, Counted]  # For the messages and tools that went in as they were counted, by `id()`.
+    marked: set[int]  # Those of them that were then given a breakpoint.
 
 
-def render(selected: Selected, api: Api, output_cap: int, settings: Json) -> Json:
-    _check_settings(settings)
-    writer, sections = WRITERS[api], selected.sections
+def render(selected: Selected, target: Target, settings: Json) -> Rendered:
+    api, sections = target.api, selected.sections
+    pieces = [piece for section in sections.values() for piece in section]
+    counted = {id(piece.body): piece.counted for piece in pieces if piece.counted}
+    translator = Translator(api, unmark=api == CHAT and _refuses_markers(target, pieces))
+    last_body: dict[int, Json] = {}
 
     def written(section: Section) -> list[Json]:
         bodies: list[Json] = []
-        for body in sections.get(section, ()):
-            message = read_message(body, "a message")
-            bodies += [body] if api in message.apis else writer.write_message(message)
+        for piece in sections.get(section, ()):
+            bodies += translator.message(piece)
+            if selected.settled and bodies:
+                last_body[id(piece)] = bodies[-1]
         return bodies
 
-    demonstrations, history, current = written("demonstrations"), written("history"), written("current")
-    notes: list[Json] = (
-        [{"role": "user", "content": "".join(sections["notes"])}] if "notes" in sections else []
+    system = next((body["content"] for body in written("system")), None)
+    preamble, demonstrations, history = written("preamble"), written("demonstrations"), written("history")
+    notes = (
+        [{"role": "user", "content": "".join(each.body for each in sections["notes"])}]
+        if "notes" in sections
+        else []
     )
-    system = sections["system"][0]["content"] if "system" in sections else None
-    request = writer.assemble(system, written("preamble"), demonstrations + history + notes + current)
-    if api == RESPONSES and selected.plain_input and len(request["input"]) == 1:
-        request["input"] = request["input"][0]["content"]
-    for body in sections.get("tools", ()):
-        tool = read_tool(body, "a tool")
-        request.setdefault("tools", []).append(body if tool.api in (api, None) else writer.write_tool(tool))
+    current = written("current")
+    request = WRITERS[api].assemble(system, preamble, demonstrations + history + notes + current)
+    messages = request["input" if api == RESPONSES else "messages"]
+    if api == RESPONSES and selected.plain_input and len(messages) == 1:
+        request["input"], messages = messages[0]["content"], []
+    if "tools" in sections:
+        request["tools"] = list(map(translator.tool, sections["tools"]))
     request |= settings
-    if "tools" not in request:  # The APIs refuse these without tools, and all of them may have been dropped.
-        request.pop("parallel_tool_calls", None)
-        if request.get("tool_choice") in ("auto", "none", {"type": "auto"}, {"type": "none"}):
-            del request["tool_choice"]
-    _check_consistent(request, output_cap)
-    if output_cap:
-        request[writer.OUTPUT_CAP] = output_cap
+    if target.output_cap and not request_settings.own_cap(settings):
+        request[WRITERS[api].OUTPUT_CAP] = target.output_cap
+    if selected.as_given:
+        return Rendered(request, counted, set())
+    if api == ANTHROPIC and "current" in sections and not messages:
+        raise LanescopeError(
+            "not_portable", "every message is empty, which this API refuses. Give one some text."
+        )
+    request_settings.make_consistent(request)
+    if api == ANTHROPIC and selected.edited and limits_of(target.provider, target.model).binds_thinking:
+        request_settings.drop_stale_thinking(
+            request, signed=any(each.signed_tokens for each in counted.values())
+        )
+
+    def places(*bodies: Json | None) -> list[int]:
+        """A message that was joined to another is not found, and goes without."""
+        return [index for body in bodies for index, each in enumerate(messages) if each is body]
+
+    before_notes = [index - 1 for index in places(*notes) if index]
+    settled = places(*(last_body.get(id(piece)) for piece in selected.settled))
     if api == ANTHROPIC:
         # Notes differ with each question, so what follows them is only read again within a tool loop.
-        tail = request["messages"][-1:] if not notes or len(current) > 1 else []
-        mark_cache(request, demonstrations[-1:] + history[-1:] + tail)
-    return request
-
-
-def _check_consistent(request: Json, output_cap: int) -> None:
-    """What a provider would refuse, once tools have been dropped and the cap is set."""
-    choice, sent = (
-        request.get("tool_choice"),
-        {read_tool(body, "a tool").name for body in request.get("tools", ())},
+        latest = [len(messages) - 1] if messages and (not notes or len(current) > 1) else before_notes
+        earlier = places(*history[-1:], *demonstrations[-1:])
+        ends = Ends(latest[0] if latest else None, before_notes + settled, earlier)
+        has_own = any(each.marked for each in counted.values())
+        return Rendered(request, counted, mark_anthropic(request, ends, target.cache_lifetime, has_own))
+    rule = cache_of(target.provider, target.model)
+    request_settings.ask_for_lifetime(request, target.cache_lifetime, rule)
+    if rule.writes != "end" or any(each.marked and api in each.apis for each in counted.values()):
+        return Rendered(request, counted, set())
+    prefix = [index - 1 for index in places(*(history + notes + current)[:1]) if index]
+    return Rendered(
+        request, counted, mark_openai(messages, before_notes + settled + prefix, api == RESPONSES)
     )
-    forced = at(choice, "name") or at(choice, "function", "name") or at(choice, "custom", "name")
-    if (forced and forced not in sent) or (choice and not sent):
-        message = f"tool_choice needs {repr(forced) if forced else 'a tool'}, which was not selected."
-        raise InvalidInput(
-            "invalid_request", f"{message} Offer fewer tools, or raise the tools lane's limits."
-        )
-    if 0 < output_cap <= (budget := at(request, "thinking", "budget_tokens") or 0):
-        message = f"the thinking budget of {budget:,} must be under the output cap of {output_cap:,}."
-        raise InvalidInput("invalid_request", f"{message} Set reserves.reasoning to it.")
 
 
-def _check_settings(settings: Json) -> None:
-    if clash := sorted(settings.keys() & _OURS):
-        raise InvalidInput("invalid_request", f"pass {clash[0]} to fit, so that it is counted.")
-    if clash := sorted(settings.keys() & _CAPS):
-        raise InvalidInput("invalid_request", f"{clash[0]} comes from the policy. Set reserves.output there.")
-    if settings.get("truncation") == "auto":
-        raise InvalidInput(
-            "invalid_request", "truncation='auto' lets the provider drop input unrecorded. Remove it."
-        )
+def _refuses_markers(target: Target, pieces: list[Piece]) -> bool:
+    """Gateways take Anthropic's markers in Chat requests, and OpenAI does not."""
+    if target.model:
+        return target.model.startswith(("gpt-", "chatgpt", "o1", "o3", "o4"))
+    return any(piece.counted and piece.counted.apis == {ANTHROPIC} for piece in pieces)

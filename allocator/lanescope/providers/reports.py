@@ -137,6 +137,10 @@ def _anthropic(body: Json) -> Json:
         "service_tier": tier,
         "web_searches": at(usage, "server_tool_use", "web_search_requests") or None,
         "passes": passes,
+        "dropped_thinking_blocks": sum(
+            at(each, "type") == "thinking_dropped" for each in body.get("input_transformations") or ()
+        )
+        or None,
     }
 
 

@@ -87,7 +87,7 @@ class StreamReader:
             self._body.setdefault("usage", {}).update({k: v for k, v in usage.items() if v is not None})
             for key in ("stop_reason", "diagnostics"):
                 self._body[key] = at(event, "delta", key) or at(event, "message", key) or self._body.get(key)
-            self._note(event.get("message"), "id", "model")
+            self._note(event.get("message") or event, "id", "model", "input_transformations")
             self.finished = kind == "message_delta"
 
     def _gemini(self, event: Json) -> None:

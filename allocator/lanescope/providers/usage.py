@@ -36,6 +36,9 @@ class Usage(Struct, frozen=True, kw_only=True, eq=False):
     service_tier: str | None = None  # None is the usual one.
     server_pass: str | None = None  # For one of another usage's `passes`: `compaction` or `advisor`.
     passes: "tuple[Usage, ...]" = ()  # Work that the provider bills on top of these counts.
+    dropped_thinking_blocks: int | None = (
+        None  # Those that the provider left out, since an edit had voided them.
+    )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Usage) and _COMPARED(self) == _COMPARED(other)

@@ -11,7 +11,7 @@ from lanescope.errors import InvalidInput, LanescopeError
 from lanescope.selection.candidate import Candidate, check_count
 from lanescope.selection.digests import digest
 from lanescope.selection.greedy import select
-from lanescope.selection.manifest import ALLOCATOR_RELEASE, Decision, Manifest
+from lanescope.selection.manifest import ALLOCATOR_RELEASE, HISTORY_RELEASE, Decision, Manifest
 from lanescope.selection.policy import Policy
 from lanescope.selection.totals import lane_totals
 from lanescope.selection.units import Unit
@@ -24,7 +24,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
     """
     ordered = by_position(candidates)
     check_set(ordered)
-    units = select(policy, ordered)
+    units, history = select(policy, ordered)
     if removed:
         remove(units, set(removed))
     decisions = decide(ordered, units)
@@ -38,7 +38,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
         prefix.append((candidate.id, form.content_sha256, decision.tokens, form.token_count.counter_release))
     remaining = policy.input_capacity - selected_tokens
     manifest = Manifest(
-        allocator_release=ALLOCATOR_RELEASE,
+        allocator_release=HISTORY_RELEASE if history else ALLOCATOR_RELEASE,
         policy_sha256=policy.sha256,
         candidate_set_sha256=digest(ordered),
         manifest_sha256="",
@@ -52,6 +52,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
         decisions=decisions,
         lanes=lane_totals(policy, ordered, decisions, remaining),
         removed=tuple(sorted(set(removed))),
+        history=history,
     )
     force_setattr(manifest, "manifest_sha256", digest(manifest))
     return manifest
@@ -82,13 +83,19 @@ def decide(candidates: Sequence[Candidate], units: Sequence[Unit]) -> tuple[Deci
     """One decision for each candidate, in the candidates' order."""
     decisions = {}
     for turn, unit in enumerate(units):
+        if unit.reason is None and (unit.form or unit.forms):
+            for member, form in zip(unit.members, unit.sent_forms(), strict=True):
+                tokens = member.form(form).token_count.tokens
+                cleared = 0 < form == len(member.fallbacks) and bool(
+                    member.step and member.step.when_old == "cleared"
+                )
+                decisions[member.id] = Decision(
+                    member.id, member.lane, tokens, None, unit.shortfall, form, turn, cleared
+                )
+            continue
         for member in unit.members:
-            form, count = 0, member.token_count
-            if unit.form and unit.reason is None:
-                form = min(unit.form, len(member.fallbacks))
-                count = member.form(form).token_count
             decisions[member.id] = Decision(
-                member.id, member.lane, count.tokens, unit.reason, unit.shortfall, form, turn
+                member.id, member.lane, member.token_count.tokens, unit.reason, unit.shortfall, 0, turn
             )
     return tuple([decisions[candidate.id] for candidate in candidates])
 

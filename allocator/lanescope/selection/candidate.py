@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Any
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -13,6 +13,8 @@ from lanescope.vocabulary import LANES, METHODS, MODALITIES, TRUSTS, Lane, Metho
 
 MAX_CANDIDATES = 10_000
 MAX_NAME_LENGTH = 512
+FormKind = Literal["cleared", "summary", "excerpt"]
+StepKind = Literal["user", "assistant", "tool_call", "tool_result"]
 _is_digest = re.compile("[0-9a-f]{64}").fullmatch
 _is_name = re.compile(rf"[^\x00-\x1f\ud800-\udfff]{{1,{MAX_NAME_LENGTH}}}").fullmatch
 
@@ -81,6 +83,33 @@ class Form(_Checked, frozen=True):
         _check_form(self)
 
 
+class Step(_Checked, frozen=True):
+    """A message's place in a history. A step is a message of the user's, or an answer with the results of its calls.
+
+    number: Counts from 0. The messages of one step also share a `group`.
+    kind: `user`, `assistant`, `tool_call` or `tool_result`.
+    tools: The tools that it calls or answers.
+    call_ids: The ids of those calls.
+    speaks: The user says something beside the results.
+    pinned: Its step is always sent whole.
+    when_old: If its last fallback is the form that it takes once it is old: `cleared`, `summary` or `excerpt`.
+    """
+
+    number: int
+    kind: StepKind
+    tools: tuple[str, ...] = ()
+    call_ids: tuple[str, ...] = ()
+    speaks: bool = False
+    pinned: bool = False
+    when_old: FormKind | None = None
+
+    def __post_init__(self) -> None:
+        self._check_integer("number", self.number, 31)
+        self._check_choice("kind", get_args(StepKind))
+        if self.when_old is not None:
+            self._check_choice("when_old", get_args(FormKind))
+
+
 class SourceRange(_Checked, frozen=True):
     """Where a chunk lies in its source, in any one unit.
 
@@ -120,6 +149,7 @@ class Candidate(_Checked, frozen=True):
     source_range: With `deduplicate`, finds overlapping chunks.
     rejected: The application ruled it out. It is recorded and never sent.
     modality: What a lane's `modalities` limit counts it as.
+    step: Set by `fit` on the messages of the conversation, which are then cut as a history.
     """
 
     id: str
@@ -138,6 +168,7 @@ class Candidate(_Checked, frozen=True):
     source_range: SourceRange | None = None
     rejected: bool = False
     modality: Modality = "text"
+    step: Step | None = None
 
     def __post_init__(self) -> None:
         self._check_name("id", self.id)
@@ -159,6 +190,8 @@ class Candidate(_Checked, frozen=True):
             self._check_name("group", self.group)
         if self.source_range is not None and not isinstance(self.source_range, SourceRange):
             raise self._refuse("source_range", "a SourceRange")
+        if self.step is not None and not (isinstance(self.step, Step) and self.lane == "conversation"):
+            raise self._refuse("step", "a Step, in the conversation lane")
         if self.fallbacks != ():
             force_setattr(self, "fallbacks", tuple(self.fallbacks) or ())
             if len(self.fallbacks) > 16 or not all(isinstance(form, Form) for form in self.fallbacks):

@@ -36,7 +36,7 @@ def solve_exact(policy: Policy, candidates: Iterable[Candidate], *, max_states: 
     """
     ordered = by_position(candidates)
     check_set(ordered)
-    units = select(policy, ordered)
+    units, _ = select(policy, ordered)
     room = Room(policy)
     required = [unit for unit in units if unit.required]
     for unit in required:

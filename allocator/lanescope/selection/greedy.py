@@ -1,23 +1,50 @@
 """The selection: required units first, then optional ones in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lanescope.errors import InvalidInput, LanescopeError, RequiredOverflow
 from lanescope.selection.candidate import Candidate
+from lanescope.selection.history import History
+from lanescope.selection.manifest import HistoryCut
 from lanescope.selection.policy import Policy
 from lanescope.selection.repeats import Repeats
 from lanescope.selection.room import Floors, Obstacle, Room
 from lanescope.selection.units import Unit, order
 
 
-def select(policy: Policy, candidates: Sequence[Candidate]) -> list[Unit]:
+def select(policy: Policy, candidates: Sequence[Candidate]) -> tuple[list[Unit], HistoryCut | None]:
     """Every unit with its outcome, in the order considered. Takes checked candidates, by position."""
     required, optional = order(policy, candidates)
-    room = Room(policy)
+    room, history = Room(policy), None
+    if steps := [unit for unit in required + optional if unit.members[0].step]:
+        history = History(policy, steps)
+        required += [unit for unit in optional if unit.required]  # Pinned.
+        optional = [unit for unit in optional if not unit.required]
     _admit_required(policy, room, required)
     _screen(policy, optional)
-    _admit_optional(policy, room, required, optional)
-    return required + optional
+    floors = (
+        Floors(policy, room, optional) if any(lane.min_tokens for lane in policy.lanes.values()) else None
+    )
+    repeats = Repeats(policy) if policy.deduplicate else None
+    if repeats:
+        for unit in required:
+            repeats.admit(unit)
+    if history is None:
+        _admit_optional(policy, room, floors, repeats, optional)
+        return required + optional, None
+
+    # What outranks any step goes first, but leaves room for the steps that outrank it.
+    others = [unit for unit in optional if not unit.members[0].step]
+    ahead = [
+        u for u in others if u.priority > history.lowest_priority or (policy.protect_prefix and u.stable)
+    ]
+    _admit_optional(policy, room, floors, repeats, ahead, history)
+    if floors:
+        for unit in steps:
+            floors.pass_over(unit)
+    considered, cut = history.admit(room, floors.held_from({"conversation": 2**31}) if floors else 0)
+    _admit_optional(policy, room, floors, repeats, others[len(ahead) :])
+    return required + ahead + considered + others[len(ahead) :], cut
 
 
 def _admit_required(policy: Policy, room: Room, units: list[Unit]) -> None:
@@ -25,7 +52,7 @@ def _admit_required(policy: Policy, room: Room, units: list[Unit]) -> None:
     shrunk = []
     for unit in units:
         _check_required(policy, unit)
-        forms = [unit, *unit.smaller()]
+        forms = [unit] if unit.members[0].step else [unit, *unit.smaller()]
         smallest = min(forms, key=lambda form: form.tokens)
         if obstacle := room.obstacle(smallest):
             raise _overflow(policy, room, smallest, obstacle)
@@ -43,7 +70,7 @@ def _check_required(policy: Policy, unit: Unit) -> None:
         if member.rejected:
             message = f"candidate {member.id!r} is both required and rejected. Clear one of the two."
             raise InvalidInput("invalid_candidate", message)
-        if policy.allow_estimated_required:
+        if policy.allow_estimated_required or policy.counter:
             continue
         counts = [member.token_count, *(form.token_count for form in member.fallbacks)]
         if any(count.method == "conservative_estimate" for count in counts):
@@ -56,7 +83,8 @@ def _check_required(policy: Policy, unit: Unit) -> None:
 
 def _overflow(policy: Policy, room: Room, unit: Unit, obstacle: Obstacle) -> RequiredOverflow:
     reason, shortfall = obstacle
-    largest = max(unit.members, key=lambda member: member.form(unit.form).token_count.tokens)
+    sent = zip(unit.members, unit.sent_forms(), strict=True)
+    largest, _ = max(sent, key=lambda pair: pair[0].form(pair[1]).token_count.tokens)
     lane = next((lane for lane, tokens in unit.lanes if tokens > room.lanes[lane]), None)
     if reason == "total_budget":
         problem = f"the input capacity of {policy.input_capacity} has {room.total} left"
@@ -89,13 +117,21 @@ def _screen(policy: Policy, units: list[Unit]) -> None:
                 unit.reason = "rejected"
 
 
-def _admit_optional(policy: Policy, room: Room, required: list[Unit], units: list[Unit]) -> None:
-    floors = Floors(policy, room, units) if any(lane.min_tokens for lane in policy.lanes.values()) else None
+def _admit_optional(
+    policy: Policy,
+    room: Room,
+    floors: Floors | None,
+    repeats: Repeats | None,
+    units: list[Unit],
+    waiting: History | None = None,
+) -> None:
+    def held(unit: Unit) -> int:
+        tokens = floors.held_against(unit) if floors else 0
+        if waiting and not (policy.protect_prefix and unit.stable):
+            return max(tokens, min(waiting.wanted(unit.priority), room.free("conversation")))
+        return tokens
+
     recent = {name for name, lane in policy.lanes.items() if lane.order == "recent"}
-    repeats = Repeats(policy) if policy.deduplicate else None
-    if repeats:
-        for unit in required:
-            repeats.admit(unit)
     for unit in units:
         if floors:
             floors.pass_over(unit)
@@ -103,9 +139,9 @@ def _admit_optional(policy: Policy, room: Room, required: list[Unit], units: lis
             unit.reason = repeats.check(unit)
         if unit.reason is not None:
             continue
-        obstacle = room.obstacle(unit, floors.held_against(unit) if floors else 0)
+        obstacle = room.obstacle(unit, held(unit) if floors or waiting else 0)
         if obstacle and (len(unit.members) > 1 or unit.members[0].fallbacks):
-            obstacle = _shorten(room, floors, unit, obstacle)
+            obstacle = _shorten(room, held, unit, obstacle)
         if obstacle is None:
             room.take(unit)
             if repeats:
@@ -118,10 +154,10 @@ def _admit_optional(policy: Policy, room: Room, required: list[Unit], units: lis
                     floors.pass_over(older)
 
 
-def _shorten(room: Room, floors: Floors | None, unit: Unit, obstacle: Obstacle) -> Obstacle | None:
+def _shorten(room: Room, held: Callable[[Unit], int], unit: Unit, obstacle: Obstacle) -> Obstacle | None:
     """Give the unit its first fallback that fits, or return what stopped the last one."""
     for form in unit.smaller():
-        found = room.obstacle(form, floors.held_against(form) if floors else 0)
+        found = room.obstacle(form, held(form))
         if found is None:
             unit.become(form)
             return None

@@ -8,11 +8,12 @@ from msgspec import Struct
 from lanescope import files
 from lanescope.vocabulary import Lane, Reason
 
-# Any change to what is selected or hashed needs a new release, with this one kept for old manifests.
+# Any change to what is selected or hashed needs a new release, with these kept for old manifests.
 ALLOCATOR_RELEASE = "greedy-1"
+HISTORY_RELEASE = "greedy-2"  # For candidates with steps, which the first release did not have.
 
 
-class Decision(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+class Decision(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     """What became of one candidate."""
 
     id: str
@@ -22,6 +23,16 @@ class Decision(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
     shortfall: int  # How many tokens the broken limit lacked.
     form: int  # 0 for the whole, 1 for the first fallback, and so on.
     turn: int  # Its place in the order of consideration.
+    cleared: bool = False  # The form that was sent is a note in place of its content.
+
+
+class HistoryCut(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where a history was cut, in step numbers."""
+
+    cut: int  # Earlier steps are dropped, but for pinned ones and the question that they answer.
+    shrunk: int  # Earlier steps are cleared, summarised or shortened, where they have such a form.
+    shrunk_before: int  # The same, on the call before this one.
+    stand_in_tokens: int  # Room that is kept for a marker or summary.
 
 
 class LaneUsage(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
@@ -54,6 +65,7 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     decisions: tuple[Decision, ...]  # By position.
     lanes: dict[Lane, LaneUsage]
     removed: tuple[str, ...] = ()  # What a preflight repair took out.
+    history: HistoryCut | None = None
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:

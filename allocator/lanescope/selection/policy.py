@@ -89,6 +89,42 @@ class AdaptiveOutput(_Section, frozen=True):
     quantile: Annotated[float, Meta(gt=0, le=1)] = 0.99
 
 
+class Clear(_Section, frozen=True, omit_defaults=False):
+    """Replaces old tool results with a one-line note. The calls stay.
+
+    when: `pays` clears once carrying them has cost as much as rewriting the cache will; `full` only in place of a drop.
+    keep_steps: The newest steps are left alone, unless the window cannot hold them.
+    min_tokens: Smaller results are never cleared.
+    tool_inputs: Clear the arguments of calls too.
+    except_tools: The names of tools that are never cleared.
+    read_price: A cache read, as a multiple of the input price. 0 takes the model's, or else 0.1.
+    write_price: The same for a cache write. 0 takes the model's, or else 1.25.
+    """
+
+    when: Literal["pays", "full"] = "pays"
+    keep_steps: Count = 10
+    min_tokens: Count = 200
+    tool_inputs: bool = False
+    except_tools: tuple[str, ...] = ()
+    read_price: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    write_price: Annotated[float, Meta(ge=0, le=100)] = 0.0
+
+
+class Learned(_Section, frozen=True):
+    """What a Budgeter brought to one request. It shows in an exported policy, and is not for writing by hand.
+
+    correction: Tokens taken off the capacity, from the provider's earlier counts.
+    stand_in_tokens: Room for the marker or summary that follows a cut.
+    cut: The conversation's steps before this one had been dropped already.
+    shrunk: Those before this one had been cleared or summarised already.
+    """
+
+    correction: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
+    stand_in_tokens: Count = 0
+    cut: Count = 0
+    shrunk: Count = 0
+
+
 class Profiles(_Section, frozen=True):
     """Overrides of the base policy. Where both set a key, the tenant's wins.
 
@@ -118,6 +154,12 @@ class Policy(_Section, frozen=True, dict=True):
     adaptive_output: See below.
     profiles: See below.
     format: The version of this file format.
+    model: The model that it is written for. It sets the size of images, the cache's prices and the first prediction.
+    counter: `calibrated` estimates, and learns from the provider's counts. Used when Budgeter is given no counter.
+    keep_first_user: `fit` never drops the task.
+    cache_lifetime: The cache lifetime to ask for, such as `1h`, as the route offers.
+    clear: See below.
+    learned: See below.
     """
 
     release: Annotated[str, Meta(min_length=1, max_length=200)]
@@ -135,6 +177,12 @@ class Policy(_Section, frozen=True, dict=True):
     adaptive_output: AdaptiveOutput | None = None
     profiles: Profiles | None = None
     format: int = 1
+    model: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    counter: Literal["calibrated"] | None = None
+    keep_first_user: bool = False
+    cache_lifetime: Literal["5m", "30m", "1h", "12h", "24h"] | None = None
+    clear: Clear | None = None
+    learned: Learned | None = None
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
@@ -146,7 +194,7 @@ class Policy(_Section, frozen=True, dict=True):
         return files.convert(document, cls, "invalid_policy", source="policy")
 
     def to_dict(self) -> dict[str, Any]:
-        document: dict[str, Any] = msgspec.to_builtins(self)
+        document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
         return document
 
     def override(self, changes: dict[str, Any]) -> Self:
@@ -174,7 +222,8 @@ class Policy(_Section, frozen=True, dict=True):
     @property
     def input_capacity(self) -> int:
         """The tokens that candidates may fill."""
-        return self.input_limit - self.reserves.protocol - self.reserves.safety
+        correction = self.learned.correction if self.learned else 0
+        return self.input_limit - self.reserves.protocol - self.reserves.safety - correction
 
     @cached_property
     def _plain(self) -> Self:

@@ -1,10 +1,11 @@
 """The room left in a window, and the first limit that a unit would break."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from lanescope.selection.policy import LanePolicy, Policy
 from lanescope.selection.units import Unit
-from lanescope.vocabulary import Modality, Reason
+from lanescope.vocabulary import Lane, Modality, Reason
 
 Obstacle = tuple[Reason, int]  # The limit, and the tokens that it lacks.
 
@@ -29,6 +30,15 @@ class Room:
 
     def used(self, lane: str) -> int:
         return self._policy.lanes[lane].max_tokens - self.lanes[lane]
+
+    def free(self, lane: str) -> int:
+        """The most that the lane could still take, by its own limits."""
+        if lane not in self._targets:
+            return self.lanes[lane]
+        drawn = sum(max(0, self.used(name) - target) for name, target in self._targets.items())
+        return min(
+            self.lanes[lane], max(0, self._targets[lane] - self.used(lane)) + self._policy.shared_pool - drawn
+        )
 
     def obstacle(self, unit: Unit, held: int = 0) -> Obstacle | None:
         """`held` tokens of the total are kept for other lanes' floors."""
@@ -73,9 +83,9 @@ class Room:
 
     def _by_modality(self, unit: Unit) -> Counter[tuple[str, Modality]]:
         tokens: Counter[tuple[str, Modality]] = Counter()
-        for member in unit.members:
+        for member, form in zip(unit.members, unit.sent_forms(), strict=True):
             if (key := (member.lane, member.modality)) in self._modalities:
-                tokens[key] += member.form(unit.form).token_count.tokens
+                tokens[key] += member.form(form).token_count.tokens
         return tokens
 
 
@@ -100,10 +110,12 @@ class Floors:
         self._waiting.subtract(self._claims.pop(unit, {}))
 
     def held_against(self, unit: Unit) -> int:
+        return self.held_from(dict(unit.lanes))
+
+    def held_from(self, added: Mapping[Lane, int]) -> int:
         unfilled = {
             name: max(0, lane.min_tokens - self._room.used(name)) for name, lane in self._lanes.items()
         }
-        added: dict[str, int] = dict(unit.lanes)
         if all(tokens <= unfilled.get(lane, 0) for lane, tokens in added.items()):
             return 0  # Otherwise two floors could block each other.
         return sum(min(gap, self._waiting[lane]) for lane, gap in unfilled.items() if lane not in added)

@@ -21,6 +21,7 @@ class Unit(Struct, gc=False, eq=False):
     form: int = 0
     reason: Reason | None = None
     shortfall: int = 0
+    forms: Sequence[int] | None = None  # One for each member of a history's step, in place of `form`.
 
     @property
     def stable(self) -> bool:
@@ -30,6 +31,9 @@ class Unit(Struct, gc=False, eq=False):
         """The fallbacks, in order. A group's members step down together."""
         for form in range(1, max([len(member.fallbacks) for member in self.members]) + 1):
             yield _combine(self.members, form)
+
+    def sent_forms(self) -> Sequence[int]:
+        return self.forms or [min(self.form, len(member.fallbacks)) for member in self.members]
 
     def become(self, other: "Unit") -> None:
         self.tokens, self.lanes, self.form = other.tokens, other.lanes, other.form

@@ -1,5 +1,6 @@
 """Runs an allocation inside its span. A failed one is recorded too."""
 
+import logging
 import random
 import time
 from collections.abc import Collection, Sequence
@@ -10,12 +11,14 @@ from opentelemetry.trace import Span
 from lanescope.errors import LanescopeError, RequiredOverflow
 from lanescope.selection.allocation import allocate
 from lanescope.selection.candidate import Candidate
-from lanescope.selection.manifest import ALLOCATOR_RELEASE, Manifest
+from lanescope.selection.manifest import ALLOCATOR_RELEASE, HISTORY_RELEASE, Manifest
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import detail
 from lanescope.telemetry.emitter import Emitter, guard, span_id
 from lanescope.telemetry.records import AllocationRecord
 from lanescope.telemetry.summaries import describe_allocation
+
+_log = logging.getLogger("lanescope")
 
 
 class Origin(Struct, frozen=True):
@@ -25,12 +28,14 @@ class Origin(Struct, frozen=True):
     task: str | None
     tenant: str | None
     adapter_release: str | None = None
+    shadow: bool = False
 
 
 class AllocationRecorder:
     def __init__(self, emitter: Emitter, max_detail_bytes: int, detail_rate: float) -> None:
         self._emitter, self._max_detail_bytes, self._detail_rate = emitter, max_detail_bytes, detail_rate
         self._random = random.Random()  # The application's own seeded sequence stays undisturbed.
+        self._warned = False
 
     def allocate(
         self,
@@ -40,15 +45,28 @@ class AllocationRecorder:
         removed: Collection[str] = (),
         supersedes: Span | None = None,
     ) -> tuple[Manifest, Span]:
+        outcome, span = self.attempt(origin, policy, candidates, removed, supersedes)
+        if isinstance(outcome, LanescopeError):
+            raise outcome
+        return outcome, span
+
+    def attempt(
+        self,
+        origin: Origin,
+        policy: Policy,
+        candidates: Sequence[Candidate],
+        removed: Collection[str] = (),
+        supersedes: Span | None = None,
+    ) -> tuple[Manifest | LanescopeError, Span]:
         span = self._emitter.start(AllocationRecord, supersedes)
         started = time.perf_counter()
+        outcome: Manifest | LanescopeError
         try:
-            manifest = allocate(policy, candidates, removed=removed)
+            outcome = allocate(policy, candidates, removed=removed)
         except LanescopeError as error:
-            self._finish(span, origin, policy, candidates, error, supersedes, time.perf_counter() - started)
-            raise
-        self._finish(span, origin, policy, candidates, manifest, supersedes, time.perf_counter() - started)
-        return manifest, span
+            outcome = error
+        self._finish(span, origin, policy, candidates, outcome, supersedes, time.perf_counter() - started)
+        return outcome, span
 
     def fail(
         self,
@@ -57,16 +75,10 @@ class AllocationRecorder:
         candidates: Sequence[Candidate],
         error: LanescopeError,
         supersedes: Span | None = None,
-    ) -> None:
-        self._finish(
-            self._emitter.start(AllocationRecord, supersedes),
-            origin,
-            policy,
-            candidates,
-            error,
-            supersedes,
-            0,
-        )
+    ) -> Span:
+        span = self._emitter.start(AllocationRecord, supersedes)
+        self._finish(span, origin, policy, candidates, error, supersedes, 0)
+        return span
 
     def _finish(
         self,
@@ -80,7 +92,8 @@ class AllocationRecorder:
     ) -> None:
         record = AllocationRecord(
             policy_release=policy.release,
-            allocator_release=ALLOCATOR_RELEASE,
+            allocator_release=HISTORY_RELEASE if origin.adapter_release else ALLOCATOR_RELEASE,
+            shadow=origin.shadow,
             adapter_release=origin.adapter_release,
             conversation=origin.conversation,
             task=origin.task,
@@ -94,12 +107,29 @@ class AllocationRecorder:
                 record.supersedes = span_id(supersedes) or "unsampled"
             manifest = outcome if isinstance(outcome, Manifest) else None
             if isinstance(outcome, Manifest):
-                describe_allocation(record, outcome)
+                describe_allocation(record, candidates, outcome)
             else:
                 record.error = outcome.code
             if isinstance(outcome, RequiredOverflow):
                 record.error_candidate, record.shortfall = outcome.candidate_id, outcome.shortfall
             if (candidates or manifest) and span.is_recording() and self._random.random() < self._detail_rate:
-                text = detail.encode(policy, candidates, manifest)
-                record.detail = text.decode() if len(text) <= self._max_detail_bytes else None
+                record.detail = self._detail(policy, candidates, manifest)
         self._emitter.finish(span, record, seconds)
+
+    def _detail(
+        self, policy: Policy, candidates: Sequence[Candidate], manifest: Manifest | None
+    ) -> str | None:
+        text = detail.encode(policy, candidates, manifest)
+        if len(text) > min(detail.PLAIN_BYTES, self._max_detail_bytes) > 0:
+            text = detail.deflate(text)
+        if len(text) <= self._max_detail_bytes:
+            return text.decode()
+        if self._max_detail_bytes and not self._warned:
+            self._warned = True
+            _log.warning(
+                "a request's detail takes %d bytes, which is over max_detail_bytes (%d). Such requests keep their "
+                "totals, but cannot be explained or replayed",
+                len(text),
+                self._max_detail_bytes,
+            )
+        return None

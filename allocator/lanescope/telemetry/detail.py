@@ -3,13 +3,15 @@
 It has one list for each field, since repeats then compress well, and the store keeps those lists as they are.
 """
 
+import base64
+import zlib
 from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from lanescope.selection.candidate import Candidate, Form, SourceRange, TokenCount
+from lanescope.selection.candidate import Candidate, Form, SourceRange, Step, TokenCount
 from lanescope.selection.manifest import Decision, Manifest
 from lanescope.selection.policy import Count, Policy
 from lanescope.vocabulary import LANES, REASONS, TRUSTS, Method, Modality
@@ -18,6 +20,8 @@ Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]  # Base64 in JSON.
 Flag = Annotated[int, Meta(ge=0, le=1)]
 SELECTED = -1
 UNDECIDED = -2  # The allocation failed.
+PLAIN_BYTES = 256 * 1024  # Larger JSON is deflated.
+MAX_BYTES = 64 * 2**20
 
 _LANE = {lane: index for index, lane in enumerate(LANES)}
 _TRUST = {trust: index for index, trust in enumerate(TRUSTS)}
@@ -33,6 +37,9 @@ class Options(Struct, omit_defaults=True, gc=False):
     rejected: bool = False
     modality: Modality = "text"
     whole: Form | None = None  # Set where the lists describe a fallback, or the receipt is of other content.
+    step: Step | None = None
+    # In place of those two: a message's forms, each counted as the whole was. The first is the whole.
+    forms: tuple[tuple[Digest, Count], ...] = ()
 
 
 class Extras(Struct, omit_defaults=True):
@@ -41,7 +48,7 @@ class Extras(Struct, omit_defaults=True):
     removed: tuple[str, ...] = ()
 
 
-class Columns(Struct):
+class Columns(Struct, omit_defaults=True):
     """Candidates by position. `content` and `tokens` are those of the form that was sent."""
 
     id: list[str]
@@ -60,9 +67,10 @@ class Columns(Struct):
     shortfall: list[Annotated[int, Meta(ge=0, lt=2**48)]]
     form: list[Count]
     turn: list[Count]
+    cleared: list[Flag] | None = None  # None if none is.
 
     def __post_init__(self) -> None:
-        if len(set(map(len, msgspec.structs.astuple(self)))) > 1:
+        if len({len(each) for each in msgspec.structs.astuple(self) if each is not None}) > 1:
             raise ValueError("the lists differ in length")
 
 
@@ -83,6 +91,10 @@ def encode(policy: Policy, candidates: Sequence[Candidate], manifest: Manifest |
     for index, (each, decision) in enumerate(zip(candidates, decisions, strict=True)):
         count = each.token_count
         counter.append(counters.setdefault((count.method, count.counter_release), len(counters)))
+        if each.step and (compact := _history_options(each)):
+            options[index] = compact
+            content.append(each.form(decision.form).content_sha256)
+            continue
         whole = None
         if decision.form or each.content_sha256 != count.counted_content_sha256:
             whole = Form(each.content_sha256, each.provenance_sha256, count)
@@ -94,9 +106,10 @@ def encode(policy: Policy, candidates: Sequence[Candidate], manifest: Manifest |
             or each.source_range
             or each.rejected
             or each.modality != "text"
+            or each.step
         ):
             options[index] = Options(
-                each.group, each.fallbacks, each.source_range, each.rejected, each.modality, whole
+                each.group, each.fallbacks, each.source_range, each.rejected, each.modality, whole, each.step
             )
     columns = Columns(
         id=[each.id for each in candidates],
@@ -115,9 +128,46 @@ def encode(policy: Policy, candidates: Sequence[Candidate], manifest: Manifest |
         shortfall=[each.shortfall for each in decisions],
         form=[each.form for each in decisions],
         turn=[each.turn for each in decisions],
+        cleared=[int(each.cleared) for each in decisions] if policy.clear else None,
     )
     extras = Extras(list(counters), options, manifest.removed if manifest else ())
     return msgspec.json.encode(Detail(policy, extras, columns))
+
+
+def deflate(text: bytes) -> bytes:
+    return base64.b64encode(zlib.compress(text, 1))
+
+
+def inflate(text: str) -> str | bytes:
+    """The JSON, which is cut short if it is damaged or too large."""
+    try:
+        return (
+            text
+            if text.startswith("{")
+            else zlib.decompressobj().decompress(base64.b64decode(text), MAX_BYTES)
+        )
+    except (ValueError, zlib.error):
+        return b""
+
+
+def _history_options(each: Candidate) -> Options | None:
+    """None unless it is as `fit` makes them."""
+    count = each.token_count
+    if each.source_range or each.rejected or each.content_sha256 != count.counted_content_sha256:
+        return None
+    forms: list[tuple[bytes, int]] = []
+    for form in each.fallbacks:
+        own = form.token_count
+        alike = own.counter_release == count.counter_release and own.method == count.method
+        if (
+            not alike
+            or form.provenance_sha256 != each.content_sha256
+            or own.counted_content_sha256 != form.content_sha256
+        ):
+            return None
+        forms.append((bytes.fromhex(form.content_sha256), own.tokens))
+    whole = [(bytes.fromhex(each.content_sha256), count.tokens)] if forms else []
+    return Options(each.group, modality=each.modality, step=each.step, forms=(*whole, *forms))
 
 
 def restore(columns: Columns, extras: Extras) -> list[Candidate]:
@@ -126,7 +176,13 @@ def restore(columns: Columns, extras: Extras) -> list[Candidate]:
     plain = Options()
     for index, name in enumerate(columns.id):
         options = extras.options.get(index, plain)
-        if options.whole:
+        fallbacks = options.fallbacks
+        if options.forms:
+            counter = extras.counters[columns.counter[index]]
+            count, *counts = (TokenCount(tokens, *counter, digest.hex()) for digest, tokens in options.forms)
+            content = count.counted_content_sha256
+            fallbacks = tuple(Form(each.counted_content_sha256, content, each) for each in counts)
+        elif options.whole:
             content, count = options.whole.content_sha256, options.whole.token_count
         else:
             content = columns.content[index].hex()
@@ -145,10 +201,11 @@ def restore(columns: Columns, extras: Extras) -> list[Candidate]:
                 columns.provenance[index].hex(),
                 count,
                 options.group,
-                options.fallbacks,
+                fallbacks,
                 options.source_range,
                 options.rejected,
                 options.modality,
+                options.step,
             )
         )
     return candidates

@@ -27,6 +27,8 @@ FAMILIES: dict[str, tuple[str, tuple[str, ...], tuple[float, ...] | None]] = {
     "selections_total": ("Candidates selected, before any repair.", LANE, None),
     "drops_total": ("Candidates dropped.", (*LANE, "reason"), None),
     "dropped_tokens_total": ("Tokens of dropped candidates.", (*LANE, "reason"), None),
+    "cleared_total": ("Messages that were sent with a note in place of their results.", RELEASE, None),
+    "cleared_tokens_total": ("Tokens that clearing saved, on every call that it saved them.", RELEASE, None),
     "selected_tokens_total": ("Tokens selected, before any repair.", LANE, None),
     "lane_starved_total": ("Allocations in which the lane starved.", LANE, None),
     "allocation_duration_seconds": ("Time to allocate.", RELEASE, SECONDS),
@@ -93,7 +95,8 @@ class Metrics:
         if release not in self._started:
             self._started.add(release)
             series = self._series
-            series["allocations_total"][release,], series["repairs_total"][release,]
+            for family in ("allocations_total", "repairs_total", "cleared_total", "cleared_tokens_total"):
+                series[family][release,]
             for code in ALLOCATION_ERRORS:
                 series["allocation_errors_total"][release, code]
             for reserve in RESERVES:
@@ -146,6 +149,9 @@ class Metrics:
             series["repairs_total"][release,].inc(0 if record.error else 1)
             return
         series["allocations_total"][release,].inc()
+        if record.cleared_candidates:
+            series["cleared_total"][release,].inc(record.cleared_candidates)
+            series["cleared_tokens_total"][release,].inc(record.cleared_tokens)
         series["allocation_duration_seconds"][release,].observe(seconds)
         if not (record.lane_candidates and record.lane_selected_tokens):
             return
@@ -186,7 +192,7 @@ class Metrics:
             series["prefix_hit_tokens_total"][route].inc(min(prefix, call.cache_read_tokens))
         if call.accumulated or call.selected_tokens is None:
             return
-        framing = call.input_tokens - call.selected_tokens
+        framing = call.input_tokens - call.selected_tokens - (call.correction or 0)
         error = framing - (call.protocol_reserve or 0)
         labels = (*route, "estimate" if call.estimated else "exact", "under" if error > 0 else "over")
         series["token_error_tokens"][labels].observe(abs(error), exemplar)

@@ -49,7 +49,10 @@ class AllocationRecord(Record):
     lane_repeated_tokens: Selected tokens that repeat other content in the lane.
     starved: The lanes that starved.
     drops: `lane:reason:candidates:tokens` for each pair that occurred.
-    detail: The policy and every candidate, as compact JSON. Subject to a size cap and sampling.
+    detail: The policy and every candidate as JSON, deflated and in Base64 if large. Subject to a size cap and sampling.
+    cleared_candidates: Messages whose results or arguments were replaced by a note.
+    cleared_tokens: The tokens that this saved.
+    shadow: The selection was only recorded, and the request went out as it was given.
     """
 
     span_name = "lanescope.allocate"
@@ -82,6 +85,9 @@ class AllocationRecord(Record):
     starved: list[str] = []
     drops: list[str] = []
     detail: str | None = None
+    cleared_candidates: Tokens = 0
+    cleared_tokens: Tokens = 0
+    shadow: bool = False
 
 
 class CallRecord(Record):
@@ -125,6 +131,9 @@ class CallRecord(Record):
     parent_conversation: For a subagent, the conversation that started it.
     output_estimated: Whether the output count is an estimate from the content.
     items: The kind, size, tool and digest of every block that was sent, packed. It holds no text.
+    correction: What the prediction adds to the selected tokens and the protocol reserve.
+    dropped_thinking_blocks: Those that the provider left out, since an edit had voided them.
+    shadow: The request went out as it was given, and `selected_tokens` is all of it.
     """
 
     span_name = "lanescope.call"
@@ -167,6 +176,9 @@ class CallRecord(Record):
     parent_conversation: Name | None = None
     output_estimated: bool = False
     items: str | None = None
+    correction: Annotated[int, Meta(gt=-(2**48), lt=2**48)] | None = None
+    dropped_thinking_blocks: Tokens | None = None
+    shadow: bool = False
 
 
 class SpendRecord(Record):

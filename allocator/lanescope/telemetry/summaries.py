@@ -10,7 +10,10 @@ from lanescope.selection.policy import Policy
 from lanescope.telemetry.records import AllocationRecord, CallRecord
 
 
-def describe_allocation(record: AllocationRecord, manifest: Manifest) -> None:
+def describe_allocation(
+    record: AllocationRecord, candidates: Sequence[Candidate], manifest: Manifest
+) -> None:
+    record.allocator_release = manifest.allocator_release
     record.manifest_sha256 = manifest.manifest_sha256
     record.stable_prefix_sha256 = manifest.stable_prefix_sha256
     record.selected_tokens = manifest.selected_tokens
@@ -30,6 +33,14 @@ def describe_allocation(record: AllocationRecord, manifest: Manifest) -> None:
         if decision.reason:
             drops.setdefault((decision.lane, decision.reason), []).append(decision.tokens)
     record.drops = [f"{lane}:{reason}:{len(sizes)}:{sum(sizes)}" for (lane, reason), sizes in drops.items()]
+    if manifest.history and manifest.history.shrunk:
+        pairs = zip(candidates, manifest.decisions, strict=True)
+        saved = [
+            candidate.token_count.tokens - decision.tokens
+            for candidate, decision in pairs
+            if decision.cleared
+        ]
+        record.cleared_candidates, record.cleared_tokens = len(saved), sum(saved)
 
 
 def _if_any(values: list[int]) -> list[int] | None:
@@ -67,7 +78,7 @@ def describe_usage(record: CallRecord, usage: Usage) -> None:
     record.accumulated, record.provider_miss_reason = usage.accumulated, usage.cache_miss_reason
     record.response_id, record.response_model = usage.response_id, usage.model
     record.service_tier, record.web_searches = usage.service_tier, usage.web_searches
-    record.server_pass = usage.server_pass
+    record.server_pass, record.dropped_thinking_blocks = usage.server_pass, usage.dropped_thinking_blocks
     if usage.output_tokens is not None or usage.output_truncated:
         record.output_truncated = usage.output_truncated
 

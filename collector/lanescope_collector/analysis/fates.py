@@ -31,7 +31,7 @@ class Step(Struct, frozen=True):
     required: bool
     priority: int
     tokens: int
-    outcome: str  # sent, shortened, or the drop reason.
+    outcome: str  # sent, shortened, cleared, or the drop reason.
     total_left: int
     lane_left: int
     shortfall: int
@@ -49,7 +49,8 @@ def list_steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) 
                 required=candidate.required,
                 priority=candidate.priority,
                 tokens=decision.tokens,
-                outcome=decision.reason or ("shortened" if decision.form else "sent"),
+                outcome=decision.reason
+                or ("cleared" if decision.cleared else "shortened" if decision.form else "sent"),
                 total_left=manifest.input_capacity - used.total(),
                 lane_left=policy.lanes[decision.lane].max_tokens - used[decision.lane],
                 shortfall=decision.shortfall,
@@ -61,13 +62,18 @@ def list_steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) 
 
 
 def describe(policy: Policy, candidate: Candidate, steps: list[Step]) -> tuple[str, str]:
-    """The candidate's fate (rejected, dropped, shortened or sent), and a sentence on it."""
+    """The candidate's fate (rejected, dropped, shortened, cleared or sent), and a sentence on it."""
     step = next(step for step in steps if step.id == candidate.id)
     name, whole = repr(candidate.id), candidate.token_count.tokens
     if step.outcome == "sent":
         return "sent", f"{name} was sent whole ({whole:,} tokens). The model had it."
     if step.outcome == "rejected":
         return "rejected", f"{name} was rejected by the application before selection."
+    if step.outcome == "cleared":
+        return (
+            "cleared",
+            f"{name} ({whole:,} tokens) was cleared: the model had a note of {step.tokens:,} in its place.",
+        )
     if step.outcome == "shortened":
         cause = _why_shortened(policy, whole, step, steps)
         return "shortened", f"{name} was shortened from {whole:,} tokens to {step.tokens:,}. {cause}".strip()
@@ -98,7 +104,9 @@ def _why_dropped(policy: Policy, candidate: Candidate, step: Step, steps: list[S
 
 
 def _took_the_room(step: Step, steps: list[Step], *, in_lane: bool) -> str:
-    rivals = [each for each in steps if each.turn < step.turn and each.outcome in ("sent", "shortened")]
+    rivals = [
+        each for each in steps if each.turn < step.turn and each.outcome in ("sent", "shortened", "cleared")
+    ]
     if in_lane:
         rivals = [each for each in rivals if each.lane == step.lane]
     if not rivals:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.candidate import Candidate
@@ -49,4 +50,4 @@ def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
 
 def latest_policy(traffic: Traffic) -> Policy | None:
     rows = traffic.latest(lambda scope: render("latest_policy", scope))
-    return parse_policy(rows[0]["policy"]) if rows else None
+    return replace(parse_policy(rows[0]["policy"]), learned=None) if rows else None

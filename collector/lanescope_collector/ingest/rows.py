@@ -18,7 +18,7 @@ from lanescope.prompts.packing import unpack
 from lanescope.prompts.tree import Node, extend
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import records
-from lanescope.telemetry.detail import Columns, Extras
+from lanescope.telemetry.detail import Columns, Extras, inflate
 from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.ingest import contents, names
@@ -198,7 +198,7 @@ def _read_detail(row: Row, record: AllocationRecord) -> None:
     text, record.detail = record.detail, None
     try:
         if text:
-            detail = _decode_detail(text)
+            detail = _decode_detail(inflate(text))
             row.policy = _checked_policy(bytes(detail.policy))
             row.extras, row.candidates = msgspec.json.encode(detail.extras).decode(), detail.candidates
     except (msgspec.DecodeError, RecursionError):

@@ -72,6 +72,10 @@ SPANS = pa.schema(
         *_fields(_NUMBER, "prompt_node cache_write_1h_tokens web_searches revision"),
         *_fields(_FLAG, "output_estimated price_guessed"),
         *_fields(_REAL, " ".join([*PRICES[4:], "price_factor"])),
+        # Allocations and their calls, from format 2
+        *_fields(_NUMBER, "cleared_candidates cleared_tokens correction dropped_thinking_blocks"),
+        *_fields(_FLAG, "shadow"),
+        *_lists(pa.int32(), "candidate_cleared"),
     ]
 )
 
@@ -100,7 +104,10 @@ RESOLVED = pa.schema(
             _NUMBER, "output_cap protocol_reserve safety_reserve input_tokens output_tokens reasoning_tokens"
         ),
         *_fields(_NUMBER, "cache_read_tokens cache_write_tokens cache_write_1h_tokens web_searches"),
-        *_fields(_FLAG, "estimated accumulated output_truncated output_estimated price_guessed simulated"),
+        *_fields(_NUMBER, "correction dropped_thinking_blocks"),
+        *_fields(
+            _FLAG, "estimated accumulated output_truncated output_estimated price_guessed simulated shadow"
+        ),
         *_fields(_REAL, " ".join([*PRICES, "price_factor", "weight"])),
     ]
 )

@@ -14,6 +14,7 @@ PUBLIC = (
     "spans", "allocations", "lane_usage", "drop_totals", "decisions", "drops",
     "calls", "cache_reuse", "cache_misses", "items", "conversations", "spend", "scores",
 )  # fmt: skip
+SUPERSEDED = "span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded"
 _PRIVATE = ("_reported_calls", "_resolved_calls", "_current_calls", "_priced_calls", "_call_parts")
 
 
@@ -46,6 +47,8 @@ def definitions(models: Models) -> dict[str, str]:
         "trusts": f"[{literal(TRUSTS)}]",
         "resolved_columns": ", ".join(f"r.{name}" for name in schema.RESOLVED.names),
         "itemised_columns": ", ".join(f"d.{name}" for name in schema.ITEMISED.names),
+        "superseded": SUPERSEDED,
+        "shadow": "coalesce(shadow, FALSE) AS shadow",
         **formulas.FORMULAS,
     }
     queries = {"_prices": prices(models), "_nearby": "SELECT * FROM _spans"}

@@ -7,7 +7,7 @@ FROM (
         span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
         candidate_id, candidate_lane, candidate_trust, candidate_stable, candidate_required, candidate_priority,
         candidate_utility, candidate_position, candidate_content, candidate_provenance, candidate_counter,
-        candidate_tokens, candidate_reason, candidate_shortfall, candidate_form, candidate_turn
+        candidate_tokens, candidate_reason, candidate_shortfall, candidate_form, candidate_turn, candidate_cleared
         $more
     FROM _spans
     WHERE kind = 'allocation'

@@ -69,7 +69,7 @@ class Rerun:
         try:
             if error:
                 check_set(candidates)
-            units = select(policy, candidates)
+            units, _ = select(policy, candidates)
             if same_limits:
                 remove(units, set(request.removed))
         except LanescopeError as failure:

@@ -22,5 +22,5 @@ SELECT
     CASE WHEN input_tokens IS NOT NULL AND (output_tokens IS NOT NULL OR error IS NOT NULL) THEN $cost END AS cost_usd,
     CASE WHEN input_tokens IS NOT NULL AND cache_read_tokens IS NOT NULL THEN $uncached_cost - $input_cost END
         AS cache_savings_usd,
-    CASE WHEN NOT accumulated THEN input_tokens - selected_tokens END AS framing_tokens
+    CASE WHEN NOT accumulated THEN input_tokens - selected_tokens - coalesce(correction, 0) END AS framing_tokens
 FROM rated

@@ -72,7 +72,7 @@ innermost AS (
     SELECT
         c.trace_id, c.span_id, c.time, c.start_ns, c.duration_ns, c.service, c.service_version, c.simulated, c.weight,
         c.dialect, c.provider, c.model, c.task, c.parent_conversation, c.gap, c.revision, c.accumulated,
-        c.response_id, c.response_model, c.service_tier, c.server_pass, c.provider_miss_reason,
+        c.response_id, c.response_model, c.service_tier, c.server_pass, c.provider_miss_reason, c.dropped_thinking_blocks,
         c.input_tokens, c.output_tokens, c.reasoning_tokens, c.web_searches, c.output_truncated, c.output_estimated,
         c.price_model, c.price_guessed, c.price_factor, c.price_input, c.price_output, c.price_cache_read,
         c.price_cache_write, c.price_cache_write_1h, c.price_web_search,

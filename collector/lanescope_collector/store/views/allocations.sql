@@ -1,10 +1,11 @@
 -- An allocation, failed ones too. One that a preflight repair replaced is `superseded`: leave it out of rates.
 -- One whose detail was cut or not sampled is not `replayable`, and has totals but no decisions.
+-- A `shadow` one was only recorded: its request went out as it was given.
 SELECT
     span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, conversation, task, tenant,
     manifest_sha256, policy_sha256, stable_prefix_sha256, allocator_release, adapter_release,
     error, error_candidate, shortfall,
-    span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
+    $superseded,
     supersedes,
     policy IS NOT NULL AS replayable,
     context_window, input_capacity, selected_tokens,
@@ -17,6 +18,7 @@ SELECT
     ) END AS stranded_tokens,
     instructions_starved OR demonstrations_starved OR conversation_starved
         OR evidence_starved OR memory_starved OR tools_starved AS starved,
-    duration_ns, simulated, weight, policy
+    duration_ns, simulated, weight, policy,
+    coalesce(cleared_candidates, 0) AS cleared_candidates, coalesce(cleared_tokens, 0) AS cleared_tokens, $shadow
 FROM _spans
 WHERE kind = 'allocation'

@@ -7,7 +7,7 @@ SELECT
     call_id, allocation_id, trace_id, time, start_ns, duration_ns, service, policy_release, provider, model,
     known_conversation AS conversation, tenant, dialect, manifest_sha256, stable_prefix_sha256, settings_sha256,
     counter_release, adapter_release, estimated, selected_tokens, stable_prefix_tokens, preflight_tokens,
-    selected_tokens + protocol_reserve AS predicted_tokens,
+    selected_tokens + protocol_reserve + coalesce(correction, 0) AS predicted_tokens,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens, output_truncated,
     framing_tokens - protocol_reserve AS token_error,
     -- A real tokenizer is never this far out; a server that cuts the prompt to fit is.
@@ -23,5 +23,6 @@ SELECT
     response_id, response_model, agent, task, parent_conversation, service_version, service_tier, server_pass,
     coalesce(cache_write_1h_tokens, CASE WHEN cache_write_tokens IS NOT NULL THEN 0 END) AS cache_write_1h_tokens,
     input_cost_usd, guessed AS price_guessed, output_estimated,
-    coalesce(unseen_tokens, input_tokens) AS unseen_tokens, item_count, coalesce(compacted, FALSE) AS compacted, gap
+    coalesce(unseen_tokens, input_tokens) AS unseen_tokens, item_count, coalesce(compacted, FALSE) AS compacted, gap,
+    dropped_thinking_blocks, shadow
 FROM _priced_calls

@@ -1,5 +1,5 @@
 -- A candidate in one successful allocation. `reason` is null if it was selected, `form` is above 0 if a
--- fallback was sent, and `turn` is its place in the order of consideration.
+-- fallback was sent, which is `cleared` if it is a note in place of tool results, and `turn` is its place in the order of consideration.
 SELECT
     allocation_id, trace_id, time, start_ns, service, policy_release, candidate_id,
     $lanes[lane_index + 1] AS lane,
@@ -10,11 +10,11 @@ SELECT
     CASE WHEN is_stable = 1 THEN 'stable_prefix' ELSE 'variable_body' END AS placement,
     original_position, turn, form,
     lower(hex(content)) AS content_sha256,
-    superseded, simulated
+    superseded, simulated, coalesce(is_cleared = 1, FALSE) AS cleared, shadow
 FROM (
     SELECT
-        span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, simulated,
-        span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
+        span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, simulated, $shadow,
+        $superseded,
         unnest(candidate_id) AS candidate_id,
         unnest(candidate_lane) AS lane_index,
         unnest(candidate_tokens) AS tokens,
@@ -27,7 +27,8 @@ FROM (
         unnest(candidate_position) AS original_position,
         unnest(candidate_turn) AS turn,
         unnest(candidate_form) AS form,
-        unnest(candidate_content) AS content
+        unnest(candidate_content) AS content,
+        unnest(candidate_cleared) AS is_cleared
     FROM _spans
     WHERE kind = 'allocation' AND error IS NULL
 ) AS candidates

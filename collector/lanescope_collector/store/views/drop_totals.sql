@@ -5,7 +5,7 @@ SELECT
     unnest(drop_reason) AS reason,
     unnest(drop_candidates) AS candidates,
     unnest(drop_tokens) AS tokens,
-    span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
-    simulated
+    $superseded,
+    simulated, $shadow
 FROM _spans
 WHERE kind = 'allocation' AND dropped_candidates > 0

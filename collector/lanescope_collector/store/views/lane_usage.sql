@@ -12,7 +12,7 @@ SELECT
     ${lane}_starved AS starved,
     input_capacity,
     input_capacity - selected_tokens AS remaining_tokens,
-    span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded,
-    simulated
+    $superseded,
+    simulated, $shadow
 FROM _spans
 WHERE kind = 'allocation' AND ${lane}_offered_tokens IS NOT NULL

@@ -1,0 +1,60 @@
+"""Chooses the smaller forms that a message of the history is offered in."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from lanescope.content.receipts import Counted, Receipts
+from lanescope.content.shorten import Cleared, Edit, Excerpt, Summary
+from lanescope.errors import InvalidInput
+from lanescope.selection.candidate import FormKind
+from lanescope.selection.policy import Policy
+
+EXCERPT_CHARACTERS = (16_000, 4_000, 1_000, 250)
+_SHARES_OF_ROOM = (1, 0.96, 0.92, 0.88, 0.84, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)
+
+
+class Smaller(Struct, frozen=True):
+    edit: Edit
+    counted: Counted
+    kind: FormKind | None
+
+
+class FormMaker:
+    def __init__(self, receipts: Receipts, policy: Policy, tools_by_call: Mapping[str, str]) -> None:
+        self._receipts, self._clear, self._tools = receipts, policy.clear, tools_by_call
+        self._room = min(policy.lanes["conversation"].max_tokens, policy.input_capacity)
+
+    def when_old(self, data: bytes, whole: Counted, summary: str | None, index: int) -> tuple[Smaller, ...]:
+        """At most one. It never depends on what follows the message, so that cuts stay where they are."""
+        edit: Edit
+        kind: FormKind
+        if summary is not None:
+            if whole.calls:
+                message = f"messages[{index}] calls a tool and cannot be summarised. Summarise its result."
+                raise InvalidInput("invalid_message", message)
+            edit, kind = Summary(summary), "summary"
+        elif self._clear and whole.sizes and (calls := self._clearable(whole)):
+            edit, kind = Cleared(calls), "cleared"
+        elif whole.results and 2 * whole.receipt.tokens > self._room:
+            edit, kind = Excerpt(min(EXCERPT_CHARACTERS[0], self._room // 3)), "excerpt"
+        else:
+            return ()
+        counted = self._receipts.edited(data, whole, edit)
+        return (Smaller(edit, counted, kind),) if counted.receipt.tokens < whole.receipt.tokens else ()
+
+    def excerpts(self, data: bytes, whole: Counted, room: int) -> tuple[Smaller, ...]:
+        """Ever shorter ones, close together near the size that fits `room`."""
+        top = whole.longest * min(1, max(0, room) / max(1, whole.receipt.tokens))
+        sizes = {*(round(top * share) for share in _SHARES_OF_ROOM), *EXCERPT_CHARACTERS}
+        edits = [Excerpt(size) for size in sorted(sizes, reverse=True) if 250 <= size < whole.longest - 100]
+        return tuple(Smaller(edit, self._receipts.edited(data, whole, edit), None) for edit in edits)
+
+    def _clearable(self, whole: Counted) -> tuple[tuple[str, str], ...]:
+        assert self._clear
+        if whole.calls and not self._clear.tool_inputs:
+            return ()
+        large = [
+            (name, self._tools[name]) for name, size in whole.sizes.items() if size >= self._clear.min_tokens
+        ]
+        return tuple([call for call in large if call[1] not in self._clear.except_tools])

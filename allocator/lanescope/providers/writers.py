@@ -1,0 +1,20 @@
+"""The module that writes each API's requests."""
+
+import re
+from typing import Any, Protocol
+
+from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api, Message, Tool
+from lanescope.content.wire import Json
+from lanescope.providers import anthropic_messages, openai_chat, openai_responses
+
+
+class Writer(Protocol):
+    OUTPUT_CAP: str
+    CALL_ID: re.Pattern[str]
+
+    def write_message(self, message: Message) -> list[Json]: ...
+    def write_tool(self, tool: Tool) -> Json: ...
+    def assemble(self, system: Any, preamble: list[Json], messages: list[Json]) -> Json: ...
+
+
+WRITERS: dict[Api, Writer] = {CHAT: openai_chat, RESPONSES: openai_responses, ANTHROPIC: anthropic_messages}
