@@ -10,7 +10,7 @@ import pytest
 from lanescope import Candidate, Form, Policy, TokenCount
 from lanescope.counters import Counter
 from lanescope.vocabulary import LANES
-from lanescope_cli.starter import starter_policy
+from lanescope_collector.analysis.whatif.starter import starter_policy
 
 ROOT = Path(__file__).parent.parent
 REFERENCE_DATA = ROOT.parent / "shared" / "data"

@@ -72,7 +72,7 @@ class Budgeter:
         self._summaries = stand_ins.Summaries()
         self._shared = Shared(
             emitter,
-            AllocationRecorder(emitter, max_detail_bytes, detail_rate),
+            AllocationRecorder(emitter, policy, max_detail_bytes, detail_rate),
             Learning(policy, calibrated=calibrated),
             Digester.from_environment(),
             ledger,
@@ -147,10 +147,11 @@ class Budgeter:
         `max_output_tokens` are the call's own, where they differ from the policy's.
         """
         shared, model = self._shared, _label(model)
-        origin = Origin(_label(conversation), _label(task), _label(tenant), ADAPTER_RELEASE, self._shadow)
         if max_output_tokens is not None and (type(max_output_tokens) is not int or max_output_tokens < 1):
             raise InvalidInput("invalid_request", "max_output_tokens must be a whole number above 0.")
-        policy = shared.learning.policy_for(origin, model, max_output_tokens)
+        labels = _label(conversation), _label(task), _label(tenant)
+        origin = Origin(*labels, ADAPTER_RELEASE, self._shadow, model, max_output_tokens)
+        policy = shared.learning.policy_for(origin)
         given = Given(
             messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages),
             plain_input=isinstance(messages, str),

@@ -37,7 +37,7 @@ class Learning:
         self._profile = lru_cache(maxsize=1024)(policy.resolve)
         self._variant = lru_cache(maxsize=1024)(self._build_variant)
 
-    def policy_for(self, origin: Origin, model: str | None = None, output_cap: int | None = None) -> Policy:
+    def policy_for(self, origin: Origin) -> Policy:
         profiles = self._policy.profiles
         task = origin.task if profiles and origin.task in profiles.task else None
         tenant = origin.tenant if profiles and origin.tenant in profiles.tenant else None
@@ -45,7 +45,9 @@ class Learning:
         if bounds := self._profile(task=task, tenant=tenant).adaptive_output:
             seen = self._lengths.quantile(origin.task, bounds.quantile)
             output = None if seen is None else math.ceil(1.2 * seen / RESERVE_STEP) * RESERVE_STEP
-        return self._variant(task, tenant, output, origin.adapter_release is not None, model, output_cap)
+        return self._variant(
+            task, tenant, output, origin.adapter_release is not None, origin.model, origin.output_cap
+        )
 
     def apply(
         self, policy: Policy, origin: Origin, offer: Offer, model: str | None, stand_in: int

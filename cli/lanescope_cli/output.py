@@ -75,7 +75,13 @@ def _readable(name: str, value: Any) -> str:
 
     if not isinstance(value, int | float):
         return cell(value)
-    return usd(value) if name.endswith("_usd") else f"{value:.1%}" if name == "share" else f"{value:,.0f}"
+    return (
+        usd(value)
+        if name.endswith("_usd")
+        else f"{value:.1%}"
+        if name.startswith(("share", "saving"))
+        else f"{value:,.0f}"
+    )
 
 
 def cell(value: Any) -> str:

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from lanescope import Budgeter, Policy
 from lanescope_cli.main import main
-from lanescope_cli.starter import starter_policy
 from lanescope_collector.analysis.whatif.policy_text import to_toml
+from lanescope_collector.analysis.whatif.starter import starter_policy
 from tests.agents.provider import provider
 from tests.builders import ROOT, triage, triage_policy
 from tests.traces import chat, request, span

@@ -1,7 +1,6 @@
 """Lists every public name: python -m tests.compatibility.surface > tests/compatibility/surface.txt"""
 
 import inspect
-from collections import Counter
 from importlib import import_module
 
 import click
@@ -11,8 +10,8 @@ from lanescope.telemetry import metrics, records
 from lanescope_cli.main import main
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.kinds import kinds
-from lanescope_collector.analysis.whatif.outcomes import figures
-from lanescope_collector.analysis.whatif.run import Replay
+from lanescope_collector.analysis.whatif.results import Replay
+from lanescope_collector.analysis.whatif.tally import Tally
 from lanescope_collector.server import call_metrics
 from lanescope_collector.store.saved import saved_queries
 
@@ -105,7 +104,7 @@ def surface():
         *(f"finding {kind}" for kind in kinds()),
         *(f"finding field {name}" for name in Finding.__struct_fields__),
         *(f"replay field {name}" for name in Replay.__struct_fields__),
-        *(f"replay figure {name}" for name in figures(Counter(), Counter())),
+        *(f"replay figure {name}" for name in Tally().figures()),
     }
 
 

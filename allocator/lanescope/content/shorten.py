@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from lanescope.content.wire import Json
 
+NOTE = "[Cleared to save room: the result of {tool}, call id {name}.]"
+
 
 class Excerpt(Struct, frozen=True):
     characters: int
@@ -32,10 +34,7 @@ class Cleared(Struct, frozen=True):
     calls: tuple[tuple[str, str], ...]  # The ids and tools of the results, or the arguments, to clear.
 
     def __call__(self, body: Json) -> Json:
-        notes = {
-            name: f"[Cleared to save room: the result of {tool}, call id {name}.]"
-            for name, tool in self.calls
-        }
+        notes = {name: NOTE.format(tool=tool, name=name) for name, tool in self.calls}
         return _without_arguments(_change_results(body, lambda name, old: notes.get(name, old)), notes)
 
 

@@ -1,7 +1,7 @@
 """A model of one route's prompt cache: lifetimes, breakpoints, look-back and minimums. Its clock is the calls' own."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, islice
 
 from msgspec import Struct
@@ -26,6 +26,7 @@ class Sent(Struct, eq=False):
     # As recorded. Where breakpoints are not known, these show later calls where they were.
     read_tokens: int | None = None
     written_tokens: int | None = None
+    grace_seconds: int = 0  # How long past their lifetime it still finds prefixes.
 
 
 class Hit(Struct, frozen=True):
@@ -113,6 +114,28 @@ class PromptCache:
         return [(node, seconds[node.depth]) for node in nodes if node.depth in seconds]
 
 
+def expected_read(call: Sent, tokens_before: Callable[[int], int], hit: Hit | None, rule: Cache) -> int:
+    if hit is None:
+        return 0
+    tokens = min(call.input_tokens, hit.tokens or tokens_before(hit.items))
+    if tokens < rule.min_tokens:
+        return 0
+    return tokens - tokens % rule.block_tokens if rule.writes == "everywhere" else tokens
+
+
+def lifetime_of(caching: Caching, written: int, written_1h: int, rule: Cache, earlier: int | None) -> int:
+    """Of the prompt's end: as the request asked, as its writes were billed, or as its conversation had it `earlier`."""
+    if caching.breakpoints or caching.seconds:
+        return (
+            (caching.breakpoints and caching.breakpoints[-1].seconds)
+            or caching.seconds
+            or rule.lifetime_seconds
+        )
+    if written:
+        return 3600 if written_1h == written else rule.lifetime_seconds
+    return earlier or rule.lifetime_seconds
+
+
 def positions(start: Node) -> Iterator[list[Node]]:
     """The blocks from here back, as a look-back counts them: a run of tool calls, or of results, is one."""
     run: list[Node] = []
@@ -134,4 +157,7 @@ def _hit(items: int, writer: Sent) -> Hit:
 
 
 def _is_live(writer: Sent, used_ns: int, seconds: int, call: Sent) -> bool:
-    return call.start_ns - used_ns <= seconds * SECOND and writer.caching.settings == call.caching.settings
+    return (
+        call.start_ns - used_ns <= (seconds + call.grace_seconds) * SECOND
+        and writer.caching.settings == call.caching.settings
+    )

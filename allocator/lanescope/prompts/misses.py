@@ -5,7 +5,7 @@ from itertools import islice
 from msgspec import Struct
 
 from lanescope.models.rules import Cache
-from lanescope.prompts.cache import SECOND, Hit, Sent, positions
+from lanescope.prompts.cache import SECOND, Sent, positions
 from lanescope.prompts.items import STABLE_KINDS, Item
 from lanescope.prompts.tree import Node, common_prefix, upwards
 from lanescope.prompts.window import Window
@@ -43,15 +43,6 @@ def overlap(call: Sent, window: Window, baseline: Sent) -> Overlap:
     prefix = min(most, window.tokens_before(items))
     behind = window.tokens_among({node.item.digest for node in _after(baseline.tip, items)}, items)
     return Overlap(baseline, items, prefix, min(most, prefix + behind))
-
-
-def expected_read(call: Sent, window: Window, hit: Hit | None, rule: Cache) -> int:
-    if hit is None:
-        return 0
-    tokens = min(call.input_tokens, hit.tokens or window.tokens_before(hit.items))
-    if tokens < rule.min_tokens:
-        return 0
-    return tokens - tokens % rule.block_tokens if rule.writes == "everywhere" else tokens
 
 
 def diagnose(

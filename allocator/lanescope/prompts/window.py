@@ -64,6 +64,7 @@ class Window:
         self.thinking_dropped_at: int | None = (
             None  # The place from which the provider changed the latest call.
         )
+        self.kept = 0  # The places in which it has the same items, at the same sizes, as the call before.
         self._usual_unseen: int | None = None
         self._tallies: dict[tuple[int, int], Tally] = {}
         self._copies = Counter[int]()
@@ -76,6 +77,7 @@ class Window:
 
     def send(self, tip: Node, input_tokens: int, at_ns: int, *, partial: bool, exact: bool = True) -> None:
         """Move to the next call. Its input is not `exact` if the provider ran a loop and added the steps up."""
+        self.kept = len(self._slots)
         added = self._cut_back(tip)
         tallies = [self._tally(node.item, at_ns) for node in added]
         fresh = [tally for tally in tallies if tally.tokens is None]
@@ -126,6 +128,9 @@ class Window:
     def tokens_before(self, place: int) -> int:
         """The unseen tokens and the first `place` items."""
         return self.unseen + (self._ends[place - 1] if place else 0)
+
+    def sizes_from(self, place: int) -> list[int]:
+        return [slot.tokens for slot in self._slots[place:]]
 
     def tokens_among(self, digests: Collection[int], start: int) -> int:
         """The tokens of the items from `start` on that have one of these digests."""
@@ -186,6 +191,7 @@ class Window:
 
     def _pop(self) -> _Slot:
         slot, _ = self._slots.pop(), self._ends.pop()
+        self.kept = min(self.kept, len(self._slots))
         tally, calls = slot.tally, self._calls - slot.calls
         tally.unseen = self._usual_unseen or 0
         if self._priced_calls > slot.priced_calls:

@@ -27,7 +27,8 @@ def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> 
     The application's own markers stay, as far as they leave room for those without which the cache would fall behind.
     """
     messages, touched = request["messages"], set[int]()
-    automatic = request.get("cache_control")
+    if automatic := request.get("cache_control"):
+        automatic = request["cache_control"] = _lasting(automatic, ttl)
 
     def last_blocks(*indexes: int | None) -> list[Json]:
         found = []
@@ -54,7 +55,7 @@ def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> 
     for block in reversed(_blocks(request, [m for m in messages if marked or id(m) in touched])):
         marker = marker if marker.get("ttl") == "1h" else block.get("cache_control") or marker
         if id(block) in chosen:
-            block["cache_control"] = marker | ({"ttl": ttl} if ttl == "1h" else {})
+            block["cache_control"] = _lasting(marker, ttl)
         else:
             block.pop("cache_control", None)
     return touched
@@ -84,6 +85,11 @@ def mark_openai(messages: list[Json], indexes: list[int], responses: bool) -> se
                 touched.add(id(message))
                 break
     return touched
+
+
+def _lasting(marker: Json, ttl: str | None) -> Json:
+    """The policy's lifetime comes before the application's."""
+    return marker | {"ttl": ttl} if ttl == "1h" or (ttl == "5m" and "ttl" in marker) else dict(marker)
 
 
 def _blocks(request: Json, messages: list[Json]) -> list[Json]:

@@ -31,7 +31,7 @@ class Walk:
         self, clear: Clear | None, eviction_step: int, stand_in: int, cut: int = 0, shrunk: int = 0
     ) -> None:
         self.cut, self.shrunk = cut, max(cut, shrunk)
-        self._clear, self._grid, self._stand_in = clear, eviction_step or 1, stand_in
+        self._clear, self._grid, self.stand_in = clear, eviction_step or 1, stand_in
         self._every_step = not eviction_step
         self._steps: list[StepSize] = []
         # For each step, sums over those before it.
@@ -67,12 +67,13 @@ class Walk:
         self._pinned.append(self._pinned[-1] + step.whole * step.pinned)
 
     def call(self, room: int) -> None:
-        last = limit = len(self._steps) - 1
-        if self._clear:
-            if keep := self._clear.keep_steps:
-                limit = self._answers[-keep] if len(self._answers) >= keep else 0
-            if self._clear.when == "pays":
-                self._pay_rent(self._clear, limit)
+        if self._clear and self._clear.when == "pays":
+            self._pay_rent(self._clear, self._limit())
+        self.fit(room)
+
+    def fit(self, room: int) -> None:
+        """Shrink and cut until what is sent fits."""
+        last, limit = len(self._steps) - 1, self._limit()
         if self.shrunk > last or self.tokens() <= room:
             return
         if self._steps[last].kind == "tools" and (alone := self._tokens(last, last)) > room:
@@ -98,6 +99,12 @@ class Walk:
     def is_shrunk(self, number: int) -> bool:
         return number < self.shrunk and number != self._question
 
+    def _limit(self) -> int:
+        """The first step that `keep_steps` leaves alone."""
+        if keep := self._clear and self._clear.keep_steps:
+            return self._answers[-keep] if len(self._answers) >= keep else 0
+        return len(self._steps) - 1
+
     def _tokens(self, cut: int, shrunk: int) -> int:
         tokens = (
             self._small[-1] - self._small[cut] + self._saved[-1] - self._saved[shrunk] + self._pinned[cut]
@@ -106,7 +113,7 @@ class Walk:
             tokens += self._steps[anchor].small
         if 0 <= self._question < shrunk:
             tokens += self._steps[self._question].whole - self._steps[self._question].small
-        return tokens + (self._stand_in if cut else 0)
+        return tokens + (self.stand_in if cut else 0)
 
     def _pay_rent(self, clear: Clear, limit: int) -> None:
         """Each call pays to read what could be cleared. Clear once that has cost as much as the rewrite will."""

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Collection, Sequence
 
+import msgspec
 from msgspec import Struct
 from opentelemetry.trace import Span
 
@@ -18,6 +19,7 @@ from lanescope.telemetry.emitter import Emitter, guard, span_id
 from lanescope.telemetry.records import AllocationRecord
 from lanescope.telemetry.summaries import describe_allocation
 
+MAX_SOURCE_BYTES = 32 * 1024
 _log = logging.getLogger("lanescope")
 
 
@@ -29,10 +31,15 @@ class Origin(Struct, frozen=True):
     tenant: str | None
     adapter_release: str | None = None
     shadow: bool = False
+    model: str | None = None
+    output_cap: int | None = None
 
 
 class AllocationRecorder:
-    def __init__(self, emitter: Emitter, max_detail_bytes: int, detail_rate: float) -> None:
+    def __init__(self, emitter: Emitter, source: Policy, max_detail_bytes: int, detail_rate: float) -> None:
+        text = msgspec.json.encode(source).decode()
+        self._source = text if len(text) <= MAX_SOURCE_BYTES else None
+        self._varies = bool(source.profiles or source.adaptive_output or source.clear)
         self._emitter, self._max_detail_bytes, self._detail_rate = emitter, max_detail_bytes, detail_rate
         self._random = random.Random()  # The application's own seeded sequence stays undisturbed.
         self._warned = False
@@ -113,13 +120,14 @@ class AllocationRecorder:
             if isinstance(outcome, RequiredOverflow):
                 record.error_candidate, record.shortfall = outcome.candidate_id, outcome.shortfall
             if (candidates or manifest) and span.is_recording() and self._random.random() < self._detail_rate:
-                record.detail = self._detail(policy, candidates, manifest)
+                record.detail = self._detail(origin, policy, candidates, manifest)
         self._emitter.finish(span, record, seconds)
 
     def _detail(
-        self, policy: Policy, candidates: Sequence[Candidate], manifest: Manifest | None
+        self, origin: Origin, policy: Policy, candidates: Sequence[Candidate], manifest: Manifest | None
     ) -> str | None:
-        text = detail.encode(policy, candidates, manifest)
+        source = self._source if self._varies or origin.model or origin.output_cap else None
+        text = detail.encode(policy, candidates, manifest, source, origin.model, origin.output_cap)
         if len(text) > min(detail.PLAIN_BYTES, self._max_detail_bytes) > 0:
             text = detail.deflate(text)
         if len(text) <= self._max_detail_bytes:

@@ -46,6 +46,10 @@ class Extras(Struct, omit_defaults=True):
     counters: list[tuple[Method, str]]
     options: dict[int, Options] = {}
     removed: tuple[str, ...] = ()
+    # How the request's own policy came about: the one that the application loaded, as JSON, and what `fit` was told.
+    source: str | None = None
+    model: str | None = None
+    output_cap: int | None = None
 
 
 class Columns(Struct, omit_defaults=True):
@@ -80,7 +84,14 @@ class Detail(Struct):
     candidates: Columns
 
 
-def encode(policy: Policy, candidates: Sequence[Candidate], manifest: Manifest | None) -> bytes:
+def encode(
+    policy: Policy,
+    candidates: Sequence[Candidate],
+    manifest: Manifest | None,
+    source: str | None = None,
+    model: str | None = None,
+    output_cap: int | None = None,
+) -> bytes:
     """Takes candidates by position. `manifest` is None for a failed allocation."""
     if manifest:
         decisions = manifest.decisions
@@ -130,7 +141,7 @@ def encode(policy: Policy, candidates: Sequence[Candidate], manifest: Manifest |
         turn=[each.turn for each in decisions],
         cleared=[int(each.cleared) for each in decisions] if policy.clear else None,
     )
-    extras = Extras(list(counters), options, manifest.removed if manifest else ())
+    extras = Extras(list(counters), options, manifest.removed if manifest else (), source, model, output_cap)
     return msgspec.json.encode(Detail(policy, extras, columns))
 
 

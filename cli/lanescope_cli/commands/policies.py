@@ -60,7 +60,11 @@ def verify(policy: Path, candidates: Path, manifest: Path, task: str | None, ten
 
 
 @click.command()
-@click.option("--model", required=True, help="For example gpt-5-mini or claude-sonnet-4-5.")
+@click.option(
+    "--model", help="For example gpt-5-mini or claude-sonnet-4-5. With --store, the busiest one if left out."
+)
+@click.option("--store", metavar="DIR", help="Suit the policy to the calls in this store.")
+@click.option("--service", help="With --store, only this service's calls.")
 @click.option(
     "--window", type=click.IntRange(256, 2**31 - 1), help="The context window, for a model that is not known."
 )
@@ -70,12 +74,24 @@ def verify(policy: Path, candidates: Path, manifest: Path, task: str | None, ten
     default="policy.toml",
     help="Or - for stdout.",
 )
-def init(model: str, window: int | None, output: Path) -> None:
-    """Write a commented starting policy for a model."""
+def init(model: str | None, store: str | None, service: str | None, window: int | None, output: Path) -> None:
+    """Write a commented starting policy for a model, or for observed traffic."""
     from lanescope.errors import LanescopeError
-    from lanescope_cli.starter import starter_policy
 
-    text = starter_policy(model, window)
+    if store:
+        from lanescope_collector import analysis, connect
+        from lanescope_collector.analysis.traffic import Traffic
+        from lanescope_collector.analysis.whatif.needs import observed_policy
+
+        traffic = Traffic(connect(store), analysis.Scope(services=(service,) if service else ()))
+        traffic.check_filters()
+        text = observed_policy(traffic, model, window)
+    elif model and not service:
+        from lanescope_collector.analysis.whatif.starter import starter_policy
+
+        text = starter_policy(model, window)
+    else:
+        raise click.UsageError("--service needs --store." if service else "give --model or --store.")
     if str(output) == "-":
         click.echo(text, nl=False)
     elif output.exists():

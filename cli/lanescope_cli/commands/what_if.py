@@ -1,8 +1,8 @@
 """Commands that try a policy on recorded traffic."""
 
+import json
 import math
 import sys
-from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +15,8 @@ from lanescope_cli.output import GATE_FAILED, cell, progress, say, show, show_re
 if TYPE_CHECKING:
     from lanescope_collector import Reader
     from lanescope_collector.analysis.queries import Scope
-    from lanescope_collector.analysis.whatif.run import Replay
+    from lanescope_collector.analysis.whatif.results import Replay
+    from lanescope_collector.analysis.whatif.search import Proposal
 
 MAX_PROCESSES = 8
 
@@ -28,7 +29,7 @@ class Gate(NamedTuple):
 
 def parse_gate(text: str) -> Gate:
     """FIGURE>LIMIT or FIGURE<LIMIT, where the limit may be `before`."""
-    from lanescope_collector.analysis.whatif.outcomes import figures
+    from lanescope_collector.analysis.whatif.tally import Tally
 
     sign = ">" if ">" in text else "<"
     figure, _, limit = text.replace(" ", "").partition(sign)
@@ -38,7 +39,7 @@ def parse_gate(text: str) -> Gate:
         number = math.nan
     if number is not None and math.isnan(number):
         raise ValueError(f"{text!r} is not like 'starved_rate>0.05' or 'utility<before'.")
-    if figure not in (known := [*figures(Counter(), Counter()), "new_failures", "changed", "coverage"]):
+    if figure not in (known := [*Tally().figures(), "new_failures", "changed", "coverage"]):
         raise ValueError(f"{figure!r} is not one of {', '.join(known)}.")
     return Gate(figure, sign == ">", number)
 
@@ -51,20 +52,36 @@ def parse_gate(text: str) -> Gate:
     type=parse_gate,
     multiple=True,
     metavar="RULE",
-    help="Exit 3 if a figure passes a limit: 'new_failures>0', 'starved_rate>0.05', 'utility<before'.",
+    help="Exit 3 if a figure passes a limit: 'new_failures>0', 'revisits>50', 'input_cost_usd>before'.",
 )
+@click.option(
+    "--must-keep",
+    multiple=True,
+    metavar="NAME",
+    help="Exit 3 if an item with this id, kind or tool would be dropped, cleared or shortened. May be repeated.",
+)
+@click.option("--conversation", metavar="ID", help="Only this conversation.")
 @options.output()
 @options.scope
 @options.reader
-def replay(reader: "Reader", scope: "Scope", policy: Path, gates: tuple[Gate, ...], form: str) -> None:
-    """Run recorded requests again under POLICY, and compare."""
+def replay(
+    reader: "Reader",
+    scope: "Scope",
+    policy: Path,
+    gates: tuple[Gate, ...],
+    must_keep: tuple[str, ...],
+    conversation: str | None,
+    form: str,
+) -> None:
+    """Run recorded traffic again under POLICY, and compare."""
     from lanescope import Policy
     from lanescope_collector import analysis
     from lanescope_collector.analysis.traffic import Traffic
 
     rules = Policy.load(policy)
-    if len(services := sorted(set(Traffic(reader, scope).requests["service"]))) > 1:
+    if not conversation and len(services := sorted(set(Traffic(reader, scope).inventory["service"]))) > 1:
         say(f"This one policy is applied to {', '.join(services)}. Choose one with --service.", err=True)
+    gates += (Gate("must_keep_lost", True, 0),) * bool(must_keep)
     with progress() as bar:
         task = bar.add_task("Replaying", total=None)
         result = analysis.replay(
@@ -73,6 +90,8 @@ def replay(reader: "Reader", scope: "Scope", policy: Path, gates: tuple[Gate, ..
             scope,
             processes=MAX_PROCESSES,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
+            conversation=conversation,
+            must_keep=must_keep,
         )
     if form == "json":
         show_record(result)
@@ -100,20 +119,17 @@ def _check_gate(gate: Gate, result: "Replay") -> bool:
 
 
 def _print_replay(result: "Replay", form: str) -> None:
-    coverage = f"Replayed {result.replayed:,} of {result.requests:,} requests"
-    if result.simulated:
-        coverage += " (some simulated)"
-    effect = f"{result.changed:,} change, and {result.new_failures:,} newly fail"
-    say(f"{coverage}: {effect}.\n", err=form == "csv")
+    say("\n".join(result.summary()) + "\n", err=form == "csv")
     figures = [
         {"figure": name, "before": value, "after": result.after[name]}
         for name, value in result.before.items()
+        if form == "csv" or value or result.after[name] or name == "failures"
     ]
     show(figures, form)
     if form == "csv":
         return
     most_changed = [_abridged(row) for row in result.most_changed[:5]]
-    for rows in (result.lanes, most_changed):
+    for rows in (result.lanes, most_changed, result.dearer[:5]):
         if rows:
             say()
             show(rows, form)
@@ -139,7 +155,9 @@ def _abridged(change: dict[str, Any]) -> dict[str, Any]:
 
 @click.command()
 @click.option(
-    "--policy", type=options.INPUT_FILE, help="The policy to start from. Left out, the latest recorded one."
+    "--policy",
+    type=options.INPUT_FILE,
+    help="The policy to start from. Left out, the latest recorded one, or one that suits the calls.",
 )
 @click.option(
     "--output",
@@ -164,6 +182,12 @@ def _abridged(change: dict[str, Any]) -> dict[str, Any]:
     default=0.05,
     help="The share of utility that doubling the cost must buy.",
 )
+@click.option(
+    "--choice",
+    type=click.Choice(["cautious", "balanced", "bold"], case_sensitive=False),
+    default="balanced",
+    help="Which of the ways to save to write.",
+)
 @options.risk
 @options.output()
 @options.scope
@@ -180,8 +204,15 @@ def tune(
     start = Policy.load(policy) if policy else None
     text = policy.read_text(encoding="utf-8-sig") if policy and policy.suffix.lower() == ".toml" else None
     with progress() as bar:
-        bar.add_task("Searching", total=None)
-        proposal = analysis.tune(reader, scope, policy=start, text=text, **limits)
+        task = bar.add_task("Searching", total=None)
+        proposal = analysis.tune(
+            reader,
+            scope,
+            policy=start,
+            text=text,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            **limits,
+        )
     if output and proposal.improved:
         output.write_text(proposal.toml, encoding="utf-8")
     if form == "json":
@@ -198,6 +229,19 @@ def tune(
             show(proposal.changes, "table")
             say("\nOn the later traffic:")
             _print_replay(proposal.holdout, "table")
+        _print_choices(proposal)
+
+
+def _print_choices(proposal: "Proposal") -> None:
+    from lanescope_collector.analysis.whatif.search import choice_rows
+
+    if proposal.choices:
+        say("\nThe choices, on the later traffic. Write another with --choice.")
+        show(choice_rows(proposal), "table", readable=True)
+    if editing := proposal.context_editing:
+        lifetime = f" with a cache lifetime of {editing['cache_lifetime']}," * bool(editing["cache_lifetime"])
+        say(f"\nWithout fit,{lifetime} the nearest settings for Anthropic's context editing are:")
+        say(json.dumps({"context_management": editing["context_management"]}))
 
 
 COMMANDS = (replay, tune)

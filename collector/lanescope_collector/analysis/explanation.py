@@ -161,7 +161,7 @@ def _allocate_again(explanation: Explanation, recorded: Recorded) -> Explanation
         return explanation
     explanation = replace(explanation, policy=policy, candidates=candidates)
     try:
-        manifest = allocate(policy, candidates, removed=recorded.removed)
+        manifest = allocate(policy, candidates, removed=recorded.extras.removed)
     except LanescopeError as error:
         return replace(explanation, verified=error.code == recorded.facts["error"], failure=str(error))
     if recorded.facts["error"]:

@@ -9,10 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from lanescope_collector.store.reader import Bounded
-from lanescope_collector.store.views import literal
+from lanescope_collector.store.views import SUPERSEDED, literal
 
 # These join their range to rows from any other time, such as a score that came days later.
-_FAR_REACHING = {"refusals", "release_scores", "run_steps", "scores_by_drops"}
+_FAR_REACHING = {"refusals", "release_scores", "replay_threads", "run_steps", "scores_by_drops"}
 
 
 class Sql(str):
@@ -56,7 +56,7 @@ def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
     """A query reads only spans near its scope or, if it is given them, near `first` to `last`."""
     scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
-    query = Bounded(_template(name).substitute({**conditions(scope), **quoted}))
+    query = Bounded(_template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted}))
     query.since, query.until = values.get("first", scope.since), values.get("last", scope.until)
     query.only_calls = name in _FAR_REACHING
     return query

@@ -24,7 +24,7 @@ class Recorded(Struct, gc=False):
     facts: dict[str, Any]  # The other columns of recorded.sql.
     policy: Policy | None  # None if the detail was lost.
     candidates: list[Candidate]
-    removed: tuple[str, ...]
+    extras: Extras
     columns: Columns | None
 
 
@@ -40,14 +40,16 @@ def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
             columns, extras = Columns(*values), _extras(facts["extras"])
             try:
                 yield Recorded(
-                    facts, parse_policy(facts["policy"]), restore(columns, extras), extras.removed, columns
+                    facts, parse_policy(facts["policy"]), restore(columns, extras), extras, columns
                 )
                 continue
             except (LanescopeError, IndexError):
                 pass  # Not written by our allocator. It counts as not replayable.
-        yield Recorded(facts, None, [], (), None)
+        yield Recorded(facts, None, [], Extras([]), None)
 
 
 def latest_policy(traffic: Traffic) -> Policy | None:
-    rows = traffic.latest(lambda scope: render("latest_policy", scope))
-    return replace(parse_policy(rows[0]["policy"]), learned=None) if rows else None
+    """As the application loaded it, with its profiles."""
+    if not (rows := traffic.latest(lambda scope: render("latest_policy", scope))):
+        return None
+    return replace(parse_policy(_extras(rows[0]["extras"]).source or rows[0]["policy"]), learned=None)

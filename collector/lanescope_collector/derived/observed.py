@@ -1,9 +1,7 @@
 """A call as the deriver works on it."""
 
-from functools import lru_cache
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
@@ -12,6 +10,7 @@ from lanescope.models.prices import all_rates
 from lanescope.models.rules import Models
 from lanescope.prompts.items import Caching
 from lanescope.prompts.tree import Node
+from lanescope_collector.store.caching import read_caching
 from lanescope_collector.store.schema import PRICES
 
 
@@ -62,8 +61,7 @@ class Observed(Struct, eq=False):
         return Counts(self.input_tokens or 0, 0, *(count or 0 for count in cached))
 
     def asked(self) -> Caching:
-        """What the request said about caching. For a call known only by its candidates, that is its settings."""
-        return _caching(self.caching, None if self.caching else self.settings_sha256)
+        return read_caching(self.caching, self.settings_sha256)
 
 
 _FIELDS = Observed.__struct_fields__
@@ -93,8 +91,3 @@ def rates_of(models: Models, name: str | None, factor: float | None, listed: tup
 
 def _tuples(rows: pa.Table, names: list[str]) -> "zip[tuple[Any, ...]]":
     return zip(*(rows[name].to_pylist() for name in names), strict=True)
-
-
-@lru_cache(maxsize=4096)
-def _caching(text: str | None, settings: str | None) -> Caching:
-    return msgspec.json.decode(text, type=Caching) if text else Caching(settings=hash(settings))

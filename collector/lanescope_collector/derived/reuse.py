@@ -10,9 +10,9 @@ from msgspec import Struct
 from lanescope.models.cost import Counts, Rates, input_cost
 from lanescope.models.prices import write_rates
 from lanescope.models.rules import Cache, Models
-from lanescope.prompts.cache import SECOND, PromptCache, Sent
+from lanescope.prompts.cache import SECOND, PromptCache, Sent, expected_read, lifetime_of
 from lanescope.prompts.items import Item
-from lanescope.prompts.misses import Miss, Overlap, diagnose, expected_read, overlap
+from lanescope.prompts.misses import Miss, Overlap, diagnose, overlap
 from lanescope.prompts.prefixes import Prefixes
 from lanescope.prompts.tree import upwards
 from lanescope.prompts.window import Window
@@ -67,7 +67,7 @@ class Reuse:
             return
         route, now = self._meet(call)
         hit = route.cache.send(now.sent)
-        expected = expected_read(now.sent, window, hit, route.rule)
+        expected = expected_read(now.sent, window.tokens_before, hit, route.rule)
         baseline, shared = self._baseline(route, now, window)
         other_model = baseline is not None and baseline.call.model != call.model
         miss = diagnose(now.sent, window, shared, expected, route.rule, other_model=other_model)
@@ -106,13 +106,20 @@ class Reuse:
         if (route := self._routes.get(key)) is None:
             route = self._routes[key] = _Route(self._rule(call.provider, call.response_model or call.model))
         self._calls += 1
+        own = route.by_thread.get(call.thread)
         sent = Sent(
             call.start_ns,
             call.start_ns + call.duration_ns,
             call.tip,
             caching,
             call.input_tokens,
-            _lifetime(call, route),
+            lifetime_of(
+                caching,
+                call.cache_write_tokens or 0,
+                call.cache_write_1h_tokens or 0,
+                route.rule,
+                own.sent.lifetime_seconds if own else None,
+            ),
             call.cache_read_tokens,
             call.cache_write_tokens,
         )
@@ -174,17 +181,6 @@ _COPIED = (
     "trace_id", "call_id", "allocation_id", "service", "policy_release", "provider", "model", "start_ns",
     "input_tokens", "cache_read_tokens", "simulated", "price_model", "price_factor",
 )  # fmt: skip
-
-
-def _lifetime(call: Observed, route: _Route) -> int:
-    """Of the prompt's end: as the request asked or, where that is not known, as its writes were billed."""
-    caching, usual = call.asked(), route.rule.lifetime_seconds
-    if caching.breakpoints or caching.seconds:
-        return (caching.breakpoints and caching.breakpoints[-1].seconds) or caching.seconds or usual
-    if call.cache_write_tokens:
-        return 3600 if call.cache_write_1h_tokens == call.cache_write_tokens else usual
-    own = route.by_thread.get(call.thread)
-    return own.sent.lifetime_seconds if own else usual
 
 
 def _described(miss: Miss) -> Row:

@@ -9,7 +9,7 @@ from lanescope_collector import analysis
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.policy_text import from_toml, to_toml
-from lanescope_collector.analysis.whatif.run import Replay
+from lanescope_collector.analysis.whatif.results import Replay
 from lanescope_collector.wording import UNKNOWN
 from lanescope_dashboard import links, widgets
 from lanescope_dashboard.screens.requests import narrowed_by_link

@@ -1,1 +1,9 @@
-SELECT policy FROM allocations WHERE $requests AND replayable ORDER BY start_ns DESC, allocation_id LIMIT 1
+SELECT policy, extras
+FROM (
+    SELECT span_id AS allocation_id, time, start_ns, service, policy_release, policy, extras, $superseded
+    FROM _spans
+    WHERE kind = 'allocation' AND policy IS NOT NULL
+) AS a
+WHERE $requests
+ORDER BY start_ns DESC, allocation_id
+LIMIT 1

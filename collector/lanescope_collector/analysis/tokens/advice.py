@@ -48,13 +48,13 @@ def input_advice(calls: pd.DataFrame, risk: float) -> list[Advice]:
     """The protocol reserve takes the usual framing, and the safety reserve what exceeds it. Calls are in time order."""
     calls = measured(calls)
     count = len(calls)
-    framing = np.sort((calls["input_tokens"] - calls["selected_tokens"]).to_numpy(float))
+    framing = np.sort((calls["token_error"] + calls["protocol_reserve"]).to_numpy(float))
     protocol = safety = None
     protocol_note = _too_few(count, MIN_CALLS)
     safety_note = _too_few(count, max(MIN_CALLS, needed_calls(risk)))
     if count >= MIN_CALLS:
         protocol = max(0, math.ceil(np.median(framing)))
-        protocol_note = "The median of provider input minus selected tokens."
+        protocol_note = "The median of provider input minus selected tokens, after any correction."
     if protocol is not None and count >= needed_calls(risk):
         # A further call exceeds this order statistic with a probability of at most `risk`.
         rank = min(count, math.ceil((count + 1) * (1 - risk) - 1e-9))
@@ -79,4 +79,7 @@ def output_advice(calls: pd.DataFrame, risk: float) -> Advice:
     if count < needed_calls(risk):
         return Advice("output", current, None, count, _too_few(count, needed_calls(risk)))
     length = int(lengths[np.argmax(longer <= risk + 1e-9)])
+    if (budget := calls["thinking_budget"].max()) >= length:
+        note = f"The thinking budget of {budget:,.0f}, which the cap must be above, and the answers."
+        return Advice("output", current, int(budget) + max(1, length), count, note)
     return Advice("output", current, length, count, f"About {risk:.1%} of answers would be longer.")

@@ -7,10 +7,8 @@ from msgspec import Struct
 
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis.recorded import Recorded
-from lanescope_collector.analysis.whatif.outcomes import Call, Rerun, Tally
+from lanescope_collector.analysis.whatif.allocated import Allocations
 
-CACHED_PRICE = 0.1  # Of the uncached price, as most providers charge.
 STARVED_WEIGHT = 0.1
 
 
@@ -26,36 +24,32 @@ class Score(Struct, frozen=True):
 class Judge:
     """A policy's value is the mean share of each lane's utility that it sends.
 
-    The share of requests that starve, the share that fail, and the cost are taken off that.
+    The share of requests that starve, fail or have their answer cut, and the cost are taken off that.
     """
 
-    def __init__(
-        self, requests: list[Recorded], calls: dict[str, Call], start: Policy, cost_weight: float
-    ) -> None:
-        self.requests, self._calls, self._cost_weight = requests, calls, cost_weight
+    def __init__(self, sample: Allocations, start: Policy, cost_weight: float) -> None:
+        self.sample, self.requests, self._cost_weight = sample, sample.requests, cost_weight
         self._offered = Counter[str]()
-        for request in requests:
+        for request in self.requests:
             self._offered.update(_utility(each for each in request.candidates if not each.rejected))
         self._unit_cost = 1.0
         self._unit_cost = max(1.0, self.score(start).cost)
 
     def score(self, policy: Policy) -> Score:
-        rerun, tally = Rerun(policy), Tally()
+        tally, outcomes = self.sample.survey(policy)
         sent, failures = Counter[str](), set()
-        for request in self.requests:
-            name, outcome = request.facts["allocation_id"], rerun(request)
-            tally.add(request, outcome, self._calls.get(name))
+        for request, outcome in zip(self.requests, outcomes, strict=True):
             if outcome.error:
-                failures.add(name)
+                failures.add(request.facts["allocation_id"])
                 continue
             fates = zip(request.candidates, outcome.reasons, strict=True)
             sent.update(_utility(candidate for candidate, reason in fates if reason is None))
-        totals = tally.totals
-        paid_tokens = totals["selected_tokens"] - (1 - CACHED_PRICE) * totals["reusable_tokens"]
-        cost = paid_tokens / self._unit_cost
+        totals, cost = tally.totals, tally.cost / self._unit_cost
         shares = [sent[lane] / offered for lane, offered in self._offered.items()]
         kept = sum(shares) / max(1, len(shares))
-        trouble = (STARVED_WEIGHT * totals["starved"] + totals["failures"]) / len(self.requests)
+        trouble = (
+            STARVED_WEIGHT * totals["starved"] + totals["failures"] + totals["truncated_answers"]
+        ) / len(self.requests)
         return Score(kept - trouble - self._cost_weight * cost, cost, failures)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from msgspec import Struct
 
 from lanescope.selection.policy import Policy
@@ -21,7 +22,7 @@ class Move(Struct, frozen=True):
     why: str
 
 
-Choice = list[Move]  # Alternatives for one setting, the most modest first.
+Alternatives = list[Move]  # For one setting, the most modest first.
 
 
 def reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[Move], list[Move]]:
@@ -37,9 +38,16 @@ def reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[M
             need -= policy.reserves.reasoning
         if advice.lower_bound and 4 * need > policy.context_window:
             continue  # Doubling is a guess, and not one to stake over a quarter of the window on.
+        if advice.reserve == "output" and need > (
+            most := _most_output(traffic, calls) - policy.reserves.reasoning
+        ):
+            if most > current:
+                needed.append(Move({key: most}, "answers are cut, and this is the most that the model gives"))
+            continue
         shown = f"{advice.calls:,} calls show a need for"
         if need > current:
             size = need if advice.reserve == "protocol" else round_up(need)
+            size = min(size, most) if advice.reserve == "output" else size
             amount = f"over {advice.advised:,}" if advice.lower_bound else f"{advice.advised:,}"
             needed.append(Move({key: size}, f"{shown} {amount}"))
         elif not advice.lower_bound and (size := round_up(1.25 * need + 16)) < current:
@@ -47,7 +55,14 @@ def reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[M
     return needed, optional
 
 
-def selection_choices(requests: list[Recorded], policy: Policy) -> Iterator[Choice]:
+def _most_output(traffic: Traffic, calls: pd.DataFrame) -> int:
+    models, routes = traffic.reader.store.models(), calls[["provider", "model"]].dropna().drop_duplicates()
+    return min(
+        (models.limits_of(*route).max_output_tokens or 2**31 for route in routes.to_numpy()), default=2**31
+    )
+
+
+def selection_choices(requests: list[Recorded], policy: Policy) -> Iterator[Alternatives]:
     yield [Move({"deduplicate": True}, "repeats were taking room")]
     yield [Move({"protect_prefix": True}, "variable content was pushing the stable prefix out")]
     short = _lanes_short_of_room(requests, policy)

@@ -1,188 +1,176 @@
-"""Runs recorded requests under a policy, and adds up what happened."""
+"""What becomes of a recorded allocation's candidates under a policy."""
 
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable
+from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
-from lanescope.models.cost import Counts, Rates, input_cost
+from lanescope.models.routes import for_route
 from lanescope.selection.allocation import check_set, decide, remove
+from lanescope.selection.candidate import Candidate, Form
+from lanescope.selection.digests import digest
 from lanescope.selection.greedy import select
-from lanescope.selection.policy import Policy, effective
+from lanescope.selection.manifest import HistoryCut
+from lanescope.selection.policy import Clear, Learned, Policy, effective
 from lanescope.selection.totals import lane_totals
 from lanescope.telemetry.detail import SELECTED
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.analysis.recorded import Recorded
-from lanescope_collector.analysis.whatif.reuse import Prefixes
-
-Call = dict[str, Any]  # A row of replay_calls.sql.
-Totals = Counter[Any]
+from lanescope_collector.analysis.whatif import layout
+from lanescope_collector.analysis.whatif.calls import Call
 
 
 class Outcome(Struct, gc=False):
     policy: Policy
-    reasons: list[str | None]  # By position. Empty if the allocation failed.
-    tokens: list[int]
-    starved: list[str]
-    stranded: int
+    reasons: list[str | None] = []  # By position. Empty if the allocation failed.
+    tokens: list[int] = []
+    cleared: list[bool] = []  # Empty if none is.
+    starved: list[str] = []
+    stranded: int = 0
     error: str | None = None
+    as_given: bool = False  # In shadow, the request goes out as the application made it.
 
 
-def as_recorded(request: Recorded) -> Outcome:
+def as_recorded(request: Recorded, call: Call | None = None) -> Outcome:
     facts, columns = request.facts, request.columns
     assert request.policy and columns
+    if facts["shadow"]:
+        reasons: list[str | None] = ["rejected" if each.rejected else None for each in request.candidates]
+        return Outcome(
+            request.policy, reasons, [each.token_count.tokens for each in request.candidates], as_given=True
+        )
     if facts["error"]:
-        return Outcome(request.policy, [], [], [], 0, facts["error"])
-    reasons: list[str | None] = [None if reason == SELECTED else REASONS[reason] for reason in columns.reason]
+        return Outcome(request.policy, error=facts["error"])
+    reasons = [None if reason == SELECTED else REASONS[reason] for reason in columns.reason]
     starved: list[str] = [lane for lane in LANES if facts[f"{lane}_starved"]]
-    return Outcome(request.policy, reasons, columns.tokens, starved, facts["stranded_by_lanes"] or 0)
+    cleared = list(map(bool, columns.cleared)) if columns.cleared and any(columns.cleared) else []
+    return Outcome(request.policy, reasons, columns.tokens, cleared, starved, facts["stranded_by_lanes"] or 0)
 
 
 class Rerun:
-    """Applies a policy as the application would have: with its profiles, its adapted reserve and `fit`'s rules."""
+    """Applies a policy as the application would have: with its profiles, its adapted reserve and `fit`'s rules.
+
+    Give it requests in time order, since a conversation's cut never moves back.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._variants: dict[tuple[Any, ...], Policy] = {}
+        self._variants: dict[Hashable, Policy] = {}
+        self._cuts: dict[Hashable, tuple[int, HistoryCut]] = {}
 
-    def policy_for(self, request: Recorded) -> Policy:
-        assert request.policy
-        facts, profiled = request.facts, self._policy.profiles is not None
-        task, tenant = (facts["task"], facts["tenant"]) if profiled else (None, None)
-        key = (task, tenant, request.policy.reserves.output, facts["adapter_release"] is not None)
-        if key not in self._variants:
-            self._variants[key] = effective(
-                self._policy.resolve(task=task, tenant=tenant), output=key[2], fitted=key[3]
-            )
-        return self._variants[key]
-
-    def __call__(self, request: Recorded) -> Outcome:
-        policy, candidates, error = self.policy_for(request), request.candidates, request.facts["error"]
-        # Preflight needs the content, so its verdict is carried over while the limits that it checked stay.
-        same_limits = (
-            bool(request.removed or error) and request.policy and _limits(policy) == _limits(request.policy)
-        )
-        if error == "preflight_failed" and same_limits:
-            return Outcome(policy, [], [], [], 0, error)
+    def __call__(self, request: Recorded, call: Call | None = None) -> Outcome:
+        recorded, error, removed = request.policy, request.facts["error"], request.extras.removed
+        assert recorded
+        policy = self._policy
         try:
+            policy, candidates = self._variant(request, recorded), request.candidates
+            steps = [each for each in candidates if each.step]
+            thread = (request.facts["conversation"], steps[0].content_sha256) if steps else None
+            if policy == (replace(recorded, learned=None) if recorded.learned else recorded):
+                policy = recorded
+            else:
+                policy = self._with_learned(policy, recorded, thread, len(steps))
+                candidates = _offered_under(policy, recorded, candidates) if steps else candidates
+            # Preflight needs the content, so its verdict is carried over while the limits that it checked stay.
+            same_limits = bool(removed or error) and _limits(policy) == _limits(recorded)
+            if error == "preflight_failed" and same_limits:
+                return Outcome(policy, error=error)
+            if call and policy.output_cap != recorded.output_cap and call.is_refused_at(policy.output_cap):
+                return Outcome(policy, error="output_below_thinking_budget")
             if error:
                 check_set(candidates)
-            units, _ = select(policy, candidates)
+            units, cut = select(policy, candidates)
             if same_limits:
-                remove(units, set(request.removed))
+                remove(units, set(removed))
         except LanescopeError as failure:
-            return Outcome(policy, [], [], [], 0, failure.code)
+            return Outcome(policy, error=failure.code)
+        if cut and request.facts["conversation"]:
+            self._cuts[thread] = (len(steps), cut)
         decisions = decide(candidates, units)
         remaining = policy.input_capacity - sum([each.tokens for each in decisions if each.reason is None])
         lanes = lane_totals(policy, candidates, decisions, remaining)
+        cleared = [each.cleared for each in decisions] if policy.clear else []
         return Outcome(
             policy,
             [each.reason for each in decisions],
             [each.tokens for each in decisions],
+            cleared if any(cleared) else [],
             [name for name, lane in lanes.items() if lane.starved],
             sum([lane.stranded_tokens for lane in lanes.values()]),
         )
+
+    def _variant(self, request: Recorded, recorded: Policy) -> Policy:
+        facts, extras = request.facts, request.extras
+        task, tenant = (facts["task"], facts["tenant"]) if self._policy.profiles else (None, None)
+        output, fitted = recorded.reserves.output, facts["adapter_release"] is not None
+        key = (task, tenant, output, fitted, extras.model, extras.output_cap)
+        if key not in self._variants:
+            policy = effective(self._policy.resolve(task=task, tenant=tenant), output=output, fitted=fitted)
+            self._variants[key] = (
+                for_route(policy, None, extras.model, extras.output_cap) if fitted else policy
+            )
+        return self._variants[key]
+
+    def _with_learned(self, policy: Policy, recorded: Policy, thread: Hashable, messages: int) -> Policy:
+        was = recorded.learned or Learned()
+        correction = was.correction * policy.input_limit // recorded.input_limit
+        stand_in = was.stand_in_tokens or layout.STAND_IN.tokens * bool(
+            messages and (policy.clear or policy.keep_first_user)
+        )
+        steady = policy.clear or policy.lanes["conversation"].eviction_step or policy.counter
+        earlier, cut = self._cuts.get(thread, (0, None))
+        marks = (cut.cut, cut.shrunk) if steady and cut and earlier <= messages else (0, 0)
+        learned = Learned(correction, stand_in, *marks)
+        return policy if learned == Learned() else replace(policy, learned=learned)
 
 
 def _limits(policy: Policy) -> tuple[int | None, ...]:
     return policy.input_limit, policy.input_capacity, policy.max_tools, policy.max_request_bytes
 
 
-class Tally:
-    """Sums for one policy. Add requests in time order."""
-
-    def __init__(self) -> None:
-        self.totals: Totals = Counter()
-        self._prefixes = Prefixes()
-
-    def add(self, request: Recorded, outcome: Outcome, call: Call | None) -> int:
-        """Returns the utility that was selected."""
-        totals, columns = self.totals, request.columns
-        assert columns
-        totals["requests"] += 1
-        if outcome.error:
-            totals["failures"] += 1
-            return 0
-        items, sizes, utility = [], [], 0
-        for candidate, reason, tokens in zip(
-            request.candidates, outcome.reasons, outcome.tokens, strict=True
-        ):
-            if reason is None:
-                items.append((candidate.id, candidate.content_sha256, tokens))
-                sizes.append(tokens)
-                utility += candidate.utility_microunits
-            else:
-                totals[candidate.lane, reason] += 1
-        selected = sum(sizes)
-        reusable = self._prefixes.observe((call["provider"], call["model"]) if call else None, items, sizes)
-        totals["candidates"] += len(outcome.reasons)
-        totals["drops"] += len(outcome.reasons) - len(items)
-        totals["selected_tokens"] += selected
-        totals["reusable_tokens"] += reusable
-        totals["utility"] += utility
-        totals["stranded_tokens"] += min(outcome.stranded, outcome.policy.input_capacity - selected)
-        if outcome.starved:
-            totals["starved"] += 1
-            for lane in outcome.starved:
-                totals[lane, "starved"] += 1
-        if call:
-            self._add_call(call, outcome, selected - (request.facts["selected_tokens"] or 0), reusable)
-        return utility
-
-    def _add_call(self, call: Call, outcome: Outcome, growth: int, reusable: int) -> None:
-        totals, given = self.totals, max(0, call["input_tokens"] + growth)
-        if (call["output_tokens"] or 0) > outcome.policy.output_cap:
-            totals["truncated_answers"] += 1
-        if call["cache_read_tokens"] is not None:
-            totals["billed_tokens"] += given
-            totals["billed_reusable"] += reusable
-            totals["recorded_reads"] += call["cache_read_tokens"]
-        if call["input_price"] is not None:
-            totals["priced_calls"] += 1
-            uncached, cached = _input_cost(call, given, 0), _input_cost(call, given, min(given, reusable))
-            totals["nanousd_uncached"] += round(1e9 * uncached)
-            totals["nanousd_reusable"] += round(1e9 * (uncached - cached))
+def _offered_under(policy: Policy, recorded: Policy, candidates: list[Candidate]) -> list[Candidate]:
+    """`fit` offers cleared forms, and pins the task, only where its policy asks."""
+    if _clears(policy.clear) != _clears(recorded.clear):
+        candidates = [
+            _reformed(each, policy.clear) if each.step and each.step.tools else each for each in candidates
+        ]
+    if policy.keep_first_user and not recorded.keep_first_user:
+        for index, each in enumerate(candidates):
+            if each.step and each.step.kind == "user":
+                pinned = replace(each, required=True, step=replace(each.step, pinned=True))
+                return [*candidates[:index], pinned, *candidates[index + 1 :]]
+    return candidates
 
 
-def _input_cost(call: Call, tokens: int, read: int) -> float:
-    """What is not read is taken to be written in the same shares as on the recorded call."""
-    scale = (tokens - read) / max(1, call["input_tokens"] - (call["cache_read_tokens"] or 0))
-    written = (scale * (call[name] or 0) for name in ("cache_write_tokens", "cache_write_1h_tokens"))
-    return float(
-        input_cost(
-            Counts(tokens, 0, read, *written), Rates._make(call[f"{name}_price"] for name in Rates._fields)
-        )
+def _clears(clear: Clear | None) -> Hashable:
+    return clear and (clear.min_tokens, clear.tool_inputs, clear.except_tools)
+
+
+@lru_cache(maxsize=32_768)
+def _reformed(candidate: Candidate, clear: Clear | None) -> Candidate:
+    """The results in one message are taken to be of one size."""
+    step, count = candidate.step, candidate.token_count
+    assert step
+    if step.pinned or step.when_old == "summary":
+        return candidate
+    each = count.tokens // len(step.tools)
+    tokens = count.tokens - sum(
+        max(0, each - layout.cleared_tokens(step.kind == "tool_result", tool, name))
+        for tool, name in zip(step.tools, step.call_ids, strict=False)
+        if layout.is_clearable(step.kind, tool, each, clear)
     )
-
-
-def figures(totals: Totals, recorded: Totals) -> dict[str, float | None]:
-    """The cache is assumed to serve the same share of reusable tokens as it did in `recorded`."""
-
-    def ratio(top: float, bottom: float) -> float | None:
-        return top / bottom if bottom else None
-
-    served = ratio(recorded["recorded_reads"], recorded["billed_reusable"]) or 0
-    hit_rate = ratio(served * totals["billed_reusable"], totals["billed_tokens"])
-    cost = max(0, totals["nanousd_uncached"] - served * totals["nanousd_reusable"]) / 1e9
-    return {
-        "failures": totals["failures"],
-        "drops": totals["drops"],
-        "drop_rate": ratio(totals["drops"], totals["candidates"]),
-        "starved_rate": ratio(totals["starved"], totals["requests"]),
-        "utility": ratio(totals["utility"] / 1e6, totals["requests"]),
-        "selected_tokens": ratio(totals["selected_tokens"], totals["requests"]),
-        "stranded_tokens": ratio(totals["stranded_tokens"], totals["requests"]),
-        "reusable_rate": ratio(totals["reusable_tokens"], totals["selected_tokens"]),
-        "token_hit_rate": hit_rate and min(1.0, hit_rate),
-        "truncated_answers": totals["truncated_answers"],
-        "input_cost_usd": cost if totals["priced_calls"] else None,
-    }
-
-
-def by_lane(before: Totals, after: Totals) -> Iterable[dict[str, Any]]:
-    for lane in LANES:
-        for what in ("starved", *REASONS):
-            if before[lane, what] or after[lane, what]:
-                yield {"lane": lane, "event": what, "before": before[lane, what], "after": after[lane, what]}
+    others = candidate.fallbacks[:-1] if step.when_old else candidate.fallbacks
+    if tokens == count.tokens:
+        was_cleared = step.when_old == "cleared"
+        return (
+            replace(candidate, fallbacks=others, step=replace(step, when_old=None))
+            if was_cleared
+            else candidate
+        )
+    content = digest([candidate.content_sha256, tokens])
+    form = Form(
+        content, candidate.content_sha256, replace(count, tokens=tokens, counted_content_sha256=content)
+    )
+    return replace(candidate, fallbacks=(*others, form), step=replace(step, when_old="cleared"))

@@ -6,19 +6,20 @@ from typing import Any
 import tomlkit
 
 from lanescope.errors import InvalidInput
-from lanescope.selection.policy import LanePolicy, Policy, Reserves
+from lanescope.selection.policy import Clear, LanePolicy, Policy, Reserves
 
 
 def dotted_keys(policy: Policy) -> list[str]:
     reserves = [f"reserves.{name}" for name in Reserves.__struct_fields__]
     lanes = [f"lanes.{lane}.{name}" for lane in policy.lanes for name in LanePolicy.__struct_fields__]
-    return [*policy.__struct_fields__, *reserves, *lanes]
+    clear = [f"clear.{name}" for name in Clear.__struct_fields__]
+    return [*policy.__struct_fields__, *reserves, *lanes, *clear]
 
 
 def value_at(policy: Policy, key: str) -> Any:
     value: Any = policy
     for name in key.split("."):
-        value = value[name] if isinstance(value, dict) else getattr(value, name)
+        value = value[name] if isinstance(value, dict) else getattr(value, name, None)
     return value
 
 
@@ -31,6 +32,9 @@ def with_values(policy: Policy, values: dict[str, Any]) -> Policy:
 
 def to_toml(policy: Policy) -> str:
     document = policy.to_dict()
+    for name in ("read_price", "write_price"):
+        if policy.clear and not getattr(policy.clear, name):
+            del document["clear"][name]
     for name, limits in document["lanes"].items():
         document["lanes"][name] = line = tomlkit.inline_table()
         line.update(limits)
@@ -44,21 +48,36 @@ def from_toml(text: str) -> Policy:
         raise InvalidInput("invalid_policy", f"the policy is not valid TOML: {error}.") from None
 
 
+def edited(text: str, values: dict[str, Any]) -> str:
+    """With its comments kept. None takes a key out."""
+    document = tomlkit.parse(text)
+    for key, value in values.items():
+        _set(document, key, value)
+    return tomlkit.dumps(document)
+
+
 def annotated(policy: Policy, text: str | None, changes: list[dict[str, Any]]) -> str:
     """The policy's text with the changes made, under a comment that lists them."""
-    document = tomlkit.parse(text or to_toml(policy))
+    text = edited(text or to_toml(policy), {change["key"]: change["to"] for change in changes})
     if not changes:
-        return tomlkit.dumps(document)
+        return text
     lines = ["# Proposed by lanescope tune:"]
     for change in changes:
-        _set(document, change["key"], change["to"])
-        old, new = (tomlkit.item(change[end]).as_string() for end in ("from", "to"))
+        old, new = (
+            "unset" if change[end] is None else tomlkit.item(change[end]).as_string()
+            for end in ("from", "to")
+        )
         lines.append(f"#   {change['key']}: {old} -> {new} ({change['why']})")
-    return "\n".join([*lines, "", tomlkit.dumps(document)])
+    return "\n".join([*lines, "", text])
 
 
 def _set(table: Any, key: str, value: Any) -> None:
     *path, last = key.split(".")
     for name in path:
+        if name not in table:
+            table[name] = {}
         table = table[name]
-    table[last] = value
+    if value is not None:
+        table[last] = value
+    elif last in table:
+        del table[last]

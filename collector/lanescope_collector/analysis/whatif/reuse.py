@@ -1,25 +1,22 @@
-"""Reusable tokens: the longest run of items that begins a call and also began an earlier one."""
+"""Reusable tokens: the longest run of items that begins a prompt and also began an earlier one."""
 
-from collections.abc import Hashable, Sequence
+from lanescope.prompts.prefixes import Prefixes
+from lanescope_collector.analysis.whatif.bills import Draft
+from lanescope_collector.analysis.whatif.calls import Call
 
-MEMORY_CALLS = 10_000  # How far back "an earlier one" reaches.
 
-
-class Prefixes:
+class Reuse:
     def __init__(self) -> None:
-        self._last_seen: dict[int, int] = {}
-        self._calls = 0
+        self._routes: dict[object, Prefixes[None]] = {}
 
-    def observe(self, route: Hashable, items: Sequence[Hashable], tokens: Sequence[int]) -> int:
-        """Note one call's rendered items, and return its reusable tokens."""
-        self._calls += 1
-        seen, now, oldest = self._last_seen, self._calls, self._calls - MEMORY_CALLS
-        prefix, reusable = hash(route), 0
-        for item, size in zip(items, tokens, strict=True):
-            prefix = hash((prefix, item))
-            if seen.get(prefix, oldest - 1) >= oldest:  # A prefix is never seen later than its own beginning.
-                reusable += size
-            seen[prefix] = now
-        if now % MEMORY_CALLS == 0:
-            self._last_seen = {prefix: call for prefix, call in seen.items() if call >= oldest}
-        return reusable
+    def tokens(self, call: Call | None, draft: Draft) -> int:
+        items = self.items(call, draft)
+        return min(draft.tokens, draft.tokens_before(items)) if items else 0
+
+    def items(self, call: Call | None, draft: Draft) -> int:
+        """Note one prompt, and return how many of its items are reusable."""
+        route = (call.provider, call.model) if call else None
+        prefixes = self._routes.get(route) or self._routes.setdefault(route, Prefixes())
+        items, _ = next(prefixes.users(draft.tip), (0, None))
+        prefixes.add(draft.tip, None)
+        return items

@@ -1,61 +1,30 @@
-"""`replay`: the real allocator, run again on stored requests."""
+"""`replay`: recorded traffic through the real allocator and the cache model."""
 
 import heapq
 import multiprocessing
 import os
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain
 from typing import Any
 
-import pyarrow as pa
-from msgspec import Struct
-
 from lanescope.errors import LanescopeError
-from lanescope.selection.allocation import allocate
-from lanescope.selection.exact import solve_exact
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis.queries import Scope
-from lanescope_collector.analysis.recorded import Recorded, read_recorded
+from lanescope_collector.analysis.queries import Scope, Sql
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import source
-from lanescope_collector.analysis.whatif.outcomes import (
-    Outcome,
-    Rerun,
-    Tally,
-    Totals,
-    as_recorded,
-    by_lane,
-    figures,
-)
+from lanescope_collector.analysis.whatif.allocated import MOST_CHANGED, Allocations, Changed
+from lanescope_collector.analysis.whatif.calls import read_calls
+from lanescope_collector.analysis.whatif.results import Replay, result
+from lanescope_collector.analysis.whatif.tally import Tally, Terms
 from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.views import literal
 
-MOST_CHANGED = 10
 REGRET_SAMPLE = 50
-REGRET_STATES = 20_000
 PARALLEL_FROM = 15_000  # Requests. Below this, starting processes costs more than it saves.
-UNKNOWNS = (
-    "Replay cannot know the answers' quality, or how other answers would have changed later turns. It has no content, "
-    "so it runs no preflight. Cache hits and cost assume that the cache serves the same share of reusable tokens as before."
-)
-Change = tuple[int, str, dict[str, Any]]
-Part = tuple[Totals, Totals, Totals, list[Change]]
-
-
-class Replay(Struct, frozen=True, kw_only=True):
-    requests: int  # In the scope.
-    replayed: int  # Those with a record of their candidates.
-    changed: int
-    new_failures: int
-    same_policy: int  # Requests for which this is the recorded policy,
-    reproduced: int  # and how many of those gave the recorded digest.
-    before: dict[str, float | None]
-    after: dict[str, float | None]
-    lanes: list[dict[str, Any]]
-    most_changed: list[dict[str, Any]]
-    regret: dict[str, float | None]
-    simulated: bool
-    unknowns: str = UNKNOWNS
+Part = tuple[Tally, Tally, list[Changed]]
+Progress = Callable[[int, int], None]
 
 
 def replay(
@@ -66,46 +35,65 @@ def replay(
     baseline: Policy | None = None,
     latest: int | None = None,
     processes: int = 1,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
+    conversation: str | None = None,
+    must_keep: Collection[str] = (),
 ) -> Replay:
-    """Compare what was recorded, or `baseline`, with `policy`. `latest` keeps about that many of the newest requests."""
-    scope = scope or Scope()
+    """Compare what was recorded, or `baseline`, with `policy`. `latest` keeps about that many of the newest requests.
+
+    `must_keep` names ids, kinds or tools. `must_keep_lost` counts the requests that would not hold them whole.
+    """
     traffic = Traffic(reader, scope)
-    requests = int(traffic.requests["requests"].sum())
-    parts = source.newest(traffic, latest) if latest else source.slices(reader, scope)
-    if not (total := sum(part.replayable for part in parts)):
-        raise LanescopeError(
-            "not_replayable",
-            f"none of the {requests:,} requests in this scope has a record of its candidates.",
-        )
-    before, after, recorded = Counter[Any](), Counter[Any](), Counter[Any]()
-    changes: list[Change] = []
-    jobs = ((policy, baseline, rows, calls, total) for rows, calls in source.windows(reader, scope, parts))
-    for part in _in_order(jobs, min(processes, os.cpu_count() or 1) if total >= PARALLEL_FROM else 1):
-        for totals, more in zip((before, after, recorded), part[:3], strict=True):
-            totals.update(more)
-        changes = heapq.nlargest(MOST_CHANGED, changes + part[3], key=lambda change: change[:2])
-        progress(after["requests"], total)
-    solved = after["solved"]
-    return Replay(
-        requests=requests,
-        replayed=after["requests"],
-        changed=after["changed"],
-        new_failures=after["new_failures"],
-        same_policy=after["same_policy"],
-        reproduced=after["reproduced"],
-        before=figures(before, recorded),
-        after=figures(after, recorded),
-        lanes=list(by_lane(before, after)),
-        most_changed=[change[2] for change in changes],
-        regret={
-            "solved": solved,
-            "too_large": after["too_large"],
-            "share_with_regret": after["with_regret"] / solved if solved else None,
-            "mean_utility": after["regret"] / 1e6 / solved if solved else None,
-        },
-        simulated=bool(after["simulated"]),
+    terms = Terms(reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4)
+    named, known = (
+        Sql(f"{column} = {literal(conversation)}") if conversation else source.EVERY
+        for column in ("conversation", "known_conversation")
     )
+    observed = source.observed_services(traffic)
+    threads, slices = source.threads(traffic, observed, known), []
+    if traffic.requests["replayable"].any():
+        slices = (
+            source.newest(traffic, latest, named) if latest else source.slices(reader, traffic.scope, named)
+        )
+    threads = source.last_active(threads, latest) if latest else threads
+    allocations = sum(part.replayable for part in slices)
+    requests = _requests(traffic, observed) if not conversation else sum(part.requests for part in slices)
+    if not (total := allocations + sum(thread.calls for thread in threads)):
+        what = (
+            f"no request of the conversation {conversation[:80]!r}"
+            if conversation
+            else f"none of the {requests:,} requests"
+        )
+        raise LanescopeError(
+            "not_replayable", f"{what} in this scope has a record of its candidates or items."
+        )
+    stride = max(1, allocations // REGRET_SAMPLE)
+    jobs = ((window, terms, policy, baseline, stride) for window in source.windows(traffic, slices, named))
+    parts: Iterator[Part] = chain(
+        _in_order(jobs, min(processes, os.cpu_count() or 1) if allocations >= PARALLEL_FROM else 1),
+        (
+            (*source.conversations(traffic, batch, terms).compare(policy, baseline), [])
+            for batch in source.batches(threads)
+        ),
+    )
+    before, after, changes = Tally(), Tally(), list[Changed]()
+    for old, new, changed in parts:
+        before.update(old)
+        after.update(new)
+        changes = heapq.nlargest(MOST_CHANGED, changes + changed, key=lambda change: change[:2])
+        progress(after.totals["requests"], total)
+    if not after.totals["failures"] and (
+        unknown := [name for name in must_keep if not after.totals["matched", name]]
+    ):
+        raise LanescopeError(
+            "not_found", f"no replayed request holds an item with the id, kind or tool {unknown[0][:80]!r}."
+        )
+    return result(before, after, requests, [change[2] for change in changes])
+
+
+def _requests(traffic: Traffic, observed: list[str]) -> int:
+    calls = traffic.calls[traffic.calls["service"].isin(observed)]
+    return int(traffic.requests["requests"].sum() + (calls["calls"] - calls["allocated"]).sum())
 
 
 def _in_order(jobs: Iterable[tuple[Any, ...]], processes: int) -> Iterator[Part]:
@@ -122,66 +110,8 @@ def _in_order(jobs: Iterable[tuple[Any, ...]], processes: int) -> Iterator[Part]
 
 
 def _replay_window(
-    policy: Policy, baseline: Policy | None, rows: pa.Table, call_rows: pa.Table, total: int
+    window: source.Window, terms: Terms, policy: Policy, baseline: Policy | None, stride: int
 ) -> Part:
-    calls = {call["allocation_id"]: call for call in call_rows.to_pylist()}
-    rerun, first = Rerun(policy), Rerun(baseline) if baseline else as_recorded
-    before, after, recorded = Tally(), Tally(), Tally()
-    totals, changes = after.totals, []
-    stride = max(1, total // REGRET_SAMPLE)
-    for request in (each for batch in rows.to_batches(500) for each in read_recorded(batch) if each.policy):
-        facts = request.facts
-        call, old, new = calls.get(facts["allocation_id"]), first(request), rerun(request)
-        utilities = before.add(request, old, call), after.add(request, new, call)
-        if baseline:
-            recorded.add(request, as_recorded(request), call)
-        totals["simulated"] += facts["simulated"]
-        if (old.reasons, old.tokens, old.error) != (new.reasons, new.tokens, new.error):
-            totals["changed"] += 1
-            totals["new_failures"] += bool(new.error and not old.error)
-            moved = sum(abs(a - b) for a, b in zip(_sent(request, old), _sent(request, new), strict=True))
-            changes.append((moved, facts["allocation_id"], request, old, new, utilities))
-            if len(changes) > 10 * MOST_CHANGED:
-                changes = heapq.nlargest(MOST_CHANGED, changes, key=lambda change: change[:2])
-        if new.policy.sha256 == facts["policy_sha256"]:
-            totals["same_policy"] += 1
-            digest = (
-                None
-                if new.error
-                else allocate(new.policy, request.candidates, removed=request.removed).manifest_sha256
-            )
-            totals["reproduced"] += (digest, new.error) == (facts["manifest_sha256"], facts["error"])
-        if int(facts["allocation_id"], 16) % stride == 0 and not new.error:
-            _add_regret(totals, new.policy, request)
-    top = heapq.nlargest(MOST_CHANGED, changes, key=lambda change: change[:2])
-    described = [(change[0], change[1], _describe(*change[2:])) for change in top]
-    return before.totals, totals, (recorded if baseline else before).totals, described
-
-
-def _sent(request: Recorded, outcome: Outcome) -> list[int]:
-    if outcome.error:
-        return [0] * len(request.candidates)
-    return [0 if reason else tokens for reason, tokens in zip(outcome.reasons, outcome.tokens, strict=True)]
-
-
-def _describe(request: Recorded, old: Outcome, new: Outcome, utilities: tuple[int, int]) -> dict[str, Any]:
-    sizes = list(zip(request.candidates, _sent(request, old), _sent(request, new), strict=True))
-    return {
-        "allocation_id": request.facts["allocation_id"],
-        "trace_id": request.facts["trace_id"],
-        "tokens_before": sum(size for _, size, _ in sizes),
-        "tokens_after": sum(size for _, _, size in sizes),
-        "utility_change": (utilities[1] - utilities[0]) / 1e6,
-        "gained": [candidate.id for candidate, was, now in sizes if now > was],
-        "lost": [candidate.id for candidate, was, now in sizes if now < was],
-        "error": new.error,
-    }
-
-
-def _add_regret(totals: Totals, policy: Policy, request: Recorded) -> None:
-    try:
-        regret = solve_exact(policy, request.candidates, max_states=REGRET_STATES).regret
-    except LanescopeError:
-        totals["too_large"] += 1
-    else:
-        totals.update(solved=1, regret=regret, with_regret=regret > 0)
+    return Allocations(window.requests(), read_calls(window.calls), window.targets, terms).compare(
+        policy, baseline, stride
+    )

@@ -24,5 +24,6 @@ SELECT
     coalesce(cache_write_1h_tokens, CASE WHEN cache_write_tokens IS NOT NULL THEN 0 END) AS cache_write_1h_tokens,
     input_cost_usd, guessed AS price_guessed, output_estimated,
     coalesce(unseen_tokens, input_tokens) AS unseen_tokens, item_count, coalesce(compacted, FALSE) AS compacted, gap,
-    dropped_thinking_blocks, shadow
+    dropped_thinking_blocks, shadow,
+    TRY_CAST(regexp_extract(caching, '"thinking_budget":([0-9]+)', 1) AS BIGINT) AS thinking_budget
 FROM _priced_calls

@@ -63,7 +63,7 @@ def starter_policy(model: str, window: int | None, models: Models | None = None,
     lifetime = ""
     if cache.long_lifetime_seconds:
         short, long = f"{cache.lifetime_seconds // 60}m", f"{cache.long_lifetime_seconds // 3600}h"
-        lifetime = f'cache_lifetime = "{short}"  # "{long}" outlasts pauses, but its writes cost more.\n'
+        lifetime = f'# cache_lifetime = "{long}"  # It outlasts pauses, but its writes cost more than those of "{short}".\n'
     safety = input_limit // 50
     capacity = input_limit - 16 - safety
     return _TEMPLATE.format(

@@ -1,0 +1,133 @@
+"""Lays observed items out as `fit` would have: a stable prefix, then steps, each item with its smaller form."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lanescope.content.forms import EXCERPT_CHARACTERS
+from lanescope.content.offer import PRIORITY, UTILITY
+from lanescope.content.shorten import NOTE
+from lanescope.content.stand_ins import MARKER
+from lanescope.errors import LanescopeError
+from lanescope.prompts.items import Item
+from lanescope.selection.candidate import Candidate, TokenCount
+from lanescope.selection.greedy import select
+from lanescope.selection.policy import Clear, Policy
+from lanescope.selection.walk import StepSize
+from lanescope.vocabulary import Lane
+
+CHARACTERS_A_TOKEN = 3
+FRAMING_TOKENS = 15  # Around a note, or a call's empty arguments.
+LEAST_EXCERPT = EXCERPT_CHARACTERS[-1] // CHARACTERS_A_TOKEN + FRAMING_TOKENS
+STAND_IN = Item("user", 0, len(MARKER) // CHARACTERS_A_TOKEN)
+_SPOKEN = ("thinking", "assistant", "tool_call")
+
+
+class Step(Struct):
+    start: int  # The place of its first item.
+    size: StepSize
+    whole: list[Item]
+    small: list[Item]
+
+
+def starts_step(item: Item, kind: str | None) -> bool:
+    """`kind` is that of the step so far."""
+    if kind is None or item.kind in _SPOKEN:
+        return kind != "answer"
+    return kind == "answer" and item.kind in ("user", "compaction")
+
+
+def split(items: Sequence[Item]) -> list[list[Item]]:
+    steps: list[list[Item]] = []
+    kind = None
+    for item in items:
+        if starts_step(item, kind):
+            steps.append([])
+            kind = "answer" if item.kind in _SPOKEN else "question"
+        steps[-1].append(item)
+        kind = "tools" if item.kind == "tool_result" else kind
+    return steps
+
+
+def measure(start: int, items: list[Item], policy: Policy, *, pinned: bool) -> Step:
+    lane, kinds = policy.lanes["conversation"], {item.kind for item in items}
+    size = StepSize("answer" if items[0].kind in _SPOKEN else "question", 0, 0, pinned=pinned)
+    if "tool_result" in kinds:
+        size.kind, size.speaks = "tools", "user" in kinds
+    whole = squeezed(items, lane.max_item_tokens) if lane.max_item_tokens and not pinned else items
+    room = min(lane.max_tokens, policy.input_capacity)
+    small = [
+        form if pinned else _when_old(item, form, policy.clear, room)
+        for item, form in zip(items, whole, strict=True)
+    ]
+    size.whole, size.small = sum([item.tokens for item in whole]), sum([item.tokens for item in small])
+    return Step(start, size, whole, small)
+
+
+def squeezed(items: list[Item], most: int) -> list[Item]:
+    """With excerpts of the results, as far as they can make the step fit."""
+    over = sum([item.tokens for item in items]) - most
+    results = sum([item.tokens for item in items if item.kind == "tool_result"])
+    if over <= 0 or not results:
+        return items
+    return [
+        _smaller(item, max(LEAST_EXCERPT, item.tokens * (results - over) // results))
+        if item.kind == "tool_result"
+        else item
+        for item in items
+    ]
+
+
+def cleared_tokens(is_result: bool, tool: str | None, call_id: str | None) -> int:
+    text = NOTE.format(tool=tool, name=call_id) if is_result else f"{tool}{call_id}"
+    return len(text) // CHARACTERS_A_TOKEN + FRAMING_TOKENS
+
+
+def is_clearable(kind: str, tool: str | None, tokens: int, clear: Clear | None) -> bool:
+    if clear is None or tokens < clear.min_tokens or tool in clear.except_tools:
+        return False
+    return kind == "tool_result" or (kind == "tool_call" and clear.tool_inputs)
+
+
+def _when_old(item: Item, whole: Item, clear: Clear | None, room: int) -> Item:
+    if is_clearable(item.kind, item.tool, item.tokens, clear):
+        return _smaller(whole, cleared_tokens(item.kind == "tool_result", item.tool, item.tool_call_id))
+    if item.kind == "tool_result" and 2 * item.tokens > room:
+        return _smaller(whole, min(EXCERPT_CHARACTERS[0], room // 3) // CHARACTERS_A_TOKEN + FRAMING_TOKENS)
+    return whole
+
+
+def _smaller(item: Item, tokens: int) -> Item:
+    return replace(item, digest=hash((item.digest, tokens)), tokens=tokens) if tokens < item.tokens else item
+
+
+def select_prefix(policy: Policy, items: Sequence[Item], sizes: Sequence[int]) -> dict[int, str] | None:
+    """The reason for each tool schema that is dropped, by place. None if the system prompt does not fit."""
+    try:
+        units, _ = select(
+            policy, [_candidate(place, *pair) for place, pair in enumerate(zip(items, sizes, strict=True))]
+        )
+    except LanescopeError:
+        return None
+    return {unit.members[0].original_position: unit.reason for unit in units if unit.reason}
+
+
+@lru_cache(maxsize=4096)
+def _candidate(place: int, item: Item, tokens: int) -> Candidate:
+    lane: Lane = "instructions" if item.kind == "system" else "tools"
+    digest = f"{item.digest % 2**64:064x}"
+    return Candidate(
+        id=str(place),
+        lane=lane,
+        trust="instruction",
+        placement="stable_prefix",
+        required=lane == "instructions",
+        priority=PRIORITY[lane],
+        utility_microunits=UTILITY,
+        original_position=place,
+        content_sha256=digest,
+        provenance_sha256=digest,
+        token_count=TokenCount(tokens, "provider_count", "recorded", digest),
+    )

@@ -1,0 +1,33 @@
+"""A starting policy from what observed calls needed."""
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.analysis.findings.finding import round_up
+from lanescope_collector.analysis.queries import render
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.whatif.starter import starter_policy
+from lanescope_collector.wording import count
+
+ANSWER_ROOM = 1024  # Above a thinking budget.
+
+
+def observed_policy(traffic: Traffic, model: str | None = None, window: int | None = None) -> str:
+    """As TOML. Left out, `model` is the one that took most input."""
+    if not (rows := traffic.reader.rows(render("observed_needs", traffic.scope))):
+        raise LanescopeError(
+            "too_little_data", "there are no model calls to write a policy from. Name a model with --model."
+        )
+    models, model = traffic.reader.store.models(), model or rows[0]["model"]
+    answer, budget, peak = (
+        max(row[name] for row in rows) for name in ("longest_answer", "thinking_budget", "peak_input")
+    )
+    output = round_up(max(1.1 * answer, budget + ANSWER_ROOM if budget else 0))
+    lines = [
+        f"# From {count(sum(row['calls'] for row in rows), 'observed call')}. The largest input was {peak:,} tokens "
+        f"and the longest answer {answer:,}." + f" The largest thinking budget was {budget:,}." * bool(budget)
+    ]
+    if not window and not models.limits_of(None, model).context_window:
+        window = max(256, 2 * output, round_up(1.25 * (peak + output)))
+        lines.append(
+            "# The model's window is not known, so this is only what those calls needed. Put the real one in."
+        )
+    return "\n".join([*lines, starter_policy(model, window, models, output)])
