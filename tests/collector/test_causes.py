@@ -24,7 +24,11 @@ def run(filled, requests, pause=10):
 
 
 def findings(filled):
-    return {each.kind: each for each in analysis.doctor(filled.reader) if each.kind != "heavy_tool"}
+    return {
+        each.kind: each
+        for each in analysis.doctor(filled.reader)
+        if each.kind not in ("heavy_tool", "stale_results")
+    }
 
 
 def fitted(filled, app, histories, **options):
@@ -134,7 +138,7 @@ def test_findings_that_need_only_usage_work_without_items(filled):
 def test_heavy_and_unused_tools_are_ranked_by_dollars(filled):
     tools = [{"name": name, "description": "Does a thing. " * 500} for name in ("read", "deploy", "mail")]
     run(filled, [asking(history(steps), tools=tools) for steps in range(30)])
-    heavy, unused = analysis.doctor(filled.reader)
+    heavy, unused = (each for each in analysis.doctor(filled.reader) if each.kind != "stale_results")
     assert (heavy.kind, heavy.subject, unused.kind) == ("heavy_tool", "read", "unused_tools")
     assert sorted(unused.evidence["tools"]) == ["deploy", "mail"]
     paid = "SELECT sum(cost_usd) FROM items WHERE kind = '{}' AND tool IN ({})"

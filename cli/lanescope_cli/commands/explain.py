@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from lanescope_collector import Reader
     from lanescope_collector.analysis.explanation import Explanation
 
-_JSON_FIELDS = ("id", "verified", "failure", "request", "calls", "lanes", "steps")
+_JSON_FIELDS = ("id", "verified", "failure", "request", "calls", "lanes", "steps", "items")
+SCREENFUL = 30
 _VERIFIED = {True: "verified", False: "DOES NOT VERIFY", None: "detail lost, so only totals follow"}
 
 
 @click.command()
 @click.argument("identifier", metavar="ID")
-@click.option("--candidate", metavar="ID", help="Say why the model did or did not get this candidate.")
+@click.option(
+    "--candidate", metavar="ID", help="Say why the model did or did not get this candidate or tool result."
+)
 @click.option("--compare", "other", metavar="ID", help="Show what changed since another request.")
 @click.option(
     "--export", type=click.Path(path_type=Path), metavar="DIR", help="Write it as files for `verify`."
 )
+@click.option("--all", "everything", is_flag=True, help="List every item of a long history.")
 @options.output()
 @options.reader
 def explain(
@@ -31,11 +35,10 @@ def explain(
     candidate: str | None,
     other: str | None,
     export: Path | None,
+    everything: bool,
     form: str,
 ) -> None:
-    """Show one request, by trace id, allocation id or manifest digest."""
-    import msgspec
-
+    """Show one request, by any of its ids or their start. A tool-call id shows what became of that result."""
     from lanescope.errors import LanescopeError
     from lanescope_collector import analysis
 
@@ -59,10 +62,32 @@ def explain(
         show_record({name: getattr(found, name) for name in _JSON_FIELDS})
     else:
         lines = [*_describe_request(found), *map(_describe_call, found.calls)]
+        lines += [item.sentence() for item in [found.tool_result(identifier.strip())] if item]
         say("\n".join(lines) + "\n", err=form == "csv")
-        show(msgspec.to_builtins(found.steps) or found.lanes, form)
+        _show_items(found, form, brief=form == "table" and not everything)
     if found.verified is False:
         raise LanescopeError("manifest_mismatch", "allocating again does not give the recorded manifest.")
+
+
+def _show_items(found: "Explanation", form: str, *, brief: bool) -> None:
+    import msgspec
+
+    from lanescope_collector.analysis.forgotten import grouped
+
+    if brief and len(found.items) > SCREENFUL:
+        show(grouped(found.items), form)
+        say("\nList every item with --all, or ask about one with --candidate TOOL_CALL_ID.")
+        return
+    items = {
+        item.id: msgspec.structs.asdict(item) | {"tool_call_ids": list(item.tool_call_ids)}
+        for item in found.items
+    }
+    more = ["kind", "tool", "tool_call_ids", "since_call"]
+    more = [name for name in more if form == "csv" or any(item[name] for item in items.values())]
+    steps = [
+        step | {name: items[step["id"]][name] for name in more} for step in msgspec.to_builtins(found.steps)
+    ]
+    show(steps or list(items.values()) or found.lanes, form)
 
 
 def _describe_request(found: "Explanation") -> list[str]:
@@ -72,6 +97,8 @@ def _describe_request(found: "Explanation") -> list[str]:
     heading = f"{request['service']}, {request['policy_release']}, {cell(request['time'])} UTC"
     if request["simulated"]:
         heading += " (simulated)"
+    if request["shadow"]:
+        heading += " (in shadow: the request went out as it was given)"
     if request["superseded"]:
         heading += " (superseded by a repair)"
     if request["error"]:
@@ -82,8 +109,12 @@ def _describe_request(found: "Explanation") -> list[str]:
 
 def _describe_call(call: dict[str, Any]) -> str:
     names = ("predicted", "input", "cache_read", "output")
-    counts = ", ".join(f"{name} {cell(call[name + '_tokens'])}" for name in names)
-    line = f"{call['model']}: {counts}"
+    counts = ", ".join(
+        f"{name} {cell(call[name + '_tokens'])}" for name in names if call[name + "_tokens"] is not None
+    )
+    line = f"{call['model']}: {counts or 'no usage'}"
+    if not call["allocation_id"]:
+        line = f"{call['service']}, {call['conversation'] or 'no conversation'}, {cell(call['time'])} UTC\n{line}"
     if call["miss_cause"]:
         line += f"; cache miss: {call['miss_cause']} {call['miss_candidate'] or ''}"
     if call["error"]:

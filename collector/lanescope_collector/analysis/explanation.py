@@ -14,7 +14,9 @@ from lanescope.selection.allocation import allocate
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
+from lanescope_collector.analysis import forgotten
 from lanescope_collector.analysis.fates import Step, describe, list_steps
+from lanescope_collector.analysis.forgotten import Held
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.recorded import Recorded, read_recorded
 from lanescope_collector.analysis.requests import CALL_DELAY, find
@@ -37,9 +39,20 @@ class Explanation(Struct, frozen=True, kw_only=True):
     candidates: list[Candidate] = []
     manifest: Manifest | None = None
     other_matches: list[str] = []
+    items: list[Held] = []
 
     def why(self, candidate_id: str) -> tuple[str, str]:
-        """The candidate's fate (never_offered, rejected, dropped, shortened or sent), and a sentence on it."""
+        """The candidate's fate (never_offered, rejected, dropped, shortened or sent), and a sentence on it.
+
+        A tool-call id stands for that call's result.
+        """
+        if item := self.tool_result(candidate_id):
+            return item.fate, item.sentence()
+        if self.items and self.policy is None:
+            return (
+                "never_offered",
+                f"No tool call {candidate_id!r} had been made in this conversation by then.",
+            )
         policy = self._recorded_policy()
         offered = next((each for each in self.candidates if each.id == candidate_id), None)
         if offered is None:
@@ -48,6 +61,11 @@ class Explanation(Struct, frozen=True, kw_only=True):
         if self.failure:
             return "dropped", f"Nothing was sent: {self.failure}"
         return describe(policy, offered, self.steps)
+
+    def tool_result(self, call_id: str) -> Held | None:
+        """Of several forms of it, the largest."""
+        found = [item for item in self.items if call_id in item.tool_call_ids]
+        return max(found, key=lambda item: (item.kind == "tool_result", item.tokens), default=None)
 
     def changes_since(self, earlier: "Explanation") -> list[dict[str, Any]]:
         """The candidates whose presence, content, order or fate differs."""
@@ -129,30 +147,43 @@ def _moved(old: list[str], new: list[str]) -> set[str]:
 
 
 def explain(reader: Reader, identifier: str, *, near: datetime | None = None) -> Explanation:
-    """By trace id, allocation id or manifest digest. Of several matches, the latest allocation is taken."""
+    """By trace, allocation, call, response or tool-call id, or manifest digest. Of several matches, the latest is taken.
+
+    A tool-call id gives the last request of its conversation.
+    """
     if not (found := find(reader, identifier, near)):
-        raise LanescopeError(
-            "not_found", f"no request has the trace id, allocation id or digest {identifier[:80]!r}."
-        )
+        kinds = "trace, allocation, call, response or tool-call id, or manifest digest"
+        raise LanescopeError("not_found", f"no request has {identifier[:80]!r} as its {kinds}.")
     name, time = found[0]["id"], found[0]["time"]
-    calls = reader.rows(render("request_calls", id=name, first=time, last=time + CALL_DELAY))
     others = [row["id"] for row in found[1:] if row["kind"] == found[0]["kind"]]
-    if found[0]["kind"] != "allocation":
-        return Explanation(id=name, request={}, calls=calls, lanes=[], other_matches=others)
-    this = Sql(f"time = {literal(time)} AND allocation_id = {literal(name)}")
+    this = Sql(f"allocation_id = {literal(name)}")
+    around = {"first": time - CALL_DELAY, "last": time + CALL_DELAY}
+    calls = reader.rows(render("request_calls", id=name, **around))
+    requests = (
+        reader.rows(render("request", condition=this, **around)) if found[0]["kind"] == "allocation" else []
+    )
+    if not requests:
+        items = forgotten.observed(reader, calls[-1]) if calls else []
+        return Explanation(id=name, request={}, calls=calls, lanes=[], other_matches=others, items=items)
+    time = requests[0]["time"]
+    this = Sql(f"time = {literal(time)} AND {this}")
 
     def query(sql_name: str) -> str:
         return render(sql_name, condition=this, first=time, last=time, more=Sql(""))
 
     explanation = Explanation(
         id=name,
-        request=reader.rows(query("request"))[0],
+        request=requests[0],
         calls=calls,
         lanes=reader.rows(query("request_lanes")),
         other_matches=others,
     )
-    recorded = next(read_recorded(reader.table(query("recorded"))))
-    return _allocate_again(explanation, recorded)
+    explanation = _allocate_again(explanation, next(read_recorded(reader.table(query("recorded")))))
+    if not explanation.steps:
+        return explanation
+    return replace(
+        explanation, items=forgotten.allocated(reader, requests[0], explanation.candidates, explanation.steps)
+    )
 
 
 def _allocate_again(explanation: Explanation, recorded: Recorded) -> Explanation:

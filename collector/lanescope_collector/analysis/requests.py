@@ -14,22 +14,26 @@ from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
 LIMIT = 200
+_REQUESTS: tuple[str, ...] = ("allocation", "model_call")
+_ANY: tuple[str, ...] = (*_REQUESTS, "call")
 CALL_DELAY = timedelta(hours=1)  # How long after its allocation a call is looked for.
 
 
 def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[dict[str, Any]]:
-    """By trace id, allocation id, or a manifest digest or its start. `near` is a start time, if it is known."""
-    text = identifier.strip().lower().removeprefix("0x")
-    if not re.fullmatch("[0-9a-f]{8,64}", text):
-        return []
-    exact = {16: ["span_id = {}"], 32: ["trace_id = {}"]}.get(len(text), [])
+    """By any id that names a request, or by the start of a hexadecimal one. `near` is a start time, if it is known."""
+    given = identifier.strip()
+    text = given.lower().removeprefix("0x")
+    attempts: list[tuple[tuple[str, ...], str]] = []
+    if re.fullmatch("[0-9a-f]{6,64}", text):
+        attempts = {16: [(_ANY, "span_id = {0}")], 32: [(_REQUESTS, "trace_id = {0}")]}.get(len(text), [])
+        attempts += [(_REQUESTS, "(starts_with(manifest_sha256, {0}) OR starts_with(trace_id, {0}))")]
+        attempts += [(_ANY, "starts_with(span_id, {0})")] * (len(text) < 16)
     scope = Scope(since=near - CALL_DELAY, until=near + CALL_DELAY) if near else None
-    for condition in (*exact, "starts_with(manifest_sha256, {})"):
-        if found := reader.rows(
-            render("find_request", scope, condition=Sql(condition.format(literal(text))))
-        ):
-            return found
-    return []
+    for kinds, condition in (*attempts, (_ANY, "response_id = {1}")):
+        wanted = Sql(condition.format(literal(text), literal(given)))
+        if found := reader.rows(render("find_request", scope, kinds=kinds, condition=wanted)):
+            return list({row["id"]: row for row in found}.values())
+    return reader.rows(render("find_tool_call", id=given))
 
 
 def search(traffic: Traffic, text: str) -> pd.DataFrame:

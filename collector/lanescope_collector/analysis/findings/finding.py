@@ -14,6 +14,8 @@ from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 
+_OF_ALLOCATIONS = ("allocations", "lane_usage", "drop_totals", "drops")
+
 
 class Finding(Struct, kw_only=True):
     kind: str
@@ -118,6 +120,8 @@ def report(
     if cost is None and made_calls and calls["priced_calls"].sum():
         cost = found["requests"] * calls["cost_usd"].sum() / calls["priced_calls"].sum()
     traces = (found[key] for key in ("last_trace", "first_trace", "any_trace"))
+    if subset_named(subset).view in _OF_ALLOCATIONS and _in_shadow(traffic, scope):
+        message += " This was in shadow: the requests went out as they were given."
     return Finding(
         kind=kind.name,
         subject=subject,
@@ -139,6 +143,11 @@ def report(
         subset=subset,
         example_id=found["last_allocation"],
     )
+
+
+def _in_shadow(traffic: Traffic, scope: Scope) -> bool:
+    requests = within(traffic.requests, scope, traffic)
+    return bool(0 < requests["shadowed"].sum() == requests["requests"].sum())
 
 
 def _summary(traffic: Traffic, subset: Subset, hits: int) -> dict[str, Any]:

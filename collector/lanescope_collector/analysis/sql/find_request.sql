@@ -1,6 +1,9 @@
--- Allocations first, newest first.
-SELECT span_id AS id, kind, time, start_ns
+-- Allocations first, newest first. A call stands for its allocation, if it had one.
+SELECT
+    CASE WHEN kind = 'call' THEN coalesce(allocation_id, span_id) ELSE span_id END AS id,
+    CASE WHEN kind = 'allocation' OR allocation_id IS NOT NULL THEN 'allocation' ELSE 'model_call' END AS kind,
+    time, start_ns
 FROM _spans
-WHERE kind IN ('allocation', 'model_call') AND $calls AND $condition
-ORDER BY kind, start_ns DESC, revision DESC NULLS LAST, id
+WHERE kind IN ($kinds) AND $calls AND $condition
+ORDER BY 2, start_ns DESC, revision DESC NULLS LAST, 1
 LIMIT 200

@@ -4,6 +4,7 @@ SELECT
     count(error) AS failed,
     count(*) FILTER (WHERE starved) AS starved,
     count(*) FILTER (WHERE replayable) AS replayable,
+    count(*) FILTER (WHERE shadow) AS shadowed,
     sum(stranded_tokens) AS stranded_tokens,
     sum(input_capacity) FILTER (WHERE error IS NULL) AS capacity_tokens
 FROM allocations

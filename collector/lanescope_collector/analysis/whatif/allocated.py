@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.prompts.items import Item
@@ -23,7 +24,8 @@ from lanescope_collector.analysis.whatif.tally import Tally, Terms, Windows
 
 MOST_CHANGED = 10
 REGRET_STATES = 20_000
-MOST_SCALE = 1.35  # Beyond this, what the provider counted over our own is taken to be a fixed addition.
+# What the provider counted beyond this multiple of our own count is taken to be a fixed addition, of up to this size.
+USUAL_SCALE, MOST_ADDED = 1.35, 1000
 Changed = tuple[int, str, dict[str, Any]]
 Targets = dict[tuple[str | None, str], int]  # By conversation and tool-call id.
 _STABLE, _VARIABLE = Item("system", 0, 0), Item("user", 0, 0)
@@ -68,6 +70,10 @@ class Allocations:
         for request in requests:
             call, outcome = calls.get(request.facts["allocation_id"]), as_recorded(request)
             each = _Request(request, call, outcome, self.selection(request, outcome))
+            if call and (marks := call.caching.breakpoints):  # They count items, and these are candidates.
+                call.caching = replace(
+                    call.caching, breakpoints=None, seconds=marks[-1].seconds or call.caching.seconds
+                )
             if call and each.selection.nodes:
                 each.seen, each.bill = recording.see(call, _draft(each, outcome, each.selection))
             yield each
@@ -245,9 +251,10 @@ class _Side:
 
 def _draft(request: _Request, outcome: Outcome, chosen: _Selection) -> Draft:
     sent, ends = request.selection, chosen.ends
-    given = request.call.input_tokens if request.call else sent.ends[-1]
-    scale = min(given / sent.ends[-1], MOST_SCALE) if sent.ends[-1] else 1
-    front = given - scale * sent.ends[-1]
+    ours = sent.ends[-1]
+    given = request.call.input_tokens if request.call else ours
+    scale = max(min(given, USUAL_SCALE * ours), given - MOST_ADDED) / ours if ours else 1
+    front = given - scale * ours
 
     def tokens_before(items: int) -> int:
         return round(front + scale * ends[items])

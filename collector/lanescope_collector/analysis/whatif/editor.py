@@ -1,6 +1,6 @@
 """One observed conversation under a policy, call by call. Only what a call adds or clears is touched.
 
-The allocator's own walk decides, on estimates from content as in `fit`. Sizes that are billed are the provider's.
+The allocator's own walk decides. It is given each item's size when first seen, which a calibrated count comes close to.
 """
 
 from bisect import bisect_right
@@ -41,7 +41,7 @@ _START = Place(None, None, 0, 0, 0, 0)
 
 
 class Editor:
-    def __init__(self, must_keep: frozenset[str]) -> None:
+    def __init__(self, must_keep: frozenset[str], model: str | None = None) -> None:
         self.cleared = 0  # Items that the latest call was the first to clear.
         self.revisits: list[
             int
@@ -49,8 +49,10 @@ class Editor:
         self.matched: set[str] = set()
         self.prefix_drops: dict[int, str] = {}
         self._must_keep = must_keep
+        self._padding = dict.fromkeys(("tool_call", "tool_result"), layout.padding(model))
         self._policy: Policy | None = None
         self._nodes: list[Node] = []
+        self._items: list[Item] = []
         self._ends = [0]  # As recorded.
         self._places: list[Place] = []
         self._depths = [0]
@@ -82,6 +84,11 @@ class Editor:
         self.cleared, self.revisits = 0, self._revisits(new) if same == known else []
         self._last_depth, self._unseen = self._depths[-1] if same == known else 0, change.unseen
         self._nodes[change.kept :] = change.nodes
+        sizes = change.sizes[same - change.kept :]
+        self._items[same:] = [
+            replace(node.item, tokens=size + self._padding.get(node.item.kind, 0))
+            for node, size in zip(new, sizes, strict=True)
+        ]
         self._ends[change.kept :] = accumulate(change.sizes, initial=self._ends[change.kept])
         kind = self._steps[-1].size.kind if self._steps else None
         if (
@@ -111,14 +118,13 @@ class Editor:
         sizes = []
         for target in {node.item.target for node in new if node.item.kind == "tool_call"}:
             places = self._latest.get(target, ()) if target else ()
-            if lost := [p for p in places if self._places[p].form is not self._nodes[p].item]:
+            if lost := [p for p in places if self._places[p].form is not self._items[p]]:
                 sizes.append(sum([self._ends[place + 1] - self._ends[place] for place in lost]))
         return sizes
 
     def _start_again(self, policy: Policy) -> None:
-        prefix = list(takewhile(lambda item: item.kind in STABLE_KINDS, (node.item for node in self._nodes)))
-        sizes = [self._ends[place + 1] - self._ends[place] for place in range(len(prefix))]
-        drops = layout.select_prefix(policy, prefix, sizes) if prefix else {}
+        prefix = list(takewhile(lambda item: item.kind in STABLE_KINDS, self._items))
+        drops = layout.select_prefix(policy, prefix) if prefix else {}
         self._policy, self._front, self._fits, self.prefix_drops = (
             policy,
             len(prefix),
@@ -134,7 +140,7 @@ class Editor:
         self._add(self._front, policy)
 
     def _add(self, start: int, policy: Policy) -> None:
-        items = [node.item for node in self._nodes[start:]]
+        items = self._items[start:]
         self._estimate += sum([item.tokens for item in items])
         for place, item in enumerate(items, start):
             if item.target is not None:
@@ -176,7 +182,7 @@ class Editor:
         return min(left, policy.lanes["conversation"].max_tokens)
 
     def _squeeze(self, policy: Policy) -> bool:
-        """The walk works on estimates, so what is still over is taken from the older steps and then from the last."""
+        """Sizes can change after the walk is given them. What is still over is taken from older steps, then the last."""
         walk, last = self._walk, len(self._steps) - 1
         while (over := self.history_tokens - self._room(policy)) > 0 and walk.cut < last:
             marks = walk.cut, walk.shrunk
@@ -201,7 +207,7 @@ class Editor:
     def _lay_out(self) -> None:
         del self._places[self._stale :], self._depths[self._stale + 1 :]
         for place in range(len(self._places), self._front):
-            self._push(None if place in self.prefix_drops else self._nodes[place].item)
+            self._push(None if place in self.prefix_drops else self._items[place])
         walk, first = (
             self._walk,
             bisect_right(self._steps, len(self._places), key=lambda step: step.start) - 1,
@@ -217,7 +223,7 @@ class Editor:
     def _push(self, form: Item | None, *, marks_gap: bool = False) -> None:
         place, last = len(self._places), self.last
         node, tip, tokens = self._nodes[place], last.tip, last.tokens
-        edited = form is not node.item
+        edited = form is not self._items[place]
         if marks_gap and self._walk.stand_in and last.drops > len(self.prefix_drops):
             tip, tokens = _below(tip, layout.STAND_IN), tokens + layout.STAND_IN.tokens
         if form:
@@ -236,7 +242,11 @@ class Editor:
 
     def _size(self, place: int, form: Item) -> int:
         recorded = self._ends[place + 1] - self._ends[place]
-        return recorded if form is self._nodes[place].item else min(recorded, form.tokens)
+        return (
+            recorded
+            if form is self._items[place]
+            else min(recorded, form.tokens - self._padding.get(form.kind, 0))
+        )
 
     def _at(self, places: int) -> Place:
         return self._places[places - 1] if places else _START

@@ -10,6 +10,7 @@ from lanescope.content.forms import EXCERPT_CHARACTERS
 from lanescope.content.offer import PRIORITY, UTILITY
 from lanescope.content.shorten import NOTE
 from lanescope.content.stand_ins import MARKER
+from lanescope.counters.calibrated import TOOL_FRAMING, Calibrated
 from lanescope.errors import LanescopeError
 from lanescope.prompts.items import Item
 from lanescope.selection.candidate import Candidate, TokenCount
@@ -19,9 +20,10 @@ from lanescope.selection.walk import StepSize
 from lanescope.vocabulary import Lane
 
 CHARACTERS_A_TOKEN = 3
-FRAMING_TOKENS = 15  # Around a note, or a call's empty arguments.
-LEAST_EXCERPT = EXCERPT_CHARACTERS[-1] // CHARACTERS_A_TOKEN + FRAMING_TOKENS
-STAND_IN = Item("user", 0, len(MARKER) // CHARACTERS_A_TOKEN)
+LIGHT_FRAMING = 8  # Around a call or a result, on models other than Claude.
+_count = Calibrated(None).count_text
+LEAST_EXCERPT = EXCERPT_CHARACTERS[-1] // CHARACTERS_A_TOKEN + TOOL_FRAMING
+STAND_IN = Item("user", 0, _count(MARKER))
 _SPOKEN = ("thinking", "assistant", "tool_call")
 
 
@@ -30,6 +32,11 @@ class Step(Struct):
     size: StepSize
     whole: list[Item]
     small: list[Item]
+
+
+def padding(model: str | None) -> int:
+    """What the calibrated counter gives a call or a result beyond the model's own count."""
+    return 0 if "claude" in (model or "claude") else TOOL_FRAMING - LIGHT_FRAMING
 
 
 def starts_step(item: Item, kind: str | None) -> bool:
@@ -59,7 +66,7 @@ def measure(start: int, items: list[Item], policy: Policy, *, pinned: bool) -> S
     whole = squeezed(items, lane.max_item_tokens) if lane.max_item_tokens and not pinned else items
     room = min(lane.max_tokens, policy.input_capacity)
     small = [
-        form if pinned else _when_old(item, form, policy.clear, room)
+        form if pinned else _when_old(item, form, policy, room)
         for item, form in zip(items, whole, strict=True)
     ]
     size.whole, size.small = sum([item.tokens for item in whole]), sum([item.tokens for item in small])
@@ -81,8 +88,8 @@ def squeezed(items: list[Item], most: int) -> list[Item]:
 
 
 def cleared_tokens(is_result: bool, tool: str | None, call_id: str | None) -> int:
-    text = NOTE.format(tool=tool, name=call_id) if is_result else f"{tool}{call_id}"
-    return len(text) // CHARACTERS_A_TOKEN + FRAMING_TOKENS
+    text = NOTE.format(tool=tool, name=call_id) if is_result else f"{tool} {{}}"
+    return _count(text) + TOOL_FRAMING
 
 
 def is_clearable(kind: str, tool: str | None, tokens: int, clear: Clear | None) -> bool:
@@ -91,11 +98,11 @@ def is_clearable(kind: str, tool: str | None, tokens: int, clear: Clear | None) 
     return kind == "tool_result" or (kind == "tool_call" and clear.tool_inputs)
 
 
-def _when_old(item: Item, whole: Item, clear: Clear | None, room: int) -> Item:
-    if is_clearable(item.kind, item.tool, item.tokens, clear):
+def _when_old(item: Item, whole: Item, policy: Policy, room: int) -> Item:
+    if is_clearable(item.kind, item.tool, item.tokens, policy.clear):
         return _smaller(whole, cleared_tokens(item.kind == "tool_result", item.tool, item.tool_call_id))
     if item.kind == "tool_result" and 2 * item.tokens > room:
-        return _smaller(whole, min(EXCERPT_CHARACTERS[0], room // 3) // CHARACTERS_A_TOKEN + FRAMING_TOKENS)
+        return _smaller(whole, min(EXCERPT_CHARACTERS[0], room // 3) // CHARACTERS_A_TOKEN + TOOL_FRAMING)
     return whole
 
 
@@ -103,19 +110,17 @@ def _smaller(item: Item, tokens: int) -> Item:
     return replace(item, digest=hash((item.digest, tokens)), tokens=tokens) if tokens < item.tokens else item
 
 
-def select_prefix(policy: Policy, items: Sequence[Item], sizes: Sequence[int]) -> dict[int, str] | None:
+def select_prefix(policy: Policy, items: Sequence[Item]) -> dict[int, str] | None:
     """The reason for each tool schema that is dropped, by place. None if the system prompt does not fit."""
     try:
-        units, _ = select(
-            policy, [_candidate(place, *pair) for place, pair in enumerate(zip(items, sizes, strict=True))]
-        )
+        units, _ = select(policy, [_candidate(place, item) for place, item in enumerate(items)])
     except LanescopeError:
         return None
     return {unit.members[0].original_position: unit.reason for unit in units if unit.reason}
 
 
 @lru_cache(maxsize=4096)
-def _candidate(place: int, item: Item, tokens: int) -> Candidate:
+def _candidate(place: int, item: Item) -> Candidate:
     lane: Lane = "instructions" if item.kind == "system" else "tools"
     digest = f"{item.digest % 2**64:064x}"
     return Candidate(
@@ -129,5 +134,5 @@ def _candidate(place: int, item: Item, tokens: int) -> Candidate:
         original_position=place,
         content_sha256=digest,
         provenance_sha256=digest,
-        token_count=TokenCount(tokens, "provider_count", "recorded", digest),
+        token_count=TokenCount(item.tokens, "provider_count", "recorded", digest),
     )

@@ -1,9 +1,14 @@
 """A starting policy from what observed calls needed."""
 
+import re
+
 from lanescope.errors import LanescopeError
+from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.findings.finding import round_up
 from lanescope_collector.analysis.queries import render
+from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.whatif import policy_text
 from lanescope_collector.analysis.whatif.starter import starter_policy
 from lanescope_collector.wording import count
 
@@ -31,3 +36,14 @@ def observed_policy(traffic: Traffic, model: str | None = None, window: int | No
             "# The model's window is not known, so this is only what those calls needed. Put the real one in."
         )
     return "\n".join([*lines, starter_policy(model, window, models, output)])
+
+
+def unchanged_policy(traffic: Traffic) -> str:
+    """As TOML: one that edits observed calls only where they would not fit."""
+    return re.sub(r"# Old tool results.*?\n\n", "", observed_policy(traffic), count=1, flags=re.DOTALL)
+
+
+def current_policy(traffic: Traffic) -> tuple[Policy, bool]:
+    """One service's policy, and whether it is a recorded one."""
+    recorded = latest_policy(traffic)
+    return recorded or policy_text.from_toml(unchanged_policy(traffic)), recorded is not None

@@ -61,7 +61,9 @@ class Conversations:
         for each in self._calls:
             call, seen = each.call, each.seen
             if (editor := editors.get(call.thread)) is None:
-                editor = editors[call.thread] = make() if make else Editor(self._terms.must_keep)
+                editor = editors[call.thread] = (
+                    make() if make else Editor(self._terms.must_keep, call.answered)
+                )
             rules = variant(call)
             draft = editor.send(each.change, rules) if rules else None
             if rules is None or draft is None or call.is_refused_at(rules.output_cap):

@@ -47,7 +47,7 @@ def replay(
     terms = Terms(reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4)
     named, known = (
         Sql(f"{column} = {literal(conversation)}") if conversation else source.EVERY
-        for column in ("conversation", "known_conversation")
+        for column in ("conversation", "coalesce(conversation, inferred_conversation)")
     )
     observed = source.observed_services(traffic)
     threads, slices = source.threads(traffic, observed, known), []

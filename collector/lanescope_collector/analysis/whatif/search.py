@@ -21,7 +21,7 @@ from lanescope_collector.analysis.whatif.choices import LEVELS, Chooser, Option,
 from lanescope_collector.analysis.whatif.climb import Climb
 from lanescope_collector.analysis.whatif.judge import Judge
 from lanescope_collector.analysis.whatif.moves import reserve_moves, selection_choices
-from lanescope_collector.analysis.whatif.needs import observed_policy
+from lanescope_collector.analysis.whatif.needs import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import value_at
 from lanescope_collector.analysis.whatif.results import Replay, result
 from lanescope_collector.analysis.whatif.run import Progress, replay
@@ -148,7 +148,7 @@ def tune(
     threads = source.threads(traffic, services)
     split = _split([thread.calls for thread in threads], "in two conversations or more")
     if given is None:
-        text = policy_text.edited(observed_policy(traffic), {"clear": None})
+        text = unchanged_policy(traffic)
     return _tune_observed(
         task(given or policy_text.from_toml(text or ""), text), threads[:split], threads[split:], given
     )

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
-from lanescope_collector.analysis.findings.finding import Finding, Spell, round_up
+from lanescope_collector.analysis.findings.finding import Finding, Spell, round_up, within
 from lanescope_collector.analysis.findings.kinds import Kind
 from lanescope_collector.analysis.findings.misses import CHART, miss_spells, report_misses, some_calls
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.whatif import source
 
 PREFIX_BREAK = Kind(
     name="prefix_break",
@@ -21,6 +23,7 @@ PREFIX_BREAK = Kind(
 )
 KINDS = (PREFIX_BREAK,)
 MAX_STABLE_IDS = 10
+TRIED_REQUESTS = 300
 _REMEDIES = {
     "item_changed": "Take what varies (a time, a name, a key order) out of it, or move it behind the history.",
     "reordered": "Offer the prefix in a fixed order, such as tools sorted by name.",
@@ -79,10 +82,10 @@ def _history(traffic: Traffic) -> Iterator[Finding]:
     for spell in miss_spells(traffic, history & cut, usual=0.2, faulty=0.4):
         if spell.share < 0.2:
             continue
-        remedy, fix = "Give the history more room.", {}
-        if step := _larger_eviction_step(traffic, spell):
+        remedy, fix = "Give the history more room, or make each step smaller.", {}
+        if step := _better_eviction_step(traffic, spell):
             remedy = f"Set lanes.conversation.eviction_step = {step}, so that it is cut rarely."
-            fix = {"lanes": {"conversation": {"order": "recent", "eviction_step": step}}}
+            fix = _stepping(step)
         yield report_misses(
             traffic,
             spell,
@@ -122,13 +125,22 @@ def _in_words(name: str) -> str:
     return known.get(kind) or repr(name)
 
 
-def _larger_eviction_step(traffic: Traffic, spell: Spell) -> int | None:
-    policy = latest_policy(traffic.within(spell.scope))
-    if policy is None:
+def _better_eviction_step(traffic: Traffic, spell: Spell) -> int | None:
+    """By replay, since a step near the room that the history has empties it on every cut."""
+    during = traffic.within(spell.scope)
+    if (policy := latest_policy(during)) is None:
         return None
-    lane = policy.lanes["conversation"]
-    step = min(round_up(lane.max_tokens / 2), lane.max_tokens)
-    return step if step > lane.eviction_step else None
+    sample = source.sample(during, source.newest(during, TRIED_REQUESTS), TRIED_REQUESTS)
+    lanes = within(traffic.lanes, spell.scope, traffic).query("lane == 'conversation'")
+    held = lanes["selected_tokens"].sum() / max(1, lanes["requests"].sum())
+    steps = {min(round_up(held * share), policy.lanes["conversation"].max_tokens) for share in (0.25, 0.5)}
+    costs = {step: sample.survey(policy.override(_stepping(step)))[0].cost for step in sorted(steps)}
+    best = min(costs, key=costs.__getitem__)
+    return best if costs[best] < 0.95 * sample.survey(policy)[0].cost else None
+
+
+def _stepping(step: int) -> dict[str, Any]:
+    return {"lanes": {"conversation": {"order": "recent", "eviction_step": step}}}
 
 
 def _most_blamed(traffic: Traffic, spell: Spell, subset: str) -> str:

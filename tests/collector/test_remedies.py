@@ -1,0 +1,151 @@
+"""Each finding's remedy is applied to the traffic that raised it, which is then run again."""
+
+import json
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.doctor_accuracy import faulty
+from lanescope_cli.demo.simulator import simulate
+from lanescope_cli.demo.workloads import Fault
+from lanescope_collector import analysis
+from lanescope_collector.analysis.findings.kinds import kinds
+from tests.builders import starter
+from tests.claude import MARK, Claude, asking, history
+from tests.collector.test_replay import enforce, observe
+from tests.traces import chat, span
+
+# The fix is a change of policy, or else the application's own: it stops doing what the finding names.
+BY_POLICY = (
+    "lane_starvation", "oversized_item", "duplicate_content", "stranded_capacity", "framing_offset",
+    "reserve_exhausted", "reserve_oversized", "required_overflow",
+)  # fmt: skip
+BY_APPLICATION = (
+    "counter_drift",
+    "suspected_truncation",
+    "budget_exhaustion",
+    "cache_expiry",
+    "prefix_break",
+)
+
+
+def found(filled, kind):
+    return next((each for each in analysis.doctor(filled.reader) if each.kind == kind), None)
+
+
+def shrank(before, after):
+    return after is None or after.requests < before.requests / 2 or after.cost_usd < before.cost_usd / 2
+
+
+@pytest.mark.parametrize("kind", BY_POLICY + BY_APPLICATION)
+def test_on_simulated_applications(make_filled, kind):
+    workload, before, after = faulty(kind, random.Random(3)), make_filled(), make_filled()
+    before.add(simulate(workload, seed=3, start=1.79e9))
+    finding, faults = found(before, kind), ()
+    if kind in BY_POLICY:
+        assert finding.fix
+        (fault,) = workload.faults
+        fixed = Fault("fix", policy=workload.policy(fault.policy).override(finding.fix).to_dict())
+        faults = (fixed,) if fault.policy else (fixed, fault)
+    after.add(simulate(replace(workload, faults=faults), seed=3, start=1.79e9))
+    assert shrank(finding, found(after, kind))
+
+
+def frozen(steps):
+    messages = history(steps + 4)
+    messages[4]["content"][-1]["cache_control"] = MARK
+    return asking(messages, marker=None)
+
+
+def tools(*names):
+    return [{"name": name, "description": "Does a thing. " * 500} for name in names]
+
+
+def ask(request, pause=10, servers=1, burst=1, lasts=1):
+    def send(filled):
+        claudes, rng = [Claude() for _ in range(servers)], random.Random(0)
+        for number in range(48):
+            rng.choice(claudes).send(request(number), pause * (number // burst) + number % burst / 10, lasts)
+        filled.send(*(each for claude in claudes for each in claude.spans))
+
+    return send
+
+
+def usage(attributes):
+    route = {"gen_ai.request.model": "claude-haiku-4-5"}
+    return lambda filled: filled.send(*(span(n, route | attributes(n), at=5 * n) for n in range(1, 41)))
+
+
+def case(number):
+    return asking(history(0), f"Case {number // 4}. " * 3000)
+
+
+def short(number, examples):
+    return asking(
+        history(0, task=f"Question {number}."), "Follow the rules. " * 150 + "An example. " * examples
+    )
+
+
+steady = ask(lambda n: asking(history(n)))
+refused = {"error.type": "context_length_exceeded", "gen_ai.operation.name": "chat"}
+AGENTS = {
+    "cache_unused": (ask(lambda n: asking(history(n), marker=None)), steady),
+    "cache_unstable": (ask(lambda n: asking(history(n)), servers=4), steady),
+    "breakpoint_behind": (ask(frozen), steady),
+    "cache_write_race": (ask(case, 60, burst=4, lasts=5), ask(case, 15, lasts=5)),
+    "cache_lifetime": (
+        ask(lambda n: asking(history(n)), 600),
+        ask(lambda n: asking(history(n), marker=MARK | {"ttl": "1h"}), 600),
+    ),
+    "prefix_too_short": (ask(lambda n: short(n, 0)), ask(lambda n: short(n, 200))),
+    "heavy_tool": (steady, ask(lambda n: asking(history(n, size=100)))),
+    "unused_tools": (
+        ask(lambda n: asking(history(n), tools=tools("read", "mail", "deploy"))),
+        ask(lambda n: asking(history(n), tools=tools("read"))),
+    ),
+    "window_nearly_full": (
+        usage(lambda n: chat(5000 * n - 1000)),
+        usage(lambda n: chat(5000 * (n % 20) + 1)),
+    ),
+    "context_overflow": (
+        usage(lambda n: chat(5000 * n) if n < 30 else refused),
+        usage(lambda n: chat(5000 * (n % 20) + 1)),
+    ),
+    "telemetry_gap": (
+        usage(lambda n: chat(9, gen_ai__input__messages=json.dumps(history(2))[:500])),
+        usage(lambda n: chat(9, gen_ai__input__messages=json.dumps(history(2)))),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", AGENTS)
+def test_on_agents_that_do_not_use_fit(make_filled, kind):
+    before, after = make_filled(), make_filled()
+    for send, filled in zip(AGENTS[kind], (before, after), strict=True):
+        send(filled)
+    assert found(before, kind) and shrank(found(before, kind), found(after, kind))
+
+
+def test_clearing_saves_what_stale_results_says(make_filled, app):
+    histories, after = [history(steps, size=8000) for steps in range(60)], make_filled()
+    before = observe(make_filled(), histories)
+    finding = found(before, "stale_results")
+    enforce(after, app, starter(without=["clear"]).override(finding.fix), histories)
+    saved = before.one("SELECT sum(cost_usd) FROM calls") - after.one("SELECT sum(cost_usd) FROM calls")
+    assert finding.cost_usd == pytest.approx(saved, rel=0.15) and found(after, "stale_results") is None
+
+
+@pytest.mark.parametrize("step", [0, 1000])
+def test_the_eviction_step_suits_the_room_that_the_history_really_has(make_filled, app, step):
+    lane = {"max_tokens": 200_000, "eviction_step": step}
+    rules = starter(window=30_000, without=["clear"], lanes={"conversation": lane})
+    histories, before, after = [history(steps) for steps in range(80)], make_filled(), make_filled()
+    enforce(before, app, rules, histories)
+    finding = found(before, "prefix_break")
+    enforce(after, app, rules.override(finding.fix), histories)
+    assert finding.fix and shrank(finding, found(after, "prefix_break"))
+
+
+def test_every_kind_of_finding_is_tried():
+    assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, "stale_results"} == set(kinds())
