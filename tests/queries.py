@@ -46,7 +46,7 @@ def dashboard_queries(reader, monkeypatch, scope=None):
         table(traffic)
     figures.run_steps(traffic, figures.accounts(Traffic(reader), "run")["account"][0])
     found = analysis.explain(
-        reader, requests.listed(traffic, "all").dropna(subset="policy_release")["trace_id"].iloc[0]
+        reader, requests.listed(traffic, ["all"]).rows.dropna(subset="policy_release")["trace_id"].iloc[0]
     )
     explanation.previous_in_conversation(reader, found)
     requests.conversation_lanes(reader, found.request["service"], found.request["conversation"])
@@ -55,6 +55,24 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     for by in ("kind", "day"):
         costs.split(traffic, by)
     latest_policy(traffic)
+    requests.search(traffic, "article:1", ["any_starved"])
+    coder = Scope(
+        services=("sim-coder",), since=traffic.calls["time"].min(), until=traffic.calls["time"].max()
+    )
+    analysis.explain(
+        reader, reader.rows("SELECT max(tool_call_id) AS id FROM items WHERE service = 'sim-coder'")[0]["id"]
+    )
+    analysis.explain(reader, requests.listed(traffic, ["dropped:conversation:history_gap"]).rows["id"][0])
+    reader.rows(render("last_active", coder))
+    reader.rows(
+        render(
+            "subset_ids",
+            view=Sql("calls"),
+            within=Sql("TRUE"),
+            condition=Sql("compacted"),
+            fallback_id=Sql("call_id"),
+        )
+    )
     # The demo raises none of the findings that send these.
     reader.rows(render("growing_calls", Scope(), model="gpt-5-mini", lifetime_ns=10**11, minimum=1024))
     reader.rows(render("overflowed_conversations", Scope(), model="gpt-5-mini"))

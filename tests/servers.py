@@ -80,3 +80,12 @@ def serving(store, *flags, ui=False, command="serve", http=None, **options):
             grpc=f"127.0.0.1:{grpc}",
             ui=f"http://127.0.0.1:{page}",
         )
+
+
+def certificate(folder):
+    """A self-signed one for loopback, and its key."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost"]
+    command = [need("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", *subject]
+    subprocess.run([*command, "-keyout", key, "-out", cert], check=True, capture_output=True)
+    return cert, key

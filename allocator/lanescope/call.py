@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "EndpointConnectionError"}
+_REFUSALS = {*range(400, 499), 503, 529} - {408}
 
 
 class Call:
@@ -185,7 +186,9 @@ class Call:
     def _settle(self, error: BaseException | None) -> None:
         assert self._charges
         usage = self.usage
-        if usage == Usage() and (not self._sent or _never_connected(error)):
+        if usage == Usage() and (
+            not self._sent or _never_served(error) or (self._record.error and not error and not self._stream)
+        ):
             self._charges.release()
         else:
             self._charges.settle(usage if self._final else Usage())
@@ -201,9 +204,25 @@ class Call:
             self._emitter.emit(record, self._outgoing.span)
 
 
-def _never_connected(error: BaseException | None) -> bool:
+def _never_served(error: BaseException | None) -> bool:
+    """It never reached the provider, or was refused. After a timeout or a gateway's error, it may have been billed."""
     for _ in range(10):
-        if error is None or type(error).__name__ in _NEVER_CONNECTED:
-            return error is not None
+        if error is None:
+            return False
+        with guard:
+            status = _status(error)
+            if type(error).__name__ in _NEVER_CONNECTED or status in _REFUSALS or reports.is_overflow(error):
+                return True
         error = error.__cause__
     return False
+
+
+def _status(error: BaseException) -> object:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's.
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return (
+        getattr(error, "status_code", None)
+        or getattr(response, "status_code", None)
+        or getattr(error, "code", None)
+    )

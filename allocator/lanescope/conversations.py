@@ -1,11 +1,11 @@
 """What a Budgeter remembers of each conversation's last call: its count, and where its history was cut."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from msgspec import Struct
 
+from lanescope import forks
 from lanescope.content.receipts import Counted
 from lanescope.counters.calibration import Billed
 from lanescope.selection.manifest import HistoryCut
@@ -30,7 +30,7 @@ class Last(Struct, frozen=True):
 class Conversations:
     def __init__(self) -> None:
         self._last: OrderedDict[Hashable, Last] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def find(self, name: str | None, messages: Sequence[Counted]) -> tuple[Mark, Last | None]:
         """With no name, a conversation is known by how it opens, and only while it grows."""

@@ -1,9 +1,10 @@
 """Recent answer lengths, for reserves and holds that follow what the model really writes."""
 
 import math
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Hashable
+
+from lanescope import forks
 
 MIN_SAMPLES = 20
 WINDOW = 500
@@ -13,7 +14,7 @@ MAX_KEYS = 1_000
 class OutputLengths:
     def __init__(self) -> None:
         self._seen: OrderedDict[Hashable, deque[int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def add(self, key: Hashable, tokens: int) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ import msgspec
 
 from lanescope_collector.server.access import Access
 from lanescope_dashboard.server import run
+from lanescope_dashboard.setup import Setup
 
 
 def _stop_with_parent() -> None:
@@ -20,10 +21,10 @@ def _stop_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    store, engine, access, descriptor = msgspec.json.decode(
+    setup, access, descriptor = msgspec.json.decode(
         sys.stdin.buffer.readline(),
-        type=tuple[str, str | None, Access, int],
+        type=tuple[Setup, Access, int],
         dec_hook=lambda kind, path: Path(path),
     )
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    run(store, engine, access, socket.socket(fileno=descriptor))
+    run(setup, access, socket.socket(fileno=descriptor))

@@ -1,4 +1,4 @@
-"""What every Plotly chart shares: colours, release marks, and a click that opens the requests behind it."""
+"""What every Plotly chart shares: colours, release marks, and a click that opens the requests behind a mark."""
 
 from collections.abc import Sequence
 from html import escape
@@ -10,15 +10,17 @@ import streamlit as st
 
 from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import links
+from lanescope_dashboard import links, state
 from lanescope_dashboard.palette import LANE_COLOURS
 
 # For what is not a lane. The dashes tell series apart without colour.
-SERIES_COLOURS = ("#6D63F0", "#8A94A6", "#B08A00", "#C2418C", "#2A9DAD")
+SERIES_COLOURS = ("#6D63F0", "#8A94A6", "#B08A00", "#C2418C", "#2A9DAD", "#D55E00", "#009E73", "#56B4E9")
 DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 GREY = "#8A94A6"
 MINUTE = pd.Timedelta(minutes=1)
-_FORMATS = {"share": ".0%", "error": "+,.0f", "tokens": ",.0f", "usd": "$,.2f"}
+ROWS = "%{customdata[1]:,} requests"  # For a hover text.
+Mark = list[Any]  # A point's `customdata`: where a click leads, and how many rows it finds there.
+_FORMATS = {"share": ".2~%", "error": "+,.2~f", "tokens": ",.2~f", "usd": "$,.6~f"}
 
 
 def label(text: object) -> str:
@@ -26,11 +28,16 @@ def label(text: object) -> str:
     return escape(str(text), quote=False)
 
 
-def target(subset: str, start: Any = None, traffic: Traffic | None = None) -> list[Any]:
-    """The `customdata` of a point: the requests that it stands for."""
-    if start is None or traffic is None:
-        return ["requests", subset, None, None]
-    return ["requests", subset, start.value // 10**6, (start + traffic.width).value // 10**6]
+def behind(subsets: Sequence[str], rows: Any, **more: Any) -> Mark:
+    return [links.target("requests", subset=subsets, **more), int(rows)]
+
+
+def during(traffic: Traffic, start: pd.Timestamp) -> dict[str, Any]:
+    return {"start": start, "end": start + traffic.width}
+
+
+def one_request(name: Any, time: Any) -> Mark:
+    return [links.target("request", id=name, at=time) if pd.notna(name) else "", 1]
 
 
 def draw(
@@ -51,14 +58,16 @@ def draw(
         st.plotly_chart(figure, key=title, config={"displayModeBar": False})
         return
     event = st.plotly_chart(
-        figure, key=title, on_select="rerun", selection_mode="points", config={"displayModeBar": False}
+        figure,
+        key=state.fresh(title),
+        on_select=state.put,
+        selection_mode="points",
+        config={"displayModeBar": False},
     )
     for point in event["selection"]["points"]:
-        if len(chosen := point.get("customdata") or []) == 4:
-            page, name, start, end = chosen.values() if isinstance(chosen, dict) else chosen
-            if page == "request":
-                links.go(page, id=name, at=start)
-            links.go(page, subset=name, start=start, end=end)
+        mark = point.get("customdata") or [""]
+        if destination := next(iter(mark.values() if isinstance(mark, dict) else mark)):
+            links.go(destination)
 
 
 def mark_releases(figure: go.Figure, traffic: Traffic) -> None:
@@ -80,75 +89,68 @@ def mark_releases(figure: go.Figure, traffic: Traffic) -> None:
 
 
 def over_time(
-    traffic: Traffic,
-    title: str,
-    lines: Sequence[tuple[str, str]],
-    *,
-    by: str | None = None,
-    height: int = 260,
+    traffic: Traffic, title: str, names: Sequence[str], *, by: str | None = None, height: int = 260
 ) -> None:
-    """`lines` pairs a figure's name with the subset behind it. With `by`, `{}` there stands for each series."""
-    figure, first = go.Figure(), figures.FIGURES[lines[0][0]]
-    for name, subset in lines:
+    """A line for each named figure or, with `by`, for each of its lanes or models."""
+    figure, first = go.Figure(), figures.FIGURES[names[0]]
+    for name in names:
         points = figures.breakdown(traffic, name, ["time", *([by] if by else [])])
-        for series, rows in points.groupby(by) if by else [(figures.FIGURES[name].label, points)]:
+        for series, rows in (
+            points.groupby(points[by].fillna("")) if by else [(figures.FIGURES[name].label, points)]
+        ):
             if rows.empty or (by == "lane" and not rows["value"].any() and points["value"].any()):
                 continue
-            index = len(figure.data) % len(DASHES)
-            colour = LANE_COLOURS[str(series)] if by == "lane" else SERIES_COLOURS[index]
+            index, subsets = len(figure.data), figures.subsets_behind(traffic, name, str(series))
+            colour = (
+                LANE_COLOURS[str(series)] if by == "lane" else SERIES_COLOURS[index % len(SERIES_COLOURS)]
+            )
+            within = {"of": traffic.scope.services, "on": series if by == "model" else None}
             figure.add_scatter(
-                x=rows["time"], y=rows["value"], name=label(series), mode="lines+markers",
-                line={"color": colour, "width": 2, "dash": "solid" if by == "lane" else DASHES[index]},
-                marker={"size": 5},
-                customdata=[target(subset.replace("{}", str(series)), time, traffic) for time in rows["time"]],
+                x=rows["time"], y=rows["value"], name=label(series or "no model"), mode="lines+markers",
+                line={"color": colour, "width": 2, "dash": "solid" if by == "lane" else DASHES[index % len(DASHES)]},
+                marker={"size": 5}, hovertemplate=f"%{{x}}: %{{y}}<br>{ROWS}",
+                customdata=[behind(subsets, count, **during(traffic, time), **within)
+                            for time, count in zip(rows["time"], rows["rows"], strict=True)],
             )  # fmt: skip
-    figure.update_layout(showlegend=bool(by) or len(lines) > 1)
+    figure.update_layout(showlegend=bool(by) or len(names) > 1)
     figure.update_yaxes(
         tickformat=_FORMATS[first.unit],
         rangemode="tozero",
         title="tokens" if first.unit in ("error", "tokens") else None,
     )
-    if (
-        len(times := {time for line in figure.data for time in line.x}) == 1
-    ):  # Plotly would zoom to a millisecond.
+    times = {time for line in figure.data for time in line.x}
+    if len(times) == 1:  # Plotly would zoom to a millisecond.
         figure.update_xaxes(
             range=[pd.Timestamp(min(times)) + side * max(traffic.width, MINUTE) for side in (-1, 1)]
         )
     mark_releases(figure, traffic)
-    draw(title, figure, help=" ".join(figures.FIGURES[name].definition for name, _ in lines), height=height)
+    draw(title, figure, help=" ".join(figures.FIGURES[name].definition for name in names), height=height)
 
 
 def bars(
     names: Sequence[Any],
     values: Sequence[Any],
-    subsets: Sequence[str],
+    texts: Sequence[str],
+    marks: Sequence[Mark],
     unit: str,
     colours: Any = SERIES_COLOURS[0],
 ) -> go.Figure:
     figure = go.Figure()
     if len(names):
         figure.add_bar(
-            y=[label(name) for name in names], x=list(values), orientation="h", marker_color=colours,
-            customdata=list(map(target, subsets)), texttemplate="%{x:,.0f}",
-            hovertemplate=f"%{{y}}: %{{x:,.0f}} {unit}<extra></extra>",
+            y=[label(name) for name in names], x=list(values), orientation="h", marker_color=colours, customdata=marks,
+            text=list(texts), hovertemplate=f"%{{y}}: %{{text}}<br>{ROWS}<extra></extra>",
         )  # fmt: skip
     return figure.update_yaxes(autorange="reversed", type="category").update_xaxes(
         title=unit, rangemode="tozero"
     )
 
 
-def histogram(bins: pd.DataFrame, subsets: Sequence[str], title: str, tick_format: str = ",") -> go.Figure:
+def histogram(bins: pd.DataFrame, marks: Sequence[Mark], title: str) -> go.Figure:
     figure = go.Figure()
-    if bins["calls"].any():
+    if len(bins):
         figure.add_bar(
-            x=bins["middle"],
-            y=bins["calls"],
-            marker_color=SERIES_COLOURS[0],
-            customdata=list(map(target, subsets)),
-            name="",
-        )
-    return (
-        figure.update_layout(bargap=0.05)
-        .update_xaxes(title=title, tickformat=tick_format)
-        .update_yaxes(title="calls")
-    )
+            x=bins["middle"], y=bins["calls"], width=0.95 * (bins["high"] - bins["low"]), marker_color=SERIES_COLOURS[0],
+            customdata=marks, hovertemplate="Around %{x}: %{y:,} calls<extra></extra>",
+        )  # fmt: skip
+    return figure.update_xaxes(title=title, tickformat=",").update_yaxes(title="calls")

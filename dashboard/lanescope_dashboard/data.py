@@ -1,6 +1,10 @@
 """What pages read, kept until the store changes. All sessions share it."""
 
-import os
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 import pandas as pd
 import streamlit as st
@@ -9,24 +13,69 @@ from lanescope_collector import Reader, connect
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
-from lanescope_collector.analysis.traffic import Traffic, read_inventory
+from lanescope_collector.analysis.traffic import Traffic, from_ns, read_inventory
+from lanescope_dashboard import state
+from lanescope_dashboard.setup import Setup
+
+T = TypeVar("T")
+SKEW = timedelta(days=1)  # A span later than this from now has a wrong clock.
+HOLD_SECONDS, HOLD_FROM_SPANS = 15, 50_000  # A busy store commits more often than a large one can be read.
+
+
+class _Shared:
+    def __init__(self) -> None:
+        setup = Setup.current()
+        self.reader = connect(setup.store, engine=setup.engine)
+        self._lock, self._version, self.held_until = threading.Lock(), object(), 0.0
+
+    def version(self, *, now: bool = False) -> object:
+        with self._lock:
+            if now or time.monotonic() >= self.held_until:
+                self._version, self.held_until = self.reader.refresh(), 0.0
+            return self._version
 
 
 @st.cache_resource(show_spinner=False)
+def _shared() -> _Shared:
+    return _Shared()
+
+
 def reader() -> Reader:
-    return connect(os.environ["LANESCOPE_STORE"], engine=os.environ.get("LANESCOPE_ENGINE"))
+    return _shared().reader
 
 
-def refresh() -> None:
-    st.session_state["version"] = reader().refresh()
+def refresh(*, now: bool = False) -> None:
+    state.remember("version", _shared().version(now=now))
+    if not _shared().held_until and inventory()["spans"].sum() >= HOLD_FROM_SPANS:
+        _shared().held_until = time.monotonic() + HOLD_SECONDS
 
 
 def has_changed() -> bool:
-    return bool(reader().refresh() != st.session_state["version"])
+    return bool(_shared().version() != state.remembered("version"))
+
+
+def kept(key: object, work: Callable[[], T]) -> T:
+    """The result of `work`, for as long as the store stays as it is."""
+    result: T = _kept(state.remembered("version"), repr(key), work)
+    return result
+
+
+@st.cache_resource(max_entries=32, show_spinner=False)
+def _kept(version: object, key: str, _work: Callable[[], T]) -> T:
+    return _work()
 
 
 def inventory() -> pd.DataFrame:
-    return _inventory(st.session_state["version"])
+    return kept("inventory", lambda: read_inventory(reader()))
+
+
+def present() -> tuple[pd.DataFrame, int]:
+    """The inventory without the spans that are dated in the future, and their number."""
+    whole, horizon = inventory(), datetime.now(UTC) + SKEW
+    if not from_ns(whole["first_ns"].min()) < horizon < from_ns(whole["last_ns"].max()):
+        return whole, 0
+    rows = kept("present", lambda: read_inventory(reader(), horizon))
+    return rows, int(whole["spans"].sum() - rows["spans"].sum())
 
 
 def is_empty() -> bool:
@@ -34,23 +83,9 @@ def is_empty() -> bool:
 
 
 def traffic(scope: Scope) -> Traffic:
-    return _traffic(st.session_state["version"], repr(scope), scope)
+    return kept(scope, lambda: Traffic(reader(), scope, inventory()))
 
 
 def findings(scope: Scope) -> list[Finding]:
-    return _findings(st.session_state["version"], repr(scope), scope)
-
-
-@st.cache_resource(max_entries=2, show_spinner=False)
-def _inventory(version: object) -> pd.DataFrame:
-    return read_inventory(reader())
-
-
-@st.cache_resource(max_entries=8, show_spinner=False)
-def _traffic(version: object, key: str, _scope: Scope) -> Traffic:
-    return Traffic(reader(), _scope, inventory())
-
-
-@st.cache_resource(max_entries=8, show_spinner="Looking for causes")
-def _findings(version: object, key: str, _scope: Scope) -> list[Finding]:
-    return examine(traffic(_scope))
+    with st.spinner("Looking for causes"):
+        return kept(("findings", scope), lambda: examine(traffic(scope)))

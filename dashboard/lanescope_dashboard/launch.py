@@ -9,10 +9,11 @@ import msgspec
 
 from lanescope_collector.server.access import Access
 from lanescope_collector.server.run import listen
+from lanescope_dashboard.setup import Setup
 
 
 @contextmanager
-def in_background(store: str, engine: str | None, access: Access, port: int) -> Iterator[None]:
+def in_background(setup: Setup, access: Access, port: int) -> Iterator[None]:
     # The port is bound here, so that a clash is reported at once and an early browser waits in the backlog.
     with listen(access.host, port, "--ui-port") as listener:
         command = [sys.executable, "-P", "-m", "lanescope_dashboard"]
@@ -21,9 +22,7 @@ def in_background(store: str, engine: str | None, access: Access, port: int) -> 
         )
         assert process.stdin
         # Through a pipe, since arguments would show the password to other users.
-        process.stdin.write(
-            msgspec.json.encode([store, engine, access, listener.fileno()], enc_hook=str) + b"\n"
-        )
+        process.stdin.write(msgspec.json.encode([setup, access, listener.fileno()], enc_hook=str) + b"\n")
         process.stdin.flush()
     try:
         yield

@@ -1,6 +1,5 @@
 """Serves the Streamlit app behind the origin check and the login."""
 
-import os
 import socket
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from streamlit.web.bootstrap import load_config_options
 from lanescope_collector.server.access import Access, SameOriginOnly
 from lanescope_collector.server.run import web_server
 from lanescope_dashboard.login import Login
+from lanescope_dashboard.setup import Setup
 
 MAX_UPLOAD_MB = 200
 SETTINGS = {
@@ -26,8 +26,8 @@ SETTINGS = {
 }
 
 
-def run(store: str, engine: str | None, access: Access, listener: socket.socket) -> None:
-    os.environ["LANESCOPE_STORE"], os.environ["LANESCOPE_ENGINE"] = store, engine or ""
+def run(setup: Setup, access: Access, listener: socket.socket) -> None:
+    setup.publish()
     load_config_options({**SETTINGS, "server.address": access.host, "server.port": listener.getsockname()[1]})
     app = st.App(Path(__file__).with_name("app.py"))
     web_server(SameOriginOnly(Login(app, access), access), access).run([listener])

@@ -15,6 +15,7 @@ from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import PUBLIC
 from tests.builders import ROOT
+from tests.dashboard.site import PAGES, Site
 from tests.queries import comparable, dashboard_queries
 from tests.servers import LANESCOPE, free_port, serving
 from tests.traces import post, request, span
@@ -94,3 +95,10 @@ def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
 
     policy, scope = Policy.load(ROOT / "examples/support/v1.toml"), Scope(releases=("support-v1",))
     assert analysis.replay(distributed, policy, scope).reproduced == 160
+
+    shown = Site(address, monkeypatch, trino)
+    for name in PAGES:
+        shown.open(
+            name, **({"service": "support-assistant"} if name != "what_if" else {"target": "sim-coder"})
+        )
+        assert not shown.app.error, (name, shown.text())

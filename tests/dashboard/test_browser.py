@@ -1,4 +1,8 @@
 import json
+import os
+import re
+import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import pytest
@@ -6,11 +10,18 @@ from playwright.sync_api import expect, sync_playwright
 
 from lanescope_collector import analysis
 from tests.builders import candidates, policy
-from tests.servers import need, serving
+from tests.servers import certificate, need, serving
 from tests.traces import chat, request, span
 
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
-expect.set_options(timeout=60_000)
+SEND = """
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider, export
+provider = TracerProvider()
+provider.add_span_processor(export.SimpleSpanProcessor(OTLPSpanExporter()))
+provider.get_tracer("app").start_span("hello").end()
+"""
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -29,27 +40,44 @@ def page(browser):
 
 
 @pytest.fixture(scope="module")
-def site(demo):
+def url(demo):
     with serving(demo.store.location.uri, ui=True) as server:
         yield server.ui
 
 
 def settled(page, heading=None):
     expect(page.get_by_role("heading", name=heading, exact=True, level=2).first).to_be_visible()
+    page.wait_for_timeout(150)
     page.wait_for_selector("[data-test-script-state=notRunning]", timeout=60_000)
     expect(page.locator("[data-testid=stSkeleton]")).to_have_count(0)
     assert page.locator("[data-testid=stException]").all_inner_texts() == [], page.url
     return page.locator("[data-testid=stMain]")
 
 
-def visit(page, url):
-    page.goto(url)
+def download(page, label):
+    with page.expect_download() as started:
+        page.get_by_role("button", name=label).click()
+    return started.value.path().read_text(encoding="utf-8-sig")
+
+
+def pick(page, label, option):
+    page.get_by_role("combobox", name=re.compile(f"{label}$")).first.click()
+    page.get_by_role("option", name=option, exact=True).click()
+    page.keyboard.press("Escape")
+
+
+def click_first_row(table):
+    table.click(position={"x": 60, "y": 55})
+
+
+def visit(page, address):
+    page.goto(address)
     return settled(page)
 
 
-def test_an_incident_is_three_clicks_from_its_cause_and_an_example(page, site, demo):
+def test_an_incident_is_three_clicks_from_its_cause_and_an_example(page, url, demo):
     finding = analysis.doctor(demo)[3]
-    visit(page, site)
+    visit(page, url)
     page.get_by_text("more:").click()
     page.get_by_role("link", name="Cause and fix").nth(3).click()
     expect(settled(page, "Finding")).to_contain_text(finding.remedy)
@@ -57,8 +85,8 @@ def test_an_incident_is_three_clicks_from_its_cause_and_an_example(page, site, d
     expect(settled(page, "Request")).to_contain_text(finding.examples[0])
 
 
-def test_filters_follow_links_and_a_copied_url_opens_the_same_view(page, site):
-    visit(page, f"{site}/?service=support-assistant&range=Last+day")
+def test_filters_follow_links_and_a_copied_url_opens_the_same_view(page, url):
+    visit(page, f"{url}/?service=support-assistant&range=Last+day")
     page.get_by_role("link", name="Cause and fix").first.click()
     settled(page, "Finding")
     assert page.url.count("service=support-assistant") == 1
@@ -68,57 +96,181 @@ def test_filters_follow_links_and_a_copied_url_opens_the_same_view(page, site):
     trace = settled(page, "Request").get_by_text("· trace").inner_text()
     assert "service=support-assistant" in page.url and "range=Last" in page.url
     expect(visit(page.context.new_page(), page.url)).to_contain_text(trace)
-    expect(visit(page, f"{site}/requests?q={trace[-32:]}")).to_contain_text("The latest 1;")
+    expect(visit(page, f"{url}/requests?q={trace[-32:]}")).to_contain_text("1 request in the whole store")
 
 
-def test_a_click_on_a_chart_opens_the_requests_behind_it(page, site):
-    visit(page, f"{site}/cache").locator(".barlayer .point path").first.click(
+def test_a_click_on_a_chart_opens_the_requests_behind_it(page, url):
+    visit(page, f"{url}/cache").locator(".barlayer .point path").first.click(
         force=True, position={"x": 5, "y": 5}
     )
-    expect(settled(page, "Requests")).to_contain_text("Showing where the cache missed")
+    expect(settled(page, "Requests")).to_contain_text("where the cache missed")
     page.locator("[data-testid=stDataFrame]").click(position={"x": 80, "y": 55})
     settled(page, "Request")
     page.go_back()
-    expect(settled(page, "Requests")).to_contain_text("Showing where the cache missed")
+    expect(settled(page, "Requests")).to_contain_text("where the cache missed")
     page.go_back()
     settled(page, "Cache")
 
 
-def test_a_grafana_link_sets_the_range(page, site, demo):
+def test_a_grafana_link_sets_the_range(page, url, demo):
     end = demo.rows("SELECT max(start_ns) // 1000000 AS ms FROM spans WHERE service = 'sim-search'")[0]["ms"]
-    main = visit(page, f"{site}/lanes?from={end - 3 * 86_400_000}&to={end}")
-    assert "vs previous period" in main.inner_text() and "range=Custom" in page.url
+    main = visit(page, f"{url}/lanes?from={end - 3 * 86_400_000}&to={end}")
+    assert "vs previous period" in main.inner_text()
     assert (
         main.get_by_text(" UTC.").first.inner_text() in visit(page.context.new_page(), page.url).inner_text()
     )
 
 
-def test_what_if_replays_an_edit_and_sql_downloads(page, site):
-    editor = visit(page, f"{site}/what_if?target=sim-search").get_by_label("Policy (TOML)")
-    editor.fill(editor.input_value().replace("max_tokens = 1100", "max_tokens = 5000"))
-    page.get_by_role("button", name="Replay").click()
-    expect(page.get_by_text("of 1,300 requests")).to_be_visible()
-    visit(page, f"{site}/sql?query=SELECT+'%3D1%2B1'+AS+text")
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Download CSV").click()
-    assert download.value.path().read_text(encoding="utf-8-sig").split() == ["text", "'=1+1"]
+def test_each_edit_of_a_query_runs_and_downloads_and_comes_back(page, url):
+    main = visit(page, f"{url}/sql")
+    for rows in (3, 4, 5):
+        page.get_by_role("textbox", name="Query").fill(f"SELECT '=1+1' AS text FROM range({rows})")
+        page.get_by_role("button", name="Run").click()
+        expect(main).to_contain_text(f"gives {rows} rows")
+        settled(page)
+        assert download(page, "Download CSV").split() == ["text", *["'=1+1"] * rows]
+    page.go_back()
+    expect(main).to_contain_text("gives 4 rows")
+    expect(page.get_by_role("textbox", name="Query")).to_have_value(re.compile(r"range\(4\)"))
+    page.get_by_role("link", name="Cost").click()
+    settled(page, "Cost")
+    page.get_by_role("link", name="SQL").click()
+    expect(settled(page, "SQL")).to_contain_text("gives 4 rows")
+    page.reload()
+    expect(settled(page, "SQL")).to_contain_text("gives 4 rows")
 
 
-def test_an_upload_behind_the_login_and_markup_in_a_name(browser, filled, app):
-    page = browser.new_context(http_credentials={"username": "any", "password": "pw"}).new_page()
-    with serving(filled.path, "--password", "pw", ui=True) as server:
-        visit(page, f"{server.ui}/add_data")
-        trace = json.dumps(request(span(2, chat(100, gen_ai__request__model="gpt-4o")))).encode()
-        page.locator("input[type=file]").set_input_files(
-            {"name": "t.json", "mimeType": "application/json", "buffer": trace}
+def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
+    main = visit(page, f"{url}/what_if?target=sim-search")
+    editor = page.get_by_label("Policy (TOML)")
+    edit = editor.input_value().replace("max_tokens = 1100", "max_tokens = 5000")
+    editor.fill(edit)
+    assert download(page, "Download the TOML") == edit and "5000" in edit
+    expect(main).to_contain_text("of 1,300 requests")
+    settled(page)
+    click_first_row(page.locator("[data-testid=stDataFrame]").last)
+    settled(page, "Request")
+    page.go_back()
+    settled(page, "What if")
+    expect(editor).to_have_value(edit)
+    pick(page, "The policy of", "sim-agent")
+    expect(main).to_contain_text("This is the policy that sim-agent ran")
+    pick(page, "The policy of", "sim-search")
+    expect(editor).to_have_value(edit)
+    settled(page)
+    page.reload()
+    settled(page, "What if")
+    page.get_by_role("button", name="Propose a policy").click()
+    expect(main).to_contain_text(re.compile("Searched on|Nothing is better"))
+    expect(editor).to_have_value(edit)
+    pick(page, "Clear old tool results", "When it pays")
+    expect(editor).to_have_value(re.compile(r"(?s)5000.*\[clear\]"))
+    settled(page)
+    copy = page.context.new_page()
+    visit(copy, page.url)
+    expect(copy.get_by_label("Policy (TOML)")).to_have_value(editor.input_value())
+
+
+def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
+    main = visit(page, f"{url}/requests")
+    page.get_by_role("textbox", name="Search").fill("warranty")
+    page.keyboard.press("Enter")
+    expect(main).to_contain_text("holds 'warranty'")
+    click_first_row(settled(page).locator("[data-testid=stDataFrame]"))
+    settled(page, "Request")
+    page.get_by_role("combobox", name="Candidate id").fill("system")
+    page.keyboard.press("Enter")
+    expect(main).to_contain_text("'system' was sent whole")
+    settled(page).get_by_role("link", name="The whole conversation").click()
+    settled(page, "Conversation")
+    page.go_back()
+    expect(settled(page, "Request")).to_contain_text("'system' was sent whole")
+    page.go_back()
+    page.go_back()
+    expect(settled(page, "Requests")).to_contain_text("holds 'warranty'")
+    expect(page.get_by_role("textbox", name="Search")).to_have_value("warranty")
+
+
+def test_every_link_holds_the_filters_and_a_list_follows_the_sidebar(page, url, demo):
+    visit(page, f"{url}/?service=sim-search&range=Last+day")
+    for link in page.locator("[data-testid=stPageLink] a").all():
+        assert {"service=sim-search", "range=Last+day"} <= set(
+            urlsplit(link.get_attribute("href")).query.split("&")
         )
-        expect(page.get_by_text("t.json")).to_be_visible()
+    main = visit(page, f"{url}/requests?subset=any_starved")
+    pick(page, "Service", "support-assistant")
+    (row,) = demo.rows(
+        "SELECT count(*) AS n FROM allocations WHERE starved AND service = 'support-assistant'"
+    )
+    expect(main).to_contain_text(f"{row['n']} requests")
+    settled(page).get_by_role("button", name="Page 2").click()
+    expect(page).to_have_url(re.compile("page=2"))
+
+
+def test_a_conversation_of_real_logs_opens_a_call_and_comes_back(page, real_logs):
+    with serving(real_logs.path, ui=True) as server:
+        click_first_row(visit(page, f"{server.ui}/conversations").locator("[data-testid=stDataFrame]"))
+        sentence = settled(page, "Conversation").locator(".ls-lead").inner_text()
+        click_first_row(page.locator("[data-testid=stDataFrame]").last)
+        expect(settled(page, "Request")).to_contain_text("input tokens")
+        page.go_back()
+        expect(settled(page, "Conversation")).to_contain_text(sentence)
+
+
+def test_uploads_and_snippets_behind_the_login_over_tls(browser, filled, app, tmp_path):
+    cert, key = certificate(tmp_path)
+    login = {"http_credentials": {"username": "any", "password": "pw"}, "ignore_https_errors": True}
+    page = browser.new_context(**login).new_page()
+    flags = [
+        "--password",
+        "pw",
+        "--token",
+        "s3cret",
+        "--keep-attribute",
+        "team",
+        "--tls-cert",
+        cert,
+        "--tls-key",
+        key,
+    ]
+    with serving(filled.path, *flags, ui=True) as server:
+        address = server.ui.replace("http:", "https:")
+        assert browser.new_context(ignore_https_errors=True).request.get(address).status == 401
+        main = visit(page, f"{address}/add_data")
+        assert all(
+            cookie["secure"] for cookie in page.context.cookies() if cookie["name"] == "lanescope_session"
+        )
+        exports = main.locator("code", has_text="export OTEL").inner_text()
+        environment = os.environ | {"LANESCOPE_TOKEN": "s3cret", "OTEL_EXPORTER_OTLP_CERTIFICATE": str(cert)}
+        subprocess.run(
+            ["bash", "-c", f'{exports}\n"$0" -c "$1"', sys.executable, SEND], env=environment, check=True
+        )
+        assert filled.one("SELECT count(*) FROM spans") == 1 and "s3cret" not in page.content()
+
+        contents = {"good.json": request(span(2, chat(100, team="blue"))), "plain.json": request(span(3))}
+        files = {name: json.dumps(each).encode() for name, each in contents.items()} | {"empty.json": b" "}
+        page.locator("input[type=file]").set_input_files(
+            [{"name": name, "mimeType": "application/json", "buffer": data} for name, data in files.items()]
+        )
+        expect(page.get_by_text("empty.json")).to_be_visible()
         page.wait_for_timeout(1000)
         page.get_by_role("button", name="Add to the store").click()
-        expect(page.get_by_text("Stored 1 span")).to_be_visible()
+        for said in (
+            "Not every file was of use",
+            "good.json: 1 model call",
+            "plain.json: 0 model calls",
+            "empty.json: 0",
+        ):
+            expect(main).to_contain_text(said)
+        assert "blue" in filled.one("SELECT attributes FROM spans WHERE attributes IS NOT NULL")
 
         name = "**a** <b>b</b> :red[c] $d$ -> :smile:"
         with pytest.raises(Exception, match="required"):
             app.budgeter(policy(10)).allocate(candidates((name, "tools", 99, {"required": True})))
         filled.take(app)
-        assert f"Required overflow: {name}" in visit(page, server.ui).inner_text()
+        assert f"Required overflow: {name}" in visit(page, address).inner_text()
+
+
+def test_a_token_without_a_password_is_warned_of(filled):
+    with serving(filled.path, "--token", "t", ui=True, stderr=subprocess.PIPE, text=True) as server:
+        assert any("the dashboard is open" in line for line in server.process.stderr)

@@ -1,50 +1,14 @@
 """Each page's script, run without a browser."""
 
-import html
-import json
 import re
 
 import pytest
 import streamlit as st
-from streamlit.testing.v1 import AppTest
-from streamlit.util import calc_hash
 
 from lanescope_collector import analysis
-from tests.builders import ROOT, candidates, policy
+from tests.builders import candidates, policy
+from tests.dashboard.site import PAGES
 from tests.traces import chat, span
-
-PAGES = "overview cost conversations lanes token_error cache reserves budgets requests what_if releases sql add_data".split()  # noqa: SIM905
-
-
-class Site:
-    def __init__(self, store, monkeypatch):
-        monkeypatch.setenv("LANESCOPE_STORE", str(store))
-        st.cache_resource.clear()
-
-    def open(self, page, /, **query):
-        self.app = AppTest.from_file(str(ROOT / "dashboard/lanescope_dashboard/app.py"), default_timeout=120)
-        self.app._page_hash = calc_hash(page)  # switch_page knows only pages that are files.
-        self.app.query_params.update(query)
-        assert not self.app.run().exception, page
-        return self.text()
-
-    def text(self):
-        said = [
-            getattr(each.proto, "body", None) or getattr(each.proto, "label", "") for each in self.elements()
-        ]
-        return html.unescape(re.sub("<[^>]*>", "", "\n".join(map(str, said))))
-
-    def elements(self, kind=None):
-        return [each for each in self.app.main if each.proto is not None and kind in (None, each.type)]
-
-    def charts(self):
-        return [json.loads(each.proto.spec) for each in self.elements("plotly_chart")]
-
-
-@pytest.fixture
-def site(monkeypatch):
-    yield lambda store: Site(store, monkeypatch)
-    st.cache_resource.clear()
 
 
 def test_every_page_opens_on_the_demo(site, demo):
@@ -52,6 +16,7 @@ def test_every_page_opens_on_the_demo(site, demo):
     for name in PAGES:
         text = shown.open(name)
         assert not shown.app.error and (name in ("sql", "add_data") or "Simulated data" in text), name
+        assert any("ls-lead" in each.proto.body for each in shown.elements("html")), name
 
 
 def test_every_page_opens_on_agents_logs(site, real_logs):
@@ -76,12 +41,13 @@ def test_each_incident_has_its_cause_and_an_example(site, demo):
         "budget_exhaustion",
         "cache_lifetime",
         "heavy_tool",
+        "stale_results",
     }
     assert shown.open("overview").count("Cause and fix") == len(findings)
     for finding in findings:
         text = shown.open("finding", kind=finding.kind, subject=finding.subject, of=finding.service)
         assert finding.remedy in text and "Open an example request" in text
-        assert not finding.fix or "newly fail" in text
+        assert not finding.fix or "Replayed" in text
         assert finding.examples[0] in shown.open("request", id=finding.example_id)
 
 
@@ -102,3 +68,15 @@ def test_every_page_works_empty_on_one_span_on_foreign_traces_and_on_a_failure(s
         app.budgeter(policy(10)).allocate(candidates(("big", "tools", 99, {"required": True})))
     filled.take(app)
     assert "Required overflow: big" in everywhere()["overview"]
+
+
+def test_what_if_proves_a_saving_on_agents_logs_for_a_service_and_a_conversation(site, real_logs):
+    shown = site(real_logs.path)
+    assert re.search(r"Input would cost \$19\d.\d\d and not \$22\d", shown.open("what_if"))
+    name, calls = real_logs.one(
+        "SELECT conversation, calls FROM conversations ORDER BY calls DESC LIMIT 1 OFFSET 2"
+    )
+    assert f"Replayed {calls} of {calls}" in shown.open("what_if", conversation=name)
+    assert [[line["name"] for line in chart["data"]] for chart in shown.charts()] == [["before", "after"]] * 2
+    shown.app.selectbox(key="widget-clear").select("Never").run()
+    assert "would cost the same" in shown.text() and "[clear]" not in shown.app.text_area[0].value

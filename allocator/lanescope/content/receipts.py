@@ -1,7 +1,6 @@
 """Counts content once. What is kept, by digest, is its receipt and its shape, never the content."""
 
 import hashlib
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Literal
@@ -9,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from lanescope import forks
 from lanescope.content.messages import Api, Message, Part, read_message, read_tool
 from lanescope.content.shorten import Edit, Summary
 from lanescope.content.wire import to_bytes
@@ -52,7 +52,7 @@ class Receipts:
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
         self._cache: OrderedDict[Hashable, Counted] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def count(self, kind: Kind, data: bytes, name: str, media_tokens: int | None = None) -> Counted:
         """`data` is JSON. `media_tokens` is the caller's own count of all the media in it."""

@@ -1,10 +1,10 @@
 """What is sent in place of the steps that were cut: a marker, or the caller's summary of them."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from lanescope import forks
 from lanescope.content.receipts import Counted, Receipts
 from lanescope.content.selected import Piece, Summarise
 from lanescope.content.shorten import head_and_tail
@@ -51,7 +51,7 @@ class Summaries:
 
     def __init__(self) -> None:
         self._known: OrderedDict[Hashable, tuple[set[tuple[int, str]], str]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def of(
         self,

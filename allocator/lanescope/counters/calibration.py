@@ -1,10 +1,10 @@
 """Turns the calibrated counter's total into the provider's count, and learns from each call that is recorded."""
 
-import threading
 from collections import OrderedDict
 
 from msgspec import Struct
 
+from lanescope import forks
 from lanescope.models.rules import counting_of
 
 MAX_MODELS = 256
@@ -62,7 +62,7 @@ class _Belief:
 class Calibration:
     def __init__(self) -> None:
         self._beliefs: OrderedDict[str | None, _Belief] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def line(self, model: str | None, schema_tokens: int, last: Billed | None) -> Line:
         """Through the conversation's `last` call, if that went to this model."""

@@ -33,8 +33,11 @@ class Backend(Protocol):
     ) -> tuple[int, int]:
         """Add the hold if it fits under `limit`. Either way, return what was held and spent before."""
 
-    def settle(self, account: str, hold: str, units: int) -> None:
-        """Charge `units` and forget the hold, expired or not. For a forgotten hold, do nothing."""
+    def settle(self, account: str, hold: str, units: int) -> int:
+        """Charge `units` once and forget the hold, expired or not. Returns what the account has spent."""
+
+    def now(self) -> float | None:
+        """The time by the storage's own clock, if hosts with different clocks share it. Ask after `limit`."""
 
 
 def check_format(found: int, where: str) -> None:

@@ -64,6 +64,7 @@ class Charges:
             self._ledger._lengths.add((self._tenant, self._model), produced)
         for hold in self._holds:
             if given is None or produced is None:
+                hold._record.estimated = True
                 self._charge(hold, hold._record.held or 0)
             elif hold._unit == "tokens":
                 self._charge(

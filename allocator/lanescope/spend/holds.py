@@ -2,12 +2,12 @@
 
 import asyncio
 import contextvars
-import threading
 from collections.abc import Callable
 from typing import Literal, Self, TypeVar
 
 from msgspec import Struct
 
+from lanescope import forks
 from lanescope.errors import LanescopeError
 from lanescope.spend.amounts import Amount, Money, Unit, describe, from_units, to_units
 from lanescope.telemetry.records import SpendRecord
@@ -54,15 +54,16 @@ class BudgetExhausted(LanescopeError):
         self.scope, self.account = scope, account
         self.limit, self.spent = from_units(limit, unit), from_units(spent, unit)
         self.needed, self.available = from_units(needed, unit), from_units(available, unit)
-        self._record = SpendRecord(scope, account, "refused", unit, limit, available, needed)
+        self._record = SpendRecord(scope, account, "refused", unit, limit, available, needed, spent=spent)
 
 
 class Hold:
     """Leaving its `with` block unsettled charges all of it, since the request may have gone out."""
 
-    def __init__(self, record: SpendRecord, charge: Callable[[int], None]) -> None:
+    def __init__(self, record: SpendRecord, charge: Callable[[int], int | None]) -> None:
+        """`charge` returns the account's new total."""
         self._record, self._charge = record, charge
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._on_settled: Callable[[SpendRecord], None] | None = None
 
     @property
@@ -79,7 +80,7 @@ class Hold:
         with self._lock:
             if self._record.used is not None:
                 return
-            self._charge(units)
+            self._record.spent = self._charge(units)
             self._record.used = units
         if self._on_settled:
             self._on_settled(self._record)
@@ -95,14 +96,16 @@ class Hold:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.settle(self.amount)
+        if self._record.used is None:
+            self._record.estimated = True
+            self.settle(self.amount)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         if self._record.used is None:
-            await self.asettle(self.amount)
+            await in_thread(self.__exit__)
 
 
 async def in_thread(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:

@@ -51,8 +51,9 @@ class Ledger:
         """Open `sqlite:///relative.db`, `sqlite:////absolute.db` or `redis://host:port/0`.
 
         A hold is released after `hold_seconds`. With `fail_open`, calls go through uncharged while the
-        ledger is unreachable. With `output_quantile`, a call holds that quantile of recent answers' lengths
-        in place of the output cap. `prices` adds to or replaces the bundled ones, by model name.
+        ledger is unreachable or empty. With `output_quantile`, a call holds that quantile of recent answers' lengths
+        in place of the output cap. `prices` adds to or replaces the bundled ones, by model name. A Redis ledger
+        goes by the server's clock, unless it is given a `clock` that is over a day from it, as in a simulation.
         """
         if not hold_seconds > 0 or not (output_quantile is None or 0 < output_quantile <= 1):
             raise InvalidInput(
@@ -83,7 +84,7 @@ class Ledger:
         return sorted(self._backend.tenants())
 
     def balance(self, tenant: str) -> Balance:
-        limit, now = self._limit(tenant), self._clock()
+        limit, now = self._limit(tenant), self._now()
         return balance(
             limit.unit, limit.period, limit.units, *self._backend.totals(_account(tenant, limit, now), now)
         )
@@ -117,8 +118,18 @@ class Ledger:
     def close(self) -> None:
         self._backend.close()
 
+    def _now(self) -> float:
+        own, shared = self._clock(), self._backend.now()
+        simulated = shared is not None and self._clock is not time.time and abs(own - shared) > 86_400
+        return own if shared is None or simulated else shared
+
     def _limit(self, tenant: str) -> Limit:
         if (limit := self._backend.limit(tenant)) is None:
+            if self._fail_open and not self._backend.tenants():
+                raise LanescopeError(
+                    "ledger_unavailable",
+                    "the ledger has no limits at all, as after a restart that lost them.",
+                )
             message = (
                 f"tenant {tenant!r} has no limit. Set one with ledger.set_limit or `lanescope budget set`."
             )
@@ -127,7 +138,7 @@ class Ledger:
 
     def _reserve(self, tenant: str, size: Callable[[Unit], int], assumed: Unit = "tokens") -> Hold:
         try:
-            limit, now, name = self._limit(tenant), self._clock(), secrets.token_hex(12)
+            limit, now, name = self._limit(tenant), self._now(), secrets.token_hex(12)
             units, account = size(limit.unit), _account(tenant, limit, now)
             held, spent = self._backend.reserve(
                 account, name, units, limit.units, now, now + self._hold_seconds
@@ -142,16 +153,17 @@ class Ledger:
                 "tenant", tenant, limit.unit, limit=limit.units, held=held, spent=spent, needed=units
             )
 
-        def charge(used: int) -> None:
+        def charge(used: int) -> int | None:
             try:
-                self._backend.settle(account, name, used)
+                return self._backend.settle(account, name, used)
             except LanescopeError as error:
                 self._tolerate(error)
+                record.outcome = "unmetered"
+                return None
 
         available = limit.units - held - spent
-        return Hold(
-            SpendRecord("tenant", tenant, "settled", limit.unit, limit.units, available, units), charge
-        )
+        record = SpendRecord("tenant", tenant, "settled", limit.unit, limit.units, available, units)
+        return Hold(record, charge)
 
     def _tolerate(self, error: LanescopeError) -> None:
         if not self._fail_open or error.code != "ledger_unavailable":

@@ -1,5 +1,7 @@
 """The ledger for several hosts. Each change is one Lua script, which Redis runs atomically."""
 
+import hashlib
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
 from lanescope.errors import LanescopeError
@@ -35,41 +38,57 @@ if held + spent + units <= tonumber(limit) then
   redis.call('ZADD', KEYS[2], expires, hold)
 end
 """
+# A hold can be unknown because Redis came back from an earlier snapshot, so KEYS[3] is what marks it as settled.
 _SETTLE = """
-local units = redis.call('HGET', KEYS[1], ARGV[1])
-if not units then return end
-redis.call('HINCRBY', KEYS[1], 'spent', ARGV[2])
-redis.call('HDEL', KEYS[1], ARGV[1])
-if redis.call('ZREM', KEYS[2], ARGV[1]) == 1 and units ~= '0' then
-  redis.call('HINCRBY', KEYS[1], 'held', '-' .. units)
+if redis.call('SET', KEYS[3], 1, 'NX', 'EX', 600) then
+  redis.call('HINCRBY', KEYS[1], 'spent', ARGV[2])
+  local units = redis.call('HGET', KEYS[1], ARGV[1])
+  redis.call('HDEL', KEYS[1], ARGV[1])
+  if redis.call('ZREM', KEYS[2], ARGV[1]) == 1 and units ~= '0' then
+    redis.call('HINCRBY', KEYS[1], 'held', '-' .. units)
+  end
+end
+local spent = tonumber(redis.call('HGET', KEYS[1], 'spent') or 0)
+"""
+_EXPIRE = """
+if ARGV[#ARGV] ~= '0' then
+  redis.call('EXPIRE', KEYS[1], ARGV[#ARGV])
+  redis.call('EXPIRE', KEYS[2], ARGV[#ARGV])
 end
 """
+_SCRIPTS = {
+    "limit": "return {redis.call('HGET', KEYS[1], ARGV[1]) or '', unpack(redis.call('TIME'))}",
+    "totals": _TOTALS + "return {held, spent}",
+    "reserve": _TOTALS + _RESERVE + _EXPIRE + "return {held, spent}",
+    "settle": _SETTLE + _EXPIRE + "return spent",
+}
+PERIOD_SECONDS = 62 * 86_400  # A day's or a month's account is kept this long after its last use.
+_OPTIONS: dict[str, Any] = {"decode_responses": True, "socket_timeout": 2, "socket_connect_timeout": 2}
 
 
 class RedisBackend:
     def __init__(self, url: str) -> None:
+        self._url = url
         self._where = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path  # Without the password.
-        self._client: Any = redis.Redis.from_url(
-            url,
-            decode_responses=True,
-            socket_timeout=2,
-            socket_connect_timeout=2,
-            retry=Retry(NoBackoff(), 1),
-        )
-        self._totals = self._client.register_script(_TOTALS + "return {held, spent}")
-        self._reserve = self._client.register_script(_TOTALS + _RESERVE + "return {held, spent}")
-        self._settle = self._client.register_script(_SETTLE)
-        self._checked = False
+        self._client: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **_OPTIONS)
+        self._scripts: dict[str, Any] = {}
+        self._clustered, self._ahead = False, 0.0
+
+    def _connect(self) -> None:
+        if not self._clustered and self._client.info("cluster").get("cluster_enabled"):
+            self._client = redis.RedisCluster.from_url(self._url, retry=Retry(NoBackoff(), 2), **_OPTIONS)
+            self._clustered = True
+        self._client.set(_FORMAT, FORMAT, nx=True)
+        check_format(int(self._client.get(_FORMAT)), f"Redis at {self._where}")
+        self._scripts = {name: self._client.register_script(text) for name, text in _SCRIPTS.items()}
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
-            if not self._checked:
-                self._client.set(_FORMAT, FORMAT, nx=True)
-                check_format(int(self._client.get(_FORMAT)), f"Redis at {self._where}")
-                self._checked = True
+            if not self._scripts:
+                self._connect()
             yield
-        except redis.RedisError as error:
+        except (redis.RedisError, RedisClusterException) as error:
             message = (
                 f"the ledger on Redis at {self._where} is unavailable: {error} Check that it is running."
             )
@@ -84,7 +103,8 @@ class RedisBackend:
 
     def limit(self, tenant: str) -> Limit | None:
         with self._reaching():
-            stored = self._client.hget(_LIMITS, tenant)
+            stored, seconds, microseconds = self._scripts["limit"]([_LIMITS], [tenant])
+            self._ahead = int(seconds) + int(microseconds) / 1e6 - time.monotonic()
             return msgspec.json.decode(stored, type=Limit) if stored else None
 
     def tenants(self) -> list[str]:
@@ -93,23 +113,36 @@ class RedisBackend:
 
     def totals(self, account: str, now: float) -> tuple[int, int]:
         with self._reaching():
-            held, spent = self._totals(_keys(account), [now])
+            held, spent = self._scripts["totals"](self._keys(account), [now])
         return held, spent
 
     def reserve(
         self, account: str, hold: str, units: int, limit: int, now: float, expires: float
     ) -> tuple[int, int]:
         with self._reaching():
-            held, spent = self._reserve(_keys(account), [now, hold, units, limit, expires])
+            held, spent = self._scripts["reserve"](
+                self._keys(account), [now, hold, units, limit, expires, _lifetime(account)]
+            )
         return held, spent
 
-    def settle(self, account: str, hold: str, units: int) -> None:
+    def settle(self, account: str, hold: str, units: int) -> int:
         with self._reaching():
-            self._settle(_keys(account), [hold, units])
+            keys = self._keys(account)
+            return int(
+                self._scripts["settle"]([*keys, f"{keys[1]}:{hold}"], [hold, units, _lifetime(account)])
+            )
+
+    def now(self) -> float:
+        return time.monotonic() + self._ahead
 
     def close(self) -> None:
         self._client.close()
 
+    def _keys(self, account: str) -> list[str]:
+        """In a cluster, a script's keys must share a slot."""
+        tag = f"{{{hashlib.sha256(account.encode()).hexdigest()[:16]}}}:" if self._clustered else ""
+        return [f"lanescope:{tag}account:{account}", f"lanescope:{tag}holds:{account}"]
 
-def _keys(account: str) -> list[str]:
-    return [f"lanescope:account:{account}", f"lanescope:holds:{account}"]
+
+def _lifetime(account: str) -> int:
+    return 0 if account.split(":")[1] == "total" else PERIOD_SECONDS

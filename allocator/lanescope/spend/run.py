@@ -1,13 +1,12 @@
 """The budget of one agent run."""
 
-import threading
 import uuid
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
-from lanescope import files
+from lanescope import files, forks
 from lanescope.errors import InvalidInput
 from lanescope.spend.amounts import Amount, Money, Unit, read_amount
 from lanescope.spend.holds import Balance, BudgetExhausted, Hold, balance
@@ -44,10 +43,10 @@ class RunBudget:
 
     def __init__(self, tokens: int | None = None, *, usd: Money | None = None, id: str | None = None) -> None:
         self._unit, self._limit = read_amount(tokens, usd)
-        self.id = id or uuid.uuid4().hex[:16]
+        self.id = uuid.uuid4().hex[:16] if id is None or id == "" else str(id)
         self.result = self.outcome = None
         self._held = self._spent = 0
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     @property
     def balance(self) -> Balance:
@@ -116,9 +115,10 @@ class RunBudget:
                 )
             self._held += units
 
-        def charge(used: int) -> None:
+        def charge(used: int) -> int:
             with self._lock:
                 self._held -= units
                 self._spent += used
+                return self._spent
 
         return Hold(SpendRecord("run", self.id, "settled", self._unit, self._limit, available, units), charge)

@@ -1,17 +1,17 @@
 """The embedded ledger: one SQLite file, shared by the processes of one host."""
 
-import os
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
+from lanescope import forks
 from lanescope.errors import LanescopeError
 from lanescope.spend.backend import FORMAT, Limit, check_format
 
 APPLICATION_ID = 0x4C414E45
-BUSY_SECONDS = 10
+BUSY_SECONDS, ATTEMPT_SECONDS = 10, 0.05
 _SCHEMA = (
     "CREATE TABLE limits (tenant TEXT PRIMARY KEY, unit TEXT, units INTEGER, period TEXT) WITHOUT ROWID",
     "CREATE TABLE accounts (account TEXT PRIMARY KEY, spent INTEGER NOT NULL) WITHOUT ROWID",
@@ -27,20 +27,33 @@ _TOTALS = """SELECT (SELECT coalesce(sum(units), 0) FROM holds WHERE account = :
 class SqliteBackend:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._lock = threading.Lock()
-        self._connections: dict[
-            int, sqlite3.Connection
-        ] = {}  # By process: one must not be used after a fork.
+        # SQLite keeps its own account of a file's locks, so no connection may be open in a fork.
+        self._open: list[sqlite3.Connection] = []
+        self._lock = forks.QuietLock(partial(_close, [] if path == ":memory:" else self._open))
 
     @contextmanager
     def _database(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        deadline = time.monotonic() + BUSY_SECONDS
         try:
-            with self._lock:
-                database = self._connections.get(os.getpid()) or self._connect()
-                if write:
-                    database.execute("BEGIN IMMEDIATE")
-                with database:
-                    yield database
+            while True:
+                with self._lock:  # Given up between attempts, so that a busy ledger does not hold up a fork.
+                    try:
+                        database = self._open[0] if self._open else self._connect()
+                        database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                        database.execute("PRAGMA user_version")
+                    except sqlite3.OperationalError as error:
+                        if self._open:
+                            self._open[0].rollback()
+                        if (
+                            error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY
+                            or time.monotonic() > deadline
+                        ):
+                            raise
+                    else:
+                        with database:
+                            yield database
+                        return
+                time.sleep(0.002)
         except sqlite3.OperationalError as error:
             message = (
                 f"the ledger {self._path} is unavailable: {error}. Check its folder, permissions and disk."
@@ -52,7 +65,7 @@ class SqliteBackend:
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(
-            self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self._path, timeout=ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             with database:
@@ -63,12 +76,12 @@ class SqliteBackend:
                 if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
                     raise sqlite3.DatabaseError("it is another program's database")
                 check_format(database.execute("PRAGMA user_version").fetchone()[0], self._path)
-            _enable_wal(database)
+            database.execute("PRAGMA journal_mode = WAL")
             database.execute("PRAGMA synchronous = FULL")
         except BaseException:
             database.close()
             raise
-        self._connections[os.getpid()] = database
+        self._open.append(database)
         return database
 
     def set_limit(self, tenant: str, limit: Limit) -> None:
@@ -102,26 +115,25 @@ class SqliteBackend:
                 database.execute("INSERT INTO holds VALUES (?, ?, ?, ?)", (account, hold, units, expires))
         return held, spent
 
-    def settle(self, account: str, hold: str, units: int) -> None:
+    def settle(self, account: str, hold: str, units: int) -> int:
         with self._database(write=True) as database:
             if database.execute("DELETE FROM holds WHERE account = ? AND hold = ?", (account, hold)).rowcount:
                 upsert = "INSERT INTO accounts VALUES (?, ?) ON CONFLICT DO UPDATE SET spent = spent + excluded.spent"
                 database.execute(upsert, (account, units))
+            return int(
+                database.execute(
+                    "SELECT total(spent) FROM accounts WHERE account = ?", (account,)
+                ).fetchone()[0]
+            )
+
+    def now(self) -> None:
+        return None
 
     def close(self) -> None:
         with self._lock:
-            if database := self._connections.pop(os.getpid(), None):
-                database.close()
+            _close(self._open)
 
 
-def _enable_wal(database: sqlite3.Connection) -> None:
-    # This pragma ignores the busy timeout, so processes that open a new file together must retry it.
-    deadline = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            database.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+def _close(connections: list[sqlite3.Connection]) -> None:
+    while connections:
+        connections.pop().close()

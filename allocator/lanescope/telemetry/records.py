@@ -196,6 +196,8 @@ class SpendRecord(Record):
     allocation_id: The allocation that it paid for.
     policy_release: The policy's `release`.
     model: The model that was asked for.
+    spent: All that the account had been charged in its period, once this was.
+    estimated: No usage was reported, so the whole hold was charged.
     """
 
     span_name = "lanescope.spend"
@@ -212,6 +214,8 @@ class SpendRecord(Record):
     allocation_id: Name | None = None
     policy_release: Name | None = None
     model: Name | None = None
+    spent: Signed | None = None
+    estimated: bool | None = None
 
 
 class ScoreRecord(Record):

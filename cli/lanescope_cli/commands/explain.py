@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _JSON_FIELDS = ("id", "verified", "failure", "request", "calls", "lanes", "steps", "items")
 SCREENFUL = 30
+MOST_MATCHES = 10
 _VERIFIED = {True: "verified", False: "DOES NOT VERIFY", None: "detail lost, so only totals follow"}
 
 
@@ -46,16 +47,25 @@ def explain(
         raise click.UsageError("give only one of --candidate, --compare and --export.")
     found = analysis.explain(reader, identifier)
     if found.other_matches:
-        say(f"This is the latest match. The others: {', '.join(found.other_matches[:10])}", err=True)
+        say(
+            f"This is the latest match. The others: {', '.join(found.other_matches[:MOST_MATCHES])}", err=True
+        )
     if export:
         for path in found.export(export):
             say(str(path))
     elif candidate:
-        fate, sentence = found.why(candidate)
+        matches = [found, *(analysis.explain(reader, name) for name in found.other_matches[:MOST_MATCHES])]
+        answers = [(each.id, *each.why(candidate)) for each in matches if each is found or each.policy]
         if form == "table":
-            say(sentence)
+            say("\n".join(f"{name}: " * (len(answers) > 1) + sentence for name, _, sentence in answers))
         else:
-            show([{"candidate": candidate, "fate": fate, "message": sentence}], form)
+            show(
+                [
+                    {"candidate": candidate, "fate": fate, "message": text, "request": name}
+                    for name, fate, text in answers
+                ],
+                form,
+            )
     elif other:
         show(found.changes_since(analysis.explain(reader, other)), form)
     elif form == "json":

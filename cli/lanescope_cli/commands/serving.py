@@ -108,6 +108,7 @@ def run_servers(
     from lanescope_collector.server import run
     from lanescope_collector.store.store import Store
     from lanescope_dashboard.launch import in_background
+    from lanescope_dashboard.setup import Setup
 
     opened = Store(store, create=True)
     if engine:
@@ -118,6 +119,11 @@ def run_servers(
         say(f"OTLP       {access.url(http_port)} (HTTP), {access.address(grpc_port)} (gRPC)", err=True)
         if not no_ui:
             say(f"Dashboard  {access.url(ui_port)}", err=True)
+        if access.token and not (access.password or no_ui):
+            say(
+                "warning: the dashboard is open to anyone who reaches it; the token does not guard it. Add --password.",
+                err=True,
+            )
         if browser and not no_ui and sys.stderr.isatty():
             import threading
             import webbrowser
@@ -126,7 +132,13 @@ def run_servers(
 
     with ExitStack() as stack:
         if not no_ui:
-            stack.enter_context(in_background(opened.location.uri, engine, access, ui_port))
+            stack.enter_context(
+                in_background(
+                    Setup(opened.location.uri, engine, settings, access.url(http_port), bool(access.token)),
+                    access,
+                    ui_port,
+                )
+            )
         run.serve(
             opened, access, http_port=http_port, grpc_port=grpc_port,
             retention=retention, settings=settings, span_metrics=not no_span_metrics, follow=follow, ready=ready,
@@ -159,17 +171,19 @@ def demo(no_browser: bool, **settings: Any) -> None:
 @click.command()
 @options.store()
 @options.engine
+@options.intake
 @access_options
-def dashboard(store: str, engine: str | None, access: "Access", ui_port: int) -> None:
+def dashboard(store: str, engine: str | None, settings: "Settings", access: "Access", ui_port: int) -> None:
     """Serve only the dashboard, for a store that other processes write."""
     from lanescope_collector import connect
     from lanescope_collector.server.run import listen
     from lanescope_dashboard.server import run
+    from lanescope_dashboard.setup import Setup
 
     connect(store, engine=engine).rows("SELECT 1 FROM spans LIMIT 1")
     listener = listen(access.host, ui_port, "--ui-port")
     say(f"Dashboard  {access.url(ui_port)}", err=True)
-    run(store, engine, access, listener)
+    run(Setup(store, engine, settings), access, listener)
 
 
 @click.command()

@@ -119,7 +119,7 @@ def _check_gate(gate: Gate, result: "Replay") -> bool:
 
 
 def _print_replay(result: "Replay", form: str) -> None:
-    say("\n".join(result.summary()) + "\n", err=form == "csv")
+    say("\n".join(result.warnings() + result.findings()) + "\n", err=form == "csv")
     figures = [
         {"figure": name, "before": value, "after": result.after[name]}
         for name, value in result.before.items()

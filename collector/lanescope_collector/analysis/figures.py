@@ -100,6 +100,31 @@ FIGURES = {
 }  # fmt: skip
 
 
+# For each figure, the subset behind one of its marks and the column that counts it. `{}` is the mark's lane.
+BEHIND = {
+    "starved": ("any_starved", "starved"),
+    "failed": ("failed", "failed"),
+    "stranded": ("all", "requests"),
+    "lane_starved": ("starved:{}", "starved"),
+    "token_error": ("measured", "error_calls"),
+    "token_hit_rate": ("cache_known", "cache_calls"),
+    "prefix_hit_rate": ("prefix_known", "prefix_calls"),
+    **dict.fromkeys(("actual", "reusable", "lost_usd", "agreement"), ("compared", "calls")),
+    **dict.fromkeys(("savings", "cost", "priced"), ("calls", "calls")),
+    "input": ("counted", "counted_calls"),
+    "overflows": ("too_long", "overflows"),
+    "refused": ("any_refused", "refused"),
+    "overshot": ("overshot", "overshoots"),
+    **{f"{name}_use": (f"{name}_known", f"{name}_calls") for name in ("output", "protocol", "safety")},
+    **{f"{name}_out": (f"{name}_out", f"{name}_out") for name in ("output", "protocol", "safety")},
+}
+
+
+def subsets_behind(traffic: Traffic, name: str, lane: str = "") -> list[str]:
+    exact = FIGURES[name].table == "exact_calls" and not only_estimates(traffic)
+    return [BEHIND[name][0].replace("{}", lane), *["exact"] * exact]
+
+
 class Reading(Struct, frozen=True):
     figure: Figure
     value: float | None
@@ -154,12 +179,12 @@ def previous_period(traffic: Traffic) -> Traffic | None:
 
 
 def breakdown(traffic: Traffic, name: str, by: Sequence[str]) -> pd.DataFrame:
-    """The figure as `value`, for each combination of `by` in which it is known."""
-    figure = FIGURES[name]
-    columns = [figure.numerator, *([figure.denominator] if figure.denominator else [])]
+    """The figure as `value`, and the number of `rows` behind it, for each combination of `by` in which it is known."""
+    figure, counted = FIGURES[name], BEHIND[name][1]
+    columns = list({figure.numerator, figure.denominator or counted, counted})
     sums = _table(traffic, figure).groupby(list(by), dropna=False)[columns].sum(min_count=1)
     value = sums[figure.numerator] / (sums[figure.denominator] if figure.denominator else 1)
-    return value[value.abs() < math.inf].rename("value").reset_index()
+    return pd.DataFrame({"value": value, "rows": sums[counted]})[value.abs() < math.inf].reset_index()
 
 
 def release_marks(traffic: Traffic) -> pd.DataFrame:
@@ -192,15 +217,21 @@ def token_flow(traffic: Traffic) -> pd.DataFrame:
 
 
 def drops_by_reason(traffic: Traffic) -> pd.DataFrame:
-    drops = traffic.drops.groupby(["lane", "reason"])[["candidates", "tokens"]].sum()
+    drops = traffic.drops.groupby(["lane", "reason"])[["requests", "candidates", "tokens"]].sum()
     return drops.sort_values("candidates", ascending=False).reset_index()
 
 
-def stranded_by_lane(traffic: Traffic) -> pd.DataFrame:
-    tokens = traffic.lanes.groupby("lane")["stranded_tokens"].sum() / max(
-        1, traffic.requests["requests"].sum()
+def starved_by_service(traffic: Traffic) -> pd.DataFrame:
+    rows = breakdown(traffic, "lane_starved", ["service", "lane"]).rename(
+        columns={"rows": "requests", "value": "share"}
     )
-    return tokens.rename("value").reset_index()
+    return rows[rows["requests"] > 0].sort_values("requests", ascending=False, ignore_index=True)
+
+
+def stranded_by_lane(traffic: Traffic) -> pd.DataFrame:
+    sums = traffic.lanes.groupby("lane")[["stranded_tokens", "stranded"]].sum()
+    tokens = sums["stranded_tokens"] / max(1, traffic.requests["requests"].sum())
+    return pd.DataFrame({"value": tokens, "rows": sums["stranded"]}).reset_index()
 
 
 def lost_by_cause(traffic: Traffic) -> pd.DataFrame:
@@ -226,17 +257,21 @@ def prefix_breakers(traffic: Traffic) -> pd.DataFrame:
 
 
 def held_and_used(traffic: Traffic) -> pd.DataFrame:
-    return traffic.spend.groupby(["unit", "scope", "time"])[["held", "used"]].sum().reset_index()
+    return traffic.spend.groupby(["unit", "scope", "time"])[["held", "used", "settled"]].sum().reset_index()
 
 
-def accounts(traffic: Traffic, scope: str) -> pd.DataFrame:
-    rows = traffic.frame("accounts", scope=scope)
-    return rows.assign(use=rows["committed"] / rows["budget"].where(rows["budget"] > 0))
+def accounts(traffic: Traffic, scope: str, search: str = "") -> pd.DataFrame:
+    """Those that are blocked come first. Every row has `found`, which counts past the limit."""
+    rows = traffic.frame("accounts", scope=scope, search=search.strip().lower())
+    return rows.assign(
+        left=rows["budget"] - rows["spent"], use=rows["spent"] / rows["budget"].where(rows["budget"] > 0)
+    )
 
 
 def run_steps(traffic: Traffic, run: str) -> pd.DataFrame:
     steps = traffic.frame("run_steps", run=run)
-    return steps.assign(step=range(1, len(steps) + 1))
+    spent = steps["spent"].fillna(steps["used"].fillna(0).cumsum())
+    return steps.assign(step=range(1, len(steps) + 1), left=steps["budget"] - spent)
 
 
 def refusals(traffic: Traffic) -> pd.DataFrame:

@@ -35,8 +35,16 @@ def conditions(scope: Scope) -> dict[str, Sql]:
     terms += [f"time < {literal(scope.until)}"] if scope.until else []
     for column, values in (("service", scope.services), ("policy_release", scope.releases)):
         terms += [f"{column} IN ({literal(values)})"] if values else []
-    model = f"model IN ({literal(scope.models)})"
-    by_call = f"allocation_id IN (SELECT allocation_id FROM _spans WHERE kind = 'call' AND {model})"
+    named = (
+        "coalesce(model, '')" if "" in scope.models else "model"
+    )  # The empty name stands for calls with none.
+    model = f"{named} IN ({literal(scope.models)})"
+    # A request that failed or was refused made no call. It belongs to the models that its service calls.
+    by_call = (
+        f"allocation_id IN (SELECT allocation_id FROM _spans WHERE kind IN ('call', 'spend') AND {model} UNION ALL "
+        "SELECT span_id FROM _spans WHERE kind = 'allocation' AND error IS NOT NULL "
+        f"AND service IN (SELECT service FROM _spans WHERE kind = 'call' AND {model}))"
+    )
     return {
         "calls": Sql(" AND ".join(terms + [model] * bool(scope.models)) or "TRUE"),
         "requests": Sql(" AND ".join([*terms, "NOT superseded"] + [by_call] * bool(scope.models))),

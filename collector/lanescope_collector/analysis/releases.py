@@ -12,26 +12,41 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 
 Z = 1.96
+_SUMS = ("n", "a", "b", "aa", "ab", "bb")
 MIN_SAMPLE = 10  # Below this, a figure gets no interval.
 
 
 def compare(reader: Reader, first: str, second: str, scope: Scope | None = None) -> list[dict[str, Any]]:
-    """Each figure under both releases, with the difference. Their traffic differs too, so this is no experiment."""
+    """Each figure under both releases, within each service that has both. Their traffic differs, so this is no experiment."""
     scope = replace(scope or Scope(), releases=(first, second))
-    by_service = (
-        rollups.read(reader, "release_figures", scope).to_pandas().drop(columns=["bucket", "service"])
-    )
-    rows = by_service.groupby(["figure", "policy_release"], as_index=False).sum().to_dict("records")
+    rows = rollups.read(reader, "release_figures", scope).to_pylist()
     if Traffic(reader).holds("score"):
         rows += reader.rows(render("release_scores", scope))
-    for release in (first, second):
-        if not any(row["policy_release"] == release for row in rows):
+    old, new = (
+        {row["service"] for row in rows if row["policy_release"] == release} for release in (first, second)
+    )
+    for release, services in ((first, old), (second, new)):
+        if not services:
             Traffic(reader, Scope(releases=(release,))).check_filters()
             raise LanescopeError("not_found", f"the release {release!r} has no traffic under these filters.")
-    sums = {(row["figure"], row["policy_release"]): row for row in rows if row["b"]}
-    figures = sorted({figure for figure, _ in sums}, key=lambda name: (not name.startswith("score:"), name))
+    pairs = [(service, service) for service in sorted(old & new)]
+    if not pairs and len(old) + len(new) > 2:
+        raise LanescopeError(
+            "invalid_query", "no service has both releases. Name the two to compare with --service."
+        )
+    sums: dict[tuple[str, str, str], dict[str, Any]] = {}
+    for row in rows:
+        total = sums.setdefault(
+            (row["figure"], row["service"], row["policy_release"]), dict.fromkeys(_SUMS, 0)
+        )
+        total.update({name: total[name] + row[name] for name in _SUMS})
+    sums = {key: total for key, total in sums.items() if total["b"]}
+    figures = sorted({key[0] for key in sums}, key=lambda name: (not name.startswith("score:"), name))
     return [
-        {"figure": name, **_difference(sums.get((name, first)), sums.get((name, second)))} for name in figures
+        {"figure": name, **_difference(*both), "service": " and ".join(dict.fromkeys(services))}
+        for services in pairs or [(old.pop(), new.pop())]
+        for name in figures
+        if any(both := [sums.get((name, services[0], first)), sums.get((name, services[1], second))])
     ]
 
 

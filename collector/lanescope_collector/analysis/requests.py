@@ -1,19 +1,25 @@
 """Lists of requests: those behind a chart or a finding, a search, or a conversation."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
 import pandas as pd
+from msgspec import Struct
 
+from lanescope.telemetry.detail import SELECTED, UNDECIDED
+from lanescope.vocabulary import REASONS
+from lanescope_collector import wording
 from lanescope_collector.analysis.findings.kinds import subset_named
 from lanescope_collector.analysis.queries import Scope, Sql, render
+from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
-LIMIT = 200
+PAGE = 100
 _REQUESTS: tuple[str, ...] = ("allocation", "model_call")
 _ANY: tuple[str, ...] = (*_REQUESTS, "call")
 CALL_DELAY = timedelta(hours=1)  # How long after its allocation a call is looked for.
@@ -36,18 +42,64 @@ def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[
     return reader.rows(render("find_tool_call", id=given))
 
 
-def search(traffic: Traffic, text: str) -> pd.DataFrame:
+class Listing(Struct, frozen=True):
+    rows: pd.DataFrame  # One page, the latest first.
+    found: int
+    by_id: bool = False  # Found in the whole store, whatever the filters.
+
+
+def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1, size: int = PAGE) -> Listing:
+    """The requests in all of these named subsets. With none, every request."""
+    subsets = (
+        [_combined(names)]
+        if names
+        else [subset_named("all"), *[subset_named("foreign")] * traffic.holds("model_call")]
+    )
+    found, count = [], 0
+    for subset in subsets:
+        found += traffic.latest(partial(subset.query, "subset_latest", limit=page * size), page * size)
+        count += traffic.reader.rows(subset.query("subset_count", traffic.scope))[0]["found"]
+    latest = sorted(found, key=lambda row: -row["start_ns"])
+    return Listing(_rows(traffic, latest[(page - 1) * size : page * size]), count)
+
+
+def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1) -> Listing:
+    """By an id, or within the named subsets by part of a candidate's or a conversation's id."""
     if found := find(traffic.reader, text):
-        return _rows(traffic, [row for row in found if row["kind"] == found[0]["kind"]])
-    return listed(traffic.narrowed(since=traffic.recent.since), f"candidate:{text.strip()}")
+        found = [row | {"call_id": None} for row in found if row["kind"] == found[0]["kind"]]
+        return Listing(_rows(traffic, found[(page - 1) * PAGE : page * PAGE]), len(found), by_id=True)
+    among = Sql(f"id IN ({_combined(names).query('subset_ids', traffic.recent)})" if names else "TRUE")
+    found = traffic.reader.rows(
+        render("search", traffic.recent, text=text.strip().lower(), among=among, limit=page * PAGE)
+    )
+    shown = found[(page - 1) * PAGE :]
+    rows = _rows(traffic, shown)
+    rows.insert(
+        2,
+        "item",
+        [
+            row["name"] and row["name"] + f" (of {row['matches']} that match)" * (row["matches"] > 1)
+            for row in shown
+        ],
+    )
+    rows.insert(3, "its_fate", [_fate(row["reason"], row["form"]) for row in shown])
+    return Listing(rows, found[0]["found"] if found else 0)
 
 
-def listed(traffic: Traffic, subset: str) -> pd.DataFrame:
-    """The latest LIMIT requests in a named subset."""
-    found = []
-    for name in ("all", "foreign") if subset == "all" and traffic.holds("model_call") else (subset,):
-        found += traffic.latest(partial(subset_named(name).query, "subset_latest", limit=LIMIT), LIMIT)
-    return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[:LIMIT])
+def _combined(names: Sequence[str]) -> Subset:
+    return Subset.all_of([subset_named(name) for name in names])
+
+
+def _fate(reason: int | None, form: int | None) -> str | None:
+    if reason is None:
+        return None
+    if reason == SELECTED:
+        return "Sent in a smaller form" if form else "Sent"
+    return (
+        "The request failed"
+        if reason == UNDECIDED
+        else f"Dropped: {wording.REASONS[REASONS[reason]].lower()}"
+    )
 
 
 def conversation_lanes(reader: Reader, service: str, name: str) -> pd.DataFrame:
@@ -58,14 +110,19 @@ def conversation_lanes(reader: Reader, service: str, name: str) -> pd.DataFrame:
     return lanes.assign(number=pd.factorize(lanes["id"])[0] + 1)
 
 
-def _bounds(found: list[dict[str, Any]]) -> dict[str, object]:
-    times = [from_ns(row["start_ns"]) for row in found] or [from_ns(0)]
-    return {
-        "ids": [row["id"] for row in found] or [""],
-        "first": min(times) - CALL_DELAY,
-        "last": max(times) + CALL_DELAY,
-    }
-
-
 def _rows(traffic: Traffic, found: list[dict[str, Any]]) -> pd.DataFrame:
-    return traffic.frame("request_rows", **_bounds(found))
+    """A row for each of `found`, with its own call or else its allocation's last."""
+    times = [row["time"] for row in found] or [from_ns(0)]
+    ids = sorted({row["id"] for row in found if row["id"]}) or [""]
+    table = traffic.reader.table(
+        render("request_rows", ids=ids, first=min(times) - CALL_DELAY, last=max(times) + CALL_DELAY)
+    )
+    details = {
+        key: row for row in table.to_pylist() for key in ((row["id"], None), (row["id"], row["call_id"]))
+    }
+    rows = [
+        details.get((row["id"], row["call_id"]), {"id": row["id"]})
+        | {"time": row["time"], "service": row["service"]}
+        for row in found
+    ]
+    return pd.DataFrame(rows, columns=["id", "time", "service", *table.schema.names[2:]])

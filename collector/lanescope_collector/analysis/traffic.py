@@ -26,8 +26,8 @@ def from_ns(nanoseconds: int) -> datetime:
     return from_ms(int(nanoseconds) // 10**6)
 
 
-def read_inventory(reader: Reader) -> pd.DataFrame:
-    return rollups.read(reader, "inventory", Scope()).to_pandas()  # type: ignore[no-any-return]
+def read_inventory(reader: Reader, until: datetime | None = None) -> pd.DataFrame:
+    return rollups.read(reader, "inventory", Scope(until=until)).to_pandas()  # type: ignore[no-any-return]
 
 
 class Traffic:
@@ -42,6 +42,10 @@ class Traffic:
 
     def within(self, scope: Scope) -> "Traffic":
         return Traffic(self.reader, scope, self._inventory)
+
+    @cached_property
+    def from_the_start(self) -> "Traffic":
+        return self.narrowed(since=None)
 
     def check_filters(self) -> None:
         """Refuse a filter that can match nothing, since a typing error would pass for healthy traffic."""

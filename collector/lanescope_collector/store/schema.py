@@ -76,6 +76,8 @@ SPANS = pa.schema(
         *_fields(_NUMBER, "cleared_candidates cleared_tokens correction dropped_thinking_blocks"),
         *_fields(_FLAG, "shadow"),
         *_lists(pa.int32(), "candidate_cleared"),
+        # Spend, from format 2
+        *_fields(_NUMBER, "spent"),
     ]
 )
 

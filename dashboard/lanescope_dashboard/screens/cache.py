@@ -7,8 +7,8 @@ import streamlit as st
 
 from lanescope_collector import wording
 from lanescope_collector.analysis import figures
-from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_dashboard import charts, links, widgets
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_dashboard import charts, links, tables, text, widgets
 
 
 def show(traffic: Traffic) -> None:
@@ -16,38 +16,50 @@ def show(traffic: Traffic) -> None:
     if traffic.calls.empty:
         return
     lost = figures.lost_by_cause(traffic)
-    widgets.lead(_sentence(traffic, lost))
+    text.lead(_sentence(traffic, lost))
     if traffic.cache.empty:
         widgets.readings(traffic, ["token_hit_rate", "savings", "cost"])
-        charts.over_time(traffic, "Token hit rate", [("token_hit_rate", "calls")], by="model")
+        charts.over_time(traffic, "Token hit rate", ["token_hit_rate"], by="model")
         return
     widgets.readings(traffic, ["lost_usd", "token_hit_rate", "reusable", "agreement"])
     left, right = st.columns(2, gap="medium")
     with left:
         _causes(lost)
     with right:
-        charts.over_time(
-            traffic, "Actual against reusable", [("actual", "missed"), ("reusable", "missed")], height=300
-        )
+        charts.over_time(traffic, "Actual against reusable", ["actual", "reusable"], height=300)
     st.markdown(
         "**Items that break the prefix**" + widgets.recent_note(traffic),
         help="A variable item that changes is ordinary. A stable or history item that does is worth mending.",
     )
-    if (row := widgets.table(figures.prefix_breakers(traffic), key="breakers", drop_empty=True)) is not None:
-        links.go("requests", subset=f"blamed:{row['candidate_id']}", of=row["service"])
+    since = traffic.recent.since
+    tables.table(
+        figures.prefix_breakers(traffic),
+        key="breakers",
+        opens=lambda row: links.target(
+            "requests",
+            subset=[f"blamed:{row['candidate_id']}", f"miss:{row['cause']}", f"role:{row['role']}"],
+            of=row["service"],
+            start=since,
+        ),
+    )
     if not traffic.calls["prefix_calls"].any():
         return
     st.markdown(
         "**Stable prefixes**" + widgets.recent_note(traffic),
         help="An equal digest is intent, never proof of a hit.",
     )
-    if (row := widgets.table(figures.prefixes(traffic), key="prefixes")) is not None:
-        links.go("requests", subset=f"prefix:{row['prefix']}", of=row["service"])
+    tables.table(
+        figures.prefixes(traffic).fillna({"model": ""}),
+        key="prefixes",
+        opens=lambda row: links.target(
+            "requests", subset=f"prefix:{row['prefix']}", of=row["service"], on=row["model"], start=since
+        ),
+    )
 
 
 def _sentence(traffic: Traffic, lost: pd.DataFrame) -> str:
     when, rate = (
-        wording.dates(*map(from_ns, traffic.extent)),
+        widgets.when(traffic),
         figures.reading(traffic, "token_hit_rate").value,
     )
     if rate is None:
@@ -73,15 +85,15 @@ def _dollars(row: "pd.Series[Any]") -> str:
 def _causes(lost: pd.DataFrame) -> None:
     # Dollars set the bars' lengths only if every lost token has a price.
     priced = not lost["unpriced_tokens"].sum()
-    names, subsets = list(lost["cause"].map(wording.CAUSES)), [f"miss:{cause}" for cause in lost["cause"]]
-    chart = charts.bars(
-        names, list(lost["lost_usd" if priced else "lost_tokens"]), subsets, "dollars" if priced else "tokens"
-    )
-    texts = [
-        f"{_dollars(row) if pd.notna(row['lost_usd']) else 'no price'} · {wording.count(row['calls'], 'call')}"
-        for _, row in lost.iterrows()
+    texts = [_dollars(row) if pd.notna(row["lost_usd"]) else "no price" for _, row in lost.iterrows()]
+    marks = [
+        charts.behind([f"miss:{cause}"], calls)
+        for cause, calls in zip(lost["cause"], lost["calls"], strict=True)
     ]
-    chart.update_traces(text=texts, texttemplate="%{text}", hovertemplate="%{y}: %{text}<extra></extra>")
+    values = list(lost["lost_usd" if priced else "lost_tokens"])
+    chart = charts.bars(
+        list(lost["cause"].map(wording.CAUSES)), values, texts, marks, "dollars" if priced else "tokens"
+    )
     charts.draw(
         "Lost by cause", chart, height=300, help="Tokens that an earlier call also had, less the cache read."
     )

@@ -8,7 +8,7 @@ from lanescope_collector import wording
 from lanescope_collector.analysis import conversations, requests
 from lanescope_collector.analysis.conversations import Conversation
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, links, widgets
+from lanescope_dashboard import charts, links, state, tables, text
 from lanescope_dashboard.palette import KIND_COLOURS, LANE_COLOURS
 from lanescope_dashboard.screens import conversations as listing
 
@@ -17,7 +17,7 @@ MISS_COLOUR = "#E5484D"
 
 def show(traffic: Traffic) -> None:
     st.header("Conversation", anchor=False)
-    name, service = st.query_params.get("id", ""), st.query_params.get("of", "")
+    name, service = state.get("id"), state.get("of")
     found = conversations.conversation(traffic.reader, service, name)
     lanes = (
         requests.conversation_lanes(traffic.reader, service, name)
@@ -31,10 +31,13 @@ def show(traffic: Traffic) -> None:
     facts = [service, name]
     if found:
         facts += [found.totals["task"], found.totals["model"], found.totals["simulated"] and "simulated"]
-    widgets.text(" · ".join(fact for fact in facts if isinstance(fact, str)), "quiet")
+    text.text(" · ".join(fact for fact in facts if isinstance(fact, str)), "quiet")
     if found:
         _summary(found, service)
         _window(found)
+    else:
+        when = wording.dates(lanes["time"].min(), lanes["time"].max())
+        text.lead(f"{wording.count(lanes['id'].nunique(), 'request')} {when}, and no model call.")
     if len(lanes):
         _lanes(lanes)
     if found:
@@ -58,7 +61,7 @@ def _summary(found: Conversation, service: str) -> None:
             if totals["compactions"]
             else "."
         )
-    seen = kinds[~kinds["kind"].isin(["unseen", "output"])]
+    seen = kinds[~kinds["kind"].isin(["unseen", "output", "other"])]
     if len(seen) and totals["cost_usd"] > 0:
         sentence += f" {wording.KINDS[seen['kind'].iloc[0]]} cost {wording.usd(seen['cost_usd'].iloc[0])}."
     if totals["lost_usd"] > 0:
@@ -66,14 +69,22 @@ def _summary(found: Conversation, service: str) -> None:
     if len(found.subagents):
         more = wording.usd(found.subagents["cost_usd"].sum(min_count=1))
         sentence += f" {wording.count(len(found.subagents), 'subagent')} cost {more} more."
-    widgets.lead(sentence)
+    text.lead(sentence)
     notes = {
         "no price or no usage": totals["calls"] - totals["priced_calls"],
         "a guessed price": found.calls["price_guessed"].sum(),
         "an estimated output": found.calls["output_estimated"].sum(),
     }
     if said := [f"{count:,} with {what}" for what, count in notes.items() if count]:
-        widgets.text(f"Of these calls: {'; '.join(said)}.", "quiet")
+        text.text(f"Of these calls: {'; '.join(said)}.", "quiet")
+    links.link(
+        "what_if",
+        "Try a policy on this conversation",
+        "science",
+        target=service,
+        conversation=totals["conversation"],
+        **state.drafts("what_if", but="target"),
+    )
     if pd.notna(parent := totals["parent_conversation"]):
         links.link(
             "conversation",
@@ -87,7 +98,14 @@ def _summary(found: Conversation, service: str) -> None:
 def _window(found: Conversation) -> None:
     first, last = 1, len(found.calls)
     if last > conversations.MAX_COLUMNS:
-        first, last = st.slider("Calls", 1, last, (1, last), key="calls", bind="query-params")
+        ends = sorted((state.whole_number("first", 1, last), state.whole_number("last", last, last)))
+        st.slider(
+            "Calls",
+            1,
+            last,
+            **state.bound("calls", tuple(ends), lambda new: state.put(first=str(new[0]), last=str(new[1]))),
+        )
+        first, last = ends
     columns, step = found.columns(first, last)
     parts = found.parts.merge(columns[["number", "at", "id", "time"]], on="number")
     figure = go.Figure()
@@ -158,10 +176,7 @@ def _marks(figure: go.Figure, found: Conversation, first: int, last: int) -> Non
 
 
 def _targets(rows: pd.DataFrame) -> list[list[object]]:
-    return [
-        ["request", name, time.value // 10**6, None]
-        for name, time in zip(rows["id"], rows["time"], strict=True)
-    ]
+    return list(map(charts.one_request, rows["id"], rows["time"]))
 
 
 def _lanes(lanes: pd.DataFrame) -> None:
@@ -212,11 +227,10 @@ def _tables(found: Conversation) -> None:
             help="Each item's tokens on every call that carried it, at the price paid there.",
         )
         shown = items[["cost_usd", "kind", "tool", "tool_call_id", "tokens", "calls", "number"]]
-        widgets.table(
+        tables.table(
             shown.assign(kind=items["kind"].map(wording.KINDS)).rename(
                 columns={"number": "first_sent_in_call"}
             ),
-            drop_empty=True,
         )
     if len(found.subagents):
         st.markdown("**Subagents**")
@@ -238,5 +252,9 @@ def _tables(found: Conversation) -> None:
         "lost_usd",
         "error",
     ]
-    if (row := widgets.table(calls[names], key="calls_table", hide=["id"], drop_empty=True)) is not None:
-        links.go("request", id=row["id"], at=row["time"])
+    tables.table(
+        calls[names],
+        key="calls_table",
+        hide=["id"],
+        opens=lambda row: links.target("request", id=row["id"], at=row["time"]),
+    )

@@ -1,26 +1,25 @@
 """Conversations, dearest first."""
 
-import math
-
 import pandas as pd
 import streamlit as st
 
 from lanescope_collector import wording
 from lanescope_collector.analysis import conversations
-from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_dashboard import links, widgets
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_dashboard import links, state, tables, text, widgets
 
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Conversations", traffic)
     opening = st.container()
-    left, right = st.columns([4, 1])
-    search = left.text_input("Search", key="q", bind="query-params", placeholder="Part of an id or a task")
-    page = right.number_input("Page", 1, key="page", bind="query-params")
+    search, page = (
+        state.search("Search", "q", "Part of an id or a task"),
+        state.whole_number("page", 1, 99_999),
+    )
     rows = conversations.listed(traffic, search, page)
     if rows.empty and page > 1:
         page, rows = 1, conversations.listed(traffic, search)
-        st.caption("There is no such page, so this is the first.")
+        state.unusable("page", "is past the last, so the first is shown")
     if rows.empty:
         st.info(
             "No conversation matches."
@@ -30,24 +29,21 @@ def show(traffic: Traffic) -> None:
         return
     found, top = int(rows["found"].iloc[0]), rows.iloc[0]
     with opening:
-        sentence = (
-            f"{wording.count(found, 'conversation')} had calls {wording.dates(*map(from_ns, traffic.extent))}"
-        )
+        sentence = f"{wording.count(found, 'conversation')} had calls {widgets.when(traffic)}"
         if pd.notna(top["cost_usd"]):
             sentence += f", and cost {wording.usd(top['found_usd'])} in all"
             sentence += (
                 f". The dearest cost {wording.usd(top['cost_usd'])} over {wording.count(top['calls'], 'call')}"
                 * (page == 1)
             )
-        widgets.lead(sentence + ".")
+        text.lead(sentence + ".")
         widgets.caveats(traffic)
-    st.caption(
-        f"Page {page} of {math.ceil(found / conversations.PAGE):,}. Figures are of whole conversations. Click one to open it."
-    )
+    st.caption("Figures are of whole conversations. Click one to open it.")
     table(rows, height=600)
+    state.pager(found, conversations.PAGE)
 
 
-def table(rows: pd.DataFrame, *, key: str = "conversations", height: int | None = None) -> None:
+def table(rows: pd.DataFrame, *, key: str = "conversations", height: int = 400) -> None:
     shown = pd.DataFrame(
         {
             "cost_usd": rows["cost_usd"],
@@ -64,5 +60,10 @@ def table(rows: pd.DataFrame, *, key: str = "conversations", height: int | None 
             "conversation": rows["conversation"],
         }
     )
-    if (row := widgets.table(shown, key=key, height=height, drop_empty=True)) is not None:
-        links.go("conversation", id=row["conversation"], of=rows.loc[row.name, "service"])
+    tables.table(
+        shown.assign(of=rows["service"]),
+        key=key,
+        opens=lambda row: links.target("conversation", id=row["conversation"], of=row["of"]),
+        hide=["of"],
+        height=height,
+    )

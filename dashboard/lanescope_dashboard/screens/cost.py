@@ -4,16 +4,15 @@ from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-import streamlit as st
 
 from lanescope_collector import wording
 from lanescope_collector.analysis import costs, figures
-from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_dashboard import charts, widgets
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_dashboard import charts, state, tables, text, widgets
 from lanescope_dashboard.palette import KIND_COLOURS
 
 TREEMAP_ITEMS = 300
-MAX_SERIES = 5
+MAX_SERIES = len(charts.SERIES_COLOURS)
 
 
 def show(traffic: Traffic) -> None:
@@ -23,33 +22,27 @@ def show(traffic: Traffic) -> None:
     summary(traffic)
     over_time(traffic)
     treemap(traffic, height=460)
-    by = st.segmented_control(
-        "Split by",
-        costs.SPLITS,
-        default="tool",
-        required=True,
-        key="by",
-        bind="query-params",
-        format_func=str.capitalize,
+    by = state.choice(
+        "Split by", "by", costs.SPLITS, "tool", style="segmented_control", format_func=str.capitalize
     )
     rows = costs.split(traffic, by)
     rows[by] = rows[by].map(wording.KINDS) if by == "kind" else rows[by].fillna(f"(no {by})")
     whole = "priced_calls" not in rows or bool((rows["priced_calls"] == rows["calls"]).all())
-    widgets.table(rows, hide=["priced_calls"] * whole)
+    tables.table(rows, hide=["priced_calls"] * whole)
 
 
 def summary(traffic: Traffic) -> None:
     """The bill in a sentence, and what it leaves out."""
     calls, parts = traffic.calls, traffic.parts
     measure = _measure(parts)
-    when = wording.dates(*map(from_ns, traffic.extent))
+    when = widgets.when(traffic)
     total = (
         wording.usd(calls["cost_usd"].sum())
         if measure == "cost_usd"
         else f"{calls['input_tokens'].sum():,.0f} input tokens"
     )
     sentence = f"{wording.count(calls['calls'].sum(), 'call')} {'cost' if measure == 'cost_usd' else 'sent'} {total} {when}."
-    seen = parts[~parts["kind"].isin(["unseen", "output"])]
+    seen = parts[~parts["kind"].isin(["unseen", "output", "other"])]
     if whole := seen[measure].sum() and parts[measure].sum():
         kinds = seen.groupby("kind")[measure].sum()
         sentence += f" {wording.KINDS[str(kinds.idxmax())]} took {kinds.max() / whole:.0%}"
@@ -57,27 +50,31 @@ def summary(traffic: Traffic) -> None:
         sentence += (
             f", and those of {tools.idxmax()} alone {tools.max() / whole:.0%}." if len(tools) > 1 else "."
         )
-    elif len(parts):
+    elif len(parts) and "other" not in set(parts["kind"]):
         sentence += " Their spans carry no messages, so what filled them is not known."
-    widgets.lead(sentence)
+    text.lead(sentence)
     widgets.caveats(traffic)
 
 
 def over_time(traffic: Traffic, height: int = 260) -> None:
     by = "service" if traffic.calls["service"].nunique() > 1 else "model"
-    rows = figures.breakdown(traffic, "cost", ["time", by]).fillna({by: "unknown"})
+    rows = figures.breakdown(traffic, "cost", ["time", by]).fillna({by: ""})
     names = list(rows.groupby(by)["value"].sum().sort_values(ascending=False).index)
+    series = {name or "no model": [name] for name in names}
     if len(names) > MAX_SERIES:
-        others = f"{len(names) - MAX_SERIES + 1} others"
-        names = [*names[: MAX_SERIES - 1], others]
-        rows[by] = rows[by].where(rows[by].isin(names), others)
+        series = dict(list(series.items())[: MAX_SERIES - 1]) | {
+            f"{len(names) - MAX_SERIES + 1} others": names[MAX_SERIES - 1 :]
+        }
+    counts = traffic.calls.fillna({by: ""})
     figure, width = go.Figure(), traffic.width_ns / 1e6
-    for name, colour in zip(names, charts.SERIES_COLOURS, strict=False):
-        own = rows[rows[by] == name].groupby("time")["value"].sum()
+    for (name, members), colour in zip(series.items(), charts.SERIES_COLOURS, strict=False):
+        own = rows[rows[by].isin(members)].groupby("time")["value"].sum()
+        calls = counts[counts[by].isin(members)].groupby("time")["calls"].sum()
+        within = {"of" if by == "service" else "on": members}
         figure.add_bar(
             x=own.index, y=own, name=charts.label(name), marker_color=colour, width=0.9 * width, offset=0,
-            customdata=[charts.target("calls", time, traffic) for time in own.index],
-            hovertemplate="%{x}: $%{y:,.4~f}",
+            customdata=[charts.behind(["calls"], calls[time], **charts.during(traffic, time), **within) for time in own.index],
+            hovertemplate=f"%{{x}}: $%{{y:,.6~f}}<br>{charts.ROWS}",
         )  # fmt: skip
     figure.update_layout(barmode="stack", showlegend=True, legend_traceorder="normal").update_yaxes(
         tickprefix="$"

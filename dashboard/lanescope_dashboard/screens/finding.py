@@ -7,20 +7,20 @@ import streamlit as st
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
-from lanescope_collector import analysis
+from lanescope_collector import analysis, wording
 from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.kinds import kinds
-from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, data, links, widgets
-from lanescope_dashboard.screens import what_if
+from lanescope_collector.analysis.whatif.needs import current_policy
+from lanescope_collector.analysis.whatif.policy_text import to_toml
+from lanescope_dashboard import charts, data, links, replays, state, tables, text, widgets
 
-TEST_REQUESTS = 1000
+TEST_REQUESTS, TEST_CALLS = 1000, 5000
 
 
 def show(traffic: Traffic) -> None:
-    wanted = tuple(st.query_params.get(name) for name in ("kind", "subject", "of"))
+    wanted = tuple(state.get(name) or None for name in ("kind", "subject", "of"))
     finding = next(
         (f for f in data.findings(traffic.scope) if (f.kind, f.subject, f.service) == wanted), None
     )
@@ -32,10 +32,11 @@ def show(traffic: Traffic) -> None:
     widgets.finding_summary(finding)
     with st.container(border=True, gap="xsmall"):
         st.markdown("**Remedy**")
-        widgets.text(finding.remedy)
+        text.text(finding.remedy)
     own = data.traffic(replace(traffic.scope, services=(finding.service,))) if finding.service else traffic
     during = own.narrowed(
-        since=finding.since, until=finding.until and finding.until + timedelta(milliseconds=1)
+        since=max(filter(None, (finding.since, traffic.scope.since)), default=None),
+        until=finding.until and finding.until + timedelta(milliseconds=1),
     )
     span = {"of": finding.service, "start": during.scope.since, "end": during.scope.until}
     with st.container(horizontal=True):
@@ -45,17 +46,29 @@ def show(traffic: Traffic) -> None:
             )
         links.link("requests", "All affected requests", "list", subset=finding.subset, **span)
         if finding.fix:
-            links.link("what_if", "Edit the fix", "science", fix=json.dumps(finding.fix), **span)
+            links.link(
+                "what_if",
+                "Edit the fix",
+                "science",
+                fix=json.dumps(finding.fix),
+                target=finding.service,
+                start=span["start"],
+                end=span["end"],
+            )
     left, right = st.columns([3, 2], gap="medium")
     with left:
         _chart(own, finding)
     with right:
         st.markdown("**Evidence**")
-        widgets.table(
+        tables.table(
             [
                 {
                     "what": key.replace("_", " "),
-                    "value": f"{value:,}" if isinstance(value, int) else str(value),
+                    "value": f"{value:,}"
+                    if type(value) is int
+                    else wording.number(value)
+                    if type(value) is float
+                    else str(value),
                 }
                 for key, value in finding.evidence.items()
                 if value is not None
@@ -64,25 +77,27 @@ def show(traffic: Traffic) -> None:
     if finding.fix:
         _tested_fix(during, finding)
     st.subheader("Latest affected requests", anchor=False)
-    widgets.request_table(requests.listed(during, finding.subset).head(10))
+    tables.requests(requests.listed(during, [finding.subset], size=10).rows)
 
 
 def _chart(traffic: Traffic, finding: Finding) -> None:
     chart = kinds()[finding.kind].chart
-    subset = "starved:{}" if chart.by == "lane" else finding.subset
-    lines = [(name.replace("{}", finding.subject), subset) for name in chart.figures]
-    charts.over_time(traffic, chart.title, lines, by=chart.by)
+    charts.over_time(
+        traffic, chart.title, [name.replace("{}", finding.subject) for name in chart.figures], by=chart.by
+    )
 
 
 def _tested_fix(during: Traffic, finding: Finding) -> None:
-    if (current := latest_policy(during)) is None:
-        return
     st.subheader("The fix, tested on this traffic", anchor=False)
     try:
+        current, recorded = current_policy(during)
         fixed = current.override(finding.fix | {"release": f"{current.release[:190]}-fix"})
-        what_if.show_replay(
-            analysis.replay(during.reader, fixed, during.scope, latest=TEST_REQUESTS), brief=True
+        latest = TEST_REQUESTS if recorded else TEST_CALLS
+        result = data.kept(
+            (during.scope, fixed), lambda: analysis.replay(during.reader, fixed, during.scope, latest=latest)
         )
-        what_if.download(fixed)
+        replays.summary(result)
+        replays.figures(result)
+        st.download_button("Download the TOML", to_toml(fixed), "policy.toml", on_click="ignore")
     except LanescopeError as error:
-        widgets.problem(error)
+        text.problem(error)

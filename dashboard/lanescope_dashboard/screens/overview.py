@@ -5,7 +5,8 @@ import streamlit as st
 from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, data, links, widgets
+from lanescope_collector.wording import count
+from lanescope_dashboard import charts, data, links, text, widgets
 from lanescope_dashboard.screens import conversations as listing
 from lanescope_dashboard.screens import cost
 
@@ -17,7 +18,11 @@ def show(traffic: Traffic) -> None:
     widgets.heading("Overview", traffic)
     if traffic.inventory.empty:
         return
-    if not traffic.calls.empty:
+    if traffic.calls.empty:
+        text.lead(
+            f"{count(traffic.requests['requests'].sum(), 'request')} and no model call {widgets.when(traffic)}."
+        )
+    else:
         cost.summary(traffic)
     allocated = (traffic.inventory["kind"] == "allocation").any()
     if not allocated:
@@ -45,11 +50,11 @@ def _allocator(traffic: Traffic) -> None:
     widgets.readings(traffic, ["starved", "token_error", "prefix_hit_rate", "output_use"])
     left, right = st.columns(2, gap="medium")
     with left:
-        charts.over_time(traffic, "Lane starvation", [("lane_starved", "starved:{}")], by="lane")
-        charts.over_time(traffic, "Cache hits", [("prefix_hit_rate", "all"), ("token_hit_rate", "all")])
+        charts.over_time(traffic, "Lane starvation", ["lane_starved"], by="lane")
+        charts.over_time(traffic, "Cache hits", ["prefix_hit_rate", "token_hit_rate"])
     with right:
-        charts.over_time(traffic, "Token error", [("token_error", "error_over:{}:-1e15")], by="model")
-        charts.over_time(traffic, "Reserve use", [("output_use", "all"), ("safety_use", "protocol_out")])
+        charts.over_time(traffic, "Token error", ["token_error"], by="model")
+        charts.over_time(traffic, "Reserve use", ["output_use", "safety_use"])
 
 
 def _findings(findings: list[Finding], traffic: Traffic) -> None:

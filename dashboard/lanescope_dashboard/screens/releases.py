@@ -7,7 +7,7 @@ import streamlit as st
 from lanescope_collector import analysis
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import UNKNOWN
-from lanescope_dashboard import widgets
+from lanescope_dashboard import state, tables, text, widgets
 
 _FIGURES = {
     "failure_rate": ("Failed allocations", ".1%"),
@@ -29,37 +29,55 @@ def show(traffic: Traffic) -> None:
     if widgets.needs_allocator(traffic, "two policy releases side by side"):
         return
     held = traffic.inventory.dropna(subset="policy_release").sort_values("first_ns")
-    names = list(dict.fromkeys(held["policy_release"]))
-    if len(names) < 2:
-        st.info("This range has only one release. A policy's `release` key names it.")
+    by_service = {
+        str(name): list(dict.fromkeys(rows["policy_release"]))
+        for name, rows in held.groupby("service", sort=False)
+    }
+    if services := [name for name, releases in by_service.items() if len(releases) > 1]:
+        _compare(traffic, services, by_service)
     else:
-        siblings = list(
-            dict.fromkeys(held.loc[held["service"] == held["service"].iloc[-1], "policy_release"])
-        )
-        defaults = (siblings if len(siblings) > 1 else names)[-2:]
-        first, second = (
-            column.selectbox(key.capitalize(), names, names.index(default), key=key, bind="query-params")
-            for column, key, default in zip(st.columns(2), ("first", "second"), defaults, strict=True)
-        )
-        rows = []
-        for row in analysis.compare(traffic.reader, first, second, traffic.scope):
-            label, form = _FIGURES.get(row["figure"], (row["figure"].replace("score:", "Score: ", 1), ".3f"))
-            rows.append({"figure": label, **_formatted(row, form, "first", "second")})
-        widgets.table(rows, height=38 + 35 * len(rows))
-        st.caption("The releases served different traffic, so a difference may have other causes.")
+        text.lead(f"No service changed its release {widgets.when(traffic)}. A policy's release key names it.")
     st.markdown("**Scores without and with drops in a lane**")
     scores = analysis.scores_by_drops(traffic.reader, traffic.scope)
     rows = [
         {"score": row["score"], "lane": row["lane"], **_formatted(row, ".3f", "without", "with")}
         for row in scores
     ]
-    widgets.table(rows, empty="No scored call had a drop. Attach a score with `call.score(value)`.")
+    tables.table(rows, empty="No scored call had a drop. Attach a score with `call.score(value)`.")
     st.caption("This is association, not cause: requests with drops differ in other ways too.")
+
+
+def _compare(traffic: Traffic, services: list[str], releases: dict[str, list[str]]) -> None:
+    opening, columns = st.container(), st.columns(3)
+    with columns[0]:
+        service = state.choice("Service", "of", services, services[-1], clears=("first", "second"))
+    with columns[1]:
+        first = state.choice("First", "first", releases[service], releases[service][-2])
+    with columns[2]:
+        second = state.choice("Second", "second", releases[service], releases[service][-1])
+    rows, clear = [], []
+    for row in analysis.compare(traffic.reader, first, second, traffic.narrowed(services=(service,)).scope):
+        label, form = _FIGURES.get(row["figure"], (row["figure"].replace("score:", "Score: ", 1), ".3f"))
+        rows.append({"figure": label, **_formatted(row, form, "first", "second")})
+        clear += [f"{label.lower()} from {rows[-1]['first']} to {rows[-1]['second']}"] * bool(row["clear"])
+    with opening:
+        changes = "; ".join(clear[:3]) + f"; and {len(clear) - 3} more" * (len(clear) > 3)
+        found = f"these changed beyond noise: {changes}" if clear else "nothing changed beyond noise"
+        text.lead(f"In {service} {widgets.when(traffic)}, from {first} to {second}, {found}.")
+    tables.table(rows, height=600)
+    st.caption("The releases served different traffic, so a difference may have other causes.")
 
 
 def _formatted(row: dict[str, Any], form: str, first: str, second: str) -> dict[str, Any]:
     def number(key: str, sign: str = "") -> str:
-        return UNKNOWN if row[key] is None else format(row[key], sign + form)
+        if row[key] is None:
+            return UNKNOWN
+        written = format(row[key], sign + form)
+        return (
+            written
+            if written.strip("+-0.%") or not row[key]
+            else format(row[key], sign + (".4%" if "%" in form else ".2g"))
+        )
 
     return {
         first: number("first"),
@@ -68,6 +86,6 @@ def _formatted(row: dict[str, Any], form: str, first: str, second: str) -> dict[
         "95% interval": "too little data"
         if row["low"] is None
         else f"{number('low', '+')} to {number('high', '+')}",
-        "beyond noise": bool(row["clear"]),
+        "verdict": {True: "Beyond noise", False: "Within noise", None: None}[row["clear"]],
         "samples": f"{row['first_n']:,} and {row['second_n']:,}",
     }

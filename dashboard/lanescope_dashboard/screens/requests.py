@@ -5,36 +5,51 @@ import streamlit as st
 from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.findings.kinds import subset_named
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import links, widgets
+from lanescope_collector.wording import count
+from lanescope_dashboard import filters, links, state, tables, text, widgets
 
-
-def narrowed_by_link(traffic: Traffic) -> Traffic:
-    scope, service = traffic.scope, st.query_params.get("of")
-    since, until = links.moment("start") or scope.since, links.moment("end") or scope.until
-    return traffic.narrowed(since=since, until=until, services=(service,) if service else scope.services)
+MAX_PAGE = 1000
 
 
 def show(traffic: Traffic) -> None:
-    traffic, subset = narrowed_by_link(traffic), st.query_params.get("subset", "all")
-    widgets.heading("Requests", traffic)
-    search = st.text_input(
-        "Search", key="q", bind="query-params", placeholder="A trace id, a manifest digest or a candidate id"
+    names = [name for name in state.every("subset") if name]
+    narrowed = filters.drilled(traffic)
+    widgets.heading("Requests", narrowed or traffic)
+    opening = st.container()
+    search = state.search("Search", "q", "Any id or digest, or part of a candidate's or a conversation's id")
+    if names or any(map(state.get, ("start", "end", "of", "on"))):
+        links.link("requests", "Show all", "filter_alt_off", q=search or None)
+    if narrowed is None:
+        with opening:
+            text.lead("0 requests: the sidebar's filters leave out all that this link names.")
+        return
+    page = state.whole_number("page", 1, MAX_PAGE)
+    listing = (
+        requests.search(narrowed, search, names, page) if search else requests.listed(narrowed, names, page)
     )
-    if st.query_params.keys() & {"subset", "start", "of"}:
-        with st.container(horizontal=True, vertical_alignment="center"):
-            widgets.text(
-                f"Showing where {subset_named(subset).description}."
-                if subset != "all"
-                else "Showing part of the range."
-            )
-            links.link("requests", "Show all", "filter_alt_off")
-    rows = requests.search(traffic, search) if search.strip() else requests.listed(traffic, subset)
-    if len(rows):
-        st.caption(f"The latest {len(rows):,}; sizes are in tokens. Click one to open it.")
-    elif search.strip():
-        st.caption(
-            "Ids and digests are looked for in the whole store, and candidates in the range"
-            + widgets.recent_note(traffic)
-            + "."
+    with opening:
+        text.lead(_sentence(narrowed, listing, names, search))
+    if listing.found and listing.rows.empty:
+        state.unusable("page", "is past the last")
+    tables.requests(listing.rows, height=600)
+    state.pager(min(listing.found, MAX_PAGE * requests.PAGE), requests.PAGE)
+    if listing.found > MAX_PAGE * requests.PAGE:
+        text.quiet(
+            f"Pages reach the latest {MAX_PAGE * requests.PAGE:,}. Narrow the range, or use SQL, for earlier ones."
         )
-    widgets.request_table(rows, height=600)
+
+
+def _sentence(traffic: Traffic, listing: requests.Listing, names: list[str], search: str) -> str:
+    found = count(listing.found, "request")
+    if listing.by_id:
+        return f"{found} in the whole store with that id."
+    parts = [found, *[f"of {', '.join(state.every('of'))}"] * bool(state.every("of"))]
+    parts += [f"to {', '.join(name or 'no named model' for name in state.every('on'))}"] * bool(
+        state.every("on")
+    )
+    parts += [widgets.when(traffic)] * (not traffic.inventory.empty)
+    conditions = [subset_named(name).description for name in names]
+    conditions += [
+        f"a candidate's or the conversation's id holds {search!r}{widgets.recent_note(traffic)}"
+    ] * bool(search)
+    return " ".join(parts) + f", where {', and '.join(conditions)}" * bool(conditions) + "."

@@ -7,9 +7,11 @@ import streamlit as st
 
 from lanescope_collector.analysis.tokens import report
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, widgets
+from lanescope_collector.wording import count
+from lanescope_dashboard import charts, state, text, widgets
 
 MAX_POINTS = 1500
+_SUBSETS = {"provider": "provider", "counter": "counter_release", "adapter": "adapter_release"}
 
 
 def show(traffic: Traffic) -> None:
@@ -17,35 +19,21 @@ def show(traffic: Traffic) -> None:
     if widgets.needs_allocator(traffic, "each call's predicted input beside the provider's count"):
         return
     fits = report.fits(traffic)
-    st.markdown("**Provider count = slope × prediction + offset**" + widgets.sample_note(traffic))
-    hidden = [
-        "provider",
-        "estimated",
-        "adapter_release",
-        "counter_release",
-        "mean_error",
-        "suspected_truncations",
-    ]
-    widgets.table(
-        [fit.row() for fit in fits],
-        hide=hidden,
-        empty="No call in this range has a provider's count.",
-        drop_empty=True,
-    )
+    text.lead(_sentence(traffic, fits))
     routes = {
-        " · ".join(str(value) for value in fit.route.values() if isinstance(value, str)): fit
-        for fit in fits
-        if fit.lines
+        " · ".join(value for value in fit.route.values() if isinstance(value, str)): fit for fit in fits
     }
     if not routes:
         return
-    fit = routes[
-        st.selectbox("Provider, model, counter and adapter", list(routes), key="route", bind="query-params")
-    ]
-    if fit.route["estimated"]:
-        st.info(
-            "These predictions are conservative estimates. They are meant to be high, so no drift is inferred."
-        )
+    if len(routes) > 1:
+        with st.expander(
+            f"All {len(routes)} combinations of provider, model, counter and adapter{widgets.sample_note(traffic)}"
+        ):
+            for name, each in routes.items():
+                text.text(f"{name} ({count(len(each.calls), 'call')}): {each.in_words()}")
+    fit = routes[state.choice("Show", "route", list(routes))]
+    if not fit.lines:
+        return
     if fit.suspected_truncations:
         st.warning(
             f"{fit.suspected_truncations:,} calls look cut short by the server, and are left out of the fit."
@@ -60,15 +48,21 @@ def show(traffic: Traffic) -> None:
         )
     with right:
         bins = report.histogram(fit.calls["token_error"])
-        subsets = [f"error_between:{row.low}:{row.high}" for row in bins.itertuples()]
-        charts.draw(
-            "Distribution", charts.histogram(bins, subsets, "provider − predicted (tokens)"), height=380
-        )
+        route = [f"{key}:{fit.route[column] or ''}" for key, column in _SUBSETS.items()]
+        route += ["estimate" if fit.route["estimated"] else "exact", "uncut"]
+        marks = [
+            charts.behind(
+                [f"error_from:{row.low}", f"error_below:{row.high}", *route],
+                row.calls,
+                on=fit.route["model"] or "",
+            )
+            for row in bins.itertuples()
+        ]
+        title = "Distribution" + widgets.sample_note(traffic)
+        charts.draw(title, charts.histogram(bins, marks, "provider − predicted (tokens)"), height=380)
     left, right = st.columns(2, gap="medium")
     with left:
-        charts.over_time(
-            traffic, "Mean error over time", [("token_error", "error_over:{}:-1e15")], by="model"
-        )
+        charts.over_time(traffic, "Mean error over time", ["token_error"], by="model")
     with right:
         rows = report.error_by_release(fit)
         spread = {"array": rows["high"] - rows["median"], "arrayminus": rows["median"] - rows["low"]}
@@ -82,8 +76,25 @@ def show(traffic: Traffic) -> None:
             .update_yaxes(type="category", autorange="reversed")
         )
         charts.draw(
-            "Drift by release", chart, height=260, help="The median, with the 5th to the 95th percentile."
+            "Drift by release",
+            chart,
+            height=260,
+            help="The median, with the 5th to the 95th percentile.",
+            clickable=False,
         )
+
+
+def _sentence(traffic: Traffic, fits: list[report.Fit]) -> str:
+    calls = count(sum(len(fit.calls) for fit in fits), "call")
+    if faulty := [fit for fit in fits if fit.faults()]:
+        return " ".join(f"{fit.route['model']} was miscounted. {fit.in_words()}" for fit in faulty[:3])
+    if len(fits) == 1:
+        return f"{calls} to {fits[0].route['model']} {widgets.when(traffic)}. {fits[0].in_words()}"
+    return (
+        f"No counter drifted in {calls} {widgets.when(traffic)}."
+        if fits
+        else "No call in this range has a provider's count."
+    )
 
 
 def _scatter(fit: report.Fit) -> go.Figure:
@@ -101,15 +112,15 @@ def _scatter(fit: report.Fit) -> go.Figure:
         **band,
     )
     figure.add_scatter(
-        x=calls["predicted_tokens"], y=calls["input_tokens"], mode="markers", name="calls",
+        x=calls["predicted_tokens"], y=calls["input_tokens"], mode="markers",
+        name="calls" + f" ({len(calls):,} of {len(fit.calls):,})" * (len(calls) < len(fit.calls)),
         marker={"size": 5, "color": charts.SERIES_COLOURS[0], "opacity": 0.45},
-        customdata=[["request", name, start // 10**6, None]
-                    for name, start in zip(calls["allocation_id"], calls["start_ns"], strict=True)],
+        customdata=list(map(charts.one_request, calls["allocation_id"], calls["start_ns"] // 10**6)),
     )  # fmt: skip
     for index, line in enumerate(fit.lines):
         figure.add_scatter(
             x=ends, y=[line.slope * end + line.offset for end in ends], mode="lines", hoverinfo="skip",
             name=f"{line.slope:.2f}× {line.offset:+,.0f}",
-            line={"color": charts.SERIES_COLOURS[2 + index], "width": 1.5, "dash": charts.DASHES[2 * index]},
+            line={"color": charts.SERIES_COLOURS[2 + index], "width": 1.5, "dash": charts.DASHES[index]},
         )  # fmt: skip
     return figure.update_xaxes(title="predicted (tokens)").update_yaxes(title="provider (tokens)")

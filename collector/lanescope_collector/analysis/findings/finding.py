@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from lanescope_collector.analysis.episodes import find_episode
 from lanescope_collector.analysis.findings.kinds import Kind, Severity, subset_named
-from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
+from lanescope_collector.store.table import to_ms
 
 _OF_ALLOCATIONS = ("allocations", "lane_usage", "drop_totals", "drops")
 
@@ -166,8 +167,11 @@ def _is_ongoing(traffic: Traffic, scope: Scope, found: dict[str, Any]) -> bool:
     """It has ended once the service has run on without it for far longer than its usual gap."""
     if not found["requests"]:
         return False
-    seen = traffic.inventory[traffic.inventory["service"].isin(scope.services)]
-    quiet = min(seen["last_ns"].max(), traffic.extent[1]) - found["last_ns"]
+    last = traffic.inventory.loc[traffic.inventory["service"].isin(scope.services), "last_ns"].max()
+    if (until := traffic.scope.until) and last >= to_ms(until) * 10**6:  # The range may end in a pause.
+        after = replace(traffic.scope, since=from_ns(found["last_ns"]), services=scope.services)
+        last = traffic.reader.rows(render("last_active", after))[0]["last_ns"] or found["last_ns"]
+    quiet = last - found["last_ns"]
     return bool(quiet <= 10**9 + (found["last_ns"] - found["first_ns"]) * (0.05 + 10 / found["requests"]))
 
 

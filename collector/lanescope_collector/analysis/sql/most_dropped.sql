@@ -1,6 +1,8 @@
-SELECT candidate_id, lane, reason, count(*) AS drops, round(avg(tokens)) AS mean_tokens, max(priority) AS priority
+SELECT
+    candidate_id, service, lane, count(*) AS drops, min(reason) AS first_reason, max(reason) AS last_reason,
+    round(avg(tokens)) AS mean_tokens, count(*) OVER () AS found
 FROM drops
 WHERE $requests AND $condition
-GROUP BY candidate_id, lane, reason
-ORDER BY drops DESC, candidate_id, lane, reason
-LIMIT 25
+GROUP BY candidate_id, service, lane
+ORDER BY drops DESC, candidate_id, service, lane
+LIMIT 500

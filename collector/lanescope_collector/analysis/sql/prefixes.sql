@@ -3,9 +3,10 @@ SELECT
     count(*) AS calls,
     max(stable_prefix_tokens) AS tokens,
     1.0 * sum(prefix_hit_tokens)
-        / nullif(sum(stable_prefix_tokens) FILTER (WHERE prefix_hit_tokens IS NOT NULL), 0) AS hit_rate
+        / nullif(sum(stable_prefix_tokens) FILTER (WHERE prefix_hit_tokens IS NOT NULL), 0) AS hit_rate,
+    count(*) OVER () AS found
 FROM calls
 WHERE $calls AND stable_prefix_tokens > 0
 GROUP BY 1, 2, 3
 ORDER BY calls DESC, prefix, service, model
-LIMIT 15
+LIMIT 500

@@ -3,7 +3,7 @@ SELECT
     r.time, r.scope, r.account, r.unit, r.available, r.held AS needed,
     r.held - r.held_output + t.output AS likely,
     r.held - r.held_output + t.output <= r.available AS would_fit,
-    r.allocation_id
+    r.allocation_id, count(*) OVER () AS found
 FROM (SELECT * FROM spend WHERE $calls AND outcome = 'refused') AS r
 LEFT JOIN (
     SELECT service, model, unit, avg(greatest(0, used - (held - held_output))) AS output

@@ -1,4 +1,4 @@
-SELECT time, outcome, unit, budget, available, held, used, available - coalesce(used, 0) AS balance, allocation_id
+SELECT time, outcome, unit, budget, held, used, spent, estimated, allocation_id, count(*) OVER () AS found
 FROM spend
 WHERE scope = 'run' AND account = $run
 ORDER BY start_ns

@@ -2,6 +2,7 @@ SELECT
     $bucket AS bucket, service, policy_release, lane,
     count(*) AS requests,
     count(*) FILTER (WHERE starved) AS starved,
+    count(*) FILTER (WHERE stranded_tokens > 0) AS stranded,
     count(*) FILTER (WHERE $stranding) AS stranding,
     count(*) FILTER (WHERE $oversized) AS oversized,
     count(*) FILTER (WHERE $repeating) AS repeating,

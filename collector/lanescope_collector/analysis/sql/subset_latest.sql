@@ -1,5 +1,5 @@
-SELECT coalesce(allocation_id, $fallback_id) AS id, start_ns
+SELECT coalesce(allocation_id, $fallback_id) AS id, $fallback_id AS call_id, time, start_ns, service
 FROM $view
 WHERE $within AND $condition
-ORDER BY start_ns DESC, id
+ORDER BY start_ns DESC, 1, 2
 LIMIT $limit

@@ -74,7 +74,7 @@ def output_advice(calls: pd.DataFrame, risk: float) -> Advice:
     lengths, cut = ordered["output_tokens"].to_numpy(float), ordered["cut"].to_numpy()
     longer = np.cumprod(np.where(cut, 1.0, 1 - 1 / np.arange(count, 0, -1)))
     if count and longer[-1] > risk + 1e-9:
-        note = f"{cut.mean():.1%} of answers were cut, so more is needed. Try double."
+        note = f"More than {lengths[-1]:,.0f}: {cut.mean():.1%} of answers were cut, which hides their length. Try double."
         return Advice("output", current, int(lengths[-1]), count, note, lower_bound=True)
     if count < needed_calls(risk):
         return Advice("output", current, None, count, _too_few(count, needed_calls(risk)))

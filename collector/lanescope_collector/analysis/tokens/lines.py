@@ -1,14 +1,15 @@
-"""A robust fit of the provider's count on the prediction. It finds a second line when some calls follow one."""
+"""A robust fit of the provider's count on the prediction. It finds more lines when some calls follow them."""
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from lanescope_collector.analysis.episodes import find_episode
+from lanescope_collector.analysis.episodes import Episode, find_episode
 
 Values = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 TRIALS = 200
+MAX_LINES, MAX_STRETCHES = 4, 6
 # Framing grows a little with the number of messages, so a slope just above 1 is not a wrong counter.
 MAX_SLOPE, MIN_SLOPE = 1.035, 0.93
 MAX_OFFSET = 24
@@ -33,16 +34,37 @@ class Line(Struct, frozen=True):
 
 
 def fit_lines(predicted: Values, counted: Values) -> list[Line]:
-    """One line, or two if the calls that miss the first are too many to be noise. Takes calls in time order."""
+    """One line, and more while the calls that miss them are too many to be noise. Takes calls in time order."""
     everything = np.ones(len(predicted), dtype=bool)
-    main = _fit(predicted, counted, everything)
-    above = ~main.members & (counted > main.slope * predicted + main.offset)
-    below = ~main.members & ~above
-    side, other = (above, below) if above.sum() >= below.sum() else (below, above)
-    # Noise with long tails misses on both sides.
-    if side.sum() < max(5, 2.5 * other.sum()) or not find_episode(side.tolist(), everything.tolist()):
-        return [main]
-    return [main, _fit(predicted, counted, side)]
+    lines = [main := _fit(predicted, counted, everything)]
+    left, over = ~main.members, counted > main.slope * predicted + main.offset
+    while len(lines) < MAX_LINES:
+        side, other = sorted((left & over, left & ~over), key=lambda mask: -mask.sum())
+        # Noise with long tails misses on both sides, and at any time.
+        lopsided = len(lines) == 1 and side.sum() >= max(5, 2.5 * other.sum())
+        if not (find_episode(side.tolist(), everything.tolist()) if lopsided else _dense_run(side)):
+            break
+        lines.append(_fit(predicted, counted, side))
+        left &= ~lines[-1].members
+    return lines
+
+
+def stretches(line: Line) -> list[Episode]:
+    """The runs of calls that follow a line, in time order. If it never has most calls, the one in which it has some."""
+    members, found = line.members.copy(), list[Episode]()
+    while len(found) < MAX_STRETCHES and (run := _dense_run(members)):
+        found.append(run)
+        members[run.first : run.last + 1] = False
+    if sum(run.hits for run in found) >= 0.8 * line.members.sum():
+        return sorted(found, key=lambda run: run.first)
+    places = np.flatnonzero(line.members)
+    whole = Episode(int(places[0]), int(places[-1]), len(places), int(places[-1] - places[0]) + 1)
+    return [find_episode(line.members.tolist(), [1] * len(members)) or whole]
+
+
+def _dense_run(members: Mask) -> Episode | None:
+    run = find_episode(members.tolist(), [1] * len(members), usual=0.2, faulty=0.8)
+    return run if run and run.hits >= MIN_RUN else None
 
 
 def change_point(second: Mask) -> int | None:

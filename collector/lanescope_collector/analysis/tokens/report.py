@@ -1,5 +1,6 @@
 """Token error for each provider, model, counter and adapter release, and reserve advice for each service."""
 
+import math
 from datetime import datetime
 from typing import Any
 
@@ -16,11 +17,35 @@ from lanescope_collector.analysis.tokens.advice import (
     measured,
     output_advice,
 )
-from lanescope_collector.analysis.tokens.lines import Line, change_point, fit_lines
+from lanescope_collector.analysis.tokens.lines import Line, change_point, fit_lines, stretches
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
+from lanescope_collector.wording import count, moment, number, share
 
+BINS = 40
 ROUTE = ["provider", "model", "counter_release", "adapter_release", "estimated"]
+
+
+class Stretch(Struct, frozen=True):
+    """A time in which calls followed a faulty line."""
+
+    line: Line
+    since: datetime
+    until: datetime
+    calls: int
+    share: float
+    ongoing: bool
+
+    def in_words(self) -> str:
+        when = (
+            f"Since {moment(self.since)}"
+            if self.ongoing
+            else f"From {moment(self.since)} to {moment(self.until)}"
+        )
+        what = f"{self.line.slope:.2f} tokens for each one predicted"
+        if self.line.verdict == "framing_offset":
+            what = f"{self.line.offset:,.0f} tokens more than predicted"
+        return f"{when}, the provider counted {what}, on {count(self.calls, 'call')}."
 
 
 class Fit(Struct, frozen=True):
@@ -30,6 +55,37 @@ class Fit(Struct, frozen=True):
     suspected_truncations: int
     lines: list[Line]  # The one that is in force comes first.
     changed_at: datetime | None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return str(self.route["counter_release"]).startswith("calibrated")
+
+    def faults(self) -> list[Stretch]:
+        """Oldest first."""
+        times = self.calls["start_ns"].to_numpy()
+        found = [
+            Stretch(line, from_ns(times[run.first]), from_ns(times[run.last]), run.hits, run.hits / run.total,
+                    len(times) - run.last <= max(3, 3 * run.total / run.hits))
+            for line in self.lines
+            if line.verdict != "ok" and not self.route["estimated"]
+            for run in stretches(line)
+        ]  # fmt: skip
+        return sorted(found, key=lambda stretch: stretch.since)
+
+    def in_words(self) -> str:
+        if not self.lines:
+            return "Too few calls to judge."
+        errors = self.calls["token_error"]
+        if self.route["estimated"]:
+            off = (errors / self.calls["input_tokens"].clip(lower=1)).abs().median()
+            kind = (
+                "Calibrated estimates are"
+                if self.is_calibrated
+                else "Estimates are meant to be high. These are"
+            )
+            return f"{kind} {share(off)} off at the median."
+        said = [stretch.in_words() for stretch in self.faults()]
+        return " ".join(said) or f"Right throughout: {number(errors.median(), '+')} tokens at the median."
 
     def row(self) -> dict[str, Any]:
         errors = self.calls["token_error"]
@@ -53,6 +109,7 @@ class Fit(Struct, frozen=True):
             "other_slope": other and round(other.slope, 3),
             "other_offset": other and round(other.offset),
             "suspected_truncations": self.suspected_truncations,
+            "in_words": self.in_words(),
         }
 
 
@@ -76,8 +133,8 @@ def _fit_route(route: dict[str, Any], predicted: pd.DataFrame) -> Fit:
     calls, lines, changed_at = measured(predicted), [], None
     if len(calls) >= 2:
         lines = fit_lines(calls["predicted_tokens"].to_numpy(float), calls["input_tokens"].to_numpy(float))
-    if len(lines) == 2:
-        split = change_point(lines[1].members)
+    if len(lines) > 1:
+        split = _last_change(lines)
         changed_at = None if split is None else from_ns(calls["start_ns"].iloc[split])
         lines.sort(key=lambda line: -line.members[split:].sum())
     counted = int(predicted["token_error"].count())
@@ -103,7 +160,11 @@ def since_last_change(calls: pd.DataFrame) -> pd.DataFrame:
     if len(calls) < 20:
         return calls
     lines = fit_lines(calls["selected_tokens"].to_numpy(float), calls["input_tokens"].to_numpy(float))
-    return calls.iloc[change_point(lines[1].members) :] if len(lines) == 2 else calls
+    return calls.iloc[_last_change(lines) :]
+
+
+def _last_change(lines: list[Line]) -> int | None:
+    return max(filter(None, (change_point(line.members) for line in lines[1:])), default=None)
 
 
 def error_by_release(fit: Fit) -> pd.DataFrame:
@@ -114,15 +175,21 @@ def error_by_release(fit: Fit) -> pd.DataFrame:
     return pd.DataFrame({"calls": errors.size(), **spread}).reset_index()
 
 
-def histogram(values: "pd.Series[float]", bins: int = 40) -> pd.DataFrame:
+def histogram(values: "pd.Series[float]", width: int | None = None, most: int | None = None) -> pd.DataFrame:
+    """Bins with whole edges, each from `low` up to but not `high`. With `most`, the first and last are open."""
     known = values.dropna().to_numpy(float)
-    whole_and_few = len(known) and np.ptp(known) < bins and (known == known.round()).all()
-    if whole_and_few:
-        counts, edges = np.histogram(known, np.arange(known.min() - 0.5, known.max() + 1))
-    else:
-        counts, edges = np.histogram(known, bins)
-    low, high = edges[:-1], edges[1:]
-    return pd.DataFrame({"low": low, "high": high, "middle": (low + high) / 2, "calls": counts})
+    width = width or max(1, math.ceil((np.ptp(known) + 1) / BINS) if len(known) else 1)
+    lows, counts = np.unique(
+        np.floor((known if most is None else known.clip(0, most)) / width) * width, return_counts=True
+    )
+    return pd.DataFrame(
+        {
+            "low": lows.astype(int),
+            "high": lows.astype(int) + width,
+            "middle": lows + width / 2,
+            "calls": counts,
+        }
+    )
 
 
 def token_error(reader: Reader, scope: Scope | None = None) -> list[dict[str, Any]]:

@@ -43,20 +43,23 @@ class Replay(Struct, frozen=True, kw_only=True):
         bill = self.before["input_cost_usd"]
         return dollars / bill if bill and dollars is not None else None
 
-    def summary(self) -> list[str]:
-        """Sentences, the most important first."""
-        lines = [f"{count(self.new_failures, 'request')} that worked would fail."] * bool(self.new_failures)
-        if over := (self.after["over_window"] or 0) - (self.before["over_window"] or 0):
-            lines += [
-                f"On {count(over, 'call')}, the policy's window is larger than the model is known to have."
-            ] * (over > 0)
-        if (cut := (self.after["truncated_answers"] or 0) - (self.before["truncated_answers"] or 0)) > 0:
-            lines.append(f"{count(cut, 'more answer')} would be cut short.")
-        if self.saving_usd is not None:
-            lines += self._money(self.saving_usd)
+    def warnings(self) -> list[str]:
+        over, cut = (
+            (self.after[name] or 0) - (self.before[name] or 0)
+            for name in ("over_window", "truncated_answers")
+        )
+        said = {
+            f"{count(self.new_failures, 'request')} that worked would fail.": self.new_failures,
+            f"On {count(over, 'call')}, the policy's window is larger than the model is known to have.": over,
+            f"{count(cut, 'more answer')} would be cut short.": cut,
+        }
+        return [sentence for sentence, number in said.items() if number > 0]
+
+    def findings(self) -> list[str]:
+        money = [] if self.saving_usd is None else self._money(self.saving_usd)
         simulated = " (some simulated)" * self.simulated
         return [
-            *lines,
+            *money,
             f"Replayed {self.replayed:,} of {self.requests:,} requests{simulated}: {self.changed:,} change.",
         ]
 

@@ -75,7 +75,9 @@ class Tally(Struct):
             "reusable_rate": ratio("reusable_tokens", "selected_tokens"),
             **{name: totals[name] for name in _COUNTS},
             "drop_rate": ratio("drops", "candidates"),
-            "starved_rate": ratio("starved", "requests"),
+            "starved_rate": totals["starved"] / served
+            if (served := totals["requests"] - totals["failures"])
+            else None,
             "utility": ratio("utility", "allocations", 1e6),
             "stranded_tokens": ratio("stranded_tokens", "allocations"),
         }

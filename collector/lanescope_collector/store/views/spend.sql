@@ -1,4 +1,5 @@
 -- A hold on a run's or a tenant's budget, or its refusal. Amounts are in `unit`: tokens, or US dollars.
+-- `spent` is the account's total once this was charged. An `estimated` charge is the whole hold, for want of usage.
 SELECT
     allocation_id, trace_id, time, start_ns, service, policy_release, model, scope, account, outcome,
     CASE WHEN unit = 'nanousd' THEN 'usd' ELSE unit END AS unit,
@@ -8,7 +9,9 @@ SELECT
     held_output / scale AS held_output,
     used / scale AS used,
     used > held AS overshoot,
-    simulated
+    simulated,
+    spent / scale AS spent,
+    coalesce(estimated, FALSE) AS estimated
 FROM (
     SELECT *, CAST(CASE WHEN unit = 'nanousd' THEN 1000000000 ELSE 1 END AS DOUBLE) AS scale
     FROM _spans

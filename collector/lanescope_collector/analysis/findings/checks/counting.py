@@ -8,11 +8,8 @@ from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, report, spells
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
-from lanescope_collector.analysis.queries import Scope
-from lanescope_collector.analysis.tokens.lines import Line
-from lanescope_collector.analysis.tokens.report import Fit, fits
-from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_collector.store.table import to_ms
+from lanescope_collector.analysis.tokens.report import Fit, Stretch, fits
+from lanescope_collector.analysis.traffic import Traffic
 
 _ERROR = Chart("Token error", ("token_error",), "model")
 SUSPECTED_TRUNCATION = Kind(
@@ -72,34 +69,18 @@ def _truncations(traffic: Traffic) -> Iterator[Finding]:
 def _miscounts(traffic: Traffic) -> Iterator[Finding]:
     seen = set()
     for fit in fits(traffic):
-        line = next((line for line in fit.lines if line.verdict != "ok"), None)
-        if line is None or fit.route["estimated"]:
-            continue
-        key = fit.route["model"], line.verdict
-        if key not in seen:
-            seen.add(key)
-            yield _miscount(traffic, fit, line)
+        for stretch in sorted(fit.faults(), key=lambda stretch: (not stretch.ongoing, -stretch.calls)):
+            if (key := (fit.route["model"], stretch.line.verdict)) not in seen:
+                seen.add(key)
+                yield _miscount(traffic, fit, stretch)
 
 
-def _extent(traffic: Traffic, fit: Fit, line: Line) -> tuple[Scope, float]:
-    """Where and when calls followed `line`, and the share of the calls in that time that did."""
-    calls = fit.calls[line.members]
-    since = from_ns(calls["start_ns"].min())
-    until = from_ns(calls["start_ns"].max()) + timedelta(milliseconds=1)
-    # A few healthy calls lie on a faulty line by chance, so a clear change is the better bound.
-    if fit.changed_at and line is fit.lines[0]:
-        since = fit.changed_at
-    elif fit.changed_at:
-        until = fit.changed_at
-    during = (fit.calls["start_ns"] // 10**6).between(to_ms(since), to_ms(until))
-    services = tuple(sorted(set(calls["service"])))
-    scope = replace(traffic.scope, since=since, until=until, services=services)
-    return scope, float(line.members[during.to_numpy()].mean())
-
-
-def _miscount(traffic: Traffic, fit: Fit, line: Line) -> Finding:
-    calls, model = fit.calls[line.members], fit.route["model"]
-    scope, share = _extent(traffic, fit, line)
+def _miscount(traffic: Traffic, fit: Fit, stretch: Stretch) -> Finding:
+    line, share, model = stretch.line, stretch.share, fit.route["model"]
+    calls, until = fit.calls[line.members], stretch.until + timedelta(milliseconds=1)
+    scope = replace(
+        traffic.scope, since=stretch.since, until=until, services=tuple(sorted(set(calls["service"])))
+    )
     errors = calls["token_error"].to_numpy(float)
     if line.slope >= 1 or line.verdict == "framing_offset":
         subset = f"error_over:{model}:{np.quantile(errors, 0.02) - 1:.0f}"

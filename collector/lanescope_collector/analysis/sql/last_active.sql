@@ -1,0 +1,1 @@
+SELECT max(start_ns) AS last_ns FROM _spans WHERE kind IN ('call', 'model_call') AND $calls

@@ -1,0 +1,1 @@
+SELECT count(*) AS found FROM $view WHERE $within AND $condition
