@@ -18,13 +18,13 @@ services:
     ports: ["127.0.0.1:8501:8501"]
     depends_on: [collector]
   prometheus:
-    image: prom/prometheus
-    command: [--config.file=/etc/prometheus/prometheus.yml, --enable-feature=exemplar-storage]
+    image: prom/prometheus:v3.5.0
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus, --enable-feature=exemplar-storage]
     configs:
       - { source: prometheus, target: /etc/prometheus/prometheus.yml }
-    volumes: [../dashboard/prometheus/rules.yml:/etc/prometheus/rules.yml:ro]
+    volumes: [../dashboard/prometheus/rules.yml:/etc/prometheus/rules.yml:ro, prometheus:/prometheus]
   grafana:
-    image: grafana/grafana
+    image: grafana/grafana:12.1.1
     environment:
       PROMETHEUS_URL: http://prometheus:9090
       LANESCOPE_URL: http://127.0.0.1:8501
@@ -48,3 +48,4 @@ configs:
 
 volumes:
   store:
+  prometheus:

@@ -25,6 +25,7 @@ from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
 from lanescope.telemetry.allocations import AllocationRecorder, Origin
 from lanescope.telemetry.emitter import Emitter, guard
+from lanescope.telemetry.records import printable
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -234,4 +235,4 @@ class Budgeter:
 
 
 def _label(value: object) -> str | None:
-    return None if value is None else str(value)[:512]
+    return None if value is None else printable(str(value)[:512])

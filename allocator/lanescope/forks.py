@@ -26,7 +26,7 @@ class Lock:
 
 
 class QuietLock(Lock):
-    """A fork waits for it, and then calls `prepare`. It guards state in other libraries, and none may be taken inside it."""
+    """For state in other libraries: a fork waits for it, and then calls `prepare`. Never hold two at once."""
 
     def __init__(self, prepare: Callable[[], None] = lambda: None) -> None:
         self._lock, self.prepare = threading.Lock(), prepare

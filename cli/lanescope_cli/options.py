@@ -5,9 +5,14 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from lanescope_cli.output import say
+
+if TYPE_CHECKING:
+    from lanescope_collector import Reader
 
 Command = Callable[..., Any]
 # Left unchecked here: the loader's error names the file and has a code.
@@ -85,6 +90,17 @@ def output(default: str = "table") -> Callable[[Command], Command]:
     return click.option("--format", "form", type=choices, default=default, help="How to print the result.")
 
 
+def open_reader(store: str, engine: str | None) -> "Reader":
+    from lanescope_collector import connect
+    from lanescope_collector.derived.deriver import healed
+    from lanescope_collector.store import losses
+
+    connected = healed(connect(store, engine=engine))
+    if note := losses.note(connected.store.location):
+        say(f"warning: {note}", err=True)
+    return connected
+
+
 def reader(command: Command) -> Command:
     """Adds --store and --engine, and passes `reader`."""
 
@@ -92,10 +108,9 @@ def reader(command: Command) -> Command:
     @engine
     @functools.wraps(command)
     def opened(store: str, engine: str | None, **others: Any) -> Any:
-        from lanescope_collector import connect
         from lanescope_collector.analysis.traffic import Traffic
 
-        connected = connect(store, engine=engine)
+        connected = open_reader(store, engine)
         if "scope" in others:
             Traffic(connected, others["scope"]).check_filters()
         return command(reader=connected, **others)

@@ -68,6 +68,8 @@ st.html(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), unsaf
 _menu()
 try:
     data.refresh()
+    for warning in data.warnings():
+        text.warn(warning)
     scope = filters.sidebar()
     chosen.run()
 except LanescopeError as error:

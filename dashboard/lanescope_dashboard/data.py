@@ -14,6 +14,10 @@ from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic, from_ns, read_inventory
+from lanescope_collector.derived.deriver import healed
+from lanescope_collector.store import losses
+from lanescope_collector.store.reader import DuckDbReader
+from lanescope_collector.store.store import Store
 from lanescope_dashboard import state
 from lanescope_dashboard.setup import Setup
 
@@ -25,13 +29,20 @@ HOLD_SECONDS, HOLD_FROM_SPANS = 15, 50_000  # A busy store commits more often th
 class _Shared:
     def __init__(self) -> None:
         setup = Setup.current()
-        self.reader = connect(setup.store, engine=setup.engine)
+        embedded = setup.engine in (None, "", "duckdb")
+        self.reader = (
+            DuckDbReader(Store(setup.store), partial=True)
+            if embedded
+            else connect(setup.store, engine=setup.engine)
+        )
         self._lock, self._version, self.held_until = threading.Lock(), object(), 0.0
 
     def version(self, *, now: bool = False) -> object:
         with self._lock:
             if now or time.monotonic() >= self.held_until:
                 self._version, self.held_until = self.reader.refresh(), 0.0
+                if self.reader.damage.of_derived:
+                    self._version = healed(self.reader).refresh()
             return self._version
 
 
@@ -48,6 +59,14 @@ def refresh(*, now: bool = False) -> None:
     state.remember("version", _shared().version(now=now))
     if not _shared().held_until and inventory()["spans"].sum() >= HOLD_FROM_SPANS:
         _shared().held_until = time.monotonic() + HOLD_SECONDS
+
+
+def warnings() -> list[str]:
+    """What every page must say, if its figures may be incomplete."""
+    faults = reader().damage.of_sources
+    named = "; ".join(faults[:3])
+    damaged = f"The store is damaged, so these figures are incomplete: {named}. Run lanescope store repair."
+    return [*[damaged] * bool(faults), *filter(None, [losses.note(reader().store.location)])]
 
 
 def has_changed() -> bool:

@@ -19,7 +19,7 @@ from lanescope_collector.server import intake
 from lanescope_collector.server.grpc import SERVICE
 from lanescope_collector.server.monitoring import Monitoring
 from tests.builders import ROOT, triage, triage_policy
-from tests.servers import LANESCOPE, eventually, missing, need, serving
+from tests.servers import LANESCOPE, certificate, eventually, missing, need, serving
 from tests.traces import Filled, chat, fetch, post, request, span
 
 APPLICATION = """
@@ -157,24 +157,9 @@ def test_past_the_queue_limit_a_request_is_refused(filled, monkeypatch):
 
 
 def test_token_tls_and_login(tmp_path, app):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    make = [
-        need("openssl"),
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-keyout",
-        key,
-        "-out",
-        certificate,
-        *subject,
-    ]
-    subprocess.run(make, check=True, capture_output=True)
-    trusting = ssl.create_default_context(cafile=certificate)
-    flags = ["--token", "t0ken", "--password", "pw", "--tls-cert", certificate, "--tls-key", key]
+    cert, key = certificate(tmp_path)
+    trusting = ssl.create_default_context(cafile=cert)
+    flags = ["--token", "t0ken", "--password", "pw", "--tls-cert", cert, "--tls-key", key]
     with serving(tmp_path / "store", *flags, ui=True) as server:
         url, page = (address.replace("http:", "https:") for address in (server.url, server.ui))
         statuses = [

@@ -133,7 +133,9 @@ def test_releases_are_compared_within_a_service(site, filled):
 def test_a_cut_answer_shows_only_a_lower_bound(site, filled, app):
     for _ in range(20):
         answered(
-            app.budgeter(policy(reserves={"output": 1000})), triage(), Usage(900, 1000, output_truncated=True)
+            app.budgeter(policy(reserves={"output": 1000})),
+            triage(),
+            Usage(input_tokens=900, output_tokens=1000, output_truncated=True),
         )
     filled.take(app)
     shown = site(filled.path)
@@ -150,12 +152,12 @@ def test_budgets_show_what_was_used_and_who_is_blocked(site, filled, app):
         for _ in range(10):
             overlapping.enter_context(
                 budgeter.allocate(offered).call(provider="p", model="m", tenant="acme")
-            ).record(Usage(20, 5))
+            ).record(Usage(input_tokens=20, output_tokens=5))
     with pytest.raises(LanescopeError):
         for _ in range(99):
-            answered(budgeter, offered, Usage(42, 90), "gpt-5-mini", tenant="tiny")
+            answered(budgeter, offered, Usage(input_tokens=42, output_tokens=90), "gpt-5-mini", tenant="tiny")
     for name in (42, *range(1000, 1510)):
-        answered(budgeter, offered, Usage(20, 5), run=RunBudget(500, id=name))
+        answered(budgeter, offered, Usage(input_tokens=20, output_tokens=5), run=RunBudget(500, id=name))
     filled.take(app)
     shown = site(filled.path)
     text = shown.open("budgets", run="42")
@@ -178,7 +180,6 @@ def test_budgets_show_what_was_used_and_who_is_blocked(site, filled, app):
             "From is not before To",
         ),
         ("overview", {"service": "nobody"}, "has no service 'nobody'"),
-        ("cost", {"range": "Last year"}, "is not among the choices"),
         ("cost", {"by": "colour"}, "is not among the choices"),
         ("requests", {"start": "yesterday"}, "is not a time"),
         ("requests", {"page": "-3"}, "is not a number"),

@@ -164,7 +164,7 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     expect(main).to_contain_text(re.compile("Searched on|Nothing is better"))
     expect(editor).to_have_value(edit)
     pick(page, "Clear old tool results", "When it pays")
-    expect(editor).to_have_value(re.compile(r"(?s)5000.*\[clear\]"))
+    expect(editor).to_have_value(re.compile(r"5000[^$]*\[clear\]"))
     settled(page)
     copy = page.context.new_page()
     visit(copy, page.url)
@@ -179,7 +179,7 @@ def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
     click_first_row(settled(page).locator("[data-testid=stDataFrame]"))
     settled(page, "Request")
     page.get_by_role("combobox", name="Candidate id").fill("system")
-    page.keyboard.press("Enter")
+    page.get_by_role("option", name="system", exact=True).click()
     expect(main).to_contain_text("'system' was sent whole")
     settled(page).get_by_role("link", name="The whole conversation").click()
     settled(page, "Conversation")
@@ -241,7 +241,7 @@ def test_uploads_and_snippets_behind_the_login_over_tls(browser, filled, app, tm
             cookie["secure"] for cookie in page.context.cookies() if cookie["name"] == "lanescope_session"
         )
         exports = main.locator("code", has_text="export OTEL").inner_text()
-        environment = os.environ | {"LANESCOPE_TOKEN": "s3cret", "OTEL_EXPORTER_OTLP_CERTIFICATE": str(cert)}
+        environment = os.environ | {"LANESCOPE_TOKEN": "s3cret", "REQUESTS_CA_BUNDLE": str(cert)}
         subprocess.run(
             ["bash", "-c", f'{exports}\n"$0" -c "$1"', sys.executable, SEND], env=environment, check=True
         )

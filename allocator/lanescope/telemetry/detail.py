@@ -21,7 +21,7 @@ Flag = Annotated[int, Meta(ge=0, le=1)]
 SELECTED = -1
 UNDECIDED = -2  # The allocation failed.
 PLAIN_BYTES = 256 * 1024  # Larger JSON is deflated.
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 24 * 2**20  # Inflated. The most candidates that are allowed take less.
 
 _LANE = {lane: index for index, lane in enumerate(LANES)}
 _TRUST = {trust: index for index, trust in enumerate(TRUSTS)}

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from lanescope.telemetry.metrics import Metrics
-from lanescope.telemetry.records import PREFIX, SCHEMA_VERSION, Record
+from lanescope.telemetry.records import PREFIX, SCHEMA_VERSION, Record, printable
 
 _log = logging.getLogger("lanescope")
 
@@ -57,9 +57,13 @@ class Emitter:
         with guard:
             if span.is_recording():
                 trace_id = f"{span.get_span_context().trace_id:032x}"
-                span.set_attributes(
-                    {PREFIX + "schema_version": SCHEMA_VERSION, **msgspec.to_builtins(record)}
-                )
+                fields = msgspec.to_builtins(record)
+                fields |= {
+                    key: printable(text)
+                    for key, text in fields.items()
+                    if type(text) is str and not text.isascii()
+                }
+                span.set_attributes({PREFIX + "schema_version": SCHEMA_VERSION, **fields})
                 if error := getattr(record, "error", None):
                     span.set_status(trace.StatusCode.ERROR, error)
             span.end()

@@ -1,12 +1,19 @@
 """Prometheus metrics. The application and the collector both feed them records, so the names agree."""
 
-import threading
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from lanescope.telemetry.records import AllocationRecord, CallRecord, Record, SpendRecord, split_drop
+from lanescope import forks
+from lanescope.telemetry.records import (
+    AllocationRecord,
+    CallRecord,
+    Record,
+    SpendRecord,
+    printable,
+    split_drop,
+)
 from lanescope.vocabulary import ALLOCATION_ERRORS, LANES, REASONS
 
 MAX_LABEL_VALUES = 20  # For each open label. Later values become "other".
@@ -54,6 +61,9 @@ FAMILIES: dict[str, tuple[str, tuple[str, ...], tuple[float, ...] | None]] = {
 }
 
 
+_UPDATING = forks.QuietLock()  # prometheus-client has locks of its own, which a fork could leave held.
+
+
 class _Series(dict[tuple[str, ...], Any]):
     """A metric's children by label values, without the cost of `labels()` on every use."""
 
@@ -66,7 +76,7 @@ class _Series(dict[tuple[str, ...], Any]):
 
 class Metrics:
     _by_registry: ClassVar["WeakKeyDictionary[CollectorRegistry, Metrics]"] = WeakKeyDictionary()
-    _lock = threading.Lock()
+    _lock = forks.Lock()
 
     @classmethod
     def of(cls, registry: CollectorRegistry) -> "Metrics":
@@ -115,7 +125,7 @@ class Metrics:
         return release
 
     def _capped(self, label: str, value: str | None) -> str:
-        value = (value or "unknown")[:200]
+        value = printable((value or "unknown")[:200])
         known = self._values[label]
         if value not in known:
             with self._lock:
@@ -125,7 +135,10 @@ class Metrics:
         return value
 
     def observe(self, record: Record, seconds: float, trace_id: str | None) -> None:
-        exemplar = {"trace_id": trace_id} if trace_id else None
+        with _UPDATING:
+            self._observe(record, seconds, {"trace_id": trace_id} if trace_id else None)
+
+    def _observe(self, record: Record, seconds: float, exemplar: dict[str, str] | None) -> None:
         if isinstance(record, AllocationRecord):
             self._allocation(record, seconds, exemplar)
         elif isinstance(record, CallRecord):

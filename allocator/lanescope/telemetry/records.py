@@ -14,6 +14,11 @@ ByLane = Annotated[list[Tokens], Meta(min_length=6, max_length=6)]
 Name = Annotated[str, Meta(max_length=512)]
 
 
+def printable(text: str) -> str:
+    """A lone surrogate would make the host's exporter or scrape raise."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 class Record(Struct, omit_defaults=True, rename=lambda name: PREFIX + name):
     span_name: ClassVar[str]
 

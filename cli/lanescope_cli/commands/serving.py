@@ -180,7 +180,8 @@ def dashboard(store: str, engine: str | None, settings: "Settings", access: "Acc
     from lanescope_dashboard.server import run
     from lanescope_dashboard.setup import Setup
 
-    connect(store, engine=engine).rows("SELECT 1 FROM spans LIMIT 1")
+    if not (reader := connect(store, engine=engine)).damage.faults:
+        reader.rows("SELECT 1 FROM spans LIMIT 1")
     listener = listen(access.host, ui_port, "--ui-port")
     say(f"Dashboard  {access.url(ui_port)}", err=True)
     run(Setup(store, engine, settings), access, listener)

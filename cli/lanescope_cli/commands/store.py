@@ -51,8 +51,10 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
         report = importer.finish()
         bar.add_task("Working out costs and cache misses", total=None)
         Deriver(opened).catch_up()
-        update_rollups(reader := DuckDbReader(opened))
+        update_rollups(reader := DuckDbReader(opened, partial=True))
         importer.settle_count(reader)
+    for fault in reader.damage.of_sources:
+        say(f"warning: the store is damaged: {fault}. Run `lanescope store repair`.", err=True)
     for problem in report.problems:
         say(f"error [invalid_trace]: {problem}", err=True)
     for notice in report.notices:
@@ -74,7 +76,6 @@ def sql(query: str | None, listing: bool, store: str, engine: str | None, form: 
     from itertools import chain
 
     from lanescope.errors import LanescopeError
-    from lanescope_collector import connect
     from lanescope_collector.store.saved import saved_queries, summary
     from lanescope_collector.store.views import PUBLIC
 
@@ -83,12 +84,12 @@ def sql(query: str | None, listing: bool, store: str, engine: str | None, form: 
         show(({"name": name, "answers": summary(text)} for name, text in saved.items()), form)
         return
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if query == "-" else saved.get(query, query)
-    batches = connect(store, engine=engine).batches(text)
+    batches = options.open_reader(store, engine).batches(text)
     try:
         first = next(batches)
     except LanescopeError as error:
         hint = f"The views are {', '.join(PUBLIC)}. `lanescope sql --list` shows the saved queries."
-        raise LanescopeError(error.code, f"{error}\n{hint}") from None
+        raise LanescopeError(error.code, f"{error}" + f"\n{hint}" * (error.code == "invalid_query")) from None
     names = first.schema.names
     names = [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
     show(
@@ -117,43 +118,85 @@ def info(store: str, form: str) -> None:
 @store_group.command()
 @options.store()
 def check(store: str) -> None:
-    """Read every file against its checksums, and look for spans that are stored twice."""
-    from lanescope_collector.store import health
+    """Read every file against its checksum, and look for lost commits, orphaned files and spans stored twice."""
+    from lanescope_collector import connect
+    from lanescope_collector.store import health, losses
     from lanescope_collector.store.store import Store
 
-    problems = health.check(Store(store))
+    opened = Store(store)
+    problems = [f"{problem}. Run `lanescope store repair`." for problem in health.check(opened)]
+    twice = "SELECT count(*) AS n FROM (SELECT 1 FROM spans GROUP BY trace_id, span_id HAVING count(*) > 1)"
+    if not problems and (count := connect(store).rows(twice)[0]["n"]):
+        problems.append(f"{count} pairs of trace and span id are stored twice, with different start times.")
     for problem in problems:
         say(f"error [store_damaged]: {problem}", err=True)
+    if note := losses.note(opened.location):
+        say(f"warning: {note}", err=True)
     if problems:
         sys.exit(1)
     say("ok")
 
 
 @store_group.command()
+@options.store()
+def repair(store: str) -> None:
+    """Set damaged files aside, take back intact ones, and say what is gone."""
+    from lanescope_collector import connect
+    from lanescope_collector.derived.deriver import Deriver
+    from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.store.repair import repair
+
+    opened, report = repair(store)
+    for line in (*report.done, *(loss.in_words() for loss in report.lost)):
+        say(line)
+    Deriver(opened).catch_up()
+    update_rollups(connect(store))
+    if not report.lost:
+        say("No span was lost." if report.done else "Nothing is damaged.")
+
+
+@store_group.command()
+@click.option("--before", type=options.moment, metavar="WHEN", help="An age such as 30d, or a time in UTC.")
 @click.option(
-    "--before",
-    type=options.moment,
-    required=True,
-    metavar="WHEN",
-    help="An age such as 30d, or a time in UTC.",
+    "--after", type=options.moment, metavar="WHEN", help="The same. Use it for spans with a wrong clock."
 )
+@click.option("--service", "services", multiple=True, help="Only this service. May be repeated.")
 @click.option(
     "--now", is_flag=True, help="Free the space at once, not after an hour. Running queries may fail."
 )
 @options.store()
-def prune(before: datetime, now: bool, store: str) -> None:
-    """Remove old spans."""
+def prune(
+    before: datetime | None, after: datetime | None, services: tuple[str, ...], now: bool, store: str
+) -> None:
+    """Remove the spans that meet every condition given."""
     from lanescope_collector import connect
     from lanescope_collector.derived.deriver import Deriver
     from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.store.rewrite import Removal
     from lanescope_collector.store.store import Store
+    from lanescope_collector.store.table import to_ms
 
-    opened = Store(store)
-    removed = opened.prune(before)
+    if not (before or after or services):
+        raise click.UsageError("give --before, --after or --service.")
+    if before and after and after >= before:
+        raise click.UsageError(
+            "no span is both after --after and before --before. To remove both ends, prune twice."
+        )
+    opened, everything = Store(store), Removal()
+    removed = opened.remove(
+        Removal(
+            to_ms(after) + 1 if after else 0, to_ms(before) - 1 if before else everything.last_ms, services
+        )
+    )
+    opened.vacuum(now=now)
+    ends = [
+        f"{word} {time:%Y-%m-%d %H:%M} UTC" for word, time in (("after", after), ("before", before)) if time
+    ]
+    which = f" of {', '.join(services)}" * bool(services) + f" from {' and '.join(ends)}" * bool(ends)
+    say(f"Removed {removed:,} spans{which}.", err=True)
     Deriver(opened).catch_up()
     opened.vacuum(now=now)
     update_rollups(connect(store))
-    say(f"Removed {removed:,} spans from before {before:%Y-%m-%d %H:%M} UTC.", err=True)
 
 
 @store_group.command()

@@ -4,6 +4,7 @@ A rollup names the data files that it was made from. Wherever the store's files 
 the views instead. So an answer is never out of date, and a missing or damaged rollup costs only time.
 """
 
+import zlib
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -17,8 +18,9 @@ from msgspec.structs import replace
 from lanescope.selection.digests import digest
 from lanescope_collector.analysis.queries import Scope, Sql, names_in, render
 from lanescope_collector.analysis.subsets import CONDITIONS
+from lanescope_collector.store.datafiles import DataFile
 from lanescope_collector.store.reader import REACH, Reader
-from lanescope_collector.store.table import DataFile, from_ms, to_ms
+from lanescope_collector.store.table import from_ms, to_ms
 
 MIN_SPANS = 100_000  # A smaller store is quick without them.
 GRAIN_MS = 900_000
@@ -53,6 +55,7 @@ def read(
     """The rows of sql/NAME.sql, in buckets of `width_ns`."""
     # Allocations have no model of their own, so their rollups cannot be narrowed to one.
     fits = width_ns % (GRAIN_MS * 10**6) == 0 and not (scope.models and "requests" in names_in(name))
+    fits = fits and "" not in scope.models and not reader.damage.faults
     saved = load(reader, name) if fits else None
     if saved is None or (name == SAMPLE and bound > saved[0].bound):
         return reader.table(query(name, scope, width_ns, bound))
@@ -74,7 +77,7 @@ def read(
     if name == SAMPLE:
         wanted &= pc.field("call_id") < bound
     try:
-        kept = pq.read_table(file, filters=wanted, page_checksum_verification=True)
+        kept = pq.read_table(file, filters=wanted)
     except (OSError, pa.ArrowException):
         return reader.table(query(name, scope, width_ns, bound))
     scopes = (each for gap in gaps for each in pieces_of(reader, scope, gap))
@@ -99,9 +102,11 @@ def source_files(reader: Reader, name: str) -> list[DataFile]:
 
 def load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
     try:
-        if reader.snapshot is None or (data := reader.store.location.read(f"rollups/{name}.parquet")) is None:
+        if reader.snapshot is None or (data := reader.store.location.read(f"rollups/{name}.rollup")) is None:
             return None
-        file = pa.BufferReader(data)
+        if zlib.crc32(content := memoryview(data)[4:]) != int.from_bytes(data[:4]):
+            return None
+        file = pa.BufferReader(content)
         origin = msgspec.json.decode(pq.read_schema(file).metadata[b"origin"], type=Origin)
     except (OSError, pa.ArrowException, msgspec.DecodeError):
         return None

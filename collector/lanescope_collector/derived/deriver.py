@@ -4,24 +4,28 @@ New spans dirty a range of time, which is worked out again from the spans. So th
 nothing, and several collectors can do this at once: one commit wins, and the rest look again.
 """
 
+import logging
 import time
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models
 from lanescope_collector.derived.chunks import Derived, derive
 from lanescope_collector.derived.queries import render
 from lanescope_collector.derived.reuse import MEMORY_MS
-from lanescope_collector.store import rewrite
+from lanescope_collector.store import health, rewrite
+from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
-from lanescope_collector.store.reader import REACH, DuckDbReader
+from lanescope_collector.store.reader import REACH, DuckDbReader, Reader
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import Conflict, DataFile
+from lanescope_collector.store.table import Conflict
 
 # For a DuckDB that shares a process with ingest. Only the joins on other instrumentations' spans come near the limit.
 BACKGROUND: dict[str, Any] = {
@@ -34,6 +38,7 @@ CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
 _REACH_MS = round(1000 * REACH.total_seconds())
 # Told of each change to `calls` or `cache_calls` that new spans bring: the table's name, the old rows and the new.
 Listener = Callable[[str, pa.Table, pa.Table, Models], None]
+_log = logging.getLogger("lanescope")
 
 
 class Deriver:
@@ -43,7 +48,7 @@ class Deriver:
         self._models: Models | None = None
         self._dirty: list[tuple[int, int]] = []
         self._markers: dict[str, int] = {}
-        self._from_the_start = False
+        self._from_the_start = self._healed = False
 
     @cached_property
     def _reader(self) -> DuckDbReader:
@@ -53,11 +58,30 @@ class Deriver:
         """Work until the tables are current, or until `seconds` have passed; the next call goes on from there."""
         deadline = time.monotonic() + seconds
         with self._store.reaching():
-            if self._dirty:
-                self._work(deadline)
-            if not self._dirty and time.monotonic() < deadline:
-                self._plan(rebuild)
-                self._work(deadline)
+            if rebuild or health.look(self._store).of_derived:
+                self._heal()
+            try:
+                self._advance(deadline, rebuild)
+            except Damaged:  # Found on rewriting a file.
+                self._heal()
+                self._advance(deadline, rebuild)
+
+    def _heal(self) -> None:
+        with self._store.location.lock("derive"):
+            for table in (table for table in self._store.readable_tables() if table.layout.derived):
+                health.scrub(table, table.snapshot()[1])
+            if faults := health.look(self._store).of_derived:
+                _log.warning("%s, so the derived tables are made again", faults[0])
+                self._store.reset_derived()
+                self._dirty, self._healed = [], True
+
+    def _advance(self, deadline: float, rebuild: bool) -> None:
+        if self._dirty:
+            self._work(deadline)
+        if not self._dirty and time.monotonic() < deadline:
+            self._plan(rebuild or self._healed)
+            self._healed = False
+            self._work(deadline)
 
     def _plan(self, rebuild: bool) -> None:
         models, spans, calls = self._store.models(), self._store.spans, self._store.tables["calls"]
@@ -79,7 +103,7 @@ class Deriver:
             self._reader.refresh()
             (row,) = self._reader.rows(render("pruned_threads", oldest_ns=oldest * 10**6))
             ranges.append((oldest, row["last_ms"] or oldest))
-        self._dirty = []
+        self._dirty, self._log_of_calls = [], calls.identity
         for first, last in sorted(ranges):
             if self._dirty and first - _REACH_MS <= self._dirty[-1][1]:
                 self._dirty[-1] = (self._dirty[-1][0], max(self._dirty[-1][1], last + MEMORY_MS))
@@ -98,6 +122,9 @@ class Deriver:
             first, last = self._dirty[0]
             with self._store.location.lock("derive"):
                 versions = {name: table.snapshot()[0] for name, table in self._store.tables.items()}
+                if self._store.tables["calls"].identity != self._log_of_calls:
+                    self._dirty = []  # Another process has emptied the tables, so the plan is void.
+                    return
                 self._reader.refresh()
                 (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
                 end = chunk["last_ns"] // 10**6 if chunk["calls"] == CHUNK_CALLS else last
@@ -169,3 +196,12 @@ class Deriver:
         if self._listener and self._models and not self._from_the_start:
             self._listener(table.name, pa.concat_tables(removed), rows, self._models)
         return True
+
+
+def healed(reader: Reader) -> Reader:
+    """Derive a damaged derived table again, if this process may write. If not, queries that need it say so."""
+    if reader.damage.of_derived and not reader.damage.of_sources:
+        with suppress(LanescopeError):
+            Deriver(reader.store).catch_up()
+        reader.refresh()
+    return reader

@@ -1,6 +1,7 @@
-"""Writes the rollups that analysis/rollups.py reads."""
+"""Writes the rollups that analysis/rollups.py reads: Parquet, behind four bytes of checksum."""
 
 import io
+import zlib
 from collections.abc import Sequence
 
 import msgspec
@@ -17,12 +18,14 @@ SAMPLED_SPANS = 500_000  # and a cap on the spans that it stands on.
 
 def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebuild: bool = False) -> None:
     reader.refresh()
+    if reader.damage.faults:
+        return
     location, spans = (
         reader.store.location,
         sum(file.rows for file in rollups.source_files(reader, "inventory")),
     )
     for name in names:
-        path, saved = f"rollups/{name}.parquet", None if rebuild else rollups.load(reader, name)
+        path, saved = f"rollups/{name}.rollup", None if rebuild else rollups.load(reader, name)
         if spans < rollups.MIN_SPANS and location.read(path) is None:
             continue
         if saved and saved[0].files == rollups.source_files(reader, name):
@@ -39,6 +42,6 @@ def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebu
             rows = pa.concat_tables(reader.table(rollups.query(name, each, width, bound)) for each in pieces)
         origin = rollups.Origin(rollups.definition(reader, name), bound, rollups.source_files(reader, name))
         rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
-        pq.write_table(rows, sink := io.BytesIO(), compression="zstd", write_page_checksum=True)
+        pq.write_table(rows, sink := io.BytesIO(), compression="zstd")
         with reader.store.reaching():
-            location.replace(path, sink.getvalue(), durable=False)
+            location.replace(path, zlib.crc32(sink.getvalue()).to_bytes(4) + sink.getvalue(), durable=False)

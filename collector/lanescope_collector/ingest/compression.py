@@ -15,8 +15,8 @@ ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 
 
 class TooLarge(Malformed):
-    def __init__(self) -> None:
-        super().__init__("the request is over 64 MiB once decompressed. Send smaller batches")
+    def __init__(self, over: str = "is over 64 MiB once decompressed") -> None:
+        super().__init__(f"the request {over}. Send smaller batches")
 
 
 def encoding_of(head: bytes) -> str:

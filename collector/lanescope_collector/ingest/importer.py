@@ -12,14 +12,13 @@ from lanescope_collector.ingest.files import Content, may_hold_traces, read_stre
 from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.logs.spans import Logged, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
-from lanescope_collector.ingest.rows import Row, RowMaker, Settings, store_rows
+from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker, Settings, store_rows
 from lanescope_collector.ingest.shapes import Unfinished
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import literal
 
-BATCH_WEIGHT = 100_000  # A span weighs 10, and each of its candidates or items 1.
 BATCH_LOGGED_CALLS = 10_000
 MAX_ALIKE = 3  # More of one problem in one file are only counted.
 MAX_COUNTED_SPANS = 50_000
@@ -80,14 +79,12 @@ class Importer:
 
     def add(self, found: Span | Malformed, place: str = "") -> None:
         if row := self._row(found, place):
-            self._weight += (
-                10 + (len(row.candidates.id) if row.candidates else 0) + (row.tip.depth if row.tip else 0)
-            )
+            self._weight += row.load
             if row.kind in ("call", "model_call"):
                 self.report.calls[TRACES] += 1
                 if len(self._call_ids) <= MAX_COUNTED_SPANS:
                     self._call_ids.append(row.span_id)
-            if self._weight >= BATCH_WEIGHT:
+            if self._weight >= BATCH_LOAD:
                 self.flush()
 
     def flush(self) -> None:

@@ -6,15 +6,23 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from lanescope_collector.ingest.compression import TooLarge
 from lanescope_collector.ingest.spans import Attributes, Malformed, Span, checked_id, failure
+
+MAX_SPANS, MAX_PARTS = 200_000, 6_000_000
 
 
 def read_request(body: bytes) -> Iterator[Span | Malformed]:
     """Raises Malformed for a body that cannot be read, and yields it for one bad span."""
+    # Each nested message begins with one of these bytes, and takes up to a hundred times its size once parsed.
+    if len(body) > MAX_PARTS and 3 * body.count(b"\x12") + sum(map(body.count, b"\n\x1aJZj")) > MAX_PARTS:
+        raise TooLarge("has too many parts")
     try:
         request = ExportTraceServiceRequest.FromString(body)
     except DecodeError:
         raise Malformed("this is not an OTLP trace request in protobuf, or is nested over 100 deep") from None
+    if sum(len(scope.spans) for group in request.resource_spans for scope in group.scope_spans) > MAX_SPANS:
+        raise TooLarge(f"has over {MAX_SPANS:,} spans")
     for group in request.resource_spans:
         resource = _attributes(group.resource.attributes)
         for scope in group.scope_spans:

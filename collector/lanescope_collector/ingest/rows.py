@@ -11,17 +11,19 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
+from lanescope.errors import LanescopeError
 from lanescope.models.quotes import quote
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import unpack
 from lanescope.prompts.tree import Node, extend
+from lanescope.selection.candidate import MAX_CANDIDATES
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import records
 from lanescope.telemetry.detail import Columns, Extras, inflate
 from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record
 from lanescope.vocabulary import LANES, REASONS
-from lanescope_collector.ingest import contents, names
+from lanescope_collector.ingest import checks, contents, names
 from lanescope_collector.ingest.dialects import read_call, read_names
 from lanescope_collector.ingest.spans import Attributes, Malformed, ModelCall, Span
 from lanescope_collector.store import schema
@@ -35,8 +37,8 @@ _KINDS = {
 }
 _THRESHOLD = re.compile(r"\bth:([0-9a-f]{1,14})\b")
 _DROP = re.compile(rf"({'|'.join(LANES)}):({'|'.join(REASONS)}):[0-9]{{1,9}}:[0-9]{{1,15}}").fullmatch
-_MAX_NS = 2**63 - 1
 _PRICE_COLUMNS = ("price_model", "price_guessed", "price_factor", *schema.PRICES)
+BATCH_LOAD, LOAD_BYTES = 100_000, 400  # See Row.load.
 Prices = tuple[str | bool | float | None, ...]
 _UNPRICED: Prices = (None,) * len(_PRICE_COLUMNS)
 
@@ -72,6 +74,12 @@ class Row(Struct, gc=False):
     candidates: Columns | None = None
     prices: Prices = _UNPRICED
 
+    @property
+    def load(self) -> int:
+        """About how much memory it takes until it is stored, in units of LOAD_BYTES."""
+        held = (len(self.candidates.id) if self.candidates else 0) + (self.tip.depth if self.tip else 0)
+        return 10 + held + (len(self.extras or "") + len(self.attributes or "")) // LOAD_BYTES
+
 
 class _Detail(Struct):
     policy: msgspec.Raw
@@ -89,14 +97,14 @@ class RowMaker:
         self._tenant_key, self._digester = settings.tenant_attribute, Digester.from_environment()
 
     def make(self, span: Span) -> Row | Malformed:
-        if not 0 < span.start_ns <= _MAX_NS:
+        if not 0 < span.start_ns <= checks.MAX_NS:
             return Malformed("a span's start time is missing or out of range")
         row = Row(
             span.trace_id,
             span.span_id,
             span.parent_span_id,
             span.start_ns,
-            min(max(0, span.end_ns - span.start_ns), _MAX_NS - span.start_ns),
+            min(max(0, span.end_ns - span.start_ns), checks.MAX_NS - span.start_ns),
             str(span.resource.get("service.name") or "unknown")[:512],
             (span.name[:512] if self._keeps_names else names.stored_name(span)).replace("\0", ""),
             span.resource.get(records.SIMULATED) in (True, "true"),
@@ -106,6 +114,8 @@ class RowMaker:
         if version := span.resource.get("service.version"):
             row.service_version = str(version)[:512]
         if kind := RECORDS.get(span.name):
+            if problem := checks.version_problem(span.attributes):
+                return Malformed(problem)
             row.kind, row.record = _KINDS[span.name], _read_record(span.attributes, kind)
             if isinstance(record := row.record, AllocationRecord):
                 record.drops = [entry for entry in record.drops if _DROP(entry)]
@@ -117,6 +127,8 @@ class RowMaker:
             _describe_call(row, call)
         else:
             row.record = read_names(span, self._tenant_key)
+        if problem := checks.record_problem(row.record):
+            return Malformed(problem)
         recovered = row.tip and getattr(row.record, "input_tokens", None)
         if span.dropped_attributes and row.kind != "other" and not recovered:
             row.gap = "attributes_dropped"
@@ -199,9 +211,13 @@ def _read_detail(row: Row, record: AllocationRecord) -> None:
     try:
         if text:
             detail = _decode_detail(inflate(text))
+            if len(detail.candidates.id) > MAX_CANDIDATES or max(
+                detail.candidates.counter, default=-1
+            ) >= len(detail.extras.counters):
+                return
             row.policy = _checked_policy(bytes(detail.policy))
             row.extras, row.candidates = msgspec.json.encode(detail.extras).decode(), detail.candidates
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, RecursionError, LanescopeError, UnicodeError):
         pass  # Cut by an attribute limit. The totals stand, and the request is not replayable.
 
 

@@ -10,7 +10,7 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.ingest.compression import MAX_BODY_BYTES
+from lanescope_collector.ingest.compression import MAX_BODY_BYTES, TooLarge
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server.access import Access
 from lanescope_collector.server.intake import RETRY_SECONDS, Intake, Unavailable
@@ -29,8 +29,12 @@ def create_server(intake: Intake, monitoring: Monitoring, access: Access, port: 
         try:
             response = intake.export(body, is_json=False)
         except Malformed as problem:
-            monitoring.requests.labels("invalid").inc()
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
+            large = isinstance(problem, TooLarge)
+            monitoring.requests.labels("too_large" if large else "invalid").inc()
+            context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED if large else grpc.StatusCode.INVALID_ARGUMENT,
+                str(problem),
+            )
         except Unavailable as problem:
             monitoring.requests.labels("unavailable").inc()
             retry = Packed()

@@ -60,6 +60,8 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
         )
 
     def health(request: Request) -> Response:
+        if names := monitoring.fault_names:
+            return PlainTextResponse("\n".join(["store_damaged", *names]), 503)
         try:
             store.check_room()
             if intake.problem:

@@ -14,14 +14,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from lanescope.errors import LanescopeError
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest import protobuf, shapes
-from lanescope_collector.ingest.compression import decompress
-from lanescope_collector.ingest.rows import Row, RowMaker, Settings, store_rows
+from lanescope_collector.ingest.compression import TooLarge, decompress
+from lanescope_collector.ingest.rows import BATCH_LOAD, LOAD_BYTES, Row, RowMaker, Settings, store_rows
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
 MAX_QUEUED_BYTES = 128 * 2**20
-MAX_COMMIT_ROWS = 20_000
+MAX_JSON_PARTS = 2_500_000  # Objects and arrays. Values count for a third each.
 RETRY_SECONDS = 1  # Exporters give up after 10 s, and drop a batch that is told to wait longer.
 _log = logging.getLogger("lanescope")
 
@@ -33,7 +33,7 @@ class Unavailable(Exception):
 class Intake:
     def __init__(self, store: Store, monitoring: Monitoring, settings: Settings) -> None:
         self._store, self._monitoring, self._maker = store, monitoring, RowMaker(settings)
-        self._waiting: queue.SimpleQueue[tuple[list[Row], Future[None]] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[list[Row], Future[None], int] | None] = queue.SimpleQueue()
         self._queued_bytes = 0
         self._lock = threading.Lock()
         self._decoding = (
@@ -56,28 +56,38 @@ class Intake:
 
     def export(self, body: bytes, *, is_json: bool, encoding: str = "identity") -> ExportTraceServiceResponse:
         """Returns after the commit. Raises Malformed or Unavailable."""
-        rows, problems = [], []
+        rejected, problem = 0, ""
         with ExitStack() as held:
             held.enter_context(self._holding(len(body)))
             with self._decoding:
                 if encoding != "identity":
                     body = decompress(body, encoding)
                     held.enter_context(self._holding(len(body)))
+                rows, load = list[Row](), 0
                 for found in _read_json(body) if is_json else protobuf.read_request(body):
                     row = found if isinstance(found, Malformed) else self._maker.make(found)
                     if isinstance(row, Malformed):
-                        problems.append(str(row))
-                    else:
-                        rows.append(row)
+                        rejected, problem = rejected + 1, problem or str(row)
+                        continue
+                    rows.append(row)
+                    if (load := load + row.load) >= BATCH_LOAD:  # A small body can become a great deal.
+                        self._store_and_wait(rows, load)
+                        rows, load = [], 0
+                held.enter_context(
+                    self._holding(min(load * LOAD_BYTES, max(0, MAX_QUEUED_BYTES - 2 * len(body))))
+                )
             if rows:
-                self._waiting.put((rows, done := Future[None]()))
-                done.result()
+                self._store_and_wait(rows, load)
         response = ExportTraceServiceResponse()
-        if problems:
-            self._monitoring.spans.labels("rejected").inc(len(problems))
-            response.partial_success.rejected_spans = len(problems)
-            response.partial_success.error_message = problems[0]
+        if rejected:
+            self._monitoring.spans.labels("rejected").inc(rejected)
+            response.partial_success.rejected_spans = rejected
+            response.partial_success.error_message = problem
         return response
+
+    def _store_and_wait(self, rows: list[Row], load: int) -> None:
+        self._waiting.put((rows, done := Future[None](), load))
+        done.result()
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -94,12 +104,13 @@ class Intake:
     def _write(self) -> None:
         """Whatever arrived during one commit goes into the next together."""
         while first := self._waiting.get():
-            rows, waiters = list(first[0]), [first[1]]
-            while len(rows) < MAX_COMMIT_ROWS and not self._waiting.empty():
+            rows, waiters, load = list(first[0]), [first[1]], first[2]
+            while load < 2 * BATCH_LOAD and not self._waiting.empty():
                 if (more := self._waiting.get()) is None:
                     self._waiting.put(None)
                     break
                 rows += more[0]
+                load += more[2]
                 waiters.append(more[1])
             committed = self._commit(rows)
             for waiter in waiters:
@@ -126,6 +137,8 @@ class Intake:
 
 
 def _read_json(body: bytes) -> Iterable[Span | Malformed]:
+    if body.count(b"{") + body.count(b"[") + body.count(b",") // 3 > MAX_JSON_PARTS:
+        raise TooLarge("has too many parts")
     try:
         document = json.loads(body)
         if document and not document.keys() & {"resourceSpans", "resource_spans"}:

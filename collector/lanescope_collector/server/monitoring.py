@@ -1,5 +1,6 @@
 """The collector's /metrics: its own health, and the applications' metrics rebuilt from their spans."""
 
+import logging
 from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -9,6 +10,7 @@ from lanescope_collector.ingest.rows import Row
 from lanescope_collector.server.call_metrics import CallMetrics
 
 REQUEST_OUTCOMES = ("ok", "invalid", "too_large", "unauthorized", "unavailable")
+_log = logging.getLogger("lanescope")
 
 
 class Monitoring:
@@ -39,6 +41,13 @@ class Monitoring:
         self.free_bytes = Gauge(
             named("disk_free_bytes"), "Free space on the store's disk.", registry=registry
         )
+        self.faults: list[str] = []
+        self.fault_names: list[str] = []
+        damaged = Gauge(named("damaged_files"), "Damaged files in the store.", registry=registry)
+        damaged.set_function(lambda: len(self.faults))
+        self._named = Gauge(
+            named("damaged_file_info"), "The first few of them, by name.", ["file"], registry=registry
+        )
         self._commit_seconds = Histogram(
             named("commit_duration_seconds"), "Time to commit.", registry=registry
         )
@@ -46,6 +55,15 @@ class Monitoring:
             self.requests.labels(outcome)
         for outcome in ("stored", "duplicate", "rejected"):
             self.spans.labels(outcome)
+
+    def damaged(self, faults: list[str], root: str) -> None:
+        for fault in set(faults) - set(self.faults):
+            _log.error("the store is damaged: %s. Run `lanescope store repair`", fault)
+        # /healthz asks for no token, so it names files only within the store.
+        self.faults, self.fault_names = faults, [fault.removeprefix(root + "/") for fault in faults[:10]]
+        self._named.clear()
+        for fault in self.fault_names:
+            self._named.labels(fault.partition(" ")[0]).set(1)
 
     def committed(self, stored: Sequence[Row], offered: int, seconds: float) -> None:
         self._commit_seconds.observe(seconds)

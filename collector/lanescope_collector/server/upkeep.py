@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
@@ -14,12 +15,16 @@ from lanescope_collector.analysis import rollups
 from lanescope_collector.derived.deriver import BACKGROUND, Deriver
 from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.store import health
+from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
+from lanescope_collector.store.table import Table
 
 ROLLUP_SECONDS = 120
 SWEEP_SECONDS = 120
 PATIENCE_SECONDS = 20
+SCRUB_BYTES, SCRUB_SECONDS = 64 * 2**20, 86_400  # In one round, and between two readings of a file.
 _log = logging.getLogger("lanescope")
 
 
@@ -36,10 +41,17 @@ class Upkeep:
         self._store, self._monitoring, self._retention = store, monitoring, retention
         self._stopping = threading.Event()
         self._deriver = Deriver(store, monitoring.calls.replaced if monitoring.calls else None)
-        self._rollups_due = 0.0
+        self._rollups_due = self._scrub_due = 0.0
+        self._unread: list[tuple[Table, DataFile]] = []
         sweep_every = min(SWEEP_SECONDS, retention.total_seconds() / 10) if retention else SWEEP_SECONDS
         # The work, its interval, and how many times its own duration it rests.
-        jobs = [(self._compact, 1, 0), (self._derive, 1, 2), (self._sweep, sweep_every, 0), (follow, 1, 3)]
+        jobs = [
+            (self._compact, 1, 0),
+            (self._derive, 1, 2),
+            (self._sweep, sweep_every, 0),
+            (self._inspect, 2, 20),
+            (follow, 1, 3),
+        ]
         self._threads = [
             threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs if job[0]
         ]
@@ -91,6 +103,22 @@ class Upkeep:
                 if not self._stopping.is_set():
                     update_rollups(self._reader, [name])
             self._rollups_due = time.monotonic() + ROLLUP_SECONDS
+
+    def _inspect(self) -> None:
+        """Look at every file, and read the next few whole. Resting between rounds, that takes a twentieth of a core."""
+        store, allowance = self._store, SCRUB_BYTES
+        with store.reaching():
+            if not self._unread and time.monotonic() >= self._scrub_due:
+                self._unread = [
+                    (table, file) for table in store.readable_tables() for file in table.snapshot()[1]
+                ]
+                self._scrub_due = time.monotonic() + SCRUB_SECONDS
+            while self._unread and allowance > 0:
+                table, file = self._unread.pop()
+                allowance -= file.size
+                with suppress(Damaged):
+                    health.scrub(table, [file])
+            self._monitoring.damaged(health.look(store).of_sources, store.location.uri)
 
     def _sweep(self) -> None:
         if self._retention:

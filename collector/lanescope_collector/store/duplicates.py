@@ -1,4 +1,4 @@
-"""Finds the spans of a batch that are already stored."""
+"""Finds the rows of a batch that are already stored."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -8,19 +8,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lanescope_collector.store.table import DataFile, Table
+from lanescope_collector.store.datafiles import DataFile
+from lanescope_collector.store.table import Table
 
 
-class Survivors:
+class NewRows:
     """The rows of a batch that are new, as far as the files checked so far show."""
 
     def __init__(self, table: Table, batch: pa.Table) -> None:
-        self._table, self._span_ids = table, batch["span_id"].combine_chunks()
+        self._table, self._key = table, self.columns(table)[1:]
+        self._ids = batch[self._key[-1]].combine_chunks()
         self._times = sorted(batch["time"].cast(pa.int64()).to_pylist())
         self._checked: set[str] = set()
-        self._rows: dict[tuple[str, str], int] = {}
-        for index, key in enumerate(_keys(batch)):
+        self._rows: dict[tuple[object, ...], int] = {}
+        for index, key in enumerate(self._keys(batch)):
             self._rows.setdefault(key, index)
+
+    @staticmethod
+    def columns(table: Table) -> list[str]:
+        """The time, and what tells rows apart."""
+        return ["time", *{"spans": ["trace_id", "span_id"], "nodes": ["node"]}.get(table.name, ["service"])]
 
     def check(self, files: Iterable[DataFile]) -> list[int]:
         # A span that is sent again starts at the same time, so only row groups that cover one of the
@@ -29,26 +36,31 @@ class Survivors:
             if file.name in self._checked or not self._covers(file.first_ms * 1000, file.last_ms * 1000):
                 continue
             self._checked.add(file.name)
-            metadata = _footer(self._table, file)
-            bounds = [
-                metadata.row_group(index).column(0).statistics for index in range(metadata.num_row_groups)
-            ]
-            if groups := [
-                index for index, time in enumerate(bounds) if self._covers(time.min_raw, time.max_raw)
-            ]:
-                with self._table.open(file, metadata) as parquet:
-                    stored = parquet.read_row_groups(groups, ["trace_id", "span_id"], use_threads=False)
-                for key in _keys(stored.filter(pc.is_in(stored["span_id"], self._span_ids))):
-                    self._rows.pop(key, None)
+            try:
+                self._check(file)
+            except (OSError, pa.ArrowException, AttributeError):
+                if not self._table.inspector.examine(file):
+                    raise
+                self._table.inspector.accuse(
+                    file
+                )  # Its spans are as good as lost, so they may be stored again.
         return list(self._rows.values())
+
+    def _check(self, file: DataFile) -> None:
+        metadata = _footer(self._table, file)
+        bounds = [metadata.row_group(index).column(0).statistics for index in range(metadata.num_row_groups)]
+        if groups := [index for index, time in enumerate(bounds) if self._covers(time.min_raw, time.max_raw)]:
+            with self._table.open(file, metadata) as parquet:
+                stored = parquet.read_row_groups(groups, self._key, use_threads=False)
+            for key in self._keys(stored.filter(pc.is_in(stored[self._key[-1]], self._ids))):
+                self._rows.pop(key, None)
+
+    def _keys(self, rows: pa.Table) -> Iterable[tuple[object, ...]]:
+        return zip(*(rows[name].to_pylist() for name in self._key), strict=True)
 
     def _covers(self, first: int, last: int) -> bool:
         index = bisect_left(self._times, first)
         return index < len(self._times) and self._times[index] <= last
-
-
-def _keys(table: pa.Table) -> Iterable[tuple[str, str]]:
-    return zip(table["trace_id"].to_pylist(), table["span_id"].to_pylist(), strict=True)
 
 
 @lru_cache(maxsize=32)

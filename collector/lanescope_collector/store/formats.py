@@ -3,6 +3,7 @@
 import json
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.location import Location
 
 FORMAT = 2
@@ -14,16 +15,18 @@ def read_format(location: Location) -> int | None:
     if (marker := location.read(MARKER)) is None:
         return None
     try:
-        found = json.loads(marker)["format"]
-    except (ValueError, KeyError, TypeError):
+        fields = json.loads(marker)
+        found = fields["format"] if fields.get("negated", -fields["format"]) == -fields["format"] else None
+    except (ValueError, KeyError, TypeError, AttributeError):
         found = None
     if type(found) is not int or found < 1:
-        raise LanescopeError("store_damaged", f"{location.uri}/{MARKER} is damaged. Restore it.")
+        raise Damaged(f"{location.uri}/{MARKER} is damaged")
     if found > FORMAT:
         message = f"{location.uri} has store format {found}; this lanescope reads up to {FORMAT}. Upgrade lanescope."
         raise LanescopeError("store_too_new", message)
     return found
 
 
-def write_format(location: Location) -> None:
-    location.replace(MARKER, json.dumps({"format": FORMAT}).encode())
+def write_format(location: Location, number: int = FORMAT) -> None:
+    """It is written twice, so that a flipped bit does not pass for a newer format."""
+    location.replace(MARKER, json.dumps({"format": number, "negated": -number}).encode())

@@ -1,13 +1,17 @@
 """What a store holds, and whether all of it can be read."""
 
+from collections.abc import Iterable
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from msgspec import Struct
 
-from lanescope_collector.store.reader import DuckDbReader
+from lanescope_collector.store import leftovers, logs
+from lanescope_collector.store.datafiles import Damaged, DataFile
+from lanescope_collector.store.formats import FORMAT
+from lanescope_collector.store.schema import TABLES
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import from_ms
+from lanescope_collector.store.table import Table, from_ms
+from lanescope_collector.wording import count
 
 
 def describe(store: Store) -> dict[str, Any]:
@@ -25,29 +29,70 @@ def describe(store: Store) -> dict[str, Any]:
     }
 
 
-def check(store: Store) -> list[str]:
-    """Read every live file against its checksums, and look for spans that are stored twice."""
-    problems = []
-    for table in store.tables.values():
-        with store.reaching():
-            _, files = table.snapshot()
-        for file in files:
-            options = {"filesystem": store.location.filesystem, "page_checksum_verification": True}
+class Damage(Struct, frozen=True):
+    """What is known to be wrong, by table. Each fault names its file."""
+
+    faults: dict[str, list[str]] = {}
+    files: dict[
+        str, list[DataFile]
+    ] = {}  # Those that can be trusted. A table whose log cannot be read has none.
+    versions: dict[str, int] = {}
+
+    @property
+    def of_sources(self) -> list[str]:
+        return [fault for each in TABLES if not each.derived for fault in self.faults.get(each.name, ())]
+
+    @property
+    def of_derived(self) -> list[str]:
+        return [fault for each in TABLES if each.derived for fault in self.faults.get(each.name, ())]
+
+
+def look(store: Store) -> Damage:
+    """Moves every table to its newest commit. It is quick, and does not read every byte of a large store."""
+    damage = Damage({}, {}, {})
+    # Derived tables first: they must not be newer than the spans that they are read with.
+    for name, table in reversed(store.tables.items()):
+        for _ in range(2):  # A file can be replaced and deleted between the two steps.
             try:
-                with pq.ParquetFile(table.path(file), **options) as parquet:
-                    rows = sum(batch.num_rows for batch in parquet.iter_batches(8192))
-                if rows != file.rows:
-                    problems.append(f"{table.path(file)} has {rows} rows; the log says {file.rows}.")
-            except (OSError, pa.ArrowException) as error:
+                with table.still():
+                    (damage.versions[name], files), faults, log = (
+                        table.snapshot(),
+                        table.file_faults(),
+                        table.log_fault(),
+                    )
+            except Damaged as error:
+                damage.versions[name], files, faults, log = -1, [], {}, error.problem
+            if not (faults or log):
+                break
+        damage.files[name] = [file for file in files if file not in faults]
+        if faults or log:
+            damage.faults[name] = [*filter(None, [log]), *faults.values()]
+    return damage
+
+
+def scrub(table: Table, files: Iterable[DataFile]) -> None:
+    """Read every byte of these files, and make any damage known."""
+    for file in files:
+        if table.inspector.examine(file) and file in table.snapshot()[1]:
+            table.inspector.accuse(file)
+
+
+def check(store: Store) -> list[str]:
+    """Read every file against its checksum, and look for lost commits and orphaned files."""
+    with store.reaching():
+        problems = [fault for faults in look(store).faults.values() for fault in faults]
+        for table in store.readable_tables():
+            problems += logs.faults(store.location, table.name)
+            problems += filter(None, map(table.inspector.examine, table.snapshot()[1]))
+            if store.format == FORMAT and table.missing_columns():
                 problems.append(
-                    f"{table.path(file)} cannot be read: {str(error).strip()[:200]}. Restore it from a backup."
+                    f"{store.location.uri}/{table.name}/_delta_log states other columns than it should"
                 )
-    if not problems:
-        twice = (
-            "SELECT count(*) AS n FROM (SELECT 1 FROM spans GROUP BY trace_id, span_id HAVING count(*) > 1)"
-        )
-        if count := DuckDbReader(store).rows(twice)[0]["n"]:
-            problems.append(
-                f"{count} pairs of trace and span id are stored twice, with different start times."
-            )
-    return problems
+            # With no lock on object storage, a young file may be about to be committed.
+            for name, rows in (
+                () if table.layout.derived else leftovers.orphans(table, 0 if store.location.local else 60)
+            ):
+                problems += [
+                    f"{store.location.uri}/{table.name}/{name} is in no commit, and alone holds {count(rows, 'row')}"
+                ] * bool(rows)
+    return list(dict.fromkeys(problems))

@@ -3,7 +3,8 @@
 import os
 import secrets
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+import tempfile
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,6 +12,8 @@ import pyarrow.fs
 from filelock import FileLock
 
 from lanescope.errors import LanescopeError
+
+SPARE, SPARE_BYTES = ".spare", 4 * 2**20
 
 
 class Location:
@@ -31,6 +34,30 @@ class Location:
         """Readers see the old content or the new, never a part."""
         with self.filesystem.open_output_stream(f"{self.root}/{name}") as file:
             file.write(data)
+
+    def listing(self, folder: str) -> list[pyarrow.fs.FileInfo]:
+        selector = pyarrow.fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True)
+        return [entry for entry in self.filesystem.get_file_info(selector) if entry.is_file]
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.delete_file(f"{self.root}/{name}")
+
+    def move(self, name: str, to: str) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.move(f"{self.root}/{name}", f"{self.root}/{to}")
+
+    def draft(self, folder: str) -> Path:
+        """A local path at which to write a file whose name is not known yet."""
+        return Path(tempfile.gettempdir(), f".lanescope-{secrets.token_hex(8)}")
+
+    def keep(self, draft: Path, name: str) -> None:
+        """Make a draft durable under its name."""
+        with draft.open("rb") as source, self.filesystem.open_output_stream(f"{self.root}/{name}") as sink:
+            shutil.copyfileobj(source, sink, 2**22)
+
+    def hold_spare_room(self) -> None:
+        """Set a little disk aside, without which not even a removal could be committed."""
 
     def sync(self, *names: str) -> None:
         """Object storage has made a write durable by the time that it answers."""
@@ -56,7 +83,7 @@ class Folder(Location):
 
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
         draft = f".{Path(name).name}.{secrets.token_hex(4)}"
-        (self._path / name).parent.mkdir(exist_ok=True)
+        (self._path / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             (self._path / draft).write_bytes(data)
             if durable:
@@ -66,6 +93,24 @@ class Folder(Location):
             (self._path / draft).unlink(missing_ok=True)
         if durable:
             self.sync(".")
+
+    def move(self, name: str, to: str) -> None:
+        (self._path / to).parent.mkdir(parents=True, exist_ok=True)
+        super().move(name, to)
+
+    def draft(self, folder: str) -> Path:
+        return self._path / folder / f".draft-{secrets.token_hex(8)}"
+
+    def keep(self, draft: Path, name: str) -> None:
+        self.sync(str(draft))
+        draft.replace(self._path / name)
+        self.sync(str(draft.parent))
+
+    def hold_spare_room(self) -> None:
+        if not (self._path / SPARE).exists() and self.free_bytes() > 4 * SPARE_BYTES:
+            self.replace(
+                SPARE, secrets.token_bytes(SPARE_BYTES), durable=False
+            )  # Random, so that no disk compresses it.
 
     def sync(self, *names: str) -> None:
         for name in names:

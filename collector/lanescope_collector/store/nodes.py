@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from lanescope.prompts.items import Item
 from lanescope.prompts.tree import Node, upwards
 from lanescope_collector.store import rewrite
-from lanescope_collector.store.table import Conflict, DataFile, Table
+from lanescope_collector.store.datafiles import DataFile
+from lanescope_collector.store.table import Conflict, Table
 
 Ids = NDArray[np.int64]
 _ITEM = list(Item.__struct_fields__)
@@ -95,7 +96,10 @@ class Nodes:
 
     def sweep(self, spans: Table) -> None:
         """Remove the nodes that no span leads to."""
-        while files := self._table.snapshot()[1]:
+        spans.snapshot()
+        if spans.log_fault() or spans.file_faults():
+            return  # The spans that a repair brings back will need theirs.
+        while files := self._table.sound_files():
             links = _Links(_columns(self._table, files, ["node", "parent"]))
             version, tips = _prompt_nodes(spans)
             dead = links.rows["node"].filter(~links.with_ancestors(tips))
@@ -139,7 +143,7 @@ class Nodes:
         return pa.table(columns, self._table.schema)
 
     def _groups(self) -> list[_Group]:
-        self._index = index = {file: self._of(file) for file in self._table.snapshot()[1]}
+        self._index = index = {file: self._of(file) for file in self._table.sound_files()}
         return [group for groups in index.values() for group in groups]
 
     def _of(self, file: DataFile) -> list[_Group]:

@@ -19,10 +19,12 @@ import pyarrow as pa
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.store import views
+from lanescope_collector.store import health, views
+from lanescope_collector.store.datafiles import Damaged, DataFile, fingerprint
+from lanescope_collector.store.health import Damage
 from lanescope_collector.store.schema import TABLES, Layout
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import DataFile, from_ms, to_ms
+from lanescope_collector.store.table import from_ms, to_ms
 
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 # DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
@@ -32,6 +34,7 @@ REACH = timedelta(hours=1)  # How far apart in time the spans of one call are lo
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
 MAX_UNSETTLED_RANGES = 20
+_DAMAGED = "a_damaged_table"
 # The way that this warning advises plans a query twice, and planning takes longer than the copy does.
 warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
 
@@ -61,6 +64,7 @@ class Reader(ABC):
 
     store: Store
     snapshot: Snapshot | None = None  # Unknown where the engine picks the version of each query itself.
+    damage = Damage()  # As of the last refresh.
 
     @abstractmethod
     def refresh(self) -> object:
@@ -94,9 +98,14 @@ def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Read
 
 
 class DuckDbReader(Reader):
-    def __init__(self, store: Store, *, deriving: bool = False, **settings: str | int) -> None:
-        """A reader that is `deriving` settles every call from the spans, whatever has been derived before."""
-        self.store, self._deriving = store, deriving
+    def __init__(
+        self, store: Store, *, deriving: bool = False, partial: bool = False, **settings: str | int
+    ) -> None:
+        """A reader that is `deriving` settles every call from the spans, whatever has been derived before.
+
+        A `partial` one leaves damaged files out, where any other refuses to answer. Its user must say so.
+        """
+        self.store, self._deriving, self._partial = store, deriving, partial or deriving
         self._lock = threading.Lock()
         self._state: object = None
         self._sources: dict[str, Any] = {}
@@ -109,12 +118,10 @@ class DuckDbReader(Reader):
     def refresh(self) -> object:
         with self._lock, self.store.reaching():
             self.store.follow_upgrade()
-            # Derived tables first: they must not be newer than the spans that they are read with.
-            snapshots = {name: table.snapshot() for name, table in reversed(self.store.tables.items())}
-            models = self.store.models()
-            state = ([version for version, _ in snapshots.values()], models)
+            damage, models = health.look(self.store), self.store.models()
+            state = (damage, models)
             if state != self._state:
-                files = {each.name: snapshots.get(each.name, (0, []))[1] for each in TABLES}
+                files = {each.name: damage.files.get(each.name, []) for each in TABLES}
                 self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
                 definitions = views.definitions(models)
                 tables = {f"_{name}": query for name, (query, _) in self._sources.items()}
@@ -122,15 +129,27 @@ class DuckDbReader(Reader):
                 if len(self._seen - live) > len(live) + STALE_FOOTERS:
                     self._database, self._seen, self._defined = _open_database(self._settings), set(), {}
                 self._seen |= live
-                self._define(tables | definitions | self._settling(definitions, snapshots["spans"][0]))
-                self._state, self.snapshot = state, Snapshot(files, definitions)
-            return repr(state)
+                if not self._deriving:  # Any query that needs a damaged derived table then fails.
+                    tables |= {
+                        f"_{each.name}": f"SELECT * FROM {_DAMAGED}"
+                        for each in TABLES
+                        if each.derived and each.name in damage.faults
+                    }
+                self._define(tables | definitions | self._settling(definitions, damage))
+                self._state, self.damage, self.snapshot = state, damage, Snapshot(files, definitions)
+                self._token = (
+                    damage.versions,
+                    damage.faults,
+                    fingerprint(file for each in files.values() for file in each),
+                    models,
+                )
+            return repr(self._token)
 
-    def _settling(self, definitions: dict[str, str], version: int) -> dict[str, str]:
+    def _settling(self, definitions: dict[str, str], damage: Damage) -> dict[str, str]:
         """Only the calls near spans that have not been derived yet are settled on reading."""
         calls = self.store.tables.get("calls")
-        done = calls.marker("spans") if calls and not self._deriving else None
-        added = None if done is None else self.store.spans.added_since(done, version)
+        done = calls.marker("spans") if calls and not (self._deriving or damage.faults) else None
+        added = None if done is None else self.store.spans.added_since(done, damage.versions["spans"])
         if added is None:
             return {"_nearby": _NEARBY}
         ranges: list[tuple[datetime, datetime]] = []
@@ -192,10 +211,20 @@ class DuckDbReader(Reader):
             except (duckdb.Error, OSError, pa.ArrowException) as error:
                 if timer and timer.finished.is_set() | ("INTERRUPT" in str(error).upper()):
                     raise timed_out(seconds) from None
+                if _DAMAGED in str(error) and self.damage.of_derived:
+                    raise Damaged(self.damage.of_derived[0]) from None
+                if isinstance(error, duckdb.IOException | duckdb.InvalidInputException | OSError):
+                    self._blame_files()
                 raise LanescopeError("invalid_query", str(error).strip()) from None
             finally:
                 if timer:
                     timer.cancel()
+
+    def _blame_files(self) -> None:
+        """A file can be damaged after it was last looked at."""
+        with self.store.reaching():
+            for faults in health.look(self.store).faults.values():
+                raise Damaged(faults[0])
 
     def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: Bounded) -> None:
         """DuckDB would visit every file's footer for each mention of a view, so it is given only those in range."""
@@ -212,6 +241,8 @@ class DuckDbReader(Reader):
                 cursor.register(f"{layout.name}_source", self._source(layout, needed)[1])
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        if (faults := self.damage.of_sources) and not self._partial:
+            raise Damaged(faults[0] + f", and {len(faults) - 1} more" * (len(faults) > 1))
         with self._cursor(self._database, seconds) as cursor:
             stream: Any
             if isinstance(sql, Bounded):

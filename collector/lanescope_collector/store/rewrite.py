@@ -1,11 +1,13 @@
 """Replaces files: merges small ones, and cuts rows out. Both go through the table's synced write path."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 
-from lanescope_collector.store.table import Conflict, DataFile, Table
+from lanescope_collector.store.datafiles import Damaged, DataFile
+from lanescope_collector.store.table import Conflict, Table
 
 TIERS = (1_500_000, 25_000_000)  # Files under each size are merged with each other.
 MIN_FILES = 16
@@ -30,21 +32,19 @@ def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
+    """Raises Damaged before it gives a row of a file that is not as it was written."""
     for file in files:
+        if fault := table.inspector.examine(file):
+            table.inspector.accuse(file)
+            raise Damaged(fault)
         with table.open(file) as parquet:
             for index in range(parquet.num_row_groups):
                 yield table.conform(parquet.read_row_group(index, use_threads=False))
 
 
-def outside(rows: Iterable[pa.Table], first_ms: int, last_ms: int) -> Iterator[pa.Table]:
-    for table in rows:
-        times = table["time"].cast(pa.int64())
-        yield table.filter(pc.or_(pc.less(times, first_ms * 1000), pc.greater(times, last_ms * 1000)))
-
-
 def compact(table: Table) -> bool:
     """Merge one tier if it is due."""
-    _, files = table.snapshot()
+    files = table.sound_files()
     for floor, ceiling in zip((0, *TIERS), TIERS, strict=False):
         tier = [file for file in files if floor <= file.size < ceiling]
         if len(tier) >= MIN_FILES:
@@ -54,14 +54,44 @@ def compact(table: Table) -> bool:
     return False
 
 
-def prune(table: Table, before_ms: int) -> int:
-    """Remove rows older than `before_ms`, and return their number."""
-    while old := [file for file in table.snapshot()[1] if file.first_ms < before_ms]:
-        mixed = [file for file in old if file.last_ms >= before_ms]
-        kept = table.write(row_groups(outside(read_rows(table, mixed), -1, before_ms - 1))) if mixed else None
-        if swap(table, old, kept, data_change=True):
-            return sum(file.rows for file in old) - (kept.rows if kept else 0)
-    return 0
+class Removal(Struct, frozen=True):
+    """The rows from `first_ms` to `last_ms`, of these services or of all."""
+
+    first_ms: int = 0
+    last_ms: int = 2**53
+    services: tuple[str, ...] = ()
+
+    def touches(self, file: DataFile) -> bool:
+        return file.first_ms <= self.last_ms and file.last_ms >= self.first_ms
+
+    def covers(self, file: DataFile) -> bool:
+        return not self.services and self.first_ms <= file.first_ms and file.last_ms <= self.last_ms
+
+    def spares(self, rows: pa.Table) -> pa.Table:
+        time = pc.field("time").cast(pa.int64())
+        removed = (time >= self.first_ms * 1000) & (time <= self.last_ms * 1000)
+        return rows.filter(~(removed & pc.field("service").isin(self.services) if self.services else removed))
+
+
+def prune(table: Table, removal: Removal, freed: Callable[[], None]) -> int:
+    """Returns the number of rows removed. Whole files go first, which needs no room. `freed` follows each step."""
+    removed, done = 0, set[DataFile]()
+    while whole := list(filter(removal.covers, table.snapshot()[1])):
+        removed += swap(table, whole, None, data_change=True) * sum(file.rows for file in whole)
+        freed()
+    while file := next(
+        (each for each in table.sound_files() if removal.touches(each) and each not in done), None
+    ):
+        kept = table.write(row_groups(map(removal.spares, read_rows(table, [file]))))
+        done |= {file, kept or file}
+        if kept and kept.rows == file.rows:
+            table.location.delete(f"{table.name}/{kept.name}")
+        elif swap(table, [file], kept, data_change=True):
+            removed += file.rows - (kept.rows if kept else 0)
+            freed()
+        elif kept:
+            table.location.delete(f"{table.name}/{kept.name}")
+    return removed
 
 
 def swap(table: Table, old: Sequence[DataFile], new: DataFile | None, *, data_change: bool) -> bool:

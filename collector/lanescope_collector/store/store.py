@@ -6,7 +6,7 @@ import random
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property
 
@@ -18,10 +18,11 @@ from deltalake.exceptions import DeltaError
 from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models, parse_models
 from lanescope.prompts.tree import Node
-from lanescope_collector.store import rewrite, views
-from lanescope_collector.store.duplicates import Survivors
+from lanescope_collector.store import leftovers, rewrite, views
+from lanescope_collector.store.datafiles import Damaged
+from lanescope_collector.store.duplicates import NewRows
 from lanescope_collector.store.formats import FORMAT, MARKER, read_format, write_format
-from lanescope_collector.store.location import locate
+from lanescope_collector.store.location import SPARE, locate
 from lanescope_collector.store.migrations import MIGRATIONS, add_tables_and_columns
 from lanescope_collector.store.nodes import Nodes
 from lanescope_collector.store.schema import TABLES
@@ -30,7 +31,13 @@ from lanescope_collector.store.table import Conflict, Table, to_ms
 # On a full disk even deleting rows fails, so ingest stops while there is still room to prune.
 MIN_FREE_BYTES = 256 * 2**20
 COMMIT_SECONDS = 5
-_OWN_NAMES = {MARKER, "models.toml", "lost+found", *(layout.name for layout in TABLES)}
+_OWN_NAMES = {
+    MARKER,
+    "models.toml",
+    "lost+found",
+    *(f"{layout.name}.head" for layout in TABLES),
+    *(layout.name for layout in TABLES),
+}
 
 
 class Store:
@@ -41,7 +48,11 @@ class Store:
         """Opening writes nothing, unless `create` says that this is a writer."""
         self.location = locate(address)
         with self.reaching():
-            if (found := read_format(self.location)) is None and not create:
+            if (found := read_format(self.location)) is None and self.location.read("views.sql"):
+                found = read_format(self.location)  # Another writer may have just made the store.
+                if found is None:
+                    raise Damaged(f"{self.location.uri}/{MARKER} is missing")
+            if found is None and not create:
                 if not self.location.local:
                     self.location.prepare()  # A missing bucket is the likelier mistake.
                 message = f"there is no store at {self.location.uri}. Check --store, or run `lanescope watch` or `serve`."
@@ -50,6 +61,7 @@ class Store:
             if create:
                 self.upgrade()
                 self.publish()
+                self.location.hold_spare_room()
 
     def _open(self, found: int) -> None:
         self.tables = {each.name: Table(self.location, each) for each in TABLES if each.since_format <= found}
@@ -114,6 +126,24 @@ class Store:
             write_format(location)
         return FORMAT
 
+    def readable_tables(self) -> Iterator[Table]:
+        """One whose log is damaged must not stop the upkeep of the others."""
+        for table in self.tables.values():
+            try:
+                table.snapshot()
+            except Damaged:
+                continue
+            yield table
+
+    def reset_derived(self) -> None:
+        """Empty the derived tables, whatever state they are in. Hold the lock `derive`."""
+        for table in (table for table in reversed(self.tables.values()) if table.layout.derived):
+            with table.locked():
+                with suppress(FileNotFoundError):
+                    self.location.filesystem.delete_dir(f"{self.location.root}/{table.name}")
+                table.create()
+            self.list_files(table)
+
     def models(self) -> Models:
         return parse_models(self.location.read("models.toml") or b"", f"{self.location.uri}/models.toml")
 
@@ -134,9 +164,9 @@ class Store:
             self.check_room()
             prompts = list(prompts)
             self._add_nodes(prompts)  # First, so that no stored call lacks its items.
-            survivors, written, file = Survivors(self.spans, batch), None, None
+            unseen, written, file = NewRows(self.spans, batch), None, None
             deadline = time.monotonic() + COMMIT_SECONDS
-            while new := survivors.check(self.spans.snapshot()[1]):
+            while new := unseen.check(self.spans.snapshot()[1]):
                 if new != written:
                     rows = batch if len(new) == batch.num_rows else batch.take(new)
                     file, written = self.spans.write(rewrite.row_groups([rows])), new
@@ -162,7 +192,7 @@ class Store:
     def compact(self) -> None:
         self.upgrade()
         with self.reaching():
-            for table in self.tables.values():
+            for table in self.readable_tables():
                 while (
                     self.location.free_bytes() > MIN_FREE_BYTES + rewrite.MAX_MERGE_BYTES
                     and rewrite.compact(table)
@@ -172,30 +202,54 @@ class Store:
     def prune(self, before: datetime, slack: timedelta = timedelta(0)) -> int:
         """Remove what is older than `before`, once anything is `slack` older still. Returns the spans removed."""
         self.upgrade()
-        removed, due = {}, to_ms(before - slack)
         with self.reaching():
-            dated = [table for name, table in self.tables.items() if name != "nodes"]
-            if not any(file.first_ms < due for table in dated for file in table.snapshot()[1]):
+            dated = [table for table in self.readable_tables() if table.name != "nodes"]
+            if not any(
+                file.first_ms < to_ms(before - slack) for table in dated for file in table.snapshot()[1]
+            ):
                 return 0
-            for name, table in self.tables.items():
-                if table in dated:
-                    removed[name] = rewrite.prune(table, to_ms(before))
-                else:  # An item stays for as long as any call holds it, however old it is.
-                    with self.spans.locked():
-                        self.nodes.sweep(self.spans)
+        return self.remove(rewrite.Removal(last_ms=to_ms(before) - 1))
+
+    def remove(self, removal: rewrite.Removal) -> int:
+        """Returns the number of spans removed. On a disk that is nearly full, their room is freed at once."""
+        self.upgrade()
+        with self.reaching():
+            if cramped := self.location.free_bytes() < MIN_FREE_BYTES:
+                self.location.delete(SPARE)
+                self.vacuum(now=True)
+
+            def prune(table: Table) -> int:
+                count = rewrite.prune(
+                    table, removal, lambda: leftovers.vacuum(table, now=True) if cramped else None
+                )
                 self.list_files(table)
-        return removed["spans"]
+                return count
+
+            removed = prune(self.spans)
+            if not (removal.first_ms or removal.services):
+                for table in (table for table in self.readable_tables() if table.layout.derived):
+                    prune(table)
+            elif removed:  # Any later call may have been judged by one that has gone.
+                with self.location.lock("derive"):
+                    self.reset_derived()
+            with self.spans.locked():  # An item stays for as long as any call holds it, however old it is.
+                self.nodes.sweep(self.spans)
+            self.list_files(self.tables["nodes"])
+            if cramped:
+                self.vacuum(now=True)
+        return removed
 
     def vacuum(self, *, now: bool = False) -> None:
         """Delete the files that were replaced over an hour ago or, with `now`, all of them."""
         self.upgrade()
         with self.reaching():
-            for table in self.tables.values():
-                table.vacuum(now)
+            tables = list(self.readable_tables())
             # The deriver finds new spans in the log. Without it, everything would be derived from the start.
-            derived = self.tables["calls"].marker("spans") or 0
-            for table in self.tables.values():
-                table.trim_log(needed_from=derived + 1 if table is self.spans else None)
+            derived = next((table.marker("spans") or 0 for table in tables if table.name == "calls"), 0)
+            for table in tables:
+                leftovers.vacuum(table, now=now)
+                if not table.log_fault():
+                    table.trim_log(needed_from=derived + 1 if table is self.spans else None)
 
     def publish(self) -> None:
         """Write what a user's own DuckDB needs: views.sql, and the lists of live files that it reads."""
@@ -204,6 +258,7 @@ class Store:
         for table in self.tables.values():
             pq.write_table(table.schema.empty_table(), sink := io.BytesIO())
             self._write_if_changed(f"{table.name}.empty.parquet", sink.getvalue())
+        for table in self.readable_tables():
             self.list_files(table)
         self._write_if_changed("views.sql", views.script(self.location.root, self.models()).encode())
 
@@ -220,4 +275,5 @@ class Store:
         if self.location.local:
             names = [f"{table.name}/{file.name}" for file in table.snapshot(refresh=False)[1]]
             listing = "\n".join(names or [f"{table.name}.empty.parquet"]) + "\n"
-            self.location.replace(f"{table.name}.files", listing.encode(), durable=False)
+            with suppress(OSError):  # On a full disk, the commit stands without it.
+                self.location.replace(f"{table.name}.files", listing.encode(), durable=False)

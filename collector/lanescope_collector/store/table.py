@@ -1,11 +1,11 @@
 """One Delta table. deltalake never syncs to disk, so files are written here and only committed through it."""
 
 import json
+import secrets
 import threading
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
@@ -15,9 +15,11 @@ import pyarrow.parquet as pq
 from deltalake import CommitProperties, DeltaTable, Field, PostCommitHookProperties, Schema, Transaction
 from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction, RemoveAction
-from msgspec import Struct
 
+from lanescope_collector.store import logs
+from lanescope_collector.store.datafiles import Damaged, DataFile, checksum, fingerprint, new_name
 from lanescope_collector.store.formats import FORMAT, read_format
+from lanescope_collector.store.inspector import Inspector
 from lanescope_collector.store.location import Location
 from lanescope_collector.store.schema import Layout
 
@@ -31,6 +33,7 @@ _CONFIGURATION = {
     "delta.logRetentionDuration": f"interval {LOG_MINUTES} minutes",
     "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
 }
+_FILES = "files"
 _MADE_NOW = f"Made in format {FORMAT}."
 _KEEP_LOG = PostCommitHookProperties(
     cleanup_expired_logs=False
@@ -45,45 +48,67 @@ _LOOKED_UP = {"trace_id", "span_id", "manifest_sha256", "conversation", "thread"
 _BLOOM_FILTER = {"ndv": 65_536, "fpp": 0.01}  # The writer shrinks it to fit a smaller group.
 
 
-class DataFile(Struct, frozen=True):
-    name: str
-    size: int
-    rows: int
-    first_ms: int
-    last_ms: int
-
-
 class Conflict(Exception):
     """Another writer committed first. Look again, and retry."""
 
 
 class Table:
     def __init__(self, location: Location, layout: Layout, *, create: bool = False) -> None:
-        name, schema = layout.name, layout.schema
-        self.location, self.layout, self.name, self.schema = location, layout, name, schema
-        self._delta_schema = Schema.from_arrow(schema)
+        self.location, self.layout, self.name, self.schema = location, layout, layout.name, layout.schema
+        self.inspector = Inspector(location, layout.name)
+        self._delta_schema = Schema.from_arrow(layout.schema)
         self._thread_lock = threading.RLock()
-        uri, options = f"{location.uri}/{name}", location.delta_options
-        if create and not DeltaTable.is_deltatable(uri, options):
+        self._opened: DeltaTable | None = None
+        self._head: logs.Head | None = None
+        self._older = False
+        columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in layout.schema]
+        self._dictionaries = [column for column in columns if column not in _UNIQUE]
+        if create:
+            self.create()
+
+    def create(self, description: str = _MADE_NOW) -> None:
+        uri, options = f"{self.location.uri}/{self.name}", self.location.delta_options
+        if not DeltaTable.is_deltatable(uri, options):
             try:
                 DeltaTable.create(
                     uri,
-                    schema,
+                    self.schema,
                     "ignore",
-                    description=_MADE_NOW,
+                    description=description,
                     configuration=_CONFIGURATION,
                     storage_options=options,
                 )
             except DeltaError:
                 if not DeltaTable.is_deltatable(uri, options):
                     raise
-        self._delta = DeltaTable(uri, storage_options=options)
-        self.has_older_files = self._delta.metadata().description != _MADE_NOW  # They lack the newer columns.
-        self._synced = max(-1, self._delta.version() - 2 * CHECKPOINT_INTERVAL)
-        self._listed: tuple[int, list[DataFile]] = (-1, [])
-        self._added = lru_cache(maxsize=4096)(self._read_added)
-        columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in schema]
-        self._dictionaries = [column for column in columns if column not in _UNIQUE]
+            self._opened = None
+            logs.write_head(self.location, self.name, logs.Head(str(self._delta.metadata().id), 0, 0))
+
+    @property
+    def _delta(self) -> DeltaTable:
+        if self._opened is None:
+            delta = DeltaTable(
+                f"{self.location.uri}/{self.name}", storage_options=self.location.delta_options
+            )
+            metadata = delta.metadata()
+            self._id, self._older = str(metadata.id), metadata.description != _MADE_NOW
+            self._synced = max(-1, delta.version() - 2 * CHECKPOINT_INTERVAL)
+            self._listed: tuple[int, list[DataFile]] = (-1, [])
+            self._committed_ms: dict[str, int] = {}
+            self._stated: tuple[int, int | None] = (-1, None)
+            self._added = lru_cache(maxsize=4096)(self._read_added)
+            self._opened = delta
+        return self._opened
+
+    @property
+    def identity(self) -> str:
+        """It changes when the table is given a new log."""
+        return self._id
+
+    @property
+    def has_older_files(self) -> bool:
+        """They lack the newer columns."""
+        return self._older
 
     def path(self, file: DataFile) -> str:
         return f"{self.location.root}/{self.name}/{file.name}"
@@ -93,14 +118,70 @@ class Table:
         with self._thread_lock, self.location.lock(self.name):
             yield
 
+    def still(self) -> AbstractContextManager[object]:
+        """Keeps this process's other threads from moving the snapshot."""
+        return self._thread_lock
+
     def snapshot(self, *, refresh: bool = True) -> tuple[int, list[DataFile]]:
-        """The newest version, and its files."""
-        with self._thread_lock:
+        """The newest version, and its files. Raises Damaged if the log cannot be read."""
+        with self._thread_lock, self._reading_log():
             if refresh:
+                self._head = logs.read_head(self.location, self.name)
+                if self._opened and self._head and self._head.table_id != self._id:
+                    self._opened = None  # A repair has made a new log.
                 self._delta.update_incremental()
-            if self._listed[0] != self._delta.version():
-                self._listed = self._delta.version(), self._list()
+            if (version := self._delta.version()) != self._listed[0]:
+                self._listed = version, self._list()
             return self._listed
+
+    @contextmanager
+    def _reading_log(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
+            self._opened = None
+            found = logs.faults(self.location, self.name)  # If the storage is out of reach, this says so.
+            if not found and (not self.location.local or isinstance(error, PermissionError)):
+                raise
+            raise Damaged(
+                found[0] if found else f"{self.location.uri}/{self.name}/_delta_log cannot be read"
+            ) from error
+
+    def log_fault(self) -> str | None:
+        """Whether the last snapshot lacks a commit. Each commit states the fingerprint of the files that it leaves."""
+        with self._thread_lock, self._reading_log():
+            version, files = self.snapshot(refresh=False)
+            actual, head = fingerprint(files), self._head
+            behind = (
+                head
+                and head.table_id == self._id
+                and (head.version > version or (head.version == version and head.fingerprint != actual))
+            )
+            if not behind and self._stated_fingerprint() in (None, actual):
+                return None
+        return next(
+            iter(logs.faults(self.location, self.name)),
+            f"{self.location.uri}/{self.name}/_delta_log lacks a commit, or one was altered",
+        )
+
+    def file_faults(self) -> dict[DataFile, str]:
+        """Of the last snapshot."""
+        with self._thread_lock:
+            files, committed = self.snapshot(refresh=False)[1], self._committed_ms
+        return self.inspector.faults(files, committed)
+
+    def sound_files(self) -> list[DataFile]:
+        """The newest snapshot's, without those that are known to be damaged."""
+        with self._thread_lock:
+            files, faults = self.snapshot()[1], self.file_faults()
+        return [file for file in files if file not in faults]
+
+    def _stated_fingerprint(self) -> int | None:
+        if self._stated[0] != (version := self._delta.version()):
+            self._stated = version, self._delta.transaction_version(_FILES)
+        return self._stated[1]
 
     def _list(self) -> list[DataFile]:
         actions = pa.table(self._delta.get_add_actions(flatten=True))
@@ -109,27 +190,39 @@ class Table:
         times = [pc.divide(actions[f"{end}.time"].cast(pa.int64()), 1000) for end in ("min", "max")]
         columns = [actions["path"], actions["size_bytes"], actions["num_records"], *times]
         files = [DataFile(*row) for row in zip(*(column.to_pylist() for column in columns), strict=True)]
+        self._committed_ms = dict(
+            zip(
+                actions["path"].to_pylist(),
+                actions["modification_time"].cast(pa.int64()).to_pylist(),
+                strict=True,
+            )
+        )
         return sorted(files, key=lambda file: (file.first_ms, file.name))
 
     def marker(self, name: str) -> int | None:
-        with self._thread_lock:
+        with self._thread_lock, self._reading_log():
             return self._delta.transaction_version(name)
 
     def open(self, file: DataFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
-        return pq.ParquetFile(self.path(file), metadata=metadata, filesystem=self.location.filesystem)
+        return pq.ParquetFile(
+            self.path(file),
+            metadata=metadata,
+            filesystem=self.location.filesystem,
+            page_checksum_verification=True,
+        )
 
     def add_missing_columns(self) -> None:
-        while missing := self._missing_columns():
+        while missing := self.missing_columns():
             try:
                 self._delta.alter.add_columns(missing, post_commithook_properties=_KEEP_LOG)
             except DeltaError:
-                if self._missing_columns() == missing:  # Otherwise another writer has just added them.
+                if self.missing_columns() == missing:  # Otherwise another writer has just added them.
                     raise
 
-    def _missing_columns(self) -> list[Field]:
+    def missing_columns(self) -> list[Field]:
         self._delta.update_incremental()
-        present = {field.name for field in self._delta.schema().fields}
-        return [field for field in self._delta_schema.fields if field.name not in present]
+        present = self._delta.schema().fields
+        return [field for field in self._delta_schema.fields if field not in present]
 
     def conform(self, rows: pa.Table) -> pa.Table:
         """Rows of an older format, with the newer columns empty."""
@@ -139,12 +232,10 @@ class Table:
 
     def write(self, groups: Iterable[pa.Table]) -> DataFile | None:
         """Write one synced file, with a row group for each table. It is not visible until it is committed."""
-        name = f"{uuid.uuid4().hex}.parquet"
-        path, filesystem = f"{self.location.root}/{self.name}/{name}", self.location.filesystem
-        rows, times = 0, []
-        with filesystem.open_output_stream(path) as sink:
+        draft, rows, times = self.location.draft(self.name), 0, []
+        try:
             with pq.ParquetWriter(
-                sink,
+                draft,
                 self.schema,
                 compression="zstd",
                 use_dictionary=self._dictionaries,
@@ -161,12 +252,15 @@ class Table:
                     writer.write_table(group)
                     rows += group.num_rows
                     times += pc.min_max(group["time"].cast(pa.int64())).as_py().values()
-            size = sink.tell()
-        if not rows:
-            filesystem.delete_file(path)
-            return None
-        self.location.sync(f"{self.name}/{name}", self.name)
-        return DataFile(name, size, rows, min(times) // 1000, max(times) // 1000)
+            if not rows:
+                return None
+            facts = rows, min(times) // 1000, max(times) // 1000
+            with draft.open("rb") as written:
+                file = DataFile(new_name(*facts, checksum(written)), written.tell(), *facts)
+            self.location.keep(draft, f"{self.name}/{file.name}")
+            return file
+        finally:
+            draft.unlink(missing_ok=True)
 
     def commit(
         self,
@@ -178,13 +272,21 @@ class Table:
     ) -> None:
         """Commit on top of the last snapshot, or raise Conflict. Call it while locked."""
         read_format(self.location)  # A newer release may have upgraded the store since it was opened.
-        now = int(time.time() * 1000)
+        now, stated = int(time.time() * 1000), self._stated_fingerprint()
+        # It builds on what was stated, not on what is found, so that later commits do not hide a lost one.
+        stated = fingerprint(self.snapshot(refresh=False)[1]) if stated is None else stated
+        if (head := self._head) and head.table_id == self._id and head.version >= self._delta.version():
+            stated = head.fingerprint
+        stated ^= fingerprint([*add, *remove])
         actions: list[AddAction | RemoveAction] = [
             AddAction(f.name, f.size, {}, now, data_change, _stats(f)) for f in add
         ]
         actions += [RemoveAction(file.name, data_change, now, file.size, {}) for file in remove]
-        transactions = [Transaction(name, value) for name, value in (markers or {}).items()]
-        properties = CommitProperties(max_commit_retries=0, app_transactions=transactions or None)
+        transactions = [
+            Transaction(name, value) for name, value in {**(markers or {}), _FILES: stated}.items()
+        ]
+        properties = CommitProperties(max_commit_retries=0, app_transactions=transactions)
+        version = self._delta.version()
         try:
             self._delta.create_write_transaction(
                 actions,
@@ -195,8 +297,19 @@ class Table:
             )
         except CommitFailedError as error:
             raise Conflict from error
+        self._stated = version + 1, stated
         self._delta.update_incremental()
         self.sync_log()
+        self._head = logs.Head(self._id, version + 1, stated)
+        logs.write_head(self.location, self.name, self._head)
+        if remove:
+            self._note_replaced(remove, add[0].name if add and not data_change else None)
+
+    def _note_replaced(self, files: Sequence[DataFile], merged_into: str | None) -> None:
+        """The log forgets a removal after an hour, and a file that nothing accounts for is never deleted."""
+        name = f"{self.name}/_replaced/{merged_into or secrets.token_hex(16)}"
+        with suppress(OSError):
+            self.location.replace(name, "\n".join(file.name for file in files).encode(), durable=False)
 
     def sync_log(self) -> None:
         """Sync every log file that is new to this process: its writer may have died before doing so."""
@@ -213,11 +326,11 @@ class Table:
         """The time ranges of the rows added after `version`. None if the log no longer reaches that far."""
         try:
             return [each for number in range(version + 1, until + 1) for each in self._added(number)]
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
     def _read_added(self, version: int) -> list[tuple[int, int]]:
-        if (entry := self.location.read(f"{self.name}/_delta_log/{version:020}.json")) is None:
+        if not (entry := self.location.read(f"{self.name}/_delta_log/{version:020}.json")):
             raise FileNotFoundError
         actions = list(map(json.loads, entry.splitlines()))
         if any("remove" in action for action in actions):
@@ -226,20 +339,6 @@ class Table:
             json.loads(each["add"]["stats"]) for each in actions if each.get("add", {}).get("dataChange")
         ]
         return [(_stated_ms(each["minValues"]), _stated_ms(each["maxValues"])) for each in stats]
-
-    def vacuum(self, now: bool = False) -> None:
-        with self.locked():
-            self._delta.update_incremental()
-            # A full vacuum also clears files that were never committed, so it must spare a merge in progress.
-            self._delta.vacuum(
-                0 if now else GRACE_HOURS,
-                dry_run=False,
-                enforce_retention_duration=False,
-                full=not now,
-                post_commithook_properties=_KEEP_LOG,
-            )
-            self._delta.update_incremental()
-            self.sync_log()
 
     def trim_log(self, *, needed_from: int | None = None) -> None:
         """Delete the log's expired entries, unless version `needed_from` could be among them."""

@@ -13,7 +13,8 @@ import trino
 from sqlglot import exp
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.store import views
+from lanescope_collector.store import health, views
+from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.reader import Reader, timed_out
 from lanescope_collector.store.store import Store
 
@@ -80,11 +81,13 @@ class TrinoReader(Reader):
             self._options |= {"http_scheme": "https", "auth": trino.auth.BasicAuthentication(user, password)}
         if [names[0].lower()] not in self._run("SHOW CATALOGS").fetchall():
             raise LanescopeError("engine_unavailable", f"Trino at {self._where} has no catalog {names[0]!r}.")
+        self.refresh()
 
     def refresh(self) -> object:
         with self.store.reaching():
             self.store.follow_upgrade()
-            return [table.snapshot()[0] for table in self.store.tables.values()]
+            self.damage = health.look(self.store)
+            return self.damage.versions, self.damage.faults
 
     def register(self) -> None:
         """Make the tables and views. Run it again after changing prices or upgrading lanescope."""
@@ -107,6 +110,8 @@ class TrinoReader(Reader):
             self._run(f"CREATE OR REPLACE VIEW {name} AS {translate(query)}").fetchall()
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        for faults in self.damage.faults.values():
+            raise Damaged(faults[0])
         cursor = self._run(translate(sql), seconds)
         try:
             for number in itertools.count():

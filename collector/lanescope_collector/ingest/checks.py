@@ -1,0 +1,42 @@
+"""What a span must not say, since one such span could break every sum that it is part of."""
+
+from lanescope.telemetry import records
+from lanescope.telemetry.records import AllocationRecord, CallRecord, Record, ScoreRecord, SpendRecord
+from lanescope_collector.ingest.spans import Attributes
+
+MAX_NS = 7_258_118_400 * 10**9  # The year 2200. Later times overflow once anything is added to them.
+MAX_TOKENS = 2**40
+_VERSION = records.PREFIX + "schema_version"
+_COUNTS = {
+    kind: [
+        name
+        for name in kind.__struct_fields__
+        if name.endswith(("_tokens", "_reserve", "_cap", "_capacity", "_window"))
+    ]
+    for kind in (AllocationRecord, CallRecord)
+}
+_NEEDED: dict[object, tuple[str, ...]] = {
+    ScoreRecord: ("call_id", "score_name", "score"),
+    SpendRecord: ("scope", "account", "outcome", "unit"),
+}
+
+
+def version_problem(attributes: Attributes) -> str | None:
+    version = attributes.get(_VERSION, records.SCHEMA_VERSION)
+    if isinstance(version, int | float) and version > records.SCHEMA_VERSION:
+        return f"a span has schema version {version:g}, from a newer lanescope. Upgrade the collector"
+    return None
+
+
+def record_problem(record: Record | None) -> str | None:
+    for name in _NEEDED.get(type(record), ()):
+        if getattr(record, name) is None:
+            return f"a span's {name} is missing or unreadable"
+    for name in _COUNTS.get(type(record), ()):  # type: ignore[arg-type]
+        if (value := getattr(record, name)) and (max(value) if type(value) is list else value) >= MAX_TOKENS:
+            return f"a span's {name} is absurdly large"
+    if isinstance(record, AllocationRecord) and (record.selected_tokens or 0) > (
+        record.input_capacity or MAX_TOKENS
+    ):
+        return "a span's selected_tokens is more than its input_capacity"
+    return None

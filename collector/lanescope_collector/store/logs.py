@@ -1,0 +1,85 @@
+"""A table's Delta log, read as plain files: for when deltalake cannot read it, or would not notice what it lacks."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec import Struct
+
+from lanescope_collector.store.location import Location
+
+
+class Head(Struct, frozen=True):
+    """The latest commit, noted outside the log, so that its loss shows."""
+
+    table_id: str
+    version: int
+    fingerprint: int
+
+
+def read_head(location: Location, table: str) -> Head | None:
+    text, _, check = (
+        (location.read(f"{table}.head") or b"").rpartition(b" ") if location.local else (b"", b"", b"")
+    )
+    if not text or check != b"%d" % zlib.crc32(text):
+        return None
+    table_id, version, fingerprint = text.decode().split()
+    return Head(table_id, int(version), int(fingerprint))
+
+
+def write_head(location: Location, table: str, head: Head) -> None:
+    if location.local:
+        text = f"{head.table_id} {head.version} {head.fingerprint}".encode()
+        with suppress(OSError):  # The commit stands without it.
+            location.replace(f"{table}.head", text + b" %d" % zlib.crc32(text), durable=False)
+
+
+def faults(location: Location, table: str) -> list[str]:
+    """The entries and checkpoints that are empty, torn or missing."""
+    folder = f"{table}/_delta_log"
+    names = sorted(entry.base_name for entry in location.listing(folder))
+    versions = [int(name[:20]) for name in names if name[:20].isdecimal() and name[20:] == ".json"]
+    if not versions:
+        return [f"{location.uri}/{folder} is missing or empty"]
+    gaps = sorted(set(range(versions[0], versions[-1])) - set(versions))
+    found = [f"{location.uri}/{folder}/{version:020}.json is missing" for version in gaps[:10]]
+    for name in names:
+        if name.endswith((".json", ".parquet")) and (data := location.read(f"{folder}/{name}")) is not None:
+            try:
+                whole = (
+                    pq.read_table(pa.BufferReader(data)).num_rows
+                    if name.endswith(".parquet")
+                    else _is_whole(data)
+                )
+            except (OSError, pa.ArrowException, ValueError):
+                whole = False
+            found += [] if whole else [f"{location.uri}/{folder}/{name} is empty or torn"]
+    return found
+
+
+def _is_whole(entry: bytes) -> bool:
+    return bool([json.loads(line) for line in entry.splitlines()])
+
+
+def actions(location: Location, table: str, kind: str) -> Iterator[dict[str, Any]]:
+    """Every `add` or `remove` that can still be read."""
+    for entry in location.listing(f"{table}/_delta_log"):
+        data, rows = location.read(f"{table}/_delta_log/{entry.base_name}") or b"", []
+        if entry.base_name.endswith(".parquet"):
+            with suppress(OSError, pa.ArrowException, ValueError):
+                rows = pq.read_table(pa.BufferReader(data), columns=[kind]).to_pylist()
+        elif entry.base_name.endswith(".json"):
+            for line in data.splitlines():
+                with suppress(ValueError):
+                    rows.append(json.loads(line))
+        for row in rows:
+            if (
+                isinstance(row, dict)
+                and isinstance(action := row.get(kind), dict)
+                and isinstance(action.get("path"), str)
+            ):
+                yield action
