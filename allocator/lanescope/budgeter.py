@@ -73,10 +73,10 @@ class Budgeter:
         self._summaries = stand_ins.Summaries()
         self._shared = Shared(
             emitter,
-            AllocationRecorder(emitter, policy, max_detail_bytes, detail_rate),
-            Learning(policy, calibrated=calibrated),
             Digester.from_environment(),
             ledger,
+            AllocationRecorder(emitter, policy, max_detail_bytes, detail_rate),
+            Learning(policy, calibrated=calibrated),
             fail_open or shadow,
         )
         with guard:

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
+from msgspec import Struct
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from lanescope.errors import LanescopeError
-from lanescope.outgoing import OpenCall, Outgoing
+from lanescope.outgoing import OpenCall, Request
 from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 from lanescope.providers.usage import Usage
@@ -27,16 +28,36 @@ _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", 
 _REFUSALS = {*range(400, 499), 503, 529} - {408}
 
 
+class Relayed(Struct):
+    """What a proxy knows of a call that it describes off the call's own path, and so a little later."""
+
+    start_ns: int | None = None
+    end_ns: int | None = None
+    agent: str | None = None
+    parent_conversation: str | None = None
+
+
 class Call:
     """Made by `Context.call`. Use one block for each attempt."""
 
     id: str | None  # For `Budgeter.score`. None when tracing is off.
 
     def __init__(
-        self, outgoing: Outgoing, provider: str, model: str, run: "RunBudget | None", tenant: str | None
+        self,
+        outgoing: Request,
+        provider: str,
+        model: str,
+        run: "RunBudget | None",
+        tenant: str | None,
+        relayed: Relayed | None = None,
     ) -> None:
+        self._relayed = relayed or Relayed()
         self._outgoing, self._emitter = outgoing, outgoing.shared.emitter
         self._record = CallRecord(provider=provider, model=model, tenant=tenant)
+        self._record.agent, self._record.parent_conversation = (
+            self._relayed.agent,
+            self._relayed.parent_conversation,
+        )
         self._open = OpenCall(provider, model, self._top_up)
         self._blocking = True
         self._charges = None
@@ -118,7 +139,10 @@ class Call:
             await in_thread(lambda: self._settle(error))
 
     def _start(self) -> Self:
-        self._span, self._token = self._emitter.start(CallRecord, self._outgoing.span), None
+        self._span, self._token = (
+            self._emitter.start(CallRecord, self._outgoing.span, self._relayed.start_ns),
+            None,
+        )
         self._outgoing.open_calls.append(self._open)
         with guard:
             self.id = span_id(self._span)
@@ -140,7 +164,7 @@ class Call:
             describe_usage(record, usage)
             record.error = self._error(error)
             self._outgoing.learn(record.model, usage, final=self._final)
-        self._emitter.finish(self._span, record)
+        self._emitter.finish(self._span, record, end_ns=self._relayed.end_ns)
         for extra in usage.passes:
             self._emitter.emit(describe_pass(record, extra), self._span)
 
@@ -199,7 +223,7 @@ class Call:
         for record in self._charges.records():
             record.allocation_id, record.policy_release = (
                 span_id(self._outgoing.span),
-                self._outgoing.policy.release,
+                self._outgoing.release,
             )
             self._emitter.emit(record, self._outgoing.span)
 

@@ -231,6 +231,11 @@ class Context:
             call.on_render()
 
 
+def outgoing_of(context: Context) -> Outgoing:
+    """For an adapter that makes the Call itself."""
+    return context._outgoing
+
+
 def sent_content(context: Context) -> Selected:
     """What a context sends, for an adapter that builds the request itself."""
     content = context._content

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 from opentelemetry.trace import Span
@@ -31,15 +31,12 @@ if TYPE_CHECKING:
     from lanescope.spend import Ledger
 
 
-class Shared(Struct):
-    """What all of a Budgeter's requests use."""
+class Sinks(Struct):
+    """Where calls are reported and charged."""
 
     emitter: Emitter
-    recorder: AllocationRecorder
-    learning: Learning
     digester: Digester
     ledger: "Ledger | None"
-    fail_open: bool
 
     def score(self, call_id: str | None, value: float, name: str) -> None:
         if not math.isfinite(value):
@@ -48,10 +45,36 @@ class Shared(Struct):
             self.emitter.emit(ScoreRecord(call_id=call_id, score_name=name, score=float(value)))
 
 
+class Shared(Sinks):
+    """What all of a Budgeter's requests use."""
+
+    recorder: AllocationRecorder
+    learning: Learning
+    fail_open: bool
+
+
 class OpenCall(Struct, eq=False):
     provider: str
     model: str
     on_render: Callable[[], None]
+
+
+class Request(Protocol):
+    """What a Call needs of the request that it sends, whether or not that was fitted."""
+
+    span: Span
+    needs_rendering: bool
+    open_calls: list[OpenCall]
+
+    @property
+    def shared(self) -> Sinks: ...
+    @property
+    def release(self) -> str | None: ...
+    @property
+    def cache_seconds(self) -> int | None: ...
+    def worst_case(self, model: str) -> tuple[int, int]: ...
+    def describe(self, record: CallRecord) -> None: ...
+    def learn(self, model: str | None, usage: Usage, *, final: bool) -> None: ...
 
 
 class Outgoing(Struct, kw_only=True):
@@ -73,6 +96,10 @@ class Outgoing(Struct, kw_only=True):
     output_cap: int | None = None
     answers: int = 1
     stand_in_tokens: int = 0
+
+    @property
+    def release(self) -> str:
+        return self.policy.release
 
     @property
     def sent_tokens(self) -> int:

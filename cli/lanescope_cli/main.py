@@ -5,7 +5,18 @@ from typing import Any
 
 import click
 
-from lanescope_cli.commands import budget, doctor, explain, policies, reports, serving, store, watch, what_if
+from lanescope_cli.commands import (
+    budget,
+    doctor,
+    explain,
+    policies,
+    proxying,
+    reports,
+    serving,
+    store,
+    watch,
+    what_if,
+)
 
 
 class _Commands(click.Group):
@@ -31,6 +42,6 @@ def main() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
-for module in (budget, doctor, explain, policies, reports, serving, store, watch, what_if):
+for module in (budget, doctor, explain, policies, proxying, reports, serving, store, watch, what_if):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -24,7 +24,11 @@ class Site:
         self.app = AppTest.from_file(str(ROOT / "dashboard/lanescope_dashboard/app.py"), default_timeout=120)
         self.app._page_hash = calc_hash(page)  # switch_page knows only pages that are files.
         self.app.query_params.update(query)
-        assert not self.app.run().exception, (page, self.app.exception[0].message, self.app.exception[0].stack_trace[-3:])
+        assert not self.app.run().exception, (
+            page,
+            self.app.exception[0].message,
+            self.app.exception[0].stack_trace[-3:],
+        )
         return self.text()
 
     def text(self):

@@ -43,16 +43,20 @@ class Emitter:
         with guard:
             self.metrics = Metrics.of(REGISTRY if registry is None else registry)
 
-    def start(self, kind: type[Record], after: trace.Span | None = None) -> trace.Span:
+    def start(
+        self, kind: type[Record], after: trace.Span | None = None, start_ns: int | None = None
+    ) -> trace.Span:
         """Start a span under the application's current one or, if there is none, under `after`."""
         with guard:
             parent = None
             if after is not None and not trace.get_current_span().get_span_context().is_valid:
                 parent = trace.set_span_in_context(after)
-            return self._tracer.start_span(kind.span_name, parent)
+            return self._tracer.start_span(kind.span_name, parent, start_time=start_ns)
         return trace.INVALID_SPAN
 
-    def finish(self, span: trace.Span, record: Record, seconds: float = 0.0) -> None:
+    def finish(
+        self, span: trace.Span, record: Record, seconds: float = 0.0, end_ns: int | None = None
+    ) -> None:
         trace_id = None
         with guard:
             if span.is_recording():
@@ -66,7 +70,7 @@ class Emitter:
                 span.set_attributes({PREFIX + "schema_version": SCHEMA_VERSION, **fields})
                 if error := getattr(record, "error", None):
                     span.set_status(trace.StatusCode.ERROR, error)
-            span.end()
+            span.end(end_ns)
         with guard:
             if self.metrics:
                 self.metrics.observe(record, seconds, trace_id)

@@ -35,8 +35,8 @@ def otlp(endpoint: str, token: str | None) -> SpanExporter:
 
 
 class Sender(SpanProcessor):
-    def __init__(self, connect: Callable[[], SpanExporter]) -> None:
-        self._connect, self._stopped = connect, False
+    def __init__(self, connect: Callable[[], SpanExporter], patience: float = PATIENCE_SECONDS) -> None:
+        self._connect, self._patience, self._stopped = connect, patience, False
         self._start()
         again = weakref.WeakMethod(self._start)
         if hasattr(os, "register_at_fork"):
@@ -78,7 +78,7 @@ class Sender(SpanProcessor):
         started = time.monotonic()
         while not self._stopped and not self.force_flush(50):
             now = time.monotonic()
-            if now - max(started, self._sent_at) > PATIENCE_SECONDS or now - started > MOST_EXIT_SECONDS:
+            if now - max(started, self._sent_at) > self._patience or now - started > MOST_EXIT_SECONDS:
                 _log.warning(
                     "the collector is not answering, so %d spans may be lost", self._queued - self._done
                 )

@@ -50,11 +50,7 @@ class Listing(Struct, frozen=True):
 
 def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1, size: int = PAGE) -> Listing:
     """The requests in all of these named subsets. With none, every request."""
-    subsets = (
-        [_combined(names)]
-        if names
-        else [subset_named("all"), *[subset_named("foreign")] * traffic.holds("model_call")]
-    )
+    subsets = [_combined(names)] if names else [subset_named("all"), subset_named("foreign")]
     found, count = [], 0
     for subset in subsets:
         found += traffic.latest(partial(subset.query, "subset_latest", limit=page * size), page * size)

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -47,21 +48,22 @@ class SameOriginOnly:
         self._app, self._on_loopback = app, is_loopback(access.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or self._allows(Headers(scope=scope)):
+        if scope["type"] == "lifespan" or is_own_origin(Headers(scope=scope), on_loopback=self._on_loopback):
             await self._app(scope, receive, send)
         else:
             await refuse(
                 scope, receive, send, PlainTextResponse("Requests from other origins are refused.", 403)
             )
 
-    def _allows(self, headers: Headers) -> bool:
-        host = headers.get("host", "")
-        try:
-            if self._on_loopback and not is_loopback(urlsplit(f"//{host}").hostname):
-                return False
-            return "origin" not in headers or urlsplit(headers["origin"]).netloc == host
-        except ValueError:
+
+def is_own_origin(headers: Mapping[str, str], *, on_loopback: bool) -> bool:
+    host = headers.get("host", "")
+    try:
+        if on_loopback and not is_loopback(urlsplit(f"//{host}").hostname):
             return False
+        return "origin" not in headers or urlsplit(headers["origin"]).netloc == host
+    except ValueError:
+        return False
 
 
 async def refuse(scope: Scope, receive: Receive, send: Send, response: PlainTextResponse) -> None:

@@ -69,7 +69,7 @@ class Allocations:
         recording = Recording(self.terms.models)
         for request in requests:
             call, outcome = calls.get(request.facts["allocation_id"]), as_recorded(request)
-            each = _Request(request, call, outcome, self.selection(request, outcome))
+            each = _Request(request, call, outcome, self.selection(request, outcome, call))
             if call and (marks := call.caching.breakpoints):  # They count items, and these are candidates.
                 call.caching = replace(
                     call.caching, breakpoints=None, seconds=marks[-1].seconds or call.caching.seconds
@@ -119,7 +119,8 @@ class Allocations:
         top = heapq.nlargest(MOST_CHANGED, changes, key=lambda change: change[:2])
         return before.tally, after.tally, [(change[0], change[1], _describe(*change[2:])) for change in top]
 
-    def selection(self, request: Recorded, outcome: Outcome) -> _Selection:
+    def selection(self, request: Recorded, outcome: Outcome, call: Call | None) -> _Selection:
+        thread = call and call.thread
         nodes, sizes, known = [], [], self._nodes
         tip: Node | None = None
         stable = notes = frontier = utility = 0
@@ -128,7 +129,8 @@ class Allocations:
         ):
             if reason is not None:
                 continue
-            key = (tip, each.content_sha256, tokens)
+            # A message's digest changes when the application moves its cache marker, so its place stands in for it.
+            key = (tip, (thread, each.id) if thread and each.step else each.content_sha256, tokens)
             is_stable = each.placement == "stable_prefix"
             if (tip := known.get(key)) is None:
                 tip = known[key] = Node(key[0], _STABLE if is_stable else _VARIABLE, len(known) + 1)
@@ -173,7 +175,7 @@ class _Side:
         chosen = (
             request.selection
             if _same(outcome, request.outcome)
-            else self._source.selection(recorded, outcome)
+            else self._source.selection(recorded, outcome, call)
         )
         self._count(recorded, outcome, chosen)
         bill = None

@@ -109,7 +109,13 @@ def windows(traffic: Traffic, parts: list[Slice], condition: Sql = EVERY) -> Ite
             in_scope = conditions(replace(traffic.scope, since=first, until=last))["requests"]
             ours = Sql("dialect = 'lanescope'")
             calls = reader.table(
-                render("replay_calls", first=first, last=last + _CALL_DELAY, condition=ours, counted=EVERY)
+                render(
+                    "replay_calls",
+                    first=first - _CALL_DELAY,
+                    last=last + _CALL_DELAY,
+                    condition=ours,
+                    counted=EVERY,
+                )
             )
             found = reader.rows(
                 render(

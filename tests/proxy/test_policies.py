@@ -1,0 +1,132 @@
+"""Shadowing, enforcing and budgets, with the providers' own SDKs."""
+
+import json
+import sqlite3
+
+import anthropic
+import openai
+import pytest
+
+from lanescope.spend import Ledger
+from lanescope_collector import analysis
+from lanescope_collector.analysis.whatif.policy_text import to_toml
+from tests.agents.provider import chat
+from tests.builders import starter
+from tests.claude import Claude, asking, history
+from tests.proxy.upstream import KEY, proxying, upstream
+
+BILL = "SELECT sum(input_cost_usd) FROM calls"
+
+
+def saved(tmp_path, rules):
+    (tmp_path / "p.toml").write_text(to_toml(rules))
+    return tmp_path / "p.toml"
+
+
+def as_claude(server):
+    claude = Claude()
+    server.answer = lambda handler: handler.send(
+        claude.answer(json.loads(handler.body), lasts=0) | {"type": "message", "content": []}
+    )
+
+
+def test_a_shadow_changes_nothing_and_enforcing_saves_what_its_replay_said(make_filled, tmp_path):
+    rules, own = (
+        starter(clear={"keep_steps": 3}),
+        {"model": "claude-sonnet-4-5", "max_tokens": 77, "metadata": {"user_id": "u"}, "new": [1]},
+    )
+    requests = [json.dumps(asking(history(steps, size=8000), **own)).encode() for steps in range(40)]
+    shadowed, enforced = make_filled(), make_filled()
+    with upstream() as server:
+        for filled, flags in ((shadowed, []), (enforced, ["--enforce"])):
+            as_claude(server)
+            with proxying(filled, server.url, "--policy", saved(tmp_path, rules), *flags) as proxy:
+                assert {
+                    proxy.open("/v1/messages", body, {"anthropic-beta": "b"}).status for body in requests
+                } == {200}
+    assert [each.body for each in server.seen[:40]] == requests
+    last = json.loads(server.seen[-1].body)
+    assert (
+        own.items() <= last.items()
+        and "Cleared to save room" in str(last)
+        and server.seen[-1].headers["anthropic-beta"] == "b"
+    )
+    facts = "SELECT count(*), bool_and(shadow), max(cleared_candidates) > 20 FROM allocations"
+    assert (shadowed.one(facts), enforced.one(facts)) == ((40, True, True), (40, False, True))
+    assert enforced.one("SELECT count(*), max(calls) FROM conversations") == (1, 40)
+    predicted = analysis.replay(shadowed.reader, rules).after["input_cost_usd"]
+    assert enforced.one(BILL) == pytest.approx(predicted, rel=0.12) and enforced.one(
+        BILL
+    ) < 0.8 * shadowed.one(BILL)
+
+
+def test_a_request_that_cannot_be_fitted_or_whose_edit_is_refused_goes_out_as_it_came(filled, tmp_path):
+    rules = starter(lanes={"instructions": {"max_tokens": 100}})
+    with (
+        upstream() as server,
+        proxying(filled, server.url, "--policy", saved(tmp_path, rules), "--enforce") as proxy,
+    ):
+        server.answer = lambda handler: handler.send({}, 400 if b"cache_control" in handler.body else 200)
+        bodies = [
+            asking(history(1), marker=None),
+            asking(history(1), "Short.", None),
+            {"messages": history(1)[2:]},
+        ]
+        for body in bodies:
+            sent = json.dumps(body | {"model": "claude-sonnet-4-5", "max_tokens": 5}, indent=2).encode()
+            assert proxy.open("/v1/messages", sent).status == 200 and server.seen[-1].body == sent
+    assert len(server.seen) == 4 and filled.one("SELECT count(*), count(error) FROM calls") == (4, 1)
+    assert filled.one("SELECT count(error) FROM allocations") == 2
+
+
+def test_a_tenant_past_its_limit_is_refused_in_the_providers_shape_and_not_retried(filled, tmp_path):
+    ledger = Ledger.open(url := f"sqlite:///{tmp_path}/spend.db")
+    ledger.set_limit("acme", tokens=1100)
+    options = {"api_key": KEY, "default_headers": {"x-lanescope-tenant": "acme"}, "max_retries": 3}
+    hello = {"model": "gpt-5-mini", "max_tokens": 100, "messages": [{"role": "user", "content": "Hello."}]}
+    with upstream() as server, proxying(filled, server.url, "--ledger", url) as proxy:
+        server.answer = lambda handler: handler.send(chat("c", None, 1000, 0))
+        client = openai.OpenAI(base_url=f"{proxy.url}/v1", **options)
+        client.chat.completions.create(**hello)
+        assert proxy.rows("SELECT used FROM spend") == [(1020,)]
+        with pytest.raises(openai.APIStatusError, match="has spent 1,020 tokens") as refusal:
+            client.chat.completions.create(**hello)
+        with pytest.raises(anthropic.APIStatusError, match="billing_error"):
+            anthropic.Anthropic(base_url=proxy.url, **options).messages.create(**hello)
+        assert refusal.value.code == "insufficient_quota" and len(server.seen) == 1
+        client.chat.completions.create(**hello, extra_headers={"x-lanescope-tenant": "no-limit"})
+        (other := sqlite3.connect(tmp_path / "spend.db", isolation_level=None)).execute("BEGIN IMMEDIATE")
+        client.chat.completions.create(**hello)  # A ledger that does not answer lets it through.
+        other.rollback()
+    assert filled.one("SELECT count(*) FROM calls") == 3
+
+
+def test_the_real_sdks_against_a_real_server(filled, base_url):
+    hello = {"model": "smollm2", "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 4}
+    with proxying(filled, base_url) as proxy:
+        first, second = (
+            openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=KEY),
+            anthropic.Anthropic(base_url=proxy.url, api_key=KEY),
+        )
+        counts = [first.chat.completions.create(**hello).usage.prompt_tokens]
+        counts += [
+            list(first.chat.completions.create(**hello, stream=True, stream_options={"include_usage": True}))[
+                -1
+            ].usage.prompt_tokens
+        ]
+        counts += [
+            first.responses.create(
+                model="smollm2", input="Say hello.", max_output_tokens=4
+            ).usage.input_tokens
+        ]
+        counts += [
+            list(first.responses.create(model="smollm2", input="Hi.", max_output_tokens=4, stream=True))[
+                -1
+            ].response.usage.input_tokens
+        ]
+        with second.messages.stream(**hello) as stream:
+            messages = [stream.get_final_message(), second.messages.create(**hello)]
+        counts += [each.usage.input_tokens + (each.usage.cache_read_input_tokens or 0) for each in messages]
+    assert filled.rows("SELECT input_tokens, item_count, error, cost_usd FROM calls ORDER BY start_ns") == [
+        (n, 1, None, None) for n in counts
+    ]
