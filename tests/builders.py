@@ -5,12 +5,11 @@ import json
 import tomllib
 from pathlib import Path
 
-import pytest
-
 from lanescope import Candidate, Form, Policy, TokenCount
 from lanescope.counters import Counter
 from lanescope.vocabulary import LANES
 from lanescope_collector.analysis.whatif.starter import starter_policy
+from tests.servers import missing
 
 ROOT = Path(__file__).parent.parent
 REFERENCE_DATA = ROOT.parent / "shared" / "data"
@@ -19,7 +18,7 @@ REFERENCE_DATA = ROOT.parent / "shared" / "data"
 def reference(name):
     """Public recordings that are kept outside the repository."""
     if not (REFERENCE_DATA / name).exists():
-        pytest.skip(f"no reference data at {REFERENCE_DATA}")
+        missing(f"the reference data at {REFERENCE_DATA}")
     return REFERENCE_DATA / name
 
 

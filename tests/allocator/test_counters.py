@@ -23,15 +23,15 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("kind", SAMPLES)
-def test_c3_the_estimate_is_never_below_a_real_tokenizer(kind, tokenizer):
+def test_the_estimate_is_never_below_a_real_tokenizer(kind, tokenizer):
     assert Estimator().count_text(SAMPLES[kind]) >= tokenizer.count_text(SAMPLES[kind])
 
 
-def test_c6_a_special_token_in_a_document_is_ordinary_text(tokenizer):
+def test_a_special_token_in_a_document_is_ordinary_text(tokenizer):
     assert tokenizer.count_text("<|endoftext|>") > 1
 
 
-def test_c6_for_tiktoken(monkeypatch):
+def test_for_tiktoken(monkeypatch):
     import tiktoken
 
     ranks = {bytes([byte]): byte for byte in range(256)}

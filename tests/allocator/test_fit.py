@@ -38,20 +38,20 @@ def fit(messages, capacity=1000, rules=None, **content):
     return Budgeter(policy(capacity, **rules or {}), counter=Words()).fit(messages, **content)
 
 
-def test_f1_the_request_stays_however_old_with_the_newest_steps():
+def test_the_request_stays_however_old_with_the_newest_steps():
     messages = [say("user"), *[message for number in range(60) for message in step(number)]]
     assert fit(messages, 110).openai_chat()["messages"] == [messages[0], *messages[-20:]]
 
 
 @pytest.mark.parametrize("capacity", range(10, 130, 5))
-def test_f2_what_is_sent_starts_on_a_user_turn(capacity):
+def test_what_is_sent_starts_on_a_user_turn(capacity):
     turn = [say("user", 15), *step(1), *step(2), say("assistant")]
     sent = fit([say("user"), say("assistant"), *turn, say("user")], capacity).openai_chat()["messages"]
     assert sent[0]["role"] == "user"
     assert_paired(sent)
 
 
-def test_f3_thinking_and_an_open_call_are_sent_unchanged():
+def test_thinking_and_an_open_call_are_sent_unchanged():
     blocks = [
         {"type": "thinking", "thinking": "hm " * 30, "signature": "s"},
         {"type": "tool_use", "id": "t", "name": "look", "input": {}},
@@ -60,13 +60,13 @@ def test_f3_thinking_and_an_open_call_are_sent_unchanged():
     assert without_breakpoints(fit(messages, 45).anthropic_messages()["messages"][-1]) == messages[-1]
 
 
-def test_f4_reordered_schema_keys_are_a_changed_item():
+def test_reordered_schema_keys_are_a_changed_item():
     first, second = (fit("hi", tools=[t]).candidates[0] for t in (tool("t", a=1, b=2), tool("t", b=2, a=1)))
     assert first.id == second.id == "tool:t"
     assert first.content_sha256 != second.content_sha256
 
 
-def test_f5_too_many_tools_are_repaired_and_both_manifests_kept():
+def test_too_many_tools_are_repaired_and_both_manifests_kept():
     context = fit(
         "hi", rules={"max_tools": 128}, tools=[tool(f"t{i}") for i in range(131)], evidence=["fact"]
     )
@@ -76,7 +76,7 @@ def test_f5_too_many_tools_are_repaired_and_both_manifests_kept():
     verify(context.policy, context.candidates, context.manifest)
 
 
-def test_f5_images_past_the_body_limit_are_repaired_or_refused():
+def test_images_past_the_body_limit_are_repaired_or_refused():
     big, rules = image(PIXEL + "A" * 5000), {"max_request_bytes": 7000}
     context = fit([big, say("assistant"), big], rules=rules, media_tokens={0: 50, 2: 50})
     assert context.openai_chat()["messages"] == [big]
@@ -96,7 +96,7 @@ def test_framing_that_overflows_is_repaired_once():
         Budgeter(policy(20), counter=counter).fit([say("user")]).openai_chat()
 
 
-def test_c4_an_image_counts_by_receipt_or_rule_and_never_by_guess():
+def test_an_image_counts_by_receipt_or_rule_and_never_by_guess():
     messages = [image(PIXEL + "A" * 1_900_000)]
     assert fit(messages, 2000, media_tokens={0: 1200}).manifest.selected_tokens == 1200
     with pytest.raises(LanescopeError) as caught:

@@ -13,7 +13,7 @@ from lanescope import LanescopeError, Manifest, RequiredOverflow, SourceRange, a
 from tests.builders import ROOT, candidates, form, policy, reasons, sha, triage, triage_policy
 
 
-def test_s1_the_worked_example():
+def test_the_worked_example():
     manifest = allocate(triage_policy(), triage())
     sizes = manifest.input_capacity, manifest.selected_tokens, manifest.remaining_tokens
     assert (*sizes, manifest.stable_prefix_tokens) == (640, 630, 10, 260)
@@ -37,7 +37,7 @@ def test_s1_the_worked_example():
         (0, {"rejected": True}, {}, "invalid_candidate"),
     ],
 )
-def test_s2_each_fault_has_its_own_code(index, changes, receipt, code):
+def test_each_fault_has_its_own_code(index, changes, receipt, code):
     offered = triage()
     offered[index] = replace(
         offered[index], token_count=replace(offered[index].token_count, **receipt), **changes
@@ -47,7 +47,7 @@ def test_s2_each_fault_has_its_own_code(index, changes, receipt, code):
     assert pickle.loads(pickle.dumps(caught.value)).code == code
 
 
-def test_s2_a_stored_manifest_verifies_until_it_is_altered(tmp_path):
+def test_a_stored_manifest_verifies_until_it_is_altered(tmp_path):
     (tmp_path / "m.json").write_text(allocate(triage_policy(), triage()).to_json())
     stored = Manifest.load(tmp_path / "m.json")
     verify(triage_policy(), triage(), stored)
@@ -57,7 +57,7 @@ def test_s2_a_stored_manifest_verifies_until_it_is_altered(tmp_path):
 
 
 @pytest.mark.parametrize(("capacity", "kept"), [(100, ("user",)), (110, ("user", "call", "result"))])
-def test_s3_a_group_goes_in_whole_or_not_at_all(capacity, kept):
+def test_a_group_goes_in_whole_or_not_at_all(capacity, kept):
     offered = candidates(
         ("user", "conversation", 20, {"required": True}),
         ("call", "conversation", 70, {"group": "g"}),
@@ -66,20 +66,20 @@ def test_s3_a_group_goes_in_whole_or_not_at_all(capacity, kept):
     assert allocate(policy(capacity, max_optional_items=1), offered).selected == kept
 
 
-def test_s4_a_recent_lane_keeps_an_unbroken_newest_run():
+def test_a_recent_lane_keeps_an_unbroken_newest_run():
     offered = candidates(("a", "conversation", 10), ("b", "conversation", 200), ("c", "conversation", 30))
     manifest = allocate(policy(lanes={"conversation": {"max_tokens": 100, "order": "recent"}}), offered)
     assert reasons(manifest) == {"a": "history_gap", "b": "lane_budget"}
     assert manifest.lanes["conversation"].stranded_tokens == 210
 
 
-def test_s5_an_item_too_big_for_its_empty_lane_starves_it():
+def test_an_item_too_big_for_its_empty_lane_starves_it():
     lanes = allocate(policy(9000, lanes={"memory": 900}), candidates(("m", "memory", 2400))).lanes
     assert (lanes["memory"].starved, lanes["memory"].oversized_tokens) == (True, 2400)
     assert not lanes["evidence"].starved
 
 
-def test_s6_a_small_lane_strands_capacity_without_starving():
+def test_a_small_lane_strands_capacity_without_starving():
     turns = candidates(*[(f"t{i}", "conversation", 1000) for i in range(10)])
     manifest = allocate(policy(100_000, lanes={"conversation": 6000}), turns)
     assert list(reasons(manifest).values()) == ["lane_budget"] * 4
@@ -89,13 +89,13 @@ def test_s6_a_small_lane_strands_capacity_without_starving():
     )
 
 
-def test_s7_one_more_token_costs_the_prefix_unless_it_is_protected():
+def test_one_more_token_costs_the_prefix_unless_it_is_protected():
     assert allocate(triage_policy(), triage(290)).stable_prefix_tokens == 260
     assert allocate(triage_policy(), triage(291)).stable_prefix_tokens == 120
     assert allocate(triage_policy(protect_prefix=True), triage(291)).stable_prefix_tokens == 260
 
 
-def test_s8_the_output_reserve_comes_off_first():
+def test_the_output_reserve_comes_off_first():
     def run(tokens):
         window = policy(99_072, reserves={"output": 32_000})
         return allocate(window, candidates(("u", "conversation", tokens, {"required": True})))
@@ -107,7 +107,7 @@ def test_s8_the_output_reserve_comes_off_first():
         assert (caught.value.code, caught.value.shortfall) == ("required_total_budget_exceeded", over)
 
 
-def test_s9_order_and_hash_seed_change_no_digest():
+def test_order_and_hash_seed_change_no_digest():
     script = (
         "import random; from lanescope import allocate; from tests.builders import *;"
         "c = triage(); random.shuffle(c); print(allocate(triage_policy(), c).manifest_sha256)"
@@ -309,7 +309,7 @@ def test_expected_overflow_changes_only_starvation():
     ("step", "breaks", "reusable", "sent"), [(0, 20, 2000, 22_000), (500, 4, 14_000, 18_000)]
 )
 @pytest.mark.parametrize("limit", ["lane", "total"])
-def test_k1_an_eviction_step_keeps_the_prefix_still(step, breaks, reusable, sent, limit):
+def test_an_eviction_step_keeps_the_prefix_still(step, breaks, reusable, sent, limit):
     lane = {"max_tokens": 1000 if limit == "lane" else 9000, "order": "recent", "eviction_step": step}
     rules = policy(9000 if limit == "lane" else 1100, lanes={"conversation": lane})
     system = ("system", "instructions", 100, {"stable": True, "required": True})

@@ -62,7 +62,7 @@ def contend(url, barrier):
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
-def test_b1_exactly_three_of_ten_holds_are_admitted(url, ledger, kind):
+def test_exactly_three_of_ten_holds_are_admitted(url, ledger, kind):
     spawn = multiprocessing.get_context("spawn")
     pool = ThreadPoolExecutor(10) if kind == "threads" else ProcessPoolExecutor(10, spawn)
     with spawn.Manager() as manager, pool:
@@ -70,7 +70,7 @@ def test_b1_exactly_three_of_ten_holds_are_admitted(url, ledger, kind):
     assert ledger.available("acme") == 700
 
 
-def test_b2_a_cancelled_task_is_charged_what_is_known(ledger, app):
+def test_a_cancelled_task_is_charged_what_is_known(ledger, app):
     async def work(started):
         async with (
             app.budgeter(policy(), ledger=ledger)
@@ -97,7 +97,7 @@ def hold_and_die(url):
     os._exit(9)
 
 
-def test_b2_a_dead_processes_hold_expires(url, ledger):
+def test_a_dead_processes_hold_expires(url, ledger):
     process = multiprocessing.get_context("spawn").Process(target=hold_and_die, args=(url,))
     process.start()
     process.join()

@@ -76,7 +76,7 @@ def test_metrics_are_kept_for_unsampled_requests():
     assert {key: total(registry, f"lanescope_{key[0]}", **{key[1]: key[2]}) for key in expected} == expected
 
 
-def test_t4_open_labels_are_capped():
+def test_open_labels_are_capped():
     registry = CollectorRegistry()
     context = Budgeter(policy(), registry=registry).allocate([])
     for number in range(10_000):
@@ -89,14 +89,14 @@ def test_t4_open_labels_are_capped():
     assert total(registry, "lanescope_calls_total") == 10_000
 
 
-def test_t5_two_budgeters_share_a_registry(app):
+def test_two_budgeters_share_a_registry(app):
     for _ in range(2):
         app.budgeter(triage_policy()).allocate(triage())
     assert total(app.registry, "lanescope_allocations_total") == 2
 
 
 @pytest.mark.parametrize("hook", ["on_start", "on_end"])
-def test_t6_sinks_that_raise_do_not_fail_the_request(hook):
+def test_sinks_that_raise_do_not_fail_the_request(hook):
     provider, registry = TracerProvider(), CollectorRegistry()
     provider.add_span_processor(type("Broken", (SpanProcessor,), {hook: lambda *_, **__: 1 / 0})())
     Counter("lanescope_drops_total", "a name that clashes", registry=registry)
@@ -106,7 +106,7 @@ def test_t6_sinks_that_raise_do_not_fail_the_request(hook):
     assert context.manifest.selected_tokens == 630
 
 
-def test_t6_requests_finish_while_the_collector_is_stalled():
+def test_requests_finish_while_the_collector_is_stalled():
     with socket.create_server(("127.0.0.1", 0)) as stalled:
         exporter = OTLPSpanExporter(f"http://127.0.0.1:{stalled.getsockname()[1]}/v1/traces", timeout=600)
         provider = TracerProvider(shutdown_on_exit=False)

@@ -10,7 +10,7 @@ from tests.builders import provider_calls
 SDK_TYPES = {"openai_chat": ChatCompletion, "openai_responses": Response, "anthropic_messages": Message}
 
 
-def test_u1_anthropic_input_includes_the_cache():
+def test_anthropic_input_includes_the_cache():
     counts = {"input_tokens": 5, "cache_read_input_tokens": 128_955, "cache_creation_input_tokens": 1253}
     usage = Usage.from_response({"usage": counts | {"output_tokens": 9}}, api="anthropic_messages")
     assert (usage.input_tokens, round(100 * usage.cache_read_tokens / usage.input_tokens, 2)) == (
@@ -19,7 +19,7 @@ def test_u1_anthropic_input_includes_the_cache():
     )
 
 
-def test_u2_stream_counts_replace_each_other():
+def test_stream_counts_replace_each_other():
     first = {"input_tokens": 10, "cache_read_input_tokens": 1000, "output_tokens": 1}
     last = {"input_tokens": None, "cache_read_input_tokens": 1000, "output_tokens": 50}
     usage = Usage.from_stream(
@@ -28,7 +28,7 @@ def test_u2_stream_counts_replace_each_other():
     assert (usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) == (1010, 1000, 50)
 
 
-def test_u6_all_zeros_is_unknown():
+def test_all_zeros_is_unknown():
     chunk = {"choices": [], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}
     assert Usage.from_stream([chunk], api="openai_chat") == Usage.from_response(chunk) == Usage()
 

@@ -23,7 +23,7 @@ def run(*command, **options):
 def wheel_of(project, folder):
     run(need("uv"), "build", "-q", "--wheel", "--out-dir", folder, project)
     (wheel,) = folder.glob("*.whl")
-    assert "lanescope/py.typed" in zipfile.ZipFile(wheel).namelist()
+    assert {"lanescope/py.typed", "lanescope/models/models.toml"} <= set(zipfile.ZipFile(wheel).namelist())
     return wheel
 
 

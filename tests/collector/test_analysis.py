@@ -43,7 +43,7 @@ def kinds(filled):
     ]
 
 
-def test_c1_a_constant_error_is_an_offset(filled, app):
+def test_a_constant_error_is_an_offset(filled, app):
     for size in (1000, 10_000, 100_000):
         call(app, size, size + 700)
     filled.take(app)
@@ -59,7 +59,7 @@ def test_c1_a_constant_error_is_an_offset(filled, app):
     assert "3 of the 99 calls" in advice["safety"]["note"]
 
 
-def test_c2_models_are_fitted_apart_and_estimates_infer_nothing(filled, app):
+def test_models_are_fitted_apart_and_estimates_infer_nothing(filled, app):
     for size in (1000, 2000):
         call(app, size, size, "a")
         call(app, size, size * 13 // 10, "b")
@@ -73,7 +73,7 @@ def test_c2_models_are_fitted_apart_and_estimates_infer_nothing(filled, app):
     assert kinds(filled) == [("counter_drift", "b")]
 
 
-def test_c5_and_u6_a_cut_prompt_is_flagged_and_an_unknown_count_is_not(filled, app):
+def test_a_cut_prompt_is_flagged_and_an_unknown_count_is_not(filled, app):
     for counted in (50_010, 50_010, 50_010, 16_386):
         call(app, 50_000, counted)
     call(app, 50_000, None, "silent")
@@ -85,7 +85,7 @@ def test_c5_and_u6_a_cut_prompt_is_flagged_and_an_unknown_count_is_not(filled, a
     assert (protocol["advised"], protocol["calls"]) == (10, 3)
 
 
-def test_u5_a_cut_answer_is_only_a_lower_bound(filled, app):
+def test_a_cut_answer_is_only_a_lower_bound(filled, app):
     for number in range(100):
         call(
             app, 10, 10, output_tokens=200 if number % 10 == 0 else number, output_truncated=number % 10 == 0
@@ -250,7 +250,7 @@ def test_only_the_item_that_changed_place_has_moved(filled, app):
     assert [(row["id"], row["change"]) for row in new.changes_since(old)] == [("d", "moved")]
 
 
-def test_s6_replay_with_a_bigger_lane_drops_nothing(filled, app):
+def test_replay_with_a_bigger_lane_drops_nothing(filled, app):
     turns = candidates(*[(f"t{i}", "conversation", 1000) for i in range(10)])
     app.budgeter(policy(100_000, lanes={"conversation": 6000})).allocate(turns)
     app.budgeter(policy(100_000), detail_rate=0).allocate(turns)

@@ -20,7 +20,7 @@ def call(app, offered, read=0, *, rules=None, conversation=None, **options):
         )
 
 
-def test_k2_reordered_tools(filled, app):
+def test_reordered_tools(filled, app):
     a, b = (("tool:" + name, "tools", 1000, {"stable": True}) for name in "AB")
     call(app, candidates(a, b))
     call(app, candidates(b, a))
@@ -28,14 +28,14 @@ def test_k2_reordered_tools(filled, app):
     assert filled.rows(MISSES) == [("cold", None, 0), ("reordered", "tool:B", 2000)]
 
 
-def test_k3_a_small_item_that_changes_loses_all_behind_it(filled, app):
+def test_a_small_item_that_changes_loses_all_behind_it(filled, app):
     for time in "123":
         call(app, candidates(("clock", "instructions", 10, {"content": time}), ("rest", "evidence", 4500)))
     filled.take(app)
     assert filled.rows(MISSES) == [("cold", None, 0), *[("item_changed", "clock", 4500)] * 2]
 
 
-def test_k4_a_users_minimum_applies_to_past_calls(filled, app):
+def test_a_users_minimum_applies_to_past_calls(filled, app):
     for _ in range(2):
         call(app, candidates(PREFIX))
     filled.take(app)
@@ -47,7 +47,7 @@ def test_k4_a_users_minimum_applies_to_past_calls(filled, app):
     ]
 
 
-def test_k5_a_hit_renews_the_lifetime(filled, app):
+def test_a_hit_renews_the_lifetime(filled, app):
     for read in (0, 1500, 1500, 0):
         call(app, candidates(PREFIX), read)
     filled.take(app, [0, 200, 450, 800])
@@ -59,7 +59,7 @@ def test_k5_a_hit_renews_the_lifetime(filled, app):
     ]
 
 
-def test_k6_an_append_only_prompt_blames_no_candidate(filled, app):
+def test_an_append_only_prompt_blames_no_candidate(filled, app):
     first = ("turn:0", "conversation", 7996)
     call(app, candidates(first), 6134)
     call(app, candidates(first, ("turn:1", "conversation", 990)), 0)
@@ -67,7 +67,7 @@ def test_k6_an_append_only_prompt_blames_no_candidate(filled, app):
     assert filled.rows(MISSES)[1] == ("unexplained", None, 7996)
 
 
-def test_k7_the_reusable_share_of_a_real_workload():
+def test_the_reusable_share_of_a_real_workload():
     prefixes, reusable = Prefixes(), 0
     for line in reference("workloads/mooncake_conversation_30min.jsonl").read_text().splitlines():
         blocks, length = (json.loads(line)[key] for key in ("hash_ids", "input_length"))
@@ -75,7 +75,7 @@ def test_k7_the_reusable_share_of_a_real_workload():
     assert reusable == 25_555_226
 
 
-def test_s7_the_allocator_owns_up_to_a_miss(filled, app):
+def test_the_allocator_owns_up_to_a_miss(filled, app):
     call(app, triage(290), rules=triage_policy())
     call(app, triage(291), 120, rules=triage_policy())
     filled.take(app)

@@ -58,7 +58,7 @@ def test_each_dialect(filled, name, attributes, expected):
     assert filled.rows(COUNTS) == ([expected] if expected else [])
 
 
-def test_u1_as_a_span(filled):
+def test_as_a_span(filled):
     filled.send(
         span(
             1,
@@ -75,7 +75,7 @@ def test_u1_as_a_span(filled):
     )
 
 
-def test_u3_a_cancelled_call_is_unknown_and_lowers_the_coverage(filled, app):
+def test_a_cancelled_call_is_unknown_and_lowers_the_coverage(filled, app):
     context = app.budgeter(policy(2000)).allocate(candidates(("u", "conversation", 1000)))
     for usage in (Usage(input_tokens=1020), Usage()):
         with context.call(provider="p", model="m") as call:
@@ -85,7 +85,7 @@ def test_u3_a_cancelled_call_is_unknown_and_lowers_the_coverage(filled, app):
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_u4_a_parents_total_is_no_call_in_any_order_or_when_sent_twice(filled, order):
+def test_a_parents_total_is_no_call_in_any_order_or_when_sent_twice(filled, order):
     leaves = [span(number, chat(tokens), parent=2) for number, tokens in ((3, 314), (4, 1183), (5, 1455))]
     batches = [[span(1, chat(2952))], [span(2, parent=1, name="step")], leaves]
     for index in order:
@@ -95,7 +95,7 @@ def test_u4_a_parents_total_is_no_call_in_any_order_or_when_sent_twice(filled, o
 
 
 @pytest.mark.parametrize(("output", "cut", "use"), [(200, True, 1.0), (50, False, 0.25)])
-def test_u5_reasoning_counts_against_the_output_reserve(filled, app, output, cut, use):
+def test_reasoning_counts_against_the_output_reserve(filled, app, output, cut, use):
     with app.budgeter(policy(reserves={"output": 200})).allocate([]).call(provider="p", model="m") as call:
         call.record(
             Usage(input_tokens=9, output_tokens=output, reasoning_tokens=output - 1, output_truncated=cut)
@@ -109,7 +109,7 @@ def test_u5_reasoning_counts_against_the_output_reserve(filled, app, output, cut
     )
 
 
-def test_u7_a_response_id_marks_a_repeat_only_within_one_moment_of_one_trace(filled):
+def test_a_response_id_marks_a_repeat_only_within_one_moment_of_one_trace(filled):
     same = chat(10, gen_ai__response__id="chatcmpl-417")
     filled.send(span(1, same), span(2, same, trace=2), span(3, same, at=5), span(4, same, at=5.1))
     assert filled.one("SELECT count(*) FROM calls") == 3
@@ -205,7 +205,7 @@ def test_content_never_reaches_the_disk(filled):
 
 
 @pytest.mark.parametrize(("limit", "decisions"), [(None, 500), (256, 0)])
-def test_t3_totals_outlive_an_attribute_limit(filled, limit, decisions):
+def test_totals_outlive_an_attribute_limit(filled, limit, decisions):
     app = App(span_limits=SpanLimits(max_attribute_length=limit))
     app.budgeter(policy()).allocate(candidates(*[(f"c{i}", "evidence", 10) for i in range(500)]))
     filled.take(app)

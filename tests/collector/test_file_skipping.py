@@ -9,7 +9,7 @@ import pytest
 from lanescope_collector.analysis import Scope
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import rewrite
-from lanescope_collector.store.reader import Bounded
+from lanescope_collector.store.reader import RangeQuery
 from tests.queries import comparable, dashboard_queries
 from tests.traces import Filled
 
@@ -31,7 +31,7 @@ def scattered(demo, tmp_path_factory):
 def test_the_rows_are_the_same(scattered, around, monkeypatch):
     middle, reader = scattered.one(f"SELECT median(time) FROM calls WHERE {around}"), scattered.reader
     scope = Scope(since=middle - timedelta(hours=9), until=middle + timedelta(hours=9))
-    sent = [each for each in dashboard_queries(reader, monkeypatch, scope) if isinstance(each, Bounded)]
+    sent = [each for each in dashboard_queries(reader, monkeypatch, scope) if isinstance(each, RangeQuery)]
     assert sum(not all(map(query.needs, reader.snapshot.files["spans"])) for query in sent) > 15
     for query in sent:
         assert comparable(reader.rows(query)) == comparable(reader.rows(str(query))), query

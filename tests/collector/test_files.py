@@ -93,7 +93,7 @@ def test_a_file_that_cannot_be_read_says_why(data, says):
     assert says in str(found(data)[-1])
 
 
-def test_t8_a_span_printed_at_its_start_and_end_is_stored_finished(filled, app):
+def test_a_span_printed_at_its_start_and_end_is_stored_finished(filled, app):
     with app.provider.get_tracer("t").start_as_current_span("chat") as running:
         started = running.to_json()
         running.set_attributes(chat(7))

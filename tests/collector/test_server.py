@@ -41,7 +41,7 @@ def server(tmp_path_factory):
         yield running
 
 
-def test_t1_two_applications_write_while_the_dashboard_and_sql_read(server):
+def test_two_applications_write_while_the_dashboard_and_sql_read(server):
     applications = [
         subprocess.Popen([sys.executable, "-c", APPLICATION, server.url], cwd=ROOT) for _ in range(2)
     ]
@@ -80,7 +80,7 @@ def test_the_javascript_sdks_exporters(server, tmp_path):
     assert stored == [("js-grpc", 42), ("js-http", 42), ("js-proto", 42)]
 
 
-def test_t7_bad_spans_cost_nothing_but_themselves(server):
+def test_bad_spans_cost_nothing_but_themselves(server):
     spans = [span(number + 1, chat(5), trace=77) for number in range(512)]
     spans[0] = span(1, chat(5, gen_ai__request__max_tokens=float("nan")), trace=77)
     spans[1]["name"] = "a\0b"

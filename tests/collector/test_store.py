@@ -163,7 +163,7 @@ def test_views_sql_works_in_the_duckdb_shell_from_anywhere_and_after_a_move_or_c
     assert count("views.sql", filled.path.rename(tmp_path / "it's moved")) == 1
 
 
-def test_t2_eight_threads_share_a_reader(filled):
+def test_eight_threads_share_a_reader(filled):
     filled.send(*[span(number + 1) for number in range(400)])
     with ThreadPoolExecutor(8) as pool:
         answers = pool.map(

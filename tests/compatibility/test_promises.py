@@ -1,4 +1,4 @@
-"""What a release offered keeps working, and what it stored keeps opening. Never rewrite format-1/."""
+"""What a release offered keeps working, and what it stored keeps opening. Never rewrite a format folder."""
 
 import json
 import shutil
@@ -18,6 +18,11 @@ STORED = HERE / "format-1"
 
 def test_no_public_name_goes_away():
     assert set((HERE / "surface.txt").read_text().splitlines()) - surface() == set()
+
+
+def test_every_public_name_is_listed():
+    """A new one is a promise. If it is meant, list it as surface.py says."""
+    assert surface() - set((HERE / "surface.txt").read_text().splitlines()) == set()
 
 
 def test_a_policy_and_manifest_still_verify():
@@ -40,3 +45,19 @@ def test_a_ledger_and_a_saved_run_keep_their_balances(tmp_path):
     ledger = Ledger.open(f"sqlite:///{shutil.copy(STORED / 'ledger.sqlite', tmp_path)}")
     assert (ledger.available("acme"), ledger.available("globex")) == (900, Decimal("2.25"))
     assert RunBudget.from_dict(json.loads((STORED / "run.json").read_text())).balance.available == 3580
+
+
+def test_a_history_and_a_store_of_format_2_still_verify_and_open(tmp_path):
+    stored = HERE / "format-2"
+    manifest = Manifest.load(stored / "manifest.json")
+    verify(Policy.load(stored / "policy.toml"), load_candidates(stored / "candidates.json"), manifest)
+    assert manifest.allocator_release == "greedy-2" and any(each.cleared for each in manifest.decisions)
+    filled = Filled(shutil.copytree(stored / "store", tmp_path / "store"))
+    assert health.check(filled.store) == [] and filled.one(
+        "SELECT count(*), count(item_count) FROM calls"
+    ) == (8, 8)
+    assert (
+        analysis.explain(filled.reader, manifest.manifest_sha256).verified
+        and filled.send(span(1)).stored == 1
+    )
+    filled.check_sums()

@@ -82,7 +82,7 @@ def by_position(candidates: Iterable[Candidate]) -> list[Candidate]:
 def decide(candidates: Sequence[Candidate], units: Sequence[Unit]) -> tuple[Decision, ...]:
     """One decision for each candidate, in the candidates' order."""
     decisions = {}
-    for turn, unit in enumerate(units):
+    for rank, unit in enumerate(units):
         if unit.reason is None and (unit.form or unit.forms):
             for member, form in zip(unit.members, unit.sent_forms(), strict=True):
                 tokens = member.form(form).token_count.tokens
@@ -90,12 +90,12 @@ def decide(candidates: Sequence[Candidate], units: Sequence[Unit]) -> tuple[Deci
                     member.step and member.step.when_old == "cleared"
                 )
                 decisions[member.id] = Decision(
-                    member.id, member.lane, tokens, None, unit.shortfall, form, turn, cleared
+                    member.id, member.lane, tokens, None, unit.shortfall, form, rank, cleared
                 )
             continue
         for member in unit.members:
             decisions[member.id] = Decision(
-                member.id, member.lane, member.token_count.tokens, unit.reason, unit.shortfall, 0, turn
+                member.id, member.lane, member.token_count.tokens, unit.reason, unit.shortfall, 0, rank
             )
     return tuple([decisions[candidate.id] for candidate in candidates])
 

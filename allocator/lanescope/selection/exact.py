@@ -10,7 +10,7 @@ from lanescope.selection.allocation import by_position, check_set
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.greedy import select
 from lanescope.selection.policy import Policy
-from lanescope.selection.room import Room
+from lanescope.selection.room import SpaceLeft
 from lanescope.selection.units import Unit
 from lanescope.vocabulary import SCREENED
 
@@ -37,7 +37,7 @@ def solve_exact(policy: Policy, candidates: Iterable[Candidate], *, max_states: 
     ordered = by_position(candidates)
     check_set(ordered)
     units, _ = select(policy, ordered)
-    room = Room(policy)
+    room = SpaceLeft(policy)
     required = [unit for unit in units if unit.required]
     for unit in required:
         room.take(unit)
@@ -67,7 +67,7 @@ def _tier(policy: Policy, unit: Unit) -> tuple[bool, int]:
 class _Search:
     """Depth-first branch and bound."""
 
-    def __init__(self, policy: Policy, room: Room, units: list[Unit], max_states: int) -> None:
+    def __init__(self, policy: Policy, room: SpaceLeft, units: list[Unit], max_states: int) -> None:
         self._room, self._units, self._states_left = room, units, max_states
         if len(units) > MAX_UNITS:
             raise self._too_large()

@@ -8,14 +8,14 @@ from lanescope.selection.history import History
 from lanescope.selection.manifest import HistoryCut
 from lanescope.selection.policy import Policy
 from lanescope.selection.repeats import Repeats
-from lanescope.selection.room import Floors, Obstacle, Room
+from lanescope.selection.room import Floors, Obstacle, SpaceLeft
 from lanescope.selection.units import Unit, order
 
 
 def select(policy: Policy, candidates: Sequence[Candidate]) -> tuple[list[Unit], HistoryCut | None]:
     """Every unit with its outcome, in the order considered. Takes checked candidates, by position."""
     required, optional = order(policy, candidates)
-    room, history = Room(policy), None
+    room, history = SpaceLeft(policy), None
     if steps := [unit for unit in required + optional if unit.members[0].step]:
         history = History(policy, steps)
         required += [unit for unit in optional if unit.required]  # Pinned.
@@ -47,7 +47,7 @@ def select(policy: Policy, candidates: Sequence[Candidate]) -> tuple[list[Unit],
     return required + ahead + considered + others[len(ahead) :], cut
 
 
-def _admit_required(policy: Policy, room: Room, units: list[Unit]) -> None:
+def _admit_required(policy: Policy, room: SpaceLeft, units: list[Unit]) -> None:
     # All go in at their smallest first, so that an early one cannot take the room that a later one needs.
     shrunk = []
     for unit in units:
@@ -81,7 +81,7 @@ def _check_required(policy: Policy, unit: Unit) -> None:
             )
 
 
-def _overflow(policy: Policy, room: Room, unit: Unit, obstacle: Obstacle) -> RequiredOverflow:
+def _overflow(policy: Policy, room: SpaceLeft, unit: Unit, obstacle: Obstacle) -> RequiredOverflow:
     reason, shortfall = obstacle
     sent = zip(unit.members, unit.sent_forms(), strict=True)
     largest, _ = max(sent, key=lambda pair: pair[0].form(pair[1]).token_count.tokens)
@@ -119,7 +119,7 @@ def _screen(policy: Policy, units: list[Unit]) -> None:
 
 def _admit_optional(
     policy: Policy,
-    room: Room,
+    room: SpaceLeft,
     floors: Floors | None,
     repeats: Repeats | None,
     units: list[Unit],
@@ -154,7 +154,7 @@ def _admit_optional(
                     floors.pass_over(older)
 
 
-def _shorten(room: Room, held: Callable[[Unit], int], unit: Unit, obstacle: Obstacle) -> Obstacle | None:
+def _shorten(room: SpaceLeft, held: Callable[[Unit], int], unit: Unit, obstacle: Obstacle) -> Obstacle | None:
     """Give the unit its first fallback that fits, or return what stopped the last one."""
     for form in unit.smaller():
         found = room.obstacle(form, held(form))
@@ -165,7 +165,7 @@ def _shorten(room: Room, held: Callable[[Unit], int], unit: Unit, obstacle: Obst
     return obstacle
 
 
-def _end_run(policy: Policy, room: Room, units: list[Unit], misfit: Unit) -> list[Unit]:
+def _end_run(policy: Policy, room: SpaceLeft, units: list[Unit], misfit: Unit) -> list[Unit]:
     """Drop what is older than `misfit` in its lane, then round the cut up to the eviction step."""
     lane = misfit.members[-1].lane
     run = [

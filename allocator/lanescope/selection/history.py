@@ -7,7 +7,7 @@ from lanescope.errors import InvalidInput
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import HistoryCut
 from lanescope.selection.policy import Learned, Policy
-from lanescope.selection.room import Room
+from lanescope.selection.room import SpaceLeft
 from lanescope.selection.units import Unit
 from lanescope.selection.walk import StepSize, Walk
 
@@ -39,7 +39,7 @@ class History:
             )
         return self._wanted[priority]
 
-    def admit(self, room: Room, held: int) -> tuple[list[Unit], HistoryCut]:
+    def admit(self, room: SpaceLeft, held: int) -> tuple[list[Unit], HistoryCut]:
         """Returns the optional steps in the order considered. `held` tokens are kept for other lanes' floors."""
 
         def free() -> int:
@@ -140,7 +140,7 @@ class History:
             order += turn[:asked] + turn[asked:][::-1]
         return order
 
-    def _drop_bare_questions(self, room: Room) -> None:
+    def _drop_bare_questions(self, room: SpaceLeft) -> None:
         sent = [0, *accumulate(unit.reason is None for unit in self.steps)]
         end = len(self.steps)
         for number in reversed(range(len(self.steps))):

@@ -10,7 +10,7 @@ from lanescope.vocabulary import Lane, Modality, Reason
 Obstacle = tuple[Reason, int]  # The limit, and the tokens that it lacks.
 
 
-class Room:
+class SpaceLeft:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.total = policy.input_capacity
@@ -92,7 +92,7 @@ class Room:
 class Floors:
     """Keeps room for each lane's `min_tokens`, while that lane still has units that could fill it."""
 
-    def __init__(self, policy: Policy, room: Room, waiting: list[Unit]) -> None:
+    def __init__(self, policy: Policy, room: SpaceLeft, waiting: list[Unit]) -> None:
         self._room = room
         self._lanes: dict[str, LanePolicy] = {n: lane for n, lane in policy.lanes.items() if lane.min_tokens}
         self._claims = {unit: self._claim(unit) for unit in waiting if unit.reason is None}

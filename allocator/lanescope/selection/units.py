@@ -85,8 +85,8 @@ def _rank(unit: Unit) -> tuple[int, int, int, int]:
 
 
 def _newest_first(units: list[Unit], lane: str) -> None:
-    """Give the turns that a lane's units won to its newest units."""
-    turns = [turn for turn, unit in enumerate(units) if unit.members[-1].lane == lane]
-    run = sorted([units[turn] for turn in turns], key=lambda unit: -unit.members[-1].original_position)
-    for turn, unit in zip(turns, run, strict=True):
-        units[turn] = unit
+    """Give the ranks that a lane's units won to its newest units."""
+    ranks = [rank for rank, unit in enumerate(units) if unit.members[-1].lane == lane]
+    run = sorted([units[rank] for rank in ranks], key=lambda unit: -unit.members[-1].original_position)
+    for rank, unit in zip(ranks, run, strict=True):
+        units[rank] = unit

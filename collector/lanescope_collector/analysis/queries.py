@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from lanescope_collector.store.reader import Bounded
+from lanescope_collector.store.reader import RangeQuery
 from lanescope_collector.store.views import SUPERSEDED, literal
 
 # These join their range to rows from any other time, such as a score that came days later.
@@ -64,7 +64,7 @@ def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
     """A query reads only spans near its scope or, if it is given them, near `first` to `last`."""
     scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
-    query = Bounded(_template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted}))
+    query = RangeQuery(_template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted}))
     query.since, query.until = values.get("first", scope.since), values.get("last", scope.until)
     query.only_calls = name in _FAR_REACHING
     return query

@@ -4,7 +4,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from lanescope_collector.store.reader import Bounded
+from lanescope_collector.store.reader import RangeQuery
 from lanescope_collector.store.table import from_ms
 from lanescope_collector.store.views import literal
 
@@ -16,6 +16,6 @@ def render(
     ends = dict(zip(("first", "last"), map(from_ms, during or ()), strict=False))
     quoted = {key: literal(value) for key, value in (values | ends).items()}
     template = Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
-    query = Bounded(template.substitute(quoted, columns=", ".join(columns or ())))
+    query = RangeQuery(template.substitute(quoted, columns=", ".join(columns or ())))
     query.since, query.until = ends.get("first"), ends.get("last")
     return query

@@ -1,7 +1,6 @@
 """Runs SQL on a store's views. Every query in lanescope is written for DuckDB and goes through a Reader."""
 
 import glob
-import os
 import tempfile
 import threading
 import uuid
@@ -39,7 +38,7 @@ _DAMAGED = "a_damaged_table"
 warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
 
 
-class Bounded(str):
+class RangeQuery(str):
     """A query that needs no span more than REACH outside a time range. The engine may then skip the rest."""
 
     since: datetime | None = None
@@ -84,17 +83,6 @@ class Reader(ABC):
     def rows(self, sql: str) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = self.table(sql).to_pylist()
         return rows
-
-
-def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Reader:
-    """Read a store with the embedded DuckDB or, given `trino://host:port/catalog/schema`, with Trino."""
-    if not engine or engine == "duckdb":
-        return DuckDbReader(Store(store))
-    try:
-        from lanescope_collector.store.trino import TrinoReader
-    except ImportError:
-        raise LanescopeError("engine_unavailable", "--engine needs the trino extra. Install it.") from None
-    return TrinoReader(Store(store), engine)
 
 
 class DuckDbReader(Reader):
@@ -226,7 +214,7 @@ class DuckDbReader(Reader):
             for faults in health.look(self.store).faults.values():
                 raise Damaged(faults[0])
 
-    def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: Bounded) -> None:
+    def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: RangeQuery) -> None:
         """DuckDB would visit every file's footer for each mention of a view, so it is given only those in range."""
         for name, end, margin in (("since", query.since, -REACH), ("until", query.until, REACH)):
             if end:
@@ -245,7 +233,7 @@ class DuckDbReader(Reader):
             raise Damaged(faults[0] + f", and {len(faults) - 1} more" * (len(faults) > 1))
         with self._cursor(self._database, seconds) as cursor:
             stream: Any
-            if isinstance(sql, Bounded):
+            if isinstance(sql, RangeQuery):
                 self._narrow(cursor, sql)
                 stream = cursor.execute(sql).to_arrow_reader(size)
             elif (relation := cursor.sql(sql)) is None:

@@ -97,7 +97,7 @@ def _upload(store: Store, setup: Setup, file: IO[bytes]) -> dict[str, Any]:
     importer = Importer(store, setup.intake)
     importer.add_stream(file, file.name)
     report = importer.finish()
-    importer.settle_count(DuckDbReader(store))
+    importer.settle_count(DuckDbReader(store, partial=True))
     problems = [*report.problems, *report.notices, *["It holds no spans."] * bool(report.without_spans)]
     return {
         "file": file.name,

@@ -42,7 +42,7 @@ class Finding(Struct, kw_only=True):
     example_id: str | None
 
 
-class Spell(Struct, frozen=True):
+class FaultyPeriod(Struct, frozen=True):
     """A stretch of time in which something went wrong too often."""
 
     key: dict[str, Any]
@@ -56,9 +56,9 @@ class Spell(Struct, frozen=True):
         return self.hits / self.total
 
 
-def spells(
+def faulty_periods(
     traffic: Traffic, series: pd.DataFrame, by: Sequence[str], hits: str, total: str, **rates: float
-) -> Iterator[Spell]:
+) -> Iterator[FaultyPeriod]:
     """For each service and combination of `by`, the stretch in which `hits` / `total` was too high."""
     keys = ["service", *by]
     if not series[hits].any():
@@ -84,7 +84,7 @@ def spells(
                 since=max(since, traffic.scope.since or since),
                 until=min(until, traffic.scope.until or until),
             )
-            yield Spell(key, scope, during, episode.hits, episode.total)
+            yield FaultyPeriod(key, scope, during, episode.hits, episode.total)
 
 
 def within(series: pd.DataFrame, scope: Scope, traffic: Traffic) -> pd.DataFrame:

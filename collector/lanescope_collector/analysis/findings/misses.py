@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.findings.finding import Finding, Spell, report, spells
+from lanescope_collector.analysis.findings.finding import FaultyPeriod, Finding, faulty_periods, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import usd
@@ -16,10 +16,12 @@ CHART = Chart("Cache hits", ("actual", "reusable"))
 DEAR_SHARE, DEAR_USD, DEAR_CALLS = 0.05, 1.0, 3
 
 
-def miss_spells(traffic: Traffic, matches: "pd.Series[bool]", *by: str, **rates: float) -> Iterator[Spell]:
+def miss_periods(
+    traffic: Traffic, matches: "pd.Series[bool]", *by: str, **rates: float
+) -> Iterator[FaultyPeriod]:
     """For each service and combination of `by`, where these misses were common or, failing that, dear."""
     series = traffic.cache.assign(hits=traffic.cache["calls"].where(matches, 0))
-    common = list(spells(traffic, series, by, "hits", "calls", **rates))
+    common = list(faulty_periods(traffic, series, by, "hits", "calls", **rates))
     yield from common
     keys = ["service", *by]
     for values, rows in series.groupby(keys):
@@ -29,9 +31,9 @@ def miss_spells(traffic: Traffic, matches: "pd.Series[bool]", *by: str, **rates:
             lost >= max(DEAR_USD, DEAR_SHARE * input_cost(traffic, key))
             and missed["hits"].sum() >= DEAR_CALLS
         )
-        if dear and all(spell.key != key for spell in common):
+        if dear and all(period.key != key for period in common):
             scope = replace(traffic.scope, services=(key["service"],))
-            yield Spell(key, scope, rows, int(missed["hits"].sum()), int(rows["calls"].sum()))
+            yield FaultyPeriod(key, scope, rows, int(missed["hits"].sum()), int(rows["calls"].sum()))
 
 
 def input_cost(traffic: Traffic, key: dict[str, Any]) -> float:
@@ -39,15 +41,19 @@ def input_cost(traffic: Traffic, key: dict[str, Any]) -> float:
     return float(calls.loc[(calls[list(key)] == list(key.values())).all(axis=1), "input_cost_usd"].sum())
 
 
-def some_calls(spell: Spell) -> str:
+def some_calls(period: FaultyPeriod) -> str:
     """Such as `12% of calls`, or `9 of 1,400 calls` for a share that would sound like nothing."""
-    return f"{spell.share:.0%} of calls" if spell.share >= 0.1 else f"{spell.hits:,} of {spell.total:,} calls"
+    return (
+        f"{period.share:.0%} of calls"
+        if period.share >= 0.1
+        else f"{period.hits:,} of {period.total:,} calls"
+    )
 
 
 def report_misses(
-    traffic: Traffic, spell: Spell, kind: Kind, subject: str, *, message: str, **more: Any
+    traffic: Traffic, period: FaultyPeriod, kind: Kind, subject: str, *, message: str, **more: Any
 ) -> Finding:
-    missed = spell.rows[spell.rows["hits"] > 0]
+    missed = period.rows[period.rows["hits"] > 0]
     lost, lost_usd = int(missed["lost_tokens"].sum()), missed["lost_usd"].sum(min_count=1)
     causes = {str(cause): int(calls) for cause, calls in missed.groupby("cause")["hits"].sum().items()}
     money = ""
@@ -55,13 +61,13 @@ def report_misses(
         money = f", or {'at least ' * bool(missed['lost_usd'].isna().any())}{usd(lost_usd)}"
     return report(
         traffic,
-        spell.scope,
+        period.scope,
         kind,
         subject,
         message=f"{message} That lost {lost:,} cached tokens{money}.",
         evidence={"lost_tokens": lost, "causes": causes},
-        share=spell.share,
-        hits=spell.hits,
+        share=period.share,
+        hits=period.hits,
         cost_usd=lost_usd,
         **more,
     )

@@ -50,14 +50,16 @@ def replay(
         for column in ("conversation", "coalesce(conversation, inferred_conversation)")
     )
     observed = source.observed_services(traffic)
-    threads, slices = source.threads(traffic, observed, known), []
+    threads, time_slots = source.threads(traffic, observed, known), []
     if traffic.requests["replayable"].any():
-        slices = (
-            source.newest(traffic, latest, named) if latest else source.slices(reader, traffic.scope, named)
+        time_slots = (
+            source.newest(traffic, latest, named)
+            if latest
+            else source.time_slots(reader, traffic.scope, named)
         )
     threads = source.last_active(threads, latest) if latest else threads
-    allocations = sum(part.replayable for part in slices)
-    requests = _requests(traffic, observed) if not conversation else sum(part.requests for part in slices)
+    allocations = sum(part.replayable for part in time_slots)
+    requests = _requests(traffic, observed) if not conversation else sum(part.requests for part in time_slots)
     if not (total := allocations + sum(thread.calls for thread in threads)):
         what = (
             f"no request of the conversation {conversation[:80]!r}"
@@ -68,7 +70,9 @@ def replay(
             "not_replayable", f"{what} in this scope has a record of its candidates or items."
         )
     stride = max(1, allocations // REGRET_SAMPLE)
-    jobs = ((window, terms, policy, baseline, stride) for window in source.windows(traffic, slices, named))
+    jobs = (
+        (window, terms, policy, baseline, stride) for window in source.windows(traffic, time_slots, named)
+    )
     parts: Iterator[Part] = chain(
         _in_order(jobs, min(processes, os.cpu_count() or 1) if allocations >= PARALLEL_FROM else 1),
         (

@@ -197,12 +197,12 @@ def _tune_allocations(
     task: _Task, max_cost_increase: float | None, cost_weight: float, risk: float
 ) -> Proposal:
     traffic, start = task.traffic, task.start
-    slices = [each for each in source.slices(traffic.reader, traffic.scope) if each.replayable]
-    split = _split([each.replayable for each in slices], "spread over time")
-    moment = from_ms(slices[split].first_ms)
+    time_slots = [each for each in source.time_slots(traffic.reader, traffic.scope) if each.replayable]
+    split = _split([each.replayable for each in time_slots], "spread over time")
+    moment = from_ms(time_slots[split].first_ms)
     check = partial(replay, traffic.reader, scope=replace(traffic.scope, since=moment), baseline=start)
 
-    earlier = Judge(source.sample(traffic, slices[:split], SEARCH_REQUESTS), start, cost_weight)
+    earlier = Judge(source.sample(traffic, time_slots[:split], SEARCH_REQUESTS), start, cost_weight)
     needed, optional = reserve_moves(traffic.narrowed(until=moment), start, risk)
     climb = Climb(earlier, start, task.kept, max_cost_increase)
     for move in needed:
@@ -211,7 +211,7 @@ def _tune_allocations(
     best, reasons = climb.best, climb.reasons()
     task.advance()
 
-    later = Judge(source.sample(traffic, slices[split:], CHECK_REQUESTS), start, cost_weight)
+    later = Judge(source.sample(traffic, time_slots[split:], CHECK_REQUESTS), start, cost_weight)
     old, new = later.score(start), later.score(best)
     mends_reserve = any(key in reasons for move in needed for key in move.changes)
     holds_up = (new.value > old.value or mends_reserve) and new.costs_within(old, max_cost_increase)

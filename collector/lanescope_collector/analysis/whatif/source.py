@@ -30,7 +30,7 @@ _TOTALS = Sql(
 )
 
 
-class Slice(Struct, frozen=True):
+class TimeSlot(Struct, frozen=True):
     """A stretch of time, and the allocations in it."""
 
     first_ms: int
@@ -65,7 +65,7 @@ def observed_services(traffic: Traffic) -> list[str]:
     return sorted(set(traffic.calls["service"]) - set(requests.loc[requests["replayable"] > 0, "service"]))
 
 
-def slices(reader: Reader, scope: Scope, condition: Sql = EVERY) -> list[Slice]:
+def time_slots(reader: Reader, scope: Scope, condition: Sql = EVERY) -> list[TimeSlot]:
     """The scope's requests, counted in up to 5,000 equal stretches of time."""
     if not (
         whole := reader.rows(
@@ -78,21 +78,21 @@ def slices(reader: Reader, scope: Scope, condition: Sql = EVERY) -> list[Slice]:
         render("request_counts", scope, bucket=Sql(f"start_ns - start_ns % {width}"), condition=condition)
     )
     return [
-        Slice(row["first_ns"] // 10**6, row["last_ns"] // 10**6, row["requests"], row["replayable"])
+        TimeSlot(row["first_ns"] // 10**6, row["last_ns"] // 10**6, row["requests"], row["replayable"])
         for row in rows
     ]
 
 
-def newest(traffic: Traffic, requests: int, condition: Sql = EVERY) -> list[Slice]:
+def newest(traffic: Traffic, requests: int, condition: Sql = EVERY) -> list[TimeSlot]:
     """Like `latest`, without counting the older traffic first."""
     for scope in traffic.widening():
-        parts = slices(traffic.reader, scope, condition)
+        parts = time_slots(traffic.reader, scope, condition)
         if sum(part.replayable for part in parts) >= requests:
             break
     return latest(parts, requests)
 
 
-def latest(parts: list[Slice], requests: int) -> list[Slice]:
+def latest(parts: list[TimeSlot], requests: int) -> list[TimeSlot]:
     count = 0
     for index in reversed(range(len(parts))):
         if (count := count + parts[index].replayable) >= requests:
@@ -100,7 +100,7 @@ def latest(parts: list[Slice], requests: int) -> list[Slice]:
     return parts
 
 
-def windows(traffic: Traffic, parts: list[Slice], condition: Sql = EVERY) -> Iterator[Window]:
+def windows(traffic: Traffic, parts: list[TimeSlot], condition: Sql = EVERY) -> Iterator[Window]:
     reader, start, count = traffic.reader, 0, 0
     for index, part in enumerate(parts):
         count += part.replayable
@@ -144,7 +144,7 @@ def windows(traffic: Traffic, parts: list[Slice], condition: Sql = EVERY) -> Ite
             start, count = index + 1, 0
 
 
-def sample(traffic: Traffic, parts: list[Slice], count: int) -> Allocations:
+def sample(traffic: Traffic, parts: list[TimeSlot], count: int) -> Allocations:
     """The latest `count` requests in `parts`, or fewer if they are large, to be replayed many times."""
     requests, calls, targets, size = list[Recorded](), [], Targets(), 0
     for window in windows(traffic, latest(parts, count)):

@@ -28,7 +28,7 @@ class SpanMaker:
 
     @cached_property
     def _reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store)
+        return DuckDbReader(self._store, partial=True)
 
     def new_spans(self, calls: Sequence[Logged]) -> list[Span | None]:
         """A span for each call, or None where it, or a fuller account of it, is already there."""

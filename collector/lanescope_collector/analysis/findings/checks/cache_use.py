@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator
 
-from lanescope_collector.analysis.findings.finding import Finding, Spell, report, spells, within
+from lanescope_collector.analysis.findings.finding import (
+    FaultyPeriod,
+    Finding,
+    faulty_periods,
+    report,
+    within,
+)
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
-from lanescope_collector.analysis.findings.misses import CHART, miss_spells, report_misses, some_calls
+from lanescope_collector.analysis.findings.misses import CHART, miss_periods, report_misses, some_calls
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.subsets import CONDITIONS, Rows
 from lanescope_collector.analysis.traffic import Traffic
@@ -57,58 +63,62 @@ MIN_UNREAD = 4
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    unread = spells(traffic, traffic.calls, ["model"], "unread_calls", "cache_calls", usual=0.3, faulty=0.9)
-    unused = [finding for spell in unread if (finding := _unused(traffic, spell))]
+    unread = faulty_periods(
+        traffic, traffic.calls, ["model"], "unread_calls", "cache_calls", usual=0.3, faulty=0.9
+    )
+    unused = [finding for period in unread if (finding := _unused(traffic, period))]
     yield from unused
 
-    def misses(cause: str) -> Iterator[Spell]:
-        return miss_spells(traffic, traffic.cache["cause"] == cause, "model")
+    def misses(cause: str) -> Iterator[FaultyPeriod]:
+        return miss_periods(traffic, traffic.cache["cause"] == cause, "model")
 
-    def unless_unused(cause: str) -> Iterator[Spell]:
+    def unless_unused(cause: str) -> Iterator[FaultyPeriod]:
         said = [(each.service, each.subject) for each in unused]
-        return (spell for spell in misses(cause) if (spell.key["service"], spell.key["model"]) not in said)
+        return (
+            period for period in misses(cause) if (period.key["service"], period.key["model"]) not in said
+        )
 
-    yield from (_not_requested(traffic, spell) for spell in unless_unused("not_requested"))
-    yield from (_unstable(traffic, spell) for spell in unless_unused("unexplained"))
-    yield from (_behind(traffic, spell) for spell in misses("breakpoint_behind"))
-    yield from (_race(traffic, spell) for spell in misses("write_pending"))
-    yield from (_too_short(traffic, spell) for spell in misses("below_minimum"))
+    yield from (_not_requested(traffic, period) for period in unless_unused("not_requested"))
+    yield from (_unstable(traffic, period) for period in unless_unused("unexplained"))
+    yield from (_behind(traffic, period) for period in misses("breakpoint_behind"))
+    yield from (_race(traffic, period) for period in misses("write_pending"))
+    yield from (_too_short(traffic, period) for period in misses("below_minimum"))
 
 
-def _unused(traffic: Traffic, spell: Spell) -> Finding | None:
-    model = spell.key["model"]
-    if spell.hits < MIN_UNREAD or spell.share < 0.75:
+def _unused(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
+    model = period.key["model"]
+    if period.hits < MIN_UNREAD or period.share < 0.75:
         return None
-    known = within(traffic.cache, spell.scope, traffic)
+    known = within(traffic.cache, period.scope, traffic)
     known = known[known["model"] == model]
     if (
-        known["calls"].sum() >= spell.hits / 2
+        known["calls"].sum() >= period.hits / 2
     ):  # Their items say whether they repeat, or why else they missed.
         repeats = known[known["cause"].isin(["not_requested", "unexplained"])]
         count, lost = repeats["calls"].sum(), repeats["lost_usd"].sum(min_count=1)
         how = "repeat an earlier prompt"
     else:
-        rule = traffic.reader.store.models().cache_of(spell.rows["provider"].fillna("").iloc[0], model)
+        rule = traffic.reader.store.models().cache_of(period.rows["provider"].fillna("").iloc[0], model)
         values = {"model": model, "lifetime_ns": rule.lifetime_seconds * 10**9, "minimum": rule.min_tokens}
-        (row,) = traffic.reader.rows(render("growing_calls", spell.scope, **values))
+        (row,) = traffic.reader.rows(render("growing_calls", period.scope, **values))
         count, lost, how = (
             row["calls"],
             row["lost_usd"],
             "follow a call that was a little shorter, as an agent's steps do",
         )
-    if count < 0.6 * spell.hits or lost == 0:
+    if count < 0.6 * period.hits or lost == 0:
         return None
     saving = f" A working cache would have saved up to {usd(lost)}." if lost and lost > 0 else ""
     return report(
         traffic,
-        spell.scope,
+        period.scope,
         CACHE_UNUSED,
         model,
-        message=f"{spell.hits:,} long prompts to {model} read nothing from the cache, though {count:,} {how}.{saving}",
-        remedy=_how_to_cache(model, spell.rows["written_tokens"].sum() > 0),
-        evidence={"unread_calls": spell.hits, "repeating_calls": int(count)},
-        share=spell.share,
-        hits=spell.hits,
+        message=f"{period.hits:,} long prompts to {model} read nothing from the cache, though {count:,} {how}.{saving}",
+        remedy=_how_to_cache(model, period.rows["written_tokens"].sum() > 0),
+        evidence={"unread_calls": period.hits, "repeating_calls": int(count)},
+        share=period.share,
+        hits=period.hits,
         cost_usd=lost,
     )
 
@@ -122,71 +132,71 @@ def _how_to_cache(model: str, writes: bool) -> str:
     )
 
 
-def _not_requested(traffic: Traffic, spell: Spell) -> Finding:
-    model = spell.key["model"]
+def _not_requested(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    model = period.key["model"]
     return report_misses(
         traffic,
-        spell,
+        period,
         CACHE_UNUSED,
         model,
         subset=f"model_miss:{model}:not_requested",
-        message=f"{some_calls(spell)} to {model} repeat an earlier prompt, but no breakpoint asked for it to be cached.",
+        message=f"{some_calls(period)} to {model} repeat an earlier prompt, but no breakpoint asked for it to be cached.",
         remedy=_how_to_cache(model, writes=False),
     )
 
 
-def _unstable(traffic: Traffic, spell: Spell) -> Finding:
-    model, rows = spell.key["model"], spell.rows
+def _unstable(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    model, rows = period.key["model"], period.rows
     at_turns = int(rows.loc[rows["hits"] > 0, "user_spoke"].sum())
     message = (
-        f"{some_calls(spell)} to {model} missed the cache, though they came in time and no item had changed."
+        f"{some_calls(period)} to {model} missed the cache, though they came in time and no item had changed."
     )
     remedy = (
         "Send a conversation's calls to one deployment, key and region: turn on sticky routing in the gateway, "
         "or set prompt_cache_key. If they already are, the provider is evicting early."
     )
-    if at_turns >= 0.6 * spell.hits and rows["user_spoke"].sum() < 0.3 * spell.total:
+    if at_turns >= 0.6 * period.hits and rows["user_spoke"].sum() < 0.3 * period.total:
         message += f" {at_turns:,} of them were the first after a message of the user's."
         remedy = (
             "Something that is not recorded probably changes between turns, such as a time or a mode in the system "
             "prompt, or the list of tools. Keep those fixed for a whole conversation, or update the agent."
         )
-    return report_misses(traffic, spell, CACHE_UNSTABLE, model, message=message, remedy=remedy)
+    return report_misses(traffic, period, CACHE_UNSTABLE, model, message=message, remedy=remedy)
 
 
-def _behind(traffic: Traffic, spell: Spell) -> Finding:
-    model = spell.key["model"]
+def _behind(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    model = period.key["model"]
     return report_misses(
         traffic,
-        spell,
+        period,
         BREAKPOINT_BEHIND,
         model,
-        message=f"{some_calls(spell)} to {model} repeat content that no breakpoint within reach had cached.",
+        message=f"{some_calls(period)} to {model} repeat content that no breakpoint within reach had cached.",
         remedy="Move the last breakpoint to the end of what the next call will repeat, on every call. When a step adds "
         "over 20 blocks, keep another where the previous call ended.",
     )
 
 
-def _race(traffic: Traffic, spell: Spell) -> Finding:
-    model = spell.key["model"]
+def _race(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    model = period.key["model"]
     return report_misses(
         traffic,
-        spell,
+        period,
         CACHE_WRITE_RACE,
         model,
-        message=f"{some_calls(spell)} to {model} began while the call that was caching their prefix was still running.",
+        message=f"{some_calls(period)} to {model} began while the call that was caching their prefix was still running.",
         remedy="Send one call first, and the others once its answer has begun.",
     )
 
 
-def _too_short(traffic: Traffic, spell: Spell) -> Finding:
-    model, short = spell.key["model"], spell.rows["shortfall"].sum() / spell.hits
+def _too_short(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    model, short = period.key["model"], period.rows["shortfall"].sum() / period.hits
     return report_misses(
         traffic,
-        spell,
+        period,
         PREFIX_TOO_SHORT,
         model,
-        message=f"{some_calls(spell)} to {model} share too little to be cached, by {short:,.0f} tokens on average.",
+        message=f"{some_calls(period)} to {model} share too little to be cached, by {short:,.0f} tokens on average.",
         remedy="Move useful content, such as examples, into the stable prefix until it passes the minimum. "
         "If this model's minimum is not the usual one, set it in the store's models.toml.",
     )

@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.findings.finding import Finding, report, spells
+from lanescope_collector.analysis.findings.finding import Finding, faulty_periods, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.tokens.report import Fit, Stretch, fits
 from lanescope_collector.analysis.traffic import Traffic
@@ -51,18 +51,20 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 def _truncations(traffic: Traffic) -> Iterator[Finding]:
     # Even one is reported: nothing else makes a real tokenizer so wrong, and the answer came back as a success.
     rates = {"usual": 1e-6, "faulty": 0.01}
-    for spell in spells(traffic, traffic.calls, ["model"], "suspected_truncations", "calls", **rates):
-        model = spell.key["model"]
+    for period in faulty_periods(
+        traffic, traffic.calls, ["model"], "suspected_truncations", "calls", **rates
+    ):
+        model = period.key["model"]
         yield report(
             traffic,
-            spell.scope,
+            period.scope,
             SUSPECTED_TRUNCATION,
             model,
-            message=f"In {spell.hits:,} calls {model} counted far fewer tokens than were sent. "
+            message=f"In {period.hits:,} calls {model} counted far fewer tokens than were sent. "
             "The server is probably cutting the prompt without saying so.",
             remedy="Check the server's real context size, and set context_window to it or raise the server's.",
-            evidence={"calls": spell.hits},
-            share=spell.share,
+            evidence={"calls": period.hits},
+            share=period.share,
         )
 
 

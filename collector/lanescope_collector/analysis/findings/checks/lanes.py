@@ -7,7 +7,14 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
+from lanescope_collector.analysis.findings.finding import (
+    FaultyPeriod,
+    Finding,
+    faulty_periods,
+    report,
+    round_up,
+    within,
+)
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.subsets import Subset
@@ -58,63 +65,65 @@ SYMPTOMS = {"repeating": "repeating", "oversized": "oversized", "starved": "star
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    found: dict[tuple[str, str], dict[str, Spell]] = {}
+    found: dict[tuple[str, str], dict[str, FaultyPeriod]] = {}
     for symptom in SYMPTOMS:
-        for spell in spells(traffic, traffic.lanes, ["lane"], symptom, "requests"):
-            found.setdefault((spell.key["service"], spell.key["lane"]), {})[symptom] = spell
+        for period in faulty_periods(traffic, traffic.lanes, ["lane"], symptom, "requests"):
+            found.setdefault((period.key["service"], period.key["lane"]), {})[symptom] = period
     for (_, lane), symptoms in found.items():
         # A specific cause stands for the general symptoms, if it accounts for a fair part of them.
-        most = max(spell.hits for spell in symptoms.values())
-        symptom, spell = next(pair for pair in symptoms.items() if 3 * pair[1].hits >= most)
+        most = max(period.hits for period in symptoms.values())
+        symptom, period = next(pair for pair in symptoms.items() if 3 * pair[1].hits >= most)
         subset = f"{SYMPTOMS[symptom]}:{lane}"
-        (need,) = traffic.within(spell.scope).latest(
+        (need,) = traffic.within(period.scope).latest(
             partial(render, "lane_need", condition=Subset.named(subset).condition)
         )
         evidence = {key: round(value) for key, value in need.items() if not key.endswith("_spread")}
         describe = {"repeating": _duplicates, "oversized": _oversized}.get(symptom, _short_of_room)
-        kind, words = describe(traffic, spell, lane, need, symptom)
+        kind, words = describe(traffic, period, lane, need, symptom)
         yield report(
             traffic,
-            spell.scope,
+            period.scope,
             kind,
             lane,
             evidence=evidence,
-            share=spell.share,
-            hits=spell.hits,
+            share=period.share,
+            hits=period.hits,
             **words,
         )
 
 
 def _duplicates(
-    traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], _: str
+    traffic: Traffic, period: FaultyPeriod, lane: str, need: dict[str, Any], _: str
 ) -> tuple[Kind, dict[str, Any]]:
     return DUPLICATE_CONTENT, {
         "message": f"Repeats take {need['mean_repeated']:,.0f} of the {lane} lane's {need['max_tokens']:,} tokens while "
-        f"other candidates are dropped, in {spell.share:.0%} of requests.",
+        f"other candidates are dropped, in {period.share:.0%} of requests.",
         "remedy": "Set deduplicate = true, and find out why the same content is offered twice.",
         "fix": {"deduplicate": True},
     }
 
 
-def _most_dropped(traffic: Traffic, spell: Spell, condition: str) -> tuple[list[dict[str, Any]], float]:
-    """The top drops in the spell's latest part, and about how many requests that part has."""
-    first, last = traffic.within(spell.scope).extent
-    part = min(1.0, DETAIL_REQUESTS / spell.total)
-    scope = replace(spell.scope, since=from_ns(last - round((last - first) * part)))
-    return traffic.reader.rows(render("most_dropped", scope, condition=Sql(condition))), part * spell.total
+def _most_dropped(
+    traffic: Traffic, period: FaultyPeriod, condition: str
+) -> tuple[list[dict[str, Any]], float]:
+    """The top drops in the period's latest part, and about how many requests that part has."""
+    first, last = traffic.within(period.scope).extent
+    part = min(1.0, DETAIL_REQUESTS / period.total)
+    scope = replace(period.scope, since=from_ns(last - round((last - first) * part)))
+    return traffic.reader.rows(render("most_dropped", scope, condition=Sql(condition))), part * period.total
 
 
 def _oversized(
-    traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], _: str
+    traffic: Traffic, period: FaultyPeriod, lane: str, need: dict[str, Any], _: str
 ) -> tuple[Kind, dict[str, Any]]:
     limit = min(need["max_tokens"], need["input_capacity"])
     top, _requests = _most_dropped(
-        traffic, spell, f"lane = {literal(lane)} AND (tokens > {limit} OR reason = 'item_too_large')"
+        traffic, period, f"lane = {literal(lane)} AND (tokens > {limit} OR reason = 'item_too_large')"
     )
     example = f", such as {top[0]['candidate_id']!r} at {top[0]['mean_tokens']:,.0f} tokens" if top else ""
     bigger = round_up(need["most_offered"])
     return OVERSIZED_ITEM, {
-        "message": f"In {spell.share:.0%} of requests the {lane} lane is offered an item that is too big for it even "
+        "message": f"In {period.share:.0%} of requests the {lane} lane is offered an item that is too big for it even "
         f"when empty{example}. The lane takes {limit:,}.",
         "remedy": "Split such items into smaller chunks, or give them a fallback such as a summary."
         + f" If they must go whole, the lane needs {bigger:,} tokens." * (bigger <= need["input_capacity"]),
@@ -131,9 +140,9 @@ def _estimate_note(calls: pd.DataFrame) -> str:
 
 
 def _short_of_room(
-    traffic: Traffic, spell: Spell, lane: str, need: dict[str, Any], symptom: str
+    traffic: Traffic, period: FaultyPeriod, lane: str, need: dict[str, Any], symptom: str
 ) -> tuple[Kind, dict[str, Any]]:
-    drops = within(traffic.drops, spell.scope, traffic)
+    drops = within(traffic.drops, period.scope, traffic)
     by_reason = drops[drops["lane"] == lane].groupby("reason")["tokens"].sum()
     limit = max(
         ("lane_budget", "total_budget", "optional_item_limit"), key=lambda reason: by_reason.get(reason, 0)
@@ -155,21 +164,21 @@ def _short_of_room(
         floor = min(round_up(0.6 * need["mean_offered"]), need["max_tokens"], need["input_capacity"] // 3)
         remedy = f"Other lanes fill the window first. Set lanes.{lane}.min_tokens = {floor}, or raise its priority."
         fix = {"lanes": {lane: {"min_tokens": floor}}}
-    remedy += _estimate_note(within(traffic.calls, spell.scope, traffic))
+    remedy += _estimate_note(within(traffic.calls, period.scope, traffic))
     if symptom == "stranding":
         message = (
             f"The {lane} lane drops {need['mean_stranded']:,.0f} tokens while the window has "
-            f"{need['mean_remaining']:,.0f} free, in {spell.share:.0%} of requests."
+            f"{need['mean_remaining']:,.0f} free, in {period.share:.0%} of requests."
         )
         return STRANDED_CAPACITY, {"message": message, "remedy": remedy, "fix": fix}
-    top, requests = _most_dropped(traffic, spell, f"lane = {literal(lane)}")
-    if top and lane != "conversation" and top[0]["drops"] >= 0.8 * spell.share * requests:
+    top, requests = _most_dropped(traffic, period, f"lane = {literal(lane)}")
+    if top and lane != "conversation" and top[0]["drops"] >= 0.8 * period.share * requests:
         remedy = (
             f"{top[0]['candidate_id']!r} is dropped again and again: if the task needs it, mark it required. "
             + remedy
         )
     message = (
-        f"The {lane} lane starves in {spell.share:.0%} of requests: it gets {need['mean_selected']:,.0f} of the "
+        f"The {lane} lane starves in {period.share:.0%} of requests: it gets {need['mean_selected']:,.0f} of the "
         f"{need['mean_offered']:,.0f} tokens offered, mostly for {limit}. Duplicates and oversized items are not the cause."
     )
     return LANE_STARVATION, {"message": message, "remedy": remedy, "fix": fix}

@@ -10,7 +10,7 @@ from lanescope_collector.analysis.findings.kinds import Kind
 from lanescope_collector.analysis.findings.misses import (
     CHART,
     input_cost,
-    miss_spells,
+    miss_periods,
     report_misses,
     some_calls,
 )
@@ -54,25 +54,25 @@ def check(traffic: Traffic) -> Iterator[Finding]:
     lifetimes = list(_lifetimes(traffic))
     yield from lifetimes
     longer = {(each.service, each.subject) for each in lifetimes if each.evidence["longer"]}
-    for spell in miss_spells(traffic, traffic.cache["cause"] == "expired", "model"):
-        model, missed = spell.key["model"], spell.rows[spell.rows["hits"] > 0]
+    for period in miss_periods(traffic, traffic.cache["cause"] == "expired", "model"):
+        model, missed = period.key["model"], period.rows[period.rows["hits"] > 0]
         remedy = (
             "Send related calls closer together. After a long pause, compact the history or start afresh."
         )
-        if (spell.key["service"], model) in longer:
-            if spell.share < 0.1:
+        if (period.key["service"], model) in longer:
+            if period.share < 0.1:
                 continue  # The other finding says all that this one would.
             remedy = "Ask the provider for a longer cache lifetime, or send related calls closer together."
-        elif spell.rows["other_lifetime_saving_usd"].notna().any():
+        elif period.rows["other_lifetime_saving_usd"].notna().any():
             remedy += " A longer lifetime would save little or nothing, since its writes cost more."
         seconds = missed["lifetime"].dropna().astype(int)
         kept = duration(seconds.min()) if len(seconds) else "its lifetime"
         yield report_misses(
             traffic,
-            spell,
+            period,
             CACHE_EXPIRY,
             model,
-            message=f"{some_calls(spell)} to {model} came after a pause of over {kept}, and found the cache expired.",
+            message=f"{some_calls(period)} to {model} came after a pause of over {kept}, and found the cache expired.",
             remedy=remedy,
         )
 

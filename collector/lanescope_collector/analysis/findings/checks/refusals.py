@@ -8,7 +8,14 @@ from msgspec.structs import replace
 from lanescope.errors import LanescopeError
 from lanescope.selection.allocation import allocate
 from lanescope_collector.analysis.explanation import explain
-from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells, within
+from lanescope_collector.analysis.findings.finding import (
+    FaultyPeriod,
+    Finding,
+    faulty_periods,
+    report,
+    round_up,
+    within,
+)
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.traffic import Traffic
 
@@ -38,29 +45,31 @@ _LANE_ERROR = "required_lane_budget_exceeded"
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     yield from _overflows(traffic)
-    for spell in spells(traffic, traffic.spend, ["scope"], "refused", "holds", usual=0.002, faulty=0.02):
-        yield _exhaustion(traffic, spell)
+    for period in faulty_periods(
+        traffic, traffic.spend, ["scope"], "refused", "holds", usual=0.002, faulty=0.02
+    ):
+        yield _exhaustion(traffic, period)
 
 
-def _exhaustion(traffic: Traffic, spell: Spell) -> Finding:
-    payer = spell.key["scope"]
+def _exhaustion(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    payer = period.key["scope"]
     remedy = "Raise it with `lanescope budget set`."
     if payer == "run":
         remedy = "Raise RunBudget's limit, or shorten the loop."
-    used = spell.rows["used"].sum() / max(spell.rows["held"].sum(), 1e-9)
+    used = period.rows["used"].sum() / max(period.rows["held"].sum(), 1e-9)
     if 0 < used < 0.7:
         remedy += (
             f" Calls use only {used:.0%} of what they hold, so a smaller output reserve would admit more."
         )
     return report(
         traffic,
-        spell.scope,
+        period.scope,
         BUDGET_EXHAUSTION,
         payer,
-        message=f"{spell.hits:,} calls ({spell.share:.0%}) were refused because a {payer}'s budget had run out.",
+        message=f"{period.hits:,} calls ({period.share:.0%}) were refused because a {payer}'s budget had run out.",
         remedy=remedy,
-        evidence={"refused": spell.hits, "holds": spell.total, "used_of_held": round(float(used), 3)},
-        share=spell.share,
+        evidence={"refused": period.hits, "holds": period.total, "used_of_held": round(float(used), 3)},
+        share=period.share,
     )
 
 

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lanescope_collector.analysis.findings.finding import Finding, Spell, report, round_up, spells
+from lanescope_collector.analysis.findings.finding import (
+    FaultyPeriod,
+    Finding,
+    faulty_periods,
+    report,
+    round_up,
+)
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.tokens.advice import Advice, input_advice, needed_calls, output_advice
@@ -35,105 +41,105 @@ HEADROOM = 1.25
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    for spell in spells(traffic, traffic.calls, [], "output_out", "calls"):
-        yield _output_exhausted(traffic, spell)
-    for spell in spells(traffic, traffic.calls, [], "safety_out", "allocated"):
-        yield _safety_exhausted(traffic, spell)
-    for spell in _full_window_spells(traffic):
-        if finding := _oversized(traffic, spell):
+    for period in faulty_periods(traffic, traffic.calls, [], "output_out", "calls"):
+        yield _output_exhausted(traffic, period)
+    for period in faulty_periods(traffic, traffic.calls, [], "safety_out", "allocated"):
+        yield _safety_exhausted(traffic, period)
+    for period in _full_window_periods(traffic):
+        if finding := _oversized(traffic, period):
             yield finding
 
 
-def _output_exhausted(traffic: Traffic, spell: Spell) -> Finding:
-    advice = output_advice(_sample(traffic, spell), RISK)
+def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    advice = output_advice(_sample(traffic, period), RISK)
     cap, action, fix = "the output cap", "Raise the output cap", {}
     if advice.current:
         wanted = HEADROOM * (advice.advised or advice.current)
         if advice.lower_bound:
             wanted = max(wanted, 2 * advice.current)
-        size = round_up(wanted - _reasoning_reserve(traffic, spell))
+        size = round_up(wanted - _reasoning_reserve(traffic, period))
         cap, action = f"the output cap of {advice.current:,}", f"Raise the output reserve to {size:,}"
-        if spell.rows["allocated"].any():
+        if period.rows["allocated"].any():
             fix = {"reserves": {"output": size}}
     return report(
         traffic,
-        spell.scope,
+        period.scope,
         RESERVE_EXHAUSTED,
         "output",
-        message=f"{spell.share:.0%} of answers were cut off at {cap}.",
+        message=f"{period.share:.0%} of answers were cut off at {cap}.",
         remedy=f"{action} and look again, since a cut answer only shows a lower bound. "
         "Or ask for shorter answers.",
         evidence={"current": advice.current, "at_least": advice.advised, "calls": advice.calls},
         fix=fix,
-        share=spell.share,
+        share=period.share,
     )
 
 
-def _safety_exhausted(traffic: Traffic, spell: Spell) -> Finding:
-    calls = _sample(traffic, spell)
-    worst, overflows = calls["token_error"].max(), int(spell.rows["overflows"].sum())
+def _safety_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
+    calls = _sample(traffic, period)
+    worst, overflows = calls["token_error"].max(), int(period.rows["overflows"].sum())
     remedy, fix = "Check context_window and the counter against the route.", {}
     if worst > calls["safety_reserve"].max():
         size = round_up(HEADROOM * worst)
         remedy, fix = f"Raise reserves.safety to {size:,}.", {"reserves": {"safety": size}}
     return report(
         traffic,
-        spell.scope,
+        period.scope,
         RESERVE_EXHAUSTED,
         "safety",
-        message=f"In {spell.share:.0%} of calls the provider counted more than the prediction and the "
+        message=f"In {period.share:.0%} of calls the provider counted more than the prediction and the "
         f"safety reserve together. It refused {overflows:,} as too long.",
         remedy=remedy,
         evidence={"overflows": overflows, "largest_error": None if pd.isna(worst) else int(worst)},
         fix=fix,
-        share=spell.share,
+        share=period.share,
     )
 
 
-def _full_window_spells(traffic: Traffic) -> Iterator[Spell]:
+def _full_window_periods(traffic: Traffic) -> Iterator[FaultyPeriod]:
     drops = traffic.drops[traffic.drops["reason"] == "total_budget"]
     if drops.empty:
         return
     keys = ["bucket", "service", "policy_release"]
     full = drops.groupby(keys).agg(full=("requests", "max"), lost=("tokens", "sum"))
     series = traffic.requests.join(full, on=keys).fillna({"full": 0, "lost": 0})
-    yield from spells(traffic, series, [], "full", "requests")
+    yield from faulty_periods(traffic, series, [], "full", "requests")
 
 
-def _oversized(traffic: Traffic, spell: Spell) -> Finding | None:
-    calls = _sample(traffic, spell)
-    fullest_release = spell.rows.groupby("policy_release")["full"].sum().idxmax()
+def _oversized(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
+    calls = _sample(traffic, period)
+    fullest_release = period.rows.groupby("policy_release")["full"].sum().idxmax()
     calls = calls[calls["policy_release"] == fullest_release]
     if len(calls) < needed_calls(RISK):
         return None
     counted = calls[~calls["estimated"].astype(bool)]
     advice = max([output_advice(calls, RISK), *input_advice(counted, RISK)], key=_idle_tokens)
-    idle, capacity = _idle_tokens(advice), spell.rows["capacity_tokens"].sum() / spell.total
+    idle, capacity = _idle_tokens(advice), period.rows["capacity_tokens"].sum() / period.total
     if not advice.current or idle < 0.1 * capacity:
         return None
     size = advice.current - idle
     sizes = {advice.reserve: size}
-    if advice.reserve == "output" and (reasoning := _reasoning_reserve(traffic, spell)):
+    if advice.reserve == "output" and (reasoning := _reasoning_reserve(traffic, period)):
         smaller = reasoning * size // advice.current
         sizes = {"output": size - smaller, "reasoning": smaller}
     lowered = " and ".join(f"reserves.{name} to {tokens:,}" for name, tokens in sizes.items())
     return report(
         traffic,
-        spell.scope,
+        period.scope,
         RESERVE_OVERSIZED,
         advice.reserve,
         message=f"The {advice.reserve} reserve is {advice.current:,} tokens, "
         f"but {1 - RISK:.0%} of calls need {advice.advised:,} or fewer. "
-        f"Meanwhile {spell.share:.0%} of requests drop candidates because the window is full.",
+        f"Meanwhile {period.share:.0%} of requests drop candidates because the window is full.",
         remedy=f"Lower {lowered}, which frees {idle:,} tokens for input.",
         evidence={
             "current": advice.current,
             "needed": advice.advised,
             "idle": idle,
-            "mean_dropped": round(spell.rows["lost"].sum() / spell.hits),
+            "mean_dropped": round(period.rows["lost"].sum() / period.hits),
         },
         fix={"reserves": sizes},
-        share=spell.share,
+        share=period.share,
     )
 
 
@@ -145,15 +151,15 @@ def _idle_tokens(advice: Advice) -> int:
     return advice.current - size if 2 * size < advice.current else 0
 
 
-def _reasoning_reserve(traffic: Traffic, spell: Spell) -> int:
+def _reasoning_reserve(traffic: Traffic, period: FaultyPeriod) -> int:
     """Calls record only the output cap, which is this and the output reserve together."""
-    policy = latest_policy(traffic.within(spell.scope))
+    policy = latest_policy(traffic.within(period.scope))
     return policy.reserves.reasoning if policy else 0
 
 
-def _sample(traffic: Traffic, spell: Spell) -> pd.DataFrame:
-    calls, buckets = traffic.sample, spell.rows["bucket"]
+def _sample(traffic: Traffic, period: FaultyPeriod) -> pd.DataFrame:
+    calls, buckets = traffic.sample, period.rows["bucket"]
     during = calls["start_ns"].between(buckets.min(), buckets.max() + traffic.width_ns)
-    if spell.scope.releases:  # The release that mended it may begin in the spell's last bucket.
-        during &= calls["policy_release"].isin(spell.scope.releases)
-    return pd.DataFrame(calls[during & (calls["service"] == spell.key["service"])])
+    if period.scope.releases:  # The release that mended it may begin in the period's last bucket.
+        during &= calls["policy_release"].isin(period.scope.releases)
+    return pd.DataFrame(calls[during & (calls["service"] == period.key["service"])])
