@@ -86,7 +86,7 @@ def _print_finding(finding: "Finding") -> None:
     from lanescope_collector.wording import count, usd
 
     heading = f"{finding.severity.upper()} {finding.kind}: {finding.subject}"
-    if finding.service:
+    if finding.service not in (None, "", finding.subject):
         heading += f" in {finding.service}"
     if finding.simulated:
         heading += " (simulated)"
