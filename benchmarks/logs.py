@@ -34,7 +34,9 @@ def copied(logs: Path, into: Path, copies: int) -> int:
 def measure(command: list[str | Path], home: str) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of CPU, and the largest process's peak in MB."""
     started, quiet = time.perf_counter(), subprocess.DEVNULL
-    child = subprocess.Popen(command, env={"HOME": home, "PATH": os.environ["PATH"]}, stdout=quiet, stderr=quiet)
+    child = subprocess.Popen(
+        command, env={"HOME": home, "PATH": os.environ["PATH"]}, stdout=quiet, stderr=quiet
+    )
     _, status, used = os.wait4(child.pid, 0)
     assert status == 0, command
     return time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024

@@ -62,7 +62,9 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     analysis.explain(
         reader, reader.rows("SELECT max(tool_call_id) AS id FROM items WHERE service = 'sim-coder'")[0]["id"]
     )
-    analysis.explain(reader, requests.listed(traffic, ["dropped:conversation:history_gap"]).rows["id"][0])
+    analysis.explain(
+        reader, requests.listed(Traffic(reader), ["dropped:conversation:history_gap"]).rows["id"][0]
+    )
     reader.rows(render("last_active", coder))
     reader.rows(
         render(

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from lanescope import Usage
-from lanescope_collector.analysis.whatif.reuse import Prefixes
+from lanescope.prompts.items import Item
+from lanescope.prompts.prefixes import Prefixes
+from lanescope.prompts.tree import extend
 from lanescope_collector.derived import deriver
 from tests.builders import candidates, policy, reference, triage, triage_policy
 from tests.traces import chat, span
@@ -71,7 +73,9 @@ def test_the_reusable_share_of_a_real_workload():
     prefixes, reusable = Prefixes(), 0
     for line in reference("workloads/mooncake_conversation_30min.jsonl").read_text().splitlines():
         blocks, length = (json.loads(line)[key] for key in ("hash_ids", "input_length"))
-        reusable += prefixes.observe("m", blocks, [min(512, length - 512 * i) for i in range(len(blocks))])
+        tip = extend(None, [Item("other", block, 512) for block in blocks])
+        reusable += min(length, 512 * next(prefixes.users(tip), (0, None))[0])
+        prefixes.add(tip, None)
     assert reusable == 25_555_226
 
 

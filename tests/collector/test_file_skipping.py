@@ -23,6 +23,8 @@ def scattered(demo, tmp_path_factory):
     rows = duckdb.from_arrow(spans).select(late)
     for (day,) in rows.select("epoch(time)::BIGINT // 86400").distinct().fetchall():
         filled.store.append(pa.table(rows.filter(f"epoch(time)::BIGINT // 86400 = {day}")).cast(spans.schema))
+    nodes, copy = demo.store.tables["nodes"], filled.store.tables["nodes"]
+    copy.commit([copy.write(rewrite.read_rows(nodes, nodes.snapshot()[1]))])
     Deriver(filled.store).catch_up()
     return filled
 

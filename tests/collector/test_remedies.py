@@ -128,12 +128,13 @@ def test_on_agents_that_do_not_use_fit(make_filled, kind):
 
 
 def test_clearing_saves_what_stale_results_says(make_filled, app):
-    histories, after = [history(steps, size=8000) for steps in range(60)], make_filled()
+    # It ends between two clearings. Estimated sizes can move one by a call, and the last would then not be paid for.
+    histories, after = [history(steps, size=8000) for steps in range(54)], make_filled()
     before = observe(make_filled(), histories)
     finding = found(before, "stale_results")
     enforce(after, app, starter(without=["clear"]).override(finding.fix), histories)
     saved = before.one("SELECT sum(cost_usd) FROM calls") - after.one("SELECT sum(cost_usd) FROM calls")
-    assert finding.cost_usd == pytest.approx(saved, rel=0.15) and found(after, "stale_results") is None
+    assert finding.cost_usd == pytest.approx(saved, rel=0.05) and found(after, "stale_results") is None
 
 
 @pytest.mark.parametrize("step", [0, 1000])

@@ -77,7 +77,7 @@ def test_late_spans_pruning_and_prices_show_at_once(rolled, monkeypatch):
     "damage", [lambda data: data[:100], lambda data: data[:40] + bytes(300) + data[340:]]
 )
 def test_a_damaged_rollup_is_passed_over_and_can_be_rebuilt(rolled, monkeypatch, damage):
-    path = rolled.path / "rollups/series_lanes.parquet"
+    path = rolled.path / "rollups/series_lanes.rollup"
     path.write_bytes(damage(path.read_bytes()))
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"])
     update_rollups(rolled.reader, rebuild=True)
@@ -86,7 +86,7 @@ def test_a_damaged_rollup_is_passed_over_and_can_be_rebuilt(rolled, monkeypatch,
 
 def test_short_scans_find_the_same_requests_and_findings(rolled, monkeypatch):
     def answers():
-        listed = requests.listed(traffic.Traffic(rolled.reader), "any_starved")["id"].tolist()
+        listed = requests.listed(traffic.Traffic(rolled.reader), ["any_starved"]).rows["id"].tolist()
         found = analysis.doctor(rolled.reader)
         return listed, {(f.kind, f.subject, f.requests, f.since, f.until, f.example_id) for f in found}
 

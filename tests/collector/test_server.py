@@ -174,7 +174,7 @@ def test_token_tls_and_login(tmp_path, app):
             200,
         ]
         app.budgeter(triage_policy()).allocate(triage())
-        credentials = grpc.ssl_channel_credentials(certificate.read_bytes())
+        credentials = grpc.ssl_channel_credentials(cert.read_bytes())
         results = [
             GrpcExporter(
                 server.grpc, credentials=credentials, headers={"authorization": f"Bearer {token}"}
@@ -193,7 +193,7 @@ def test_retention_removes_old_spans(filled):
 
 def test_a_full_disk_is_refused_with_a_retry_and_loses_nothing(tmp_path):
     if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=260m", "tmpfs", tmp_path], capture_output=True
+        ["mount", "-t", "tmpfs", "-o", "size=270m", "tmpfs", tmp_path], capture_output=True
     ).returncode:
         pytest.skip("mounting a small disk needs root")
     try:

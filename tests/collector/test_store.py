@@ -55,7 +55,7 @@ def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, 
     )
     filled.send(span(1))
     names = [event.rpartition("/")[2] for event in events]
-    assert names[0].endswith(".parquet") and names[1:5] == [
+    assert names[0].startswith(".draft-") and names[1:5] == [
         "spans",
         "commit",
         f"{0:020}.json",
