@@ -1,4 +1,7 @@
-"""Fuzzes the trace readers with atheris (pip install atheris): python -m benchmarks.fuzz_readers -max_total_time=60"""
+"""Fuzzes the readers of traces, logs and items: python -m benchmarks.fuzz_readers -max_total_time=60
+
+It needs `pip install atheris`.
+"""
 
 import gzip
 import io
@@ -9,27 +12,48 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["lanescope_collector.ingest"]):
+with atheris.instrument_imports(include=["lanescope_collector.ingest", "lanescope.prompts"]):
+    from lanescope.prompts.digests import Digester
+    from lanescope.prompts.packing import pack, unpack
+    from lanescope.prompts.requests import read_request
     from lanescope_collector.ingest.files import Content, read_stream
+    from lanescope_collector.ingest.logs.formats import log_formats
+    from lanescope_collector.ingest.logs.lines import Log
+    from lanescope_collector.ingest.logs.spans import span_of
     from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
     from lanescope_collector.ingest.spans import Span
 
+    FORMATS = log_formats()
+
 from benchmarks.traffic import bodies
+from tests.claude import asking, history
 from tests.conftest import App
+from tests.logs.writers import one_of_each
 from tests.traces import chat, request, span
 
-MAKER = RowMaker(Settings(["app.*"]))
+MAKER, DIGESTER = RowMaker(Settings(["app.*"])), Digester()
 
 
 def read(data: bytes) -> None:
     """Whatever the bytes, each record is stored or rejected, and nothing raises."""
-    rows = [
-        MAKER.make(found)
-        for _, found in read_stream(Content(io.BytesIO(data)), "input")
-        if isinstance(found, Span)
-    ]
-    if rows := [row for row in rows if isinstance(row, Row)]:
+    spans = [found for _, found in read_stream(Content(io.BytesIO(data)), "input") if isinstance(found, Span)]
+    for log_format in FORMATS:
+        log = Log(log_format, DIGESTER)
+        list(log.read(io.BytesIO(data)))
+        spans += [span_of(log_format, call, call.start_ns, None) for call in log.take()]
+    if rows := [row for row in map(MAKER.make, spans) if isinstance(row, Row)]:
         to_arrow(rows)
+    read_items(data)
+
+
+def read_items(data: bytes) -> None:
+    unpack(data.decode("latin-1"))
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError):
+        return
+    if isinstance(body, dict) and (prompt := read_request(body, DIGESTER)):
+        assert [item.digest for item in unpack(pack(prompt)).items] == [item.digest for item in prompt.items]
 
 
 def seeds() -> list[bytes]:
@@ -49,7 +73,14 @@ def seeds() -> list[bytes]:
     app.provider.get_tracer("t").start_span("chat", attributes=attributes).end()
     message = next(bodies(1, spans=2))
     texts = [otlp, json.dumps({"data": [jaeger]}), app.spans()[0].to_json()]
-    return [*map(str.encode, texts), gzip.compress(otlp.encode()), len(message).to_bytes(4) + message]
+    prompt = asking(history(2, size=10))
+    texts += [json.dumps(prompt), pack(read_request(prompt, DIGESTER))]
+    return [
+        *one_of_each().values(),
+        *map(str.encode, texts),
+        gzip.compress(otlp.encode()),
+        len(message).to_bytes(4) + message,
+    ]
 
 
 if __name__ == "__main__":

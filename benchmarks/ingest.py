@@ -4,6 +4,7 @@ With GIGABYTES, it ingests one file of that size instead, and reports the peak m
 """
 
 import json
+import random
 import re
 import resource
 import subprocess
@@ -13,14 +14,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
 from benchmarks.load import HEADERS, megabytes
 from benchmarks.traffic import bodies
+from lanescope_collector import connect
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.store.health import describe
 from lanescope_collector.store.store import Store
 from tests.builders import ROOT
+from tests.conftest import App
 from tests.servers import LANESCOPE, serving
-from tests.traces import fetch, post
+from tests.traces import chat, fetch, post
 
 
 def over_the_wire(batches: int, recurring: float) -> None:
@@ -44,6 +49,37 @@ def over_the_wire(batches: int, recurring: float) -> None:
         f"{recurring:.0%} recurring, {spans:,} spans: {rate:,.0f} a second (decoding alone {decoding:,.0f}), "
         f"{peak:,.0f} MB, {size:,.0f} bytes a span; ready in {ready:.1f} s"
     )
+
+
+def with_messages(calls: int = 400) -> None:
+    """Spans that each carry a history of 400 KB, in OpenTelemetry's GenAI attributes."""
+    app, rng, prepared = App(), random.Random(1), []
+    history = [
+        {
+            "role": ("user", "assistant")[turn % 2],
+            "parts": [{"type": "text", "content": rng.randbytes(1000).hex()}],
+        }
+        for turn in range(200)
+    ]
+    for number in range(calls):
+        history[-1]["parts"][0]["content"] = f"Question {number}"
+        attributes = chat(
+            100_000, gen_ai__request__model="gpt-5-mini", gen_ai__input__messages=json.dumps(history)
+        )
+        app.provider.get_tracer("t").start_span("chat", attributes=attributes).end()
+        if len(app.spans()) == 8:
+            prepared.append(encode_spans(app.spans()).SerializeToString())
+            app.exporter.clear()
+    with tempfile.TemporaryDirectory() as folder:
+        with serving(folder) as server, ThreadPoolExecutor(4) as senders:
+            started = time.perf_counter()
+            assert set(
+                senders.map(lambda body: post(f"{server.url}/v1/traces", body, HEADERS)[0], prepared)
+            ) == {200}
+            seconds = time.perf_counter() - started
+        assert connect(folder).rows("SELECT min(item_count) AS items FROM calls") == [{"items": len(history)}]
+    size = sum(map(len, prepared))
+    print(f"spans of {size / calls / 1000:,.0f} KB: {size / 1e6 / seconds:,.0f} MB a second")
 
 
 def one_large_file(gigabytes: float) -> None:
@@ -77,3 +113,4 @@ if __name__ == "__main__":
     else:
         over_the_wire(120, 0.8)
         over_the_wire(32, 0.0)
+        with_messages()

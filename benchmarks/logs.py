@@ -19,7 +19,13 @@ from tests.servers import LANESCOPE, need
 
 CCUSAGE, ROUNDS = "ccusage@18.0.11", 3
 IDS = re.compile(rb'("(?:msg_|req_|toolu_))..|(")..(?=[0-9a-f]{6}-[0-9a-f]{4}-)')
-LOOP = "import json, pathlib, sys\nfor path in pathlib.Path(sys.argv[1]).iterdir():\n for line in path.open('rb'): json.loads(line)"
+LOOP = """
+import contextlib, json, pathlib, sys
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    for line in path.open("rb"):
+        with contextlib.suppress(ValueError):
+            json.loads(line)
+"""
 
 
 def copied(logs: Path, into: Path, copies: int) -> int:

@@ -1,6 +1,6 @@
 """Each dashboard page in Chromium, during ingest: python -m benchmarks.pages FOLDER
 
-benchmarks.stores makes the folder. Every commit empties the dashboard's cache, so no page is served from it.
+benchmarks.stores makes the folder. The dashboard is made to hold no snapshot, so that every commit empties its cache.
 """
 
 import statistics
@@ -12,17 +12,20 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.load import megabytes, sending
 from tests.dashboard.test_browser import FLAGS, visit
-from tests.servers import LANESCOPE, free_port, need, running, serving
+from tests.servers import free_port, need, running, serving
 
 SPANS_A_SECOND, ROUNDS = 500, 3
 # The link to click, and the heading that it leads to.
-MENU = ("Lanes", "Token error", "Cache", "Reserves", "Budgets", "Requests", "What if", "Releases", "SQL")
-WALK = {name: name for name in (*MENU, "Overview")}
+MENU = "Cost,Conversations,Cache,Lanes,Token error,Reserves,Budgets,What if,Releases,Requests,SQL,Overview"
+WALK = {name: name for name in MENU.split(",")}
 WALK |= {
     "Cause and fix": "Finding",
     "Open an example request": "Request",
     "The whole conversation": "Conversation",
 }
+UNHELD = (
+    "from lanescope_dashboard import data; data.HOLD_SECONDS = 0; from lanescope_cli.main import main; main()"
+)
 DONE = """heading => document.querySelector('[data-test-script-state=notRunning]')
     && document.querySelector('[data-testid=stMain] h2')?.innerText.trim() === heading"""
 
@@ -41,7 +44,9 @@ def main(folder: str) -> None:
     port, times = free_port(), defaultdict(list)
     with (
         serving(folder) as collector,
-        running([*LANESCOPE, "dashboard", "--store", folder, "--ui-port", str(port)], port) as dashboard,
+        running(
+            [sys.executable, "-c", UNHELD, "dashboard", "--store", folder, "--ui-port", str(port)], port
+        ) as dashboard,
         sending(collector.url, SPANS_A_SECOND) as commits,
         sync_playwright() as playwright,
     ):

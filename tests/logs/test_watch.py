@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 import os
 import subprocess
@@ -7,12 +8,13 @@ import pytest
 import zstandard
 from click.testing import CliRunner
 
+from lanescope.prompts.digests import Digester
 from lanescope_cli.main import main
 from lanescope_collector import connect
 from lanescope_collector.ingest.logs.following import Follower
-from lanescope_collector.ingest.logs.lines import Log
+from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.rows import Settings
-from tests.logs.writers import ClaudeCode, Codex, Pi, result, text, use
+from tests.logs.writers import ClaudeCode, Codex, Pi, one_of_each, result, text, use
 from tests.servers import eventually, serving
 from tests.traces import chat, request, span
 
@@ -110,3 +112,21 @@ def test_a_compressed_log_that_was_cut_short_keeps_its_start(filled):
     packed = gzip.compress(ClaudeCode().steps(3000, size=30).text().encode())
     report = filled.read(packed[: len(packed) // 2])
     assert "cut short" in report.problems[0] and 1000 < filled.one(CALLS) < 2000
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "pi"])
+def test_a_log_reads_the_same_however_it_was_saved(name):
+    def calls(data):
+        log = Log(recognise(data), Digester())
+        assert list(log.read(io.BytesIO(data))) == []
+        return [(call.key, call.start_ns, call.record, call.tip.id) for call in log.take()]
+
+    clean = one_of_each()[name]
+    assert len(calls(clean)) == 2
+    for saved in (
+        b"\xef\xbb\xbf" + clean,
+        clean.replace(b"\n", b"\r\n"),
+        b"\n \n" + clean.replace(b"\n", b"\n\t\n"),
+        clean.rstrip(),
+    ):
+        assert calls(saved) == calls(clean)

@@ -154,3 +154,17 @@ class Pi(Lines):
         }
         message |= {"provider": "anthropic", "model": "claude-sonnet-4-5", "stopReason": stop}
         return self.line("message", message=message | more)
+
+
+def one_of_each():
+    """A small log in each format, of two calls."""
+    claude, codex, pi = ClaudeCode(), Codex("t1"), Pi()
+    claude.user("Begin, señor.")
+    claude.steps(2, size=10)
+    for total in (100, 250):
+        codex.say("user", "Go on, señor.")
+        codex.say("assistant", "Done.")
+        codex.count(total, total - 100 or 100)
+        pi.user("Go on, señor.")
+        pi.answer(total)
+    return {"claude": claude.text().encode(), "codex": codex.text().encode(), "pi": pi.text().encode()}

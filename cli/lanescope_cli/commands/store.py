@@ -1,5 +1,6 @@
 """Commands that fill, query and look after a store."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from datetime import datetime
@@ -36,6 +37,8 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
+    gc.freeze()  # What is read has no cycles, and scanning it again and again would cost a fifth of the time.
+    gc.set_threshold(100_000)
     files = oldest_first(find_files(path for path in paths if str(path) != "-"))
     opened = Store(store, create=True)
     importer = Importer(opened, settings)

@@ -1,1 +1,1 @@
-SELECT coalesce(allocation_id, $fallback_id) FROM $view WHERE $within AND $condition
+SELECT coalesce(allocation_id, $fallback_id) AS id FROM $view WHERE $within AND $condition

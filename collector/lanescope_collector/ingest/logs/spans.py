@@ -43,7 +43,7 @@ class SpanMaker:
                 spans.append(None)
             else:
                 known[trace] = (call.revision, start_ns)
-                spans.append(self._span(log_format, call, trace, start_ns))
+                spans.append(span_of(log_format, call, start_ns, self._key))
         return spans
 
     def _stored(self, traces: list[str]) -> dict[str, tuple[int, int]]:
@@ -57,11 +57,12 @@ class SpanMaker:
         )
         return {row["trace_id"]: (row["revision"], row["start_ns"]) for row in rows}
 
-    def _span(self, log_format: LogFormat, call: LoggedCall, trace: str, start_ns: int) -> Span:
-        dialect = f"{log_format.service.replace('-', '_')}_log"
-        caching = Caching(settings=call.settings, key=self._key, partial=True)
-        described = ModelCall(dialect, call.record, call.tip, caching, revision=call.revision)
-        resource = {"service.name": log_format.service, "service.version": call.version}
-        end_ns = start_ns + max(10**6, call.end_ns - call.start_ns)
-        span_id = hex_id(trace, call.revision)[:16]
-        return Span(trace, span_id, None, "chat", start_ns, end_ns, {}, resource, call=described)
+
+def span_of(log_format: LogFormat, call: LoggedCall, start_ns: int, digest_key: int | None) -> Span:
+    dialect, trace = f"{log_format.service.replace('-', '_')}_log", trace_id(log_format, call.key)
+    caching = Caching(settings=call.settings, key=digest_key, partial=True)
+    described = ModelCall(dialect, call.record, call.tip, caching, revision=call.revision)
+    resource = {"service.name": log_format.service, "service.version": call.version}
+    end_ns = start_ns + max(10**6, call.end_ns - call.start_ns)
+    span_id = hex_id(trace, call.revision)[:16]
+    return Span(trace, span_id, None, "chat", start_ns, end_ns, {}, resource, call=described)
