@@ -23,9 +23,12 @@ WALK |= {
     "Open an example request": "Request",
     "The whole conversation": "Conversation",
 }
-UNHELD = (
-    "from lanescope_dashboard import data; data.HOLD_SECONDS = 0; from lanescope_cli.main import main; main()"
-)
+UNHELD = """
+from lanescope_cli.main import main
+from lanescope_dashboard import data
+data.HOLD_SECONDS = data.FINDINGS_SECONDS = 0
+main()
+"""
 DONE = """heading => document.querySelector('[data-test-script-state=notRunning]')
     && document.querySelector('[data-testid=stMain] h2')?.innerText.trim() === heading"""
 

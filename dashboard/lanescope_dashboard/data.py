@@ -24,6 +24,7 @@ from lanescope_dashboard.setup import Setup
 T = TypeVar("T")
 SKEW = timedelta(days=1)  # A span later than this from now has a wrong clock.
 HOLD_SECONDS, HOLD_FROM_SPANS = 15, 50_000  # A busy store commits more often than a large one can be read.
+FINDINGS_SECONDS = 120  # They take longest to work out, and change least.
 
 
 class _Shared:
@@ -36,14 +37,24 @@ class _Shared:
             else connect(setup.store, engine=setup.engine)
         )
         self._lock, self._version, self.held_until = threading.Lock(), object(), 0.0
+        self._examined: tuple[object, float] = None, 0.0
 
     def version(self, *, now: bool = False) -> object:
         with self._lock:
+            if now:
+                self._examined = None, 0.0
             if now or time.monotonic() >= self.held_until:
                 self._version, self.held_until = self.reader.refresh(), 0.0
                 if self.reader.damage.of_derived:
                     self._version = healed(self.reader).refresh()
             return self._version
+
+    def examined(self, version: object) -> object:
+        """The version whose findings stand for those of `version`."""
+        with self._lock:
+            if not self.held_until or time.monotonic() >= self._examined[1]:
+                self._examined = version, time.monotonic() + FINDINGS_SECONDS
+            return self._examined[0]
 
 
 @st.cache_resource(show_spinner=False)
@@ -107,4 +118,5 @@ def traffic(scope: Scope) -> Traffic:
 
 def findings(scope: Scope) -> list[Finding]:
     with st.spinner("Looking for causes"):
-        return kept(("findings", scope), lambda: examine(traffic(scope)))
+        version = _shared().examined(state.remembered("version"))
+        return _kept(version, repr(("findings", scope)), lambda: examine(traffic(scope)))

@@ -29,7 +29,7 @@ ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
 SAMPLE = "sample_calls"
 NAMES = (
     "inventory", "series_requests", "series_lanes", "series_drops", "series_calls", "series_cache", "series_spend",
-    "release_figures", SAMPLE,
+    "series_parts", "release_figures", SAMPLE,
 )  # fmt: skip
 PIECE_SPANS = 200_000  # A long range is read in pieces of about this size, to bound memory.
 END_MS = ALL_TIME_NS // 10**6
@@ -96,8 +96,10 @@ def definition(reader: Reader, name: str) -> str:
 
 
 def source_files(reader: Reader, name: str) -> list[DataFile]:
-    table = "cache_calls" if name == "series_cache" else "spans"
-    return reader.snapshot.files[table] if reader.snapshot else []
+    tables = {"series_cache": ["cache_calls"], "series_parts": ["spans", "calls"]}.get(name, ["spans"])
+    return (
+        [file for table in tables for file in reader.snapshot.files.get(table, ())] if reader.snapshot else []
+    )
 
 
 def load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:

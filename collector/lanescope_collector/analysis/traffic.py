@@ -157,7 +157,9 @@ class Traffic:
     @cached_property
     def parts(self) -> pd.DataFrame:
         """Tokens and dollars by service, kind and tool."""
-        return self.frame("cost_by_part")
+        rows: pd.DataFrame = rollups.read(self.reader, "series_parts", self.scope).to_pandas()
+        groups = rows.groupby(["service", "kind", "tool"], dropna=False)[["calls", "tokens", "cost_usd"]]
+        return groups.sum(min_count=1).reset_index()
 
     @cached_property
     def sample(self) -> pd.DataFrame:

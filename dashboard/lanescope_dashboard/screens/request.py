@@ -60,7 +60,7 @@ def show(traffic: Traffic) -> None:
     if found.steps:
         st.markdown(
             "**Each candidate, in the order considered**",
-            help="The room left is as it was when the candidate's turn came.",
+            help="The room left is as it was when the candidate was tried.",
         )
         items = {item.id: item for item in found.items}
         rows = [

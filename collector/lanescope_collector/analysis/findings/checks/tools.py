@@ -67,6 +67,7 @@ def _heavy(traffic: Traffic, service: str, tool: str, rows: pd.DataFrame) -> Fin
         "subagent, and clear or compact the history between tasks. The Cost page shows the dearest results.",
         evidence={"sent_tokens": int(rows["tokens"].sum()), "tokens_a_call": carried},
         share=rows["share"].sum(),
+        hits=int(rows["calls"].sum()),
         cost_usd=rows["cost_usd"].sum(min_count=1),
     )
 
