@@ -1,4 +1,4 @@
-"""Reading Claude Code's logs, beside ccusage and a bare json.loads loop: python -m benchmarks.logs LOGS [COPIES]
+"""Reading Claude Code's logs, beside ccusage and a bare json.loads loop: python -m benchmarks.logs LOGS [ROUNDS]
 
 LOGS is a folder of gzipped logs. Each is copied ten times under fresh ids, into a home that holds nothing else.
 ccusage installs into ~/.cache/lanescope-peers, and needs npm.
@@ -17,7 +17,7 @@ from pathlib import Path
 from lanescope_collector import connect
 from tests.servers import LANESCOPE, need
 
-CCUSAGE, ROUNDS = "ccusage@18.0.11", 3
+CCUSAGE, COPIES = "ccusage@18.0.11", 10
 IDS = re.compile(rb'("(?:msg_|req_|toolu_))..|(")..(?=[0-9a-f]{6}-[0-9a-f]{4}-)')
 LOOP = """
 import contextlib, json, pathlib, sys
@@ -48,13 +48,13 @@ def measure(command: list[str | Path], home: str) -> tuple[float, float, float]:
     return time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
 
 
-def main(logs: Path, copies: int) -> None:
+def main(logs: Path, rounds: int) -> None:
     peer = Path.home() / ".cache/lanescope-peers/ccusage"
     subprocess.run([need("npm"), "install", "--silent", "--prefix", peer, CCUSAGE], check=True)
     with tempfile.TemporaryDirectory() as home:
-        size = copied(logs, folder := Path(home, ".claude/projects/work"), copies)
+        size = copied(logs, folder := Path(home, ".claude/projects/work"), COPIES)
         runs: dict[str, list[tuple[float, float, float]]] = {}
-        for number in range(ROUNDS):
+        for number in range(rounds):
             commands = {
                 "json.loads alone": [sys.executable, "-c", LOOP, folder],
                 CCUSAGE: [peer / "node_modules/.bin/ccusage", "daily", "--offline", "--json"],
@@ -63,11 +63,11 @@ def main(logs: Path, copies: int) -> None:
             for name, command in commands.items():
                 runs.setdefault(name, []).append(measure(command, home))
         (stored,) = connect(f"{home}/store0").rows("SELECT count(*) AS calls FROM calls")
-    print(f"{size / 1e6:,.0f} MB, {stored['calls']:,} calls; the median of {ROUNDS} runs")
+    print(f"{size / 1e6:,.0f} MB, {stored['calls']:,} calls; the median of {rounds} runs")
     for name, figures in runs.items():
         seconds, cpu, peak = map(statistics.median, zip(*figures, strict=True))
         print(f"{name}: {seconds:.1f} s, {cpu:.1f} s of CPU, {peak:,.0f} MB")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 10)
+    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 3)

@@ -1,4 +1,4 @@
-"""Each dashboard page in Chromium, during ingest: python -m benchmarks.pages FOLDER
+"""Each dashboard page in Chromium, during ingest: python -m benchmarks.pages FOLDER [ROUNDS]
 
 benchmarks.stores makes the folder. The dashboard is made to hold no snapshot, so that every commit empties its cache.
 """
@@ -14,7 +14,7 @@ from benchmarks.load import megabytes, sending
 from tests.dashboard.test_browser import FLAGS, visit
 from tests.servers import free_port, need, running, serving
 
-SPANS_A_SECOND, ROUNDS = 500, 3
+SPANS_A_SECOND = 500
 # The link to click, and the heading that it leads to.
 MENU = "Cost,Conversations,Cache,Lanes,Token error,Reserves,Budgets,What if,Releases,Requests,SQL,Overview"
 WALK = {name: name for name in MENU.split(",")}
@@ -43,7 +43,7 @@ def seconds_to_open(page: Page, link: str, heading: str) -> float:
     return seconds
 
 
-def main(folder: str) -> None:
+def main(folder: str, rounds: int) -> None:
     port, times = free_port(), defaultdict(list)
     with (
         serving(folder) as collector,
@@ -55,7 +55,7 @@ def main(folder: str) -> None:
     ):
         page = playwright.chromium.launch(executable_path=need("chromium"), args=FLAGS).new_page()
         visit(page, f"http://127.0.0.1:{port}")
-        for link, heading in [*WALK.items()] * ROUNDS:
+        for link, heading in [*WALK.items()] * rounds:
             seen = len(commits)
             while len(commits) < seen + 2:
                 time.sleep(0.05)
@@ -67,4 +67,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 3)

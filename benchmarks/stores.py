@@ -70,7 +70,7 @@ def derived_rows(spans: pa.Table, nodes: pa.Table, start_ns: int) -> Iterator[tu
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder, create=True)
         for table, rows in ((store.tables["nodes"], nodes), (store.spans, spans)):
-            repeat(table, later(rows, -1), rows, 2, 1)
+            table.commit([table.write(rewrite.row_groups([each])) for each in (later(rows, -1), rows)])
         Deriver(store).catch_up()
         for table in (each for each in store.tables.values() if each.layout.derived):
             rows = all_rows(table)
@@ -87,7 +87,7 @@ def repeat(table: Table, first: pa.Table, rows: pa.Table, hours: int, in_a_file:
 
 def build(folder: str, calls: int) -> None:
     hours = -(-calls // HOURLY_CALLS)
-    start_ns = (time.time_ns() // HOUR_NS - hours + 1) * HOUR_NS
+    start_ns = time.time_ns() // 10**9 * 10**9 - (hours - 1) * HOUR_NS
     (spans, nodes), store = one_hour(start_ns), Store(folder, create=True)
     repeat(store.tables["nodes"], later(nodes, -1), nodes, hours, 6 * HOURS_IN_A_FILE)
     repeat(store.spans, later(spans, -1), spans, hours, HOURS_IN_A_FILE)
