@@ -6,6 +6,7 @@ from pathlib import Path
 import streamlit as st
 from streamlit.web.bootstrap import load_config_options
 
+from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.server.access import Access, SameOriginOnly
 from lanescope_collector.server.run import web_server
 from lanescope_dashboard.login import Login
@@ -31,4 +32,5 @@ def run(setup: Setup, access: Access, listener: socket.socket) -> None:
     setup.publish()
     load_config_options({**SETTINGS, "server.address": access.host, "server.port": listener.getsockname()[1]})
     app = st.App(Path(__file__).with_name("app.py"))
+    collect_seldom()
     web_server(SameOriginOnly(Login(app, access), access), access).run([listener])

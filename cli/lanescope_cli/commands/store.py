@@ -1,6 +1,5 @@
 """Commands that fill, query and look after a store."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from datetime import datetime
@@ -32,13 +31,13 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     """
     from lanescope_collector.derived.deriver import Deriver
     from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.garbage import collect_seldom
     from lanescope_collector.ingest.files import find_files, oldest_first
     from lanescope_collector.ingest.importer import Importer
     from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
-    gc.freeze()  # What is read has no cycles, and scanning it again and again would cost a fifth of the time.
-    gc.set_threshold(100_000)
+    collect_seldom()
     files = oldest_first(find_files(path for path in paths if str(path) != "-"))
     opened = Store(store, create=True)
     importer = Importer(opened, settings)

@@ -1,6 +1,5 @@
 """Starts the collector's parts, and stops them in an order that loses nothing."""
 
-import gc
 import signal
 import socket
 import ssl
@@ -12,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.server import grpc, http
 from lanescope_collector.server.access import Access
@@ -77,8 +77,6 @@ def serve(
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())
-        # A batch is a great many short-lived lists with no cycles. At the default threshold, scans cost a seventh.
-        gc.freeze()
-        gc.set_threshold(100_000)
+        collect_seldom()
         ready()
         web.run([listener])
