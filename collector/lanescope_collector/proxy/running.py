@@ -18,7 +18,6 @@ from prometheus_client import CollectorRegistry
 from lanescope.errors import LanescopeError
 from lanescope.models.routes import limits_of
 from lanescope.telemetry.sender import Sender, otlp
-from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.proxy.callers import Caller
 from lanescope_collector.proxy.exchanges import Rules, Services
@@ -61,7 +60,6 @@ def running(
         services = Services(rules, sender, own)
         services.named(caller.service)
         limits_of(None, "gpt-5")  # Loads the table of models now, and not on the first call.
-        collect_seldom()
         sys.setswitchinterval(SWITCH_SECONDS)
         started, stopping = Future[Relay](), Future[None]()
 
