@@ -1,6 +1,6 @@
 """Runs the benchmarks that need no model server or outside data: python -m benchmarks [--long]
 
-It takes about ten minutes. --long adds the large and slow ones, for about an hour and a half and 10 GB of disk.
+It takes about a quarter of an hour. --long adds the large and slow ones, for about an hour and a half and 10 GB of disk.
 """
 
 import subprocess
@@ -27,6 +27,7 @@ if __name__ == "__main__":
         run("peers"),
         run("ingest"),
         run("long_log"),
+        run("proxy"),
         run("ledger", 1_000_000 if long else 20_000),
         on_a_store(1_000_000),
     ]
@@ -35,6 +36,7 @@ if __name__ == "__main__":
             on_a_store(10_000_000),
             run("ingest", 1),
             run("durability"),
+            run("damage"),
             run("doctor_accuracy"),
             run("soak"),
         ]
