@@ -62,14 +62,7 @@ def show(traffic: Traffic) -> None:
         st.markdown("**Evidence**")
         tables.table(
             [
-                {
-                    "what": key.replace("_", " "),
-                    "value": f"{value:,}"
-                    if type(value) is int
-                    else wording.number(value)
-                    if type(value) is float
-                    else str(value),
-                }
+                {"what": key.removesuffix("_usd").replace("_", " "), "value": _written(key, value)}
                 for key, value in finding.evidence.items()
                 if value is not None
             ]
@@ -78,6 +71,12 @@ def show(traffic: Traffic) -> None:
         _tested_fix(during, finding)
     st.subheader("Latest affected requests", anchor=False)
     tables.requests(requests.listed(during, [finding.subset], size=10).rows)
+
+
+def _written(key: str, value: object) -> str:
+    if type(value) is float:
+        return wording.usd(value) if key.endswith("_usd") else wording.number(value)
+    return f"{value:,}" if type(value) is int else str(value)
 
 
 def _chart(traffic: Traffic, finding: Finding) -> None:
