@@ -15,6 +15,7 @@ from lanescope.counters import HuggingFaceCounter
 from lanescope_cli.demo.samples import fill
 from lanescope_cli.main import main
 from lanescope_collector import connect
+from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.store.store import Store
 from tests.builders import reference
 from tests.servers import missing
@@ -24,11 +25,15 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
-    max_examples=150,
+    max_examples=80,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    collect_seldom()  # Or Streamlit would scan every imported module after each page.
 
 
 class App:

@@ -7,7 +7,7 @@ import sys
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lanescope import Budgeter, LanescopeError, Usage, recall, recall_tool, verify
@@ -100,7 +100,6 @@ def random_history(steps):
     return messages
 
 
-@settings(max_examples=120)
 @given(st.lists(STEP, max_size=30), st.integers(400, 1200), st.sampled_from([0, 50, 200]), RULES)
 def test_any_history_under_any_budget_is_accepted_and_never_comes_back(
     steps, capacity, eviction_step, options

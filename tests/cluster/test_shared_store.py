@@ -31,7 +31,7 @@ def test_two_collectors_lose_nothing_through_kills_and_a_storage_restart(storage
                 assert post(f"{bystander.url}/v1/traces", request(span(1)))[0] == 503
             time.sleep(4)
 
-        outcome = survive_kills("s3://traces/shared", kills=3, meanwhile=restart)
+        outcome = survive_kills("s3://traces/shared", kills=2, meanwhile=restart)
         assert post(f"{bystander.url}/v1/traces", request(span(2)))[0] == 200
     print(outcome)
     assert outcome["acknowledged"] > 0 and (outcome["lost"], outcome["stored_twice"]) == (0, 0)

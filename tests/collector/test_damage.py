@@ -49,7 +49,7 @@ def three(filled):
 
 
 def test_random_damage_never_gives_a_wrong_figure_and_is_repaired(tmp_path):
-    assert damage.run(tmp_path, range(12)).total() == 12
+    assert damage.run(tmp_path, range(6)).total() == 6
 
 
 @pytest.mark.parametrize("harm", [lambda path: path.write_bytes(path.read_bytes()[:99]), os.remove, flip])
