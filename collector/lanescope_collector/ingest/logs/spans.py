@@ -43,7 +43,7 @@ class SpanMaker:
                 spans.append(None)
             else:
                 known[trace] = (call.revision, start_ns)
-                spans.append(span_of(log_format, call, start_ns, self._key))
+                spans.append(span_of(log_format, call, trace, start_ns, self._key))
         return spans
 
     def _stored(self, traces: list[str]) -> dict[str, tuple[int, int]]:
@@ -58,8 +58,10 @@ class SpanMaker:
         return {row["trace_id"]: (row["revision"], row["start_ns"]) for row in rows}
 
 
-def span_of(log_format: LogFormat, call: LoggedCall, start_ns: int, digest_key: int | None) -> Span:
-    dialect, trace = f"{log_format.service.replace('-', '_')}_log", trace_id(log_format, call.key)
+def span_of(
+    log_format: LogFormat, call: LoggedCall, trace: str, start_ns: int, digest_key: int | None
+) -> Span:
+    dialect = f"{log_format.service.replace('-', '_')}_log"
     caching = Caching(settings=call.settings, key=digest_key, partial=True)
     described = ModelCall(dialect, call.record, call.tip, caching, revision=call.revision)
     resource = {"service.name": log_format.service, "service.version": call.version}
