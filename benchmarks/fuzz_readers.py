@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["lanescope_collector.ingest", "lanescop
     from lanescope_collector.ingest.files import Content, read_stream
     from lanescope_collector.ingest.logs.formats import log_formats
     from lanescope_collector.ingest.logs.lines import Log
-    from lanescope_collector.ingest.logs.spans import span_of, trace_id
+    from lanescope_collector.ingest.logs.spans import span_of
     from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
     from lanescope_collector.ingest.spans import Span
 
@@ -38,11 +38,9 @@ def read(data: bytes) -> None:
     """Whatever the bytes, each record is stored or rejected, and nothing raises."""
     spans = [found for _, found in read_stream(Content(io.BytesIO(data)), "input") if isinstance(found, Span)]
     for log_format in FORMATS:
-        log = Log(log_format, DIGESTER)
-        list(log.read(io.BytesIO(data)))
         spans += [
-            span_of(log_format, call, trace_id(log_format, call.key), call.start_ns, None)
-            for call in log.take()
+            span_of(log_format.service, call, "1" * 32, call.start_ns, None)
+            for call in Log(log_format, DIGESTER).read(io.BytesIO(data)).calls
         ]
     if rows := [row for row in map(MAKER.make, spans) if isinstance(row, Row)]:
         to_arrow(rows)

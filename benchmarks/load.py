@@ -12,6 +12,7 @@ from pathlib import Path
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks.traffic import bodies
+from tests.servers import family
 from tests.traces import post
 
 HEADERS = {"Content-Type": "application/x-protobuf"}
@@ -64,5 +65,6 @@ def sending(url: str, spans_a_second: float) -> Iterator[list[float]]:
 
 
 def megabytes(pid: int, field: str = "VmHWM") -> float:
-    """VmHWM is the peak, and VmRSS the present."""
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    """Of a process and those that it started. VmHWM is each one's peak, and VmRSS the present."""
+    statuses = (Path(f"/proc/{each}/status").read_text() for each in family(pid))
+    return sum(int(size) for status in statuses for size in re.findall(rf"{field}:\s+(\d+)", status)) / 1024

@@ -26,7 +26,7 @@ WALK |= {
 UNHELD = """
 from lanescope_cli.main import main
 from lanescope_dashboard import data
-data.HOLD_SECONDS = data.FINDINGS_SECONDS = 0
+data.HOLD_SECONDS = 0
 main()
 """
 DONE = """heading => document.querySelector('[data-test-script-state=notRunning]')

@@ -49,8 +49,13 @@ def dashboard_queries(reader, monkeypatch, scope=None):
         reader, requests.listed(traffic, ["all"]).rows.dropna(subset="policy_release")["trace_id"].iloc[0]
     )
     explanation.previous_in_conversation(reader, found)
-    requests.conversation_lanes(reader, found.request["service"], found.request["conversation"])
-    conversations.conversation(reader, "sim-coder", "sim-coder-1")
+    name = found.request["conversation"]
+    requests.conversation_lanes(
+        reader, conversations.extent(reader, found.request["service"], name) or Scope(), name
+    )
+    conversations.conversation(
+        reader, conversations.extent(reader, "sim-coder", "sim-coder-1"), "sim-coder-1"
+    )
     conversations.listed(traffic, "sim-")
     for by in ("kind", "day"):
         costs.split(traffic, by)

@@ -82,6 +82,12 @@ def serving(store, *flags, ui=False, command="serve", http=None, **options):
         )
 
 
+def family(pid):
+    """A process, and all that descend from it."""
+    children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")).split()
+    return [pid, *(each for child in children for each in family(int(child)))]
+
+
 def certificate(folder):
     """A self-signed one for loopback, and its key."""
     cert, key = folder / "cert.pem", folder / "key.pem"

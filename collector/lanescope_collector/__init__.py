@@ -1,6 +1,18 @@
 """Receives traces, stores them, and answers questions about them."""
 
-from lanescope_collector.store.engines import connect
-from lanescope_collector.store.reader import Reader
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lanescope_collector.store.engines import connect
+    from lanescope_collector.store.reader import Reader
 
 __all__ = ["Reader", "connect"]
+_MODULES = {"Reader": "store.reader", "connect": "store.engines"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: a process that only reads logs needs no DuckDB.
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -10,6 +10,7 @@ import pandas as pd
 import streamlit as st
 
 from lanescope_collector import Reader, connect
+from lanescope_collector.analysis import prepared
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
@@ -23,8 +24,7 @@ from lanescope_dashboard.setup import Setup
 
 T = TypeVar("T")
 SKEW = timedelta(days=1)  # A span later than this from now has a wrong clock.
-HOLD_SECONDS, HOLD_FROM_SPANS = 15, 50_000  # A busy store commits more often than a large one can be read.
-FINDINGS_SECONDS = 120  # They take longest to work out, and change least.
+HOLD_SECONDS = 15  # A busy store commits more often than a large one can be read.
 
 
 class _Shared:
@@ -32,29 +32,19 @@ class _Shared:
         setup = Setup.current()
         embedded = setup.engine in (None, "", "duckdb")
         self.reader = (
-            DuckDbReader(Store(setup.store), partial=True)
+            DuckDbReader(Store(setup.store), partial=True, may_trail=prepared.MIN_SPANS)
             if embedded
             else connect(setup.store, engine=setup.engine)
         )
         self._lock, self._version, self.held_until = threading.Lock(), object(), 0.0
-        self._examined: tuple[object, float] = None, 0.0
 
     def version(self, *, now: bool = False) -> object:
         with self._lock:
-            if now:
-                self._examined = None, 0.0
             if now or time.monotonic() >= self.held_until:
                 self._version, self.held_until = self.reader.refresh(), 0.0
                 if self.reader.damage.of_derived:
                     self._version = healed(self.reader).refresh()
             return self._version
-
-    def examined(self, version: object) -> object:
-        """The version whose findings stand for those of `version`."""
-        with self._lock:
-            if not self.held_until or time.monotonic() >= self._examined[1]:
-                self._examined = version, time.monotonic() + FINDINGS_SECONDS
-            return self._examined[0]
 
 
 @st.cache_resource(show_spinner=False)
@@ -68,7 +58,7 @@ def reader() -> Reader:
 
 def refresh(*, now: bool = False) -> None:
     state.remember("version", _shared().version(now=now))
-    if not _shared().held_until and inventory()["spans"].sum() >= HOLD_FROM_SPANS:
+    if not _shared().held_until and inventory()["spans"].sum() >= prepared.MIN_SPANS:
         _shared().held_until = time.monotonic() + HOLD_SECONDS
 
 
@@ -113,10 +103,10 @@ def is_empty() -> bool:
 
 
 def traffic(scope: Scope) -> Traffic:
-    return kept(scope, lambda: Traffic(reader(), scope, inventory()))
+    answers = kept("prepared", lambda: prepared.load(reader()))
+    return kept(scope, lambda: Traffic(reader(), scope, inventory(), answers))
 
 
 def findings(scope: Scope) -> list[Finding]:
     with st.spinner("Looking for causes"):
-        version = _shared().examined(state.remembered("version"))
-        return _kept(version, repr(("findings", scope)), lambda: examine(traffic(scope)))
+        return kept(("findings", scope), lambda: examine(traffic(scope)))

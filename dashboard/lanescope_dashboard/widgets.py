@@ -48,7 +48,12 @@ def heading(title: str, traffic: Traffic) -> None:
             notes.append(f"Recorded: {', '.join(recorded[:6])}.")
     if held["sampled"].any():
         notes.append("Counts are of sampled traffic.")
-    text(" ".join(notes), "quiet")
+    text(" ".join([*notes, as_of(traffic)]).strip(), "quiet")
+
+
+def as_of(traffic: Traffic) -> str:
+    made = traffic.prepared.as_of
+    return f"Findings, replays and rankings may be as of {made:%H:%M} UTC." if made else ""
 
 
 def needs_allocator(traffic: Traffic, adds: str) -> bool:

@@ -16,7 +16,7 @@ from lanescope.spend import Ledger
 from lanescope_collector import analysis
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.ingest.importer import Importer
-from lanescope_collector.server.call_metrics import CallMetrics
+from lanescope_collector.server.call_metrics import CallMetrics, changes
 from tests.builders import candidates, policy, reference
 from tests.traces import chat, request, span
 
@@ -190,7 +190,8 @@ def test_cost_is_split_by_user_agent_and_version(filled, attribute, tenant):
 
 def test_the_metrics_of_real_logs_equal_the_views(filled):
     registry, importer = CollectorRegistry(), Importer(filled.store)
-    deriver = Deriver(filled.store, CallMetrics(registry).replaced)
+    metrics = CallMetrics(registry)
+    deriver = Deriver(filled.store, lambda *replaced: metrics.count(changes(*replaced)))
     for path in sorted(reference("agent_logs/pi").iterdir()):
         with path.open("rb") as file:
             importer.add_stream(file, path.name)

@@ -18,6 +18,7 @@ from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.server import intake
 from lanescope_collector.server.grpc import SERVICE
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.server.writer import Unavailable
 from tests.builders import ROOT, triage, triage_policy
 from tests.servers import LANESCOPE, certificate, eventually, missing, need, serving
 from tests.traces import Filled, chat, fetch, post, request, span
@@ -148,7 +149,7 @@ def test_past_the_queue_limit_a_request_is_refused(filled, monkeypatch):
     receiver = intake.Intake(filled.store, Monitoring(), Settings())
     body = json.dumps(request(span(1))).encode()
     receiver.reserve(900)
-    with pytest.raises(intake.Unavailable):
+    with pytest.raises(Unavailable):
         receiver.export(body, is_json=True)
     receiver.reserve(-900)
     receiver.export(body, is_json=True)

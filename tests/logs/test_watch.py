@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 from lanescope.prompts.digests import Digester
 from lanescope_cli.main import main
-from lanescope_collector import connect
+from lanescope_collector import connect, workers
+from lanescope_collector.ingest.logs import ahead
 from lanescope_collector.ingest.logs.following import Follower
 from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.rows import Settings
@@ -55,6 +56,28 @@ def test_watch_finds_the_usual_folders_follows_them_and_keeps_no_text(filled, tm
     assert "Found no logs" in said and said.count("torn") == 1
     assert (
         "CANARY" not in said + filled.stored_text() and str(tmp_path / ".claude") not in filled.stored_text()
+    )
+
+
+def test_logs_read_on_several_cores_give_the_same_store(make_filled, tmp_path, monkeypatch):
+    long = ClaudeCode()
+    long.user("Task")
+    for name, log in enumerate([*with_canaries()[1:], long.steps(700, size=9).text() + "{torn\n", "{}"]):
+        (tmp_path / f"{name}.jsonl").write_text(log)
+        os.utime(tmp_path / f"{name}.jsonl", (0, 0))
+
+    def stored():
+        report = Follower((filled := make_filled()).store, Settings(), [tmp_path]).poll()
+        return report, [filled.rows(f"FROM {table} ORDER BY ALL") for table in ("_spans", "_nodes")]
+
+    alone = stored()
+    monkeypatch.setattr(ahead, "PARALLEL_FROM_BYTES", 0)
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr(Log, "read", None)
+    assert (
+        stored() == alone
+        and alone[0].stored == 702
+        and len(alone[0].notices) == len(alone[0].passed_over) == 1
     )
 
 
@@ -117,9 +140,9 @@ def test_a_compressed_log_that_was_cut_short_keeps_its_start(filled):
 @pytest.mark.parametrize("name", ["claude", "codex", "pi"])
 def test_a_log_reads_the_same_however_it_was_saved(name):
     def calls(data):
-        log = Log(recognise(data), Digester())
-        assert list(log.read(io.BytesIO(data))) == []
-        return [(call.key, call.start_ns, call.record, call.tip.id) for call in log.take()]
+        reading = Log(recognise(data), Digester()).read(io.BytesIO(data))
+        assert not reading.bad_lines
+        return [(call.key, call.start_ns, call.record, call.tip.id) for call in reading.calls]
 
     clean = one_of_each()[name]
     assert len(calls(clean)) == 2

@@ -37,7 +37,9 @@ def as_dict(body: Any) -> Json:
 
 def at(value: Any, *path: str) -> Any:
     for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
+        if value is None or not isinstance(value, (dict, Mapping)):  # To ask about Mapping is slow.
+            return None
+        value = value.get(key)
     return value
 
 

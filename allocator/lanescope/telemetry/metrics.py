@@ -1,5 +1,7 @@
 """Prometheus metrics. The application and the collector both feed them records, so the names agree."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -24,6 +26,8 @@ RELEASE = ("policy_release",)
 LANE = (*RELEASE, "lane")
 ROUTE = (*RELEASE, "provider", "model")
 RESERVES = ("output", "protocol", "safety")
+Exemplar = dict[str, str]
+Families = dict[str, dict[tuple[str, ...], Any]]  # Each one's children, by label values.
 
 # Name: help, labels and, for a histogram, buckets.
 FAMILIES: dict[str, tuple[str, tuple[str, ...], tuple[float, ...] | None]] = {
@@ -74,6 +78,20 @@ class _Series(dict[tuple[str, ...], Any]):
         return self.setdefault(values, self._metric.labels(*values))
 
 
+class _Sum:
+    """Stands in for a counter's child, and takes a tenth of the time."""
+
+    __slots__ = ("amount", "exemplar")
+
+    def __init__(self) -> None:
+        self.amount, self.exemplar = 0, Exemplar()
+
+    def inc(self, amount: int = 1, exemplar: Exemplar | None = None) -> None:
+        self.amount += amount
+        if exemplar:
+            self.exemplar = exemplar
+
+
 class Metrics:
     _by_registry: ClassVar["WeakKeyDictionary[CollectorRegistry, Metrics]"] = WeakKeyDictionary()
     _lock = forks.Lock()
@@ -87,7 +105,7 @@ class Metrics:
             return cls._by_registry[registry]
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._series: dict[str, _Series] = {}
+        self._series: Families = {}
         for name, (text, labels, buckets) in FAMILIES.items():
             common: dict[str, Any] = {"namespace": "lanescope", "registry": registry}
             metric = Histogram(name, text, labels, buckets=buckets, **common) if buckets else None
@@ -125,6 +143,8 @@ class Metrics:
         return release
 
     def _capped(self, label: str, value: str | None) -> str:
+        if value in self._values[label]:
+            return value
         value = printable((value or "unknown")[:200])
         known = self._values[label]
         if value not in known:
@@ -136,20 +156,34 @@ class Metrics:
 
     def observe(self, record: Record, seconds: float, trace_id: str | None) -> None:
         with _UPDATING:
-            self._observe(record, seconds, {"trace_id": trace_id} if trace_id else None)
+            self._observe(self._series, record, seconds, trace_id)
 
-    def _observe(self, record: Record, seconds: float, exemplar: dict[str, str] | None) -> None:
+    def observe_all(self, events: Iterable[tuple[Record, float, str]]) -> None:
+        """The same, with each counter updated once."""
+        sums: Families = {name: defaultdict(_Sum) for name, (*_, buckets) in FAMILIES.items() if not buckets}
+        series = self._series | sums
+        with _UPDATING:
+            for record, seconds, trace_id in events:
+                self._observe(series, record, seconds, trace_id)
+            for name, children in sums.items():
+                for labels, total in children.items():
+                    self._series[name][labels].inc(total.amount, total.exemplar)
+
+    def _observe(self, series: Families, record: Record, seconds: float, trace_id: str | None) -> None:
+        exemplar = {"trace_id": trace_id} if trace_id else None
         if isinstance(record, AllocationRecord):
-            self._allocation(record, seconds, exemplar)
+            self._allocation(series, record, seconds, exemplar)
         elif isinstance(record, CallRecord):
-            self._call(record, exemplar)
+            self._call(series, record, exemplar)
         elif isinstance(record, SpendRecord) and record.scope and record.outcome:
-            self._series["budget_holds_total"][record.scope, record.outcome].inc(1, exemplar)
+            series["budget_holds_total"][record.scope, record.outcome].inc(1, exemplar)
             if (record.used or 0) > (record.held or 0):
-                self._series["budget_overshoots_total"][record.scope,].inc()
+                series["budget_overshoots_total"][record.scope,].inc()
 
-    def _allocation(self, record: AllocationRecord, seconds: float, exemplar: dict[str, str] | None) -> None:
-        series, release = self._series, self.release(record.policy_release)
+    def _allocation(
+        self, series: Families, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
+    ) -> None:
+        release = self.release(record.policy_release)
         if record.error in ALLOCATION_ERRORS:
             series["allocation_errors_total"][release, record.error].inc(1, exemplar)
         dropped = dict.fromkeys(LANES, 0)
@@ -182,15 +216,21 @@ class Metrics:
         )
         series["stable_prefix_tokens"][release,].observe(record.stable_prefix_tokens or 0)
 
-    def _call(self, call: CallRecord, exemplar: dict[str, str] | None) -> None:
-        series, release = self._series, self.release(call.policy_release)
+    def _call(self, series: Families, call: CallRecord, exemplar: Exemplar | None) -> None:
+        release = self.release(call.policy_release)
         route = (release, self._capped("provider", call.provider), self._capped("model", call.model))
         outcome = "ok" if not call.error else call.error if call.error == "context_overflow" else "error"
         series["calls_total"][*route, outcome].inc()
         if call.output_tokens is not None:
             series["output_tokens_total"][route].inc(call.output_tokens)
-            self._reserve(
-                release, "output", call.output_tokens, call.output_cap, call.output_truncated, exemplar
+            _reserve(
+                series,
+                release,
+                "output",
+                call.output_tokens,
+                call.output_cap,
+                call.output_truncated,
+                exemplar,
             )
         if call.input_tokens is None:
             return
@@ -209,14 +249,21 @@ class Metrics:
         error = framing - (call.protocol_reserve or 0)
         labels = (*route, "estimate" if call.estimated else "exact", "under" if error > 0 else "over")
         series["token_error_tokens"][labels].observe(abs(error), exemplar)
-        self._reserve(release, "protocol", max(0, framing), call.protocol_reserve, error > 0, exemplar)
+        _reserve(series, release, "protocol", max(0, framing), call.protocol_reserve, error > 0, exemplar)
         past_safety = error > (call.safety_reserve or 0)
-        self._reserve(release, "safety", max(0, error), call.safety_reserve, past_safety, exemplar)
+        _reserve(series, release, "safety", max(0, error), call.safety_reserve, past_safety, exemplar)
 
-    def _reserve(
-        self, release: str, name: str, used: int, size: int | None, ran_out: bool | None, exemplar: object
-    ) -> None:
-        if size:
-            self._series["reserve_use_ratio"][release, name].observe(used / size)
-        if ran_out:
-            self._series["reserve_exhausted_total"][release, name].inc(1, exemplar)
+
+def _reserve(
+    series: Families,
+    release: str,
+    name: str,
+    used: int,
+    size: int | None,
+    ran_out: bool | None,
+    exemplar: object,
+) -> None:
+    if size:
+        series["reserve_use_ratio"][release, name].observe(used / size)
+    if ran_out:
+        series["reserve_exhausted_total"][release, name].inc(1, exemplar)

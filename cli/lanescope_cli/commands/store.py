@@ -30,7 +30,7 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     reported and the rest are kept; the exit status is then 1. A bad line in a log is only reported.
     """
     from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.derived.rollups import update_all
     from lanescope_collector.garbage import collect_seldom
     from lanescope_collector.ingest.files import find_files, oldest_first
     from lanescope_collector.ingest.importer import Importer
@@ -46,14 +46,11 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
         task = bar.add_task("Reading", total=size or None)
         if "-" in map(str, paths):
             importer.add_stream(sys.stdin.buffer, "standard input")
-        for path in files:
-            importer.add_path(
-                path, partial(bar.wrap_file, total=size or 1, task_id=task), named=path in paths
-            )
+        importer.add_paths(files, set(paths), partial(bar.advance, task))
         report = importer.finish()
         bar.add_task("Working out costs and cache misses", total=None)
         Deriver(opened).catch_up()
-        update_rollups(reader := DuckDbReader(opened, partial=True))
+        update_all(reader := DuckDbReader(opened, partial=True))
         importer.settle_count(reader)
     for fault in reader.damage.of_sources:
         say(f"warning: the store is damaged: {fault}. Run `lanescope store repair`.", err=True)
@@ -145,14 +142,14 @@ def repair(store: str) -> None:
     """Set damaged files aside, take back intact ones, and say what is gone."""
     from lanescope_collector import connect
     from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.derived.rollups import update_all
     from lanescope_collector.store.repair import repair
 
     opened, report = repair(store)
     for line in (*report.done, *(loss.in_words() for loss in report.lost)):
         say(line)
     Deriver(opened).catch_up()
-    update_rollups(connect(store))
+    update_all(connect(store))
     if not report.lost:
         say("No span was lost." if report.done else "Nothing is damaged.")
 
@@ -173,7 +170,7 @@ def prune(
     """Remove the spans that meet every condition given."""
     from lanescope_collector import connect
     from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.derived.rollups import update_all
     from lanescope_collector.store.rewrite import Removal
     from lanescope_collector.store.store import Store
     from lanescope_collector.store.table import to_ms
@@ -198,7 +195,7 @@ def prune(
     say(f"Removed {removed:,} spans{which}.", err=True)
     Deriver(opened).catch_up()
     opened.vacuum(now=now)
-    update_rollups(connect(store))
+    update_all(connect(store))
 
 
 @store_group.command()
@@ -207,11 +204,11 @@ def rebuild(store: str) -> None:
     """Derive the calls, items, cache causes, rollups and views.sql again from the spans."""
     from lanescope_collector import connect
     from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_rollups
+    from lanescope_collector.derived.rollups import update_all
     from lanescope_collector.store.store import Store
 
     Deriver(Store(store)).catch_up(rebuild=True)
-    update_rollups(connect(store), rebuild=True)
+    update_all(connect(store), rebuild=True)
     say("Rebuilt.", err=True)
 
 

@@ -1,12 +1,12 @@
 """Conversations: the list of them, and one call by call."""
 
 import math
+from datetime import timedelta
 
 import pandas as pd
 from msgspec import Struct
 
-from lanescope_collector.analysis import costs
-from lanescope_collector.analysis.queries import Sql, render
+from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
@@ -16,13 +16,13 @@ MAX_COLUMNS = 400  # Of a chart. A longer stretch is drawn with several calls to
 DEAREST_ITEMS = 200
 
 
-def listed(traffic: Traffic, search: str = "", page: int = 1, size: int = PAGE) -> pd.DataFrame:
+def listed(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
     """Dearest first. Every row has `found` and `found_usd`, which are of all pages."""
     query = render(
-        "conversation_list", traffic.scope, search=search.strip(), limit=size, offset=size * (page - 1)
+        "conversation_list", traffic.scope, search=search.strip(), limit=PAGE, offset=PAGE * (page - 1)
     )
     # As plain text it reads every file, since a conversation can reach outside the range.
-    frame: pd.DataFrame = traffic.reader.table(str(query)).to_pandas()
+    frame: pd.DataFrame = traffic.slow_table(str(query)).to_pandas()
     return frame
 
 
@@ -48,9 +48,21 @@ class Conversation(Struct, frozen=True):
         return fullest.drop_duplicates("at", keep="last").sort_values("number"), step
 
 
-def conversation(reader: Reader, service: str, name: str) -> Conversation | None:
-    def frame(query: str) -> pd.DataFrame:
-        rows: pd.DataFrame = reader.table(render(query, service=service, conversation=name)).to_pandas()
+def extent(reader: Reader, service: str, name: str) -> Scope | None:
+    """When a conversation and its subagents ran. The queries about it then read only those files."""
+    (row,) = reader.rows(render("conversation_extent", service=service, conversation=name))
+    if row["first"] is None:
+        return None
+    return Scope(since=row["first"], until=row["last"] + timedelta(milliseconds=1), services=(service,))
+
+
+def conversation(reader: Reader, during: Scope, name: str) -> Conversation | None:
+    (service,) = during.services
+
+    def frame(query: str, **values: object) -> pd.DataFrame:
+        rows: pd.DataFrame = reader.table(
+            render(query, during, service=service, conversation=name, **values)
+        ).to_pandas()
         return rows
 
     family = frame("conversation_family")
@@ -60,9 +72,10 @@ def conversation(reader: Reader, service: str, name: str) -> Conversation | None
     calls.insert(0, "number", range(1, len(calls) + 1))
     parts = frame("conversation_parts").merge(calls[["call_id", "number"]], on="call_id")
     subagents = family[~own]
-    items = costs.items(
-        reader, Sql(f"service = {literal(service)} AND conversation = {literal(name)}"), DEAREST_ITEMS
+    own_items = (
+        f"service = {literal(service)} AND conversation = {literal(name)} AND time >= {literal(during.since)}"
     )
+    items = frame("dearest_items", condition=Sql(own_items), limit=DEAREST_ITEMS)
     return Conversation(
         family[own].iloc[0],
         calls,

@@ -21,6 +21,7 @@ _BY_CALL = {
     "agent": "agent",
     "version": "service_version",
 }
+DEAREST_ITEMS = 300
 SPLITS = ("kind", "tool", *_BY_CALL)
 
 
@@ -59,18 +60,15 @@ def split(traffic: Traffic, by: str) -> pd.DataFrame:
     )
 
 
-def dearest_items(traffic: Traffic, limit: int) -> pd.DataFrame:
+def dearest_items(traffic: Traffic) -> pd.DataFrame:
     """Those sent only within the scope. Items are not kept by model or release, so under those filters there are none."""
     scope = traffic.scope
     terms = ["conversation IS NOT NULL", "FALSE" if scope.models or scope.releases else "TRUE"]
     terms += [f"service IN ({literal(scope.services)})"] if scope.services else []
     terms += [f"time >= {literal(scope.since)}"] if scope.since else []
     terms += [f"last_time < {literal(scope.until)}"] if scope.until else []
-    return items(traffic.reader, Sql(" AND ".join(terms)), limit)
-
-
-def items(reader: Reader, condition: Sql, limit: int) -> pd.DataFrame:
-    frame: pd.DataFrame = reader.table(render("dearest_items", condition=condition, limit=limit)).to_pandas()
+    query = render("dearest_items", condition=Sql(" AND ".join(terms)), limit=DEAREST_ITEMS)
+    frame: pd.DataFrame = traffic.slow_table(query).to_pandas()
     return frame
 
 
@@ -93,7 +91,8 @@ def caveats(traffic: Traffic) -> list[str]:
         notes.append(f"{_calls(count)} a guessed price: that of the model's maker, though another served it.")
     if count := calls["estimated_outputs"].sum():
         notes.append(f"{_calls(count)} an estimated output, since the log holds only a placeholder.")
-    return [*notes, *filter(None, [lag(traffic.reader.store)])]
+    behind = None if traffic.reader.trailing else lag(traffic.reader.store)
+    return [*notes, behind] if behind else notes
 
 
 def _calls(count: int) -> str:

@@ -50,6 +50,8 @@ def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
 
 def latest_policy(traffic: Traffic) -> Policy | None:
     """As the application loaded it, with its profiles."""
+    if "allocation" not in set(traffic.inventory["kind"]):
+        return None
     if not (rows := traffic.latest(lambda scope: render("latest_policy", scope))):
         return None
     return replace(parse_policy(_extras(rows[0]["extras"]).source or rows[0]["policy"]), learned=None)

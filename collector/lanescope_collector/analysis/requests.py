@@ -48,15 +48,24 @@ class Listing(Struct, frozen=True):
     by_id: bool = False  # Found in the whole store, whatever the filters.
 
 
-def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1, size: int = PAGE) -> Listing:
+def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> Listing:
     """The requests in all of these named subsets. With none, every request."""
     subsets = [_combined(names)] if names else [subset_named("all"), subset_named("foreign")]
-    found, count = [], 0
+    if names:
+        count = traffic.reader.rows(subsets[0].query("subset_count", traffic.scope))[0]["found"]
+    else:
+        count = int(
+            traffic.requests["requests"].sum() + (traffic.calls["calls"] - traffic.calls["allocated"]).sum()
+        )
+    return Listing(latest(traffic, subsets, PAGE, skipped=(page - 1) * PAGE), count)
+
+
+def latest(traffic: Traffic, subsets: Sequence[Subset], size: int, skipped: int = 0) -> pd.DataFrame:
+    """The newest requests in any of these subsets."""
+    found, end = [], skipped + size
     for subset in subsets:
-        found += traffic.latest(partial(subset.query, "subset_latest", limit=page * size), page * size)
-        count += traffic.reader.rows(subset.query("subset_count", traffic.scope))[0]["found"]
-    latest = sorted(found, key=lambda row: -row["start_ns"])
-    return Listing(_rows(traffic, latest[(page - 1) * size : page * size]), count)
+        found += traffic.latest(partial(subset.query, "subset_latest", limit=end), end)
+    return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[skipped:end])
 
 
 def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1) -> Listing:
@@ -98,11 +107,9 @@ def _fate(reason: int | None, form: int | None) -> str | None:
     )
 
 
-def conversation_lanes(reader: Reader, service: str, name: str) -> pd.DataFrame:
+def conversation_lanes(reader: Reader, during: Scope, name: str) -> pd.DataFrame:
     """The lanes of each of its requests, with that request's `number`."""
-    lanes: pd.DataFrame = reader.table(
-        render("conversation_lanes", service=service, conversation=name)
-    ).to_pandas()
+    lanes: pd.DataFrame = reader.table(render("conversation_lanes", during, conversation=name)).to_pandas()
     return lanes.assign(number=pd.factorize(lanes["id"])[0] + 1)
 
 

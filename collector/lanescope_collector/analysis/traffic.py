@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
+from lanescope_collector.analysis.prepared import Prepared
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
@@ -32,16 +34,20 @@ def read_inventory(reader: Reader, until: datetime | None = None) -> pd.DataFram
 
 class Traffic:
     def __init__(
-        self, reader: Reader, scope: Scope | None = None, inventory: pd.DataFrame | None = None
+        self,
+        reader: Reader,
+        scope: Scope | None = None,
+        inventory: pd.DataFrame | None = None,
+        prepared: Prepared | None = None,
     ) -> None:
-        self.reader, self.scope = reader, scope or Scope()
+        self.reader, self.scope, self.prepared = reader, scope or Scope(), prepared or Prepared()
         self._inventory = read_inventory(reader) if inventory is None else inventory
 
     def narrowed(self, **changes: object) -> "Traffic":
         return self.within(replace(self.scope, **changes))
 
     def within(self, scope: Scope) -> "Traffic":
-        return Traffic(self.reader, scope, self._inventory)
+        return Traffic(self.reader, scope, self._inventory, self.prepared)
 
     @cached_property
     def from_the_start(self) -> "Traffic":
@@ -87,6 +93,10 @@ class Traffic:
             if len(rows := self.reader.rows(query(scope))) >= enough:
                 break
         return rows
+
+    def slow_table(self, query: str) -> pa.Table:
+        """For a query that reads the whole store, whose answer may have been prepared."""
+        return self.prepared.answer(str(query), pa.Table, lambda: self.reader.table(query))
 
     def frame(self, name: str, scope: Scope | None = None, /, **values: object) -> pd.DataFrame:
         frame: pd.DataFrame = self.reader.table(render(name, scope or self.scope, **values)).to_pandas()

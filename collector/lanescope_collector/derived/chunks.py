@@ -1,8 +1,10 @@
 """Derives one range of time: its calls, their cache causes, and the items of every conversation that they touch."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
@@ -43,7 +45,7 @@ def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
     return Derived(
         pa.concat_tables(both, promote_options="default").sort_by("start_ns"),
         _table(chunk.reuse.rows(chunk.selections), schema.CACHE_CALLS),
-        _table(chunk.items, schema.ITEMS),
+        _item_table(chunk.windows),
         sorted(chunk.threads),
         chunk.stale_until,
     )
@@ -53,7 +55,7 @@ class _Chunk:
     def __init__(self, reader: Reader, models: Models, first: int, last: int) -> None:
         self._reader, self._models, self._first, self._last = reader, models, first, last
         self.selections, self.reuse = Selections(reader), Reuse(models)
-        self.items: list[Row] = []
+        self.windows: list[tuple[Window, list[Observed]]] = []  # Each thread's, with its calls.
         self.stale_until = 0
         # A thread that had a call here may have it no longer.
         before = reader.table(render("stored_threads", (first, last)))
@@ -87,8 +89,7 @@ class _Chunk:
                     self.stale_until = call.time_ms
             if call.time_ms < self._first:
                 self.reuse.remember(call)
-        for thread, window in windows.items():
-            self.items += _item_rows(window, by_thread[thread])
+        self.windows = [(window, by_thread[thread]) for thread, window in windows.items()]
         return itemised
 
     def _rest_of_threads(self) -> list[Observed]:
@@ -137,34 +138,32 @@ def _send(window: Window, call: Observed) -> Row:
     }
 
 
-def _item_rows(window: Window, calls: list[Observed]) -> list[Row]:
-    latest = calls[-1]
-    common = {
-        "time": latest.time_ms * 1000,
-        "service": latest.service,
-        "conversation": latest.known_conversation,
-        "thread": latest.thread,
-        "began_ns": calls[0].start_ns,
-        "simulated": latest.simulated,
-    }
-    return [
+def _item_table(windows: list[tuple[Window, list[Observed]]]) -> pa.Table:
+    held = [window.close() for window, _ in windows]
+    tallies = [tally for each in held for tally in each]
+    threads = [
         {
-            **common,
-            "kind": tally.item.kind,
-            "tool": tally.item.tool,
-            "tool_call_id": tally.item.tool_call_id,
-            "digest": tally.item.digest,
-            "target": tally.item.target,
-            "first_time": tally.first_ns // 10**6 * 1000,
-            "last_time": max(tally.first_ns, tally.last_ns) // 10**6 * 1000,
-            "tokens": tally.most_tokens,
-            "calls": tally.calls,
-            "sent_tokens": tally.sent_tokens,
-            "cost_usd": tally.cost_usd,
+            "time": calls[-1].time_ms * 1000,
+            "service": calls[-1].service,
+            "conversation": calls[-1].known_conversation,
+            "thread": calls[-1].thread,
+            "began_ns": calls[0].start_ns,
+            "simulated": calls[-1].simulated,
         }
-        for tally in window.close()
+        for _, calls in windows
     ]
+    common = _table(threads, schema.ITEMS).take(np.arange(len(held)).repeat(list(map(len, held))))
+    items = [tally.item for tally in tallies]
+    own = {
+        name: list(map(attrgetter(name), items))
+        for name in ("kind", "tool", "tool_call_id", "digest", "target")
+    }
+    own |= {name: list(map(attrgetter(name), tallies)) for name in ("calls", "sent_tokens", "cost_usd")}
+    own["tokens"] = [tally.most_tokens for tally in tallies]
+    own["first_time"] = [tally.first_ns // 10**6 * 1000 for tally in tallies]
+    own["last_time"] = [max(tally.first_ns, tally.last_ns) // 10**6 * 1000 for tally in tallies]
+    return pa.table({name: own.get(name, common[name]) for name in schema.ITEMS.names}, schema.ITEMS)
 
 
 def _table(rows: Iterable[Row], columns: pa.Schema) -> pa.Table:
-    return pa.Table.from_pylist(list(rows), columns)
+    return pa.Table.from_struct_array(pa.array(list(rows), pa.struct(columns)))

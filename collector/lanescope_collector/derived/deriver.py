@@ -26,6 +26,7 @@ from lanescope_collector.store.freshness import rules_number
 from lanescope_collector.store.reader import REACH, DuckDbReader, Reader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Conflict
+from lanescope_collector.workers import cores
 
 # For a DuckDB that shares a process with ingest. Only the joins on other instrumentations' spans come near the limit.
 BACKGROUND: dict[str, Any] = {
@@ -33,6 +34,7 @@ BACKGROUND: dict[str, Any] = {
     "threads": 1,
     "allocator_bulk_deallocation_flush_threshold": "16MB",
 }
+FOREGROUND: dict[str, Any] = BACKGROUND | {"threads": min(4, cores())}
 CHUNK_CALLS = 20_000
 CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
 _REACH_MS = round(1000 * REACH.total_seconds())
@@ -42,9 +44,10 @@ _log = logging.getLogger("lanescope")
 
 
 class Deriver:
-    def __init__(self, store: Store, listener: Listener | None = None) -> None:
+    def __init__(self, store: Store, listener: Listener | None = None, *, background: bool = False) -> None:
+        """In the `background` it keeps to one core."""
         store.upgrade()
-        self._store, self._listener = store, listener
+        self._store, self._listener, self._background = store, listener, background
         self._models: Models | None = None
         self._dirty: list[tuple[int, int]] = []
         self._markers: dict[str, int] = {}
@@ -52,7 +55,7 @@ class Deriver:
 
     @cached_property
     def _reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store, deriving=True, **BACKGROUND)
+        return DuckDbReader(self._store, deriving=True, **(BACKGROUND if self._background else FOREGROUND))
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the tables are current, or until `seconds` have passed; the next call goes on from there."""

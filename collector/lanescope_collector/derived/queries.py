@@ -6,7 +6,7 @@ from typing import Any
 
 from lanescope_collector.store.reader import RangeQuery
 from lanescope_collector.store.table import from_ms
-from lanescope_collector.store.views import literal
+from lanescope_collector.store.views import literal, many
 
 
 def render(
@@ -14,7 +14,8 @@ def render(
 ) -> str:
     """`during` gives $first and $last, in milliseconds, and the query then reads only the files near them."""
     ends = dict(zip(("first", "last"), map(from_ms, during or ()), strict=False))
-    quoted = {key: literal(value) for key, value in (values | ends).items()}
+    quoted = {key: literal(value) for key, value in (values | ends).items() if key != "ids"}
+    quoted["ids"] = many(values.get("ids", ()))
     template = Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
     query = RangeQuery(template.substitute(quoted, columns=", ".join(columns or ())))
     query.since, query.until = ends.get("first"), ends.get("last")

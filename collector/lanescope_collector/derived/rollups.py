@@ -1,4 +1,4 @@
-"""Writes the rollups that analysis/rollups.py reads: Parquet, behind four bytes of checksum."""
+"""Keeps rollups/ in step with the store. A rollup is Parquet, behind four bytes of checksum."""
 
 import io
 import zlib
@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lanescope_collector.analysis import rollups
+from lanescope_collector.analysis import prepared, rollups
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.store.reader import Reader
 
@@ -45,3 +45,19 @@ def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebu
         pq.write_table(rows, sink := io.BytesIO(), compression="zstd")
         with reader.store.reaching():
             location.replace(path, zlib.crc32(sink.getvalue()).to_bytes(4) + sink.getvalue(), durable=False)
+            location.delete(f"rollups/{name}.parquet")  # As format 1 kept it.
+
+
+def update_answers(reader: Reader, *, rebuild: bool = False) -> None:
+    reader.refresh()
+    if reader.damage.faults or not prepared.is_large(reader):
+        return
+    if rebuild or (saved := prepared.load(reader)) is None or saved.as_of:
+        from lanescope_collector.derived.answers import prepare_answers  # A small store never needs pandas.
+
+        prepare_answers(reader)
+
+
+def update_all(reader: Reader, *, rebuild: bool = False) -> None:
+    update_rollups(reader, rebuild=rebuild)
+    update_answers(reader, rebuild=rebuild)

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,7 @@ from lanescope_collector.ingest.documents import Documents
 from lanescope_collector.ingest.shapes import read_document
 from lanescope_collector.ingest.spans import Malformed, Span
 
-HEAD_BYTES = 2**16
+HEAD_BYTES, BUFFER_BYTES = 2**16, 2**18
 MAX_HEAD_BYTES = 8 * 2**20
 _PROTOBUF = {".pb", ".binpb", ".proto", ".protobuf", ".bin"}
 SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF}
@@ -26,8 +26,10 @@ Found = Iterator[tuple[str, Span | Malformed]]  # With its place in the file.
 class Content(io.RawIOBase):
     """A file's bytes, decompressed, with their `head` read ahead."""
 
-    def __init__(self, raw: IO[bytes]) -> None:
-        outer: Any = io.BufferedReader(raw)
+    def __init__(self, raw: IO[bytes], advance: Callable[[int], None] | None = None) -> None:
+        """`advance` is told how much further the file has been read, if it is one that can tell."""
+        self._raw, self._advance, self._told = raw, advance if advance and raw.seekable() else None, 0
+        outer: Any = io.BufferedReader(raw, BUFFER_BYTES)
         encoding = compression.encoding_of(outer.peek(4))
         self.compressed = encoding != "identity"
         self._rest: Any = io.BufferedReader(compression.opened(outer, encoding))
@@ -45,10 +47,16 @@ class Content(io.RawIOBase):
     def damaged(self) -> bool:
         return self._fault is not None
 
+    def buffered(self) -> IO[bytes]:
+        return io.BufferedReader(self, BUFFER_BYTES)
+
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        if self._advance:
+            self._advance((place := self._raw.tell()) - self._told)
+            self._told = place
         if count := self._ahead.readinto(buffer):
             return count
         if self._fault:
@@ -94,7 +102,7 @@ def may_hold_traces(content: Content, name: str) -> bool:
 
 def read_stream(content: Content, name: str) -> Found:
     """The format is told from the first bytes, so a file's name hardly matters."""
-    stream, head = io.BufferedReader(content), content.head[:4]
+    stream, head = content.buffered(), content.head[:4]
     try:
         if head.startswith((b"\xff\xfe", b"\xfe\xff")) or (
             head[1::2] == b"\0\0" and head[:1] in (b"{", b"[")

@@ -1,15 +1,15 @@
 """Stores what trace files and agents' logs hold."""
 
-import io
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import IO
 
 from lanescope.prompts.digests import Digester
-from lanescope_collector.ingest import compression
 from lanescope_collector.ingest.files import Content, may_hold_traces, read_stream
-from lanescope_collector.ingest.logs.lines import Log, recognise
+from lanescope_collector.ingest.logs.ahead import read_ahead
+from lanescope_collector.ingest.logs.lines import Log, Reading, recognise
 from lanescope_collector.ingest.logs.spans import Logged, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
 from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker, Settings, store_rows
@@ -17,7 +17,7 @@ from lanescope_collector.ingest.shapes import Unfinished
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.views import literal
+from lanescope_collector.store.views import many
 
 BATCH_LOGGED_CALLS = 10_000
 MAX_ALIKE = 3  # More of one problem in one file are only counted.
@@ -39,41 +39,55 @@ class Importer:
         self._counted: set[str] = set()
         self._call_ids: list[str] = []
 
-    def add_path(
-        self,
-        path: Path,
-        wrap: Callable[[IO[bytes]], IO[bytes]] = lambda stream: stream,
-        *,
-        named: bool = True,
+    def add_paths(
+        self, paths: Sequence[Path], named: Collection[Path], advance: Callable[[int], None]
     ) -> None:
-        """A file that was not `named`, only found in a folder, is passed over if it is of no known kind."""
+        """A file that was not `named`, only found in a folder, is passed over if it is of no known kind.
+
+        `advance` is told of bytes as they are read.
+        """
+        sizes = {path: path.stat().st_size for path in paths}
+        with closing(read_ahead(sizes)) as readings:
+            for (path, size), reading in zip(sizes.items(), readings, strict=True):
+                if reading:
+                    self.add_log(reading, str(path))
+                    advance(size)
+                else:
+                    self._add_path(path, path in named, advance)
+
+    def _add_path(self, path: Path, named: bool, advance: Callable[[int], None]) -> None:
         try:
             file = path.open("rb")
         except OSError as error:
             self._reject(str(path), error.strerror or "cannot be read")
             return
         with file:
-            self.add_stream(wrap(file), str(path), named=named)
+            self._add_content(Content(file, advance), str(path), named)
 
     def add_stream(self, stream: IO[bytes], name: str, *, named: bool = True) -> None:
-        content = Content(stream)
+        self._add_content(Content(stream), name, named)
+
+    def _add_content(self, content: Content, name: str, named: bool) -> None:
         self._alike.clear()
         if log_format := recognise(content.head):
-            self.report.files[log_format.title] += 1
-            self.add_log(Log(log_format, self.digester), io.BufferedReader(content), name)
+            self.add_log(Log(log_format, self.digester).read(content.buffered()), name)
         elif named or may_hold_traces(content, name):
             self._add_traces(content, name)
         else:
             self.report.passed_over.append(name)
 
-    def add_log(self, log: Log, stream: IO[bytes], name: str, *, growing: bool = False) -> None:
-        try:
-            for number, problem in log.read(stream, growing=growing):
-                self._notice(name, number, problem)
-        except compression.ERRORS as error:
-            self._reject(name, f"the file is damaged or cut short ({error})")
-        for call in log.take():
-            self._logged.append((log.format, call))
+    def add_log(self, reading: Reading, name: str) -> None:
+        self.report.files[reading.title] += 1
+        for problem, number in reading.bad_lines.items():
+            self._notice(name, number, problem)
+        if reading.damage:
+            self._alike.clear()
+            self._reject(name, reading.damage)
+        for call in reading.calls:
+            if self._counted.isdisjoint([call.key, *call.copy_of]):
+                self._counted.add(call.key)
+                self.report.calls[reading.title] += 1
+            self._logged.append((reading.service, call))
             if len(self._logged) >= BATCH_LOGGED_CALLS:
                 self.flush()
 
@@ -106,7 +120,7 @@ class Importer:
         if 0 < len(self._call_ids) <= MAX_COUNTED_SPANS:
             reader.refresh()
             (row,) = reader.rows(
-                f"SELECT count(*) AS calls FROM calls WHERE call_id IN ({literal(self._call_ids)})"
+                f"SELECT count(*) AS calls FROM calls WHERE call_id IN {many(self._call_ids)}"
             )
             self.report.calls[TRACES] = row["calls"]
 
@@ -121,14 +135,11 @@ class Importer:
 
     def _add_logged(self) -> None:
         logged, self._logged = self._logged, []
-        for (log_format, call), span in zip(logged, self._spans_of_logs.new_spans(logged), strict=True):
-            if self._counted.isdisjoint([call.key, *call.copy_of]):
-                self._counted.add(call.key)
-                self.report.calls[log_format.title] += 1
+        for (service, _), span in zip(logged, self._spans_of_logs.new_spans(logged), strict=True):
             if span is None:
                 self.report.duplicates += 1
             else:
-                self._row(span, f"a call in a {log_format.title} log")
+                self._row(span, f"a call in a log of {service}")
 
     def _row(self, found: Span | Malformed, place: str) -> Row | None:
         row = found if isinstance(found, Malformed) else self._maker.make(found)

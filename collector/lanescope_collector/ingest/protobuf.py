@@ -53,7 +53,7 @@ def _failure(span: Any) -> str | None:
 
 def _attributes(pairs: Any) -> Attributes:
     attributes = {}
-    for pair in pairs:
+    for pair in pairs[:]:  # A slice is quicker than the iterator.
         value = pair.value
         # Most values are a non-zero number or a non-empty string, and asking for the kind costs as much again.
         attributes[pair.key] = value.string_value or value.int_value or _value(value)
@@ -65,7 +65,7 @@ def _value(value: Any) -> Any:
     if kind == "kvlist_value":
         return _attributes(value.kvlist_value.values)
     if kind == "array_value":
-        return [item.int_value or item.string_value or _value(item) for item in value.array_value.values]
+        return [item.int_value or item.string_value or _value(item) for item in value.array_value.values[:]]
     return (
         getattr(value, kind) if kind in ("string_value", "int_value", "bool_value", "double_value") else None
     )

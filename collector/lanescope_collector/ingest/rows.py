@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from fnmatch import translate
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -27,6 +27,7 @@ from lanescope_collector.ingest import checks, contents, names
 from lanescope_collector.ingest.dialects import read_call, read_names
 from lanescope_collector.ingest.spans import Attributes, Malformed, ModelCall, Span
 from lanescope_collector.store import schema
+from lanescope_collector.store.nodes import node_rows
 from lanescope_collector.store.store import Store
 
 _KINDS = {
@@ -254,9 +255,11 @@ def _prices(
 
 def store_rows(store: Store, rows: list[Row]) -> list[Row]:
     """Returns those that were new."""
-    table = to_arrow(rows)
-    prompts = [(row.tip, row.start_ns // 10**6) for row in rows if row.tip]
-    return [rows[index] for index in store.append(table, prompts)]
+    return [rows[index] for index in store.append(to_arrow(rows), nodes_of(rows))]
+
+
+def nodes_of(rows: list[Row]) -> pa.Table:
+    return node_rows((row.tip, row.start_ns // 10**6) for row in rows if row.tip)
 
 
 def to_arrow(rows: list[Row]) -> pa.Table:
@@ -282,10 +285,11 @@ def _table(rows: list[Row]) -> pa.Table:
         columns |= _transposed(columns["record"])
     if rows[0].kind == "allocation":
         _spread_allocations(columns)
+    nulls = cache(partial(pa.nulls, len(rows)))
     arrays = [
-        pa.array(columns[field.name], field.type)
-        if field.name in columns
-        else pa.nulls(len(rows), field.type)
+        pa.array(values, field.type)
+        if (values := columns.get(field.name)) and (values[0] is not None or values.count(None) < len(rows))
+        else nulls(field.type)
         for field in schema.SPANS
     ]
     return pa.Table.from_arrays(arrays, schema=schema.SPANS)

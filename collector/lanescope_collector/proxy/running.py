@@ -103,5 +103,5 @@ def _storing(address: str) -> Iterator[_ToStore]:
     """The collector's own path into the store, and its upkeep."""
     store, monitoring = Store(address, create=True), Monitoring()
     intake = Intake(store, monitoring, Settings())
-    with closing(Upkeep(store, monitoring, None, intake.is_busy)), closing(intake):
+    with closing(Upkeep(store, monitoring.hear)), closing(intake):
         yield _ToStore(intake, monitoring.registry)

@@ -4,7 +4,7 @@ A late span can show that a counted call was only a repeat. A counter cannot fal
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -56,69 +56,68 @@ class CallMetrics:
         self._values: dict[str, set[str]] = {label: set() for label in ROUTE}
         self._pending: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
 
-    def replaced(self, table: str, old: pa.Table, new: pa.Table, models: Models) -> None:
-        for rows, sign in ((old, -1), (new, 1)):
-            changes = (
-                self._calls(rows, models)
-                if table == "calls"
-                else self._misses(rows)
-                if table == "cache_calls"
-                else ()
-            )
-            for name, labels, amount in changes:
-                self._pending[name, labels] += sign * amount
+    def count(self, changes: Iterable[Change]) -> None:
+        for name, labels, amount in changes:
+            self._pending[name, (*map(self._capped, ROUTE, labels), *labels[len(ROUTE) :])] += amount
         for (name, labels), amount in self._pending.items():
             if amount >= 0:
                 self._counters[name].labels(*labels).inc(amount)
                 self._pending[name, labels] = 0
 
-    def _calls(self, rows: pa.Table, models: Models) -> Iterator[Change]:
-        # Cost is linear in the counts, so calls at one price are added up first.
-        known = {f"has_{name}": rows[name].is_valid() for name in _COUNTS[:3]}
-        keys = [*ROUTE, "response_model", "price_model", "price_factor", "error", *PRICES]
-        groups = pa.table({**{name: rows[name] for name in (*keys, *_COUNTS)}, **known}).group_by(
-            [*keys, *known]
+    def _capped(self, label: str, value: str) -> str:
+        if len(known := self._values[label]) < MAX_LABEL_VALUES:
+            known.add(value)
+        return value if value in known else "other"
+
+
+def changes(table: str, old: pa.Table, new: pa.Table, models: Models) -> list[Change]:
+    """What replacing these rows of a derived table adds to each series."""
+    sums: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+    for rows, sign in ((old, -1), (new, 1)) if table != "items" else ():
+        for name, labels, amount in _calls(rows, models) if table == "calls" else _misses(rows):
+            sums[name, labels] += sign * amount
+    return [(*series, amount) for series, amount in sums.items()]
+
+
+def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
+    # Cost is linear in the counts, so calls at one price are added up first.
+    known = {f"has_{name}": rows[name].is_valid() for name in _COUNTS[:3]}
+    keys = [*ROUTE, "response_model", "price_model", "price_factor", "error", *PRICES]
+    groups = pa.table({**{name: rows[name] for name in (*keys, *_COUNTS)}, **known}).group_by([*keys, *known])
+    for row in groups.aggregate([*((name, "sum") for name in _COUNTS), ([], "count_all")]).to_pylist():
+        route, counts = _route(row), Counts(*(row[f"{name}_sum"] or 0 for name in _COUNTS))
+        outcome = "ok" if not row["error"] else row["error"] if row["error"] in OUTCOMES else "error"
+        # Every outcome starts at zero, or increase() would miss the first overflow.
+        yield from (
+            ("observed_calls_total", (*route, each), row["count_all"] * (each == outcome))
+            for each in OUTCOMES
         )
-        for row in groups.aggregate([*((name, "sum") for name in _COUNTS), ([], "count_all")]).to_pylist():
-            route, counts = self._route(row), Counts(*(row[f"{name}_sum"] or 0 for name in _COUNTS))
-            outcome = "ok" if not row["error"] else row["error"] if row["error"] in OUTCOMES else "error"
-            # Every outcome starts at zero, or increase() would miss the first overflow.
-            yield from (
-                ("observed_calls_total", (*route, each), row["count_all"] * (each == outcome))
-                for each in OUTCOMES
-            )
-            yield "observed_input_tokens_total", route, counts.input
-            yield "observed_output_tokens_total", route, counts.output
-            yield "observed_cacheable_input_tokens_total", route, counts.input * row["has_cache_read_tokens"]
-            yield "observed_cache_read_tokens_total", route, counts.read
-            yield "observed_cache_write_tokens_total", route, counts.written
-            name = (
-                row["response_model"]
-                if row["response_model"] in models.prices
-                else row["price_model"] or row["model"]
-            )
-            rates = rates_of(models, name, row["price_factor"], tuple(row[price] for price in PRICES))
-            priced = rates and row["has_input_tokens"] and (row["has_output_tokens"] or row["error"])
-            yield "observed_cost_usd_total", route, cost(counts, rates) if rates and priced else 0
-            yield "observed_unpriced_calls_total", route, 0 if priced else row["count_all"]
+        yield "observed_input_tokens_total", route, counts.input
+        yield "observed_output_tokens_total", route, counts.output
+        yield "observed_cacheable_input_tokens_total", route, counts.input * row["has_cache_read_tokens"]
+        yield "observed_cache_read_tokens_total", route, counts.read
+        yield "observed_cache_write_tokens_total", route, counts.written
+        name = (
+            row["response_model"]
+            if row["response_model"] in models.prices
+            else row["price_model"] or row["model"]
+        )
+        rates = rates_of(models, name, row["price_factor"], tuple(row[price] for price in PRICES))
+        priced = rates and row["has_input_tokens"] and (row["has_output_tokens"] or row["error"])
+        yield "observed_cost_usd_total", route, cost(counts, rates) if rates and priced else 0
+        yield "observed_unpriced_calls_total", route, 0 if priced else row["count_all"]
 
-    def _misses(self, rows: pa.Table) -> Iterator[Change]:
-        lost = rows.select([*ROUTE, "cause", "lost_tokens", "saving_per_million"])
-        for row in (
-            lost.group_by([*ROUTE, "cause", "saving_per_million"])
-            .aggregate([("lost_tokens", "sum")])
-            .to_pylist()
-        ):
-            if tokens := row["lost_tokens_sum"]:
-                labels = (*self._route(row), row["cause"])
-                yield "observed_lost_tokens_total", labels, tokens
-                yield "observed_lost_usd_total", labels, tokens * (row["saving_per_million"] or 0) / 1e6
 
-    def _route(self, row: dict[str, Any]) -> tuple[str, ...]:
-        labels = []
-        for label in ROUTE:
-            value, known = (row[label] or "unknown")[:200], self._values[label]
-            if len(known) < MAX_LABEL_VALUES:
-                known.add(value)
-            labels.append(value if value in known else "other")
-        return tuple(labels)
+def _misses(rows: pa.Table) -> Iterator[Change]:
+    lost = rows.select([*ROUTE, "cause", "lost_tokens", "saving_per_million"])
+    for row in (
+        lost.group_by([*ROUTE, "cause", "saving_per_million"]).aggregate([("lost_tokens", "sum")]).to_pylist()
+    ):
+        if tokens := row["lost_tokens_sum"]:
+            labels = (*_route(row), row["cause"])
+            yield "observed_lost_tokens_total", labels, tokens
+            yield "observed_lost_usd_total", labels, tokens * (row["saving_per_million"] or 0) / 1e6
+
+
+def _route(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple((row[label] or "unknown")[:200] for label in ROUTE)

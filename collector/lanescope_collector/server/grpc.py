@@ -13,8 +13,9 @@ from lanescope.errors import LanescopeError
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES, TooLarge
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server.access import Access
-from lanescope_collector.server.intake import RETRY_SECONDS, Intake, Unavailable
+from lanescope_collector.server.intake import RETRY_SECONDS, Intake
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.server.writer import Unavailable
 
 SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 

@@ -16,8 +16,9 @@ from lanescope.errors import LanescopeError
 from lanescope_collector.ingest.compression import ENCODINGS, MAX_BODY_BYTES, TooLarge
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server.access import Access, SameOriginOnly
-from lanescope_collector.server.intake import RETRY_SECONDS, Intake, Unavailable
+from lanescope_collector.server.intake import RETRY_SECONDS, Intake
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.server.writer import Unavailable
 from lanescope_collector.store.store import Store
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -64,7 +65,7 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
             return PlainTextResponse("\n".join(["store_damaged", *names]), 503)
         try:
             store.check_room()
-            if intake.problem:
+            if intake.writer.problem:
                 with store.reaching():
                     store.spans.snapshot()  # A balancer sends no traffic to retry with, so look for ourselves.
         except LanescopeError as error:

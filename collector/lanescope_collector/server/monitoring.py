@@ -1,13 +1,15 @@
 """The collector's /metrics: its own health, and the applications' metrics rebuilt from their spans."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from lanescope.telemetry.metrics import Metrics
-from lanescope_collector.ingest.rows import Row
 from lanescope_collector.server.call_metrics import CallMetrics
+from lanescope_collector.server.decoding import Batch
+from lanescope_collector.server.news import Failed, Faults, News, Stock
 
 REQUEST_OUTCOMES = ("ok", "invalid", "too_large", "unauthorized", "unavailable")
 _log = logging.getLogger("lanescope")
@@ -18,7 +20,7 @@ class Monitoring:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._derived = Metrics.of(self.registry) if span_metrics else None
-        self.calls = CallMetrics(self.registry) if span_metrics else None
+        self._calls = CallMetrics(self.registry) if span_metrics else None
 
         def named(name: str) -> str:
             return f"lanescope_collector_{name}"
@@ -27,18 +29,18 @@ class Monitoring:
         self.requests = Counter(
             named("requests"), "OTLP requests, by outcome.", ["outcome"], registry=registry
         )
-        self.spans = Counter(
+        self._spans = Counter(
             named("spans"), "Spans: stored, duplicate or rejected.", ["outcome"], registry=registry
         )
         self.commit_failures = Counter(named("commit_failures"), "Commits that failed.", registry=registry)
-        self.upkeep_failures = Counter(
+        self._upkeep_failures = Counter(
             named("upkeep_failures"), "Failed rounds of upkeep.", registry=registry
         )
         self.queued_bytes = Gauge(named("queued_bytes"), "Request bytes held in memory.", registry=registry)
-        self.live_files = Gauge(
+        self._live_files = Gauge(
             named("live_files"), "Parquet files in the current snapshot.", registry=registry
         )
-        self.free_bytes = Gauge(
+        self._free_bytes = Gauge(
             named("disk_free_bytes"), "Free space on the store's disk.", registry=registry
         )
         self.faults: list[str] = []
@@ -48,15 +50,26 @@ class Monitoring:
         self._named = Gauge(
             named("damaged_file_info"), "The first few of them, by name.", ["file"], registry=registry
         )
-        self._commit_seconds = Histogram(
+        self.commit_seconds = Histogram(
             named("commit_duration_seconds"), "Time to commit.", registry=registry
         )
         for outcome in REQUEST_OUTCOMES:
             self.requests.labels(outcome)
         for outcome in ("stored", "duplicate", "rejected"):
-            self.spans.labels(outcome)
+            self._spans.labels(outcome)
 
-    def damaged(self, faults: list[str], root: str) -> None:
+    def hear(self, news: News) -> None:
+        if isinstance(news, Failed):
+            self._upkeep_failures.inc()
+        elif isinstance(news, Stock):
+            self._free_bytes.set(math.inf if news.free_bytes is None else news.free_bytes)
+            self._live_files.set(news.live_files)
+        elif isinstance(news, Faults):
+            self._damaged(news.faults, news.root)
+        elif self._calls:
+            self._calls.count(news.changes)
+
+    def _damaged(self, faults: list[str], root: str) -> None:
         for fault in set(faults) - set(self.faults):
             _log.error("the store is damaged: %s. Run `lanescope store repair`", fault)
         # /healthz asks for no token, so it names files only within the store.
@@ -65,12 +78,9 @@ class Monitoring:
         for fault in self.fault_names:
             self._named.labels(fault.partition(" ")[0]).set(1)
 
-    def committed(self, stored: Sequence[Row], offered: int, seconds: float) -> None:
-        self._commit_seconds.observe(seconds)
-        self.spans.labels("stored").inc(len(stored))
-        self.spans.labels("duplicate").inc(offered - len(stored))
+    def committed(self, batch: Batch, stored: Sequence[int]) -> None:
+        self._spans.labels("stored").inc(len(stored))
+        self._spans.labels("duplicate").inc(len(batch.events) - len(stored))
+        self._spans.labels("rejected").inc(batch.rejected)
         if self._derived:
-            # Other instrumentations repeat each other, and are counted in `calls` once that is settled.
-            for row in stored:
-                if row.record and row.kind not in ("model_call", "other"):
-                    self._derived.observe(row.record, row.duration_ns / 1e9, row.trace_id)
+            self._derived.observe_all(filter(None, map(batch.events.__getitem__, stored)))

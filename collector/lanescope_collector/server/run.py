@@ -15,9 +15,10 @@ from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.server import grpc, http
 from lanescope_collector.server.access import Access
+from lanescope_collector.server.chores import Chore
 from lanescope_collector.server.intake import Intake
 from lanescope_collector.server.monitoring import Monitoring
-from lanescope_collector.server.upkeep import Upkeep
+from lanescope_collector.server.upkeep_process import UpkeepProcess
 from lanescope_collector.store.store import Store
 
 DRAIN_SECONDS = 10
@@ -73,7 +74,9 @@ def serve(
         # uvicorn raises the signal again once it has stopped, which by default would skip the steps below.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(web, "should_exit", True))
-        stack.callback(Upkeep(store, monitoring, retention, intake.is_busy, follow).close)
+        stack.callback(UpkeepProcess(store, monitoring.hear, retention).close)
+        if follow:
+            stack.callback(Chore(follow, monitoring.hear, rest=3).stop)
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())

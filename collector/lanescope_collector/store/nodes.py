@@ -7,16 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from lanescope.prompts.items import Item
-from lanescope.prompts.tree import Node, upwards
+from lanescope.prompts.tree import Node
 from lanescope_collector.store import rewrite
 from lanescope_collector.store.datafiles import DataFile
+from lanescope_collector.store.schema import NODES
 from lanescope_collector.store.table import Conflict, Table
 
 Ids = NDArray[np.int64]
 _ITEM = list(Item.__struct_fields__)
+_NO_NODES = pa.Table.from_batches([], NODES)
 
 
 class _Group(Struct, frozen=True, eq=False):
@@ -56,24 +59,19 @@ class Nodes:
         self._index: dict[DataFile, list[_Group]] = {}
         self._links = lru_cache(maxsize=4)(self._read_links)
 
-    def add(self, prompts: Iterable[tuple[Node, int]]) -> int:
-        """Store the nodes that are new, and return their number. Each prompt comes with its time in milliseconds."""
-        found: dict[int, tuple[Node, int]] = {}
-        for tip, time_ms in prompts:
-            for node in upwards(tip):
-                if node.id in found:
-                    break
-                found[node.id] = (node, time_ms)
+    def add(self, rows: pa.Table) -> int:
+        """Store those of the nodes that are new, and return their number."""
+        ids, places = np.unique(rows["node"].to_numpy(), return_index=True)
         with self._table.locked():
             while True:
-                new = np.fromiter(found, np.int64, len(found))
                 for group in self._groups():
-                    new = new[~_among(new, group.ids)]
-                if not len(new):
+                    unknown = ~_among(ids, group.ids)
+                    ids, places = ids[unknown], places[unknown]
+                if not len(ids):
                     self._table.sync_log()
                     return 0
-                if self._commit(self._rows([found[node_id] for node_id in new.tolist()])):
-                    return len(new)
+                if self._commit(rows.take(np.sort(places))):
+                    return len(ids)
 
     def load(self, ids: Iterable[int]) -> dict[int, Node]:
         """These nodes and their ancestors. One whose chain is broken is left out."""
@@ -135,13 +133,6 @@ class Nodes:
             return False
         return True
 
-    def _rows(self, nodes: list[tuple[Node, int]]) -> pa.Table:
-        columns = {name: [getattr(node.item, name) for node, _ in nodes] for name in _ITEM}
-        columns["node"] = [node.id for node, _ in nodes]
-        columns["parent"] = [node.parent.id if node.parent else None for node, _ in nodes]
-        columns["time"] = [time_ms * 1000 for _, time_ms in nodes]
-        return pa.table(columns, self._table.schema)
-
     def _groups(self) -> list[_Group]:
         self._index = index = {file: self._of(file) for file in self._table.sound_files()}
         return [group for groups in index.values() for group in groups]
@@ -156,6 +147,23 @@ class Nodes:
     def _read_links(self, group: _Group) -> _Links:
         with self._table.open(group.file) as parquet:
             return _Links(parquet.read_row_group(group.index, use_threads=False))
+
+
+def node_rows(prompts: Iterable[tuple[Node, int]]) -> pa.Table:
+    """Every node of these prompts, once. Each prompt comes with its time in milliseconds."""
+    found: dict[int, Node] = {}
+    times: list[int] = []
+    for tip, time_ms in prompts:
+        node: Node | None = tip
+        while node and node.id not in found:
+            found[node.id], node = node, node.parent
+        times += [time_ms * 1000] * (len(found) - len(times))
+    if not found:
+        return _NO_NODES
+    items = [astuple(node.item) for node in found.values()]
+    parents = [node.parent.id if node.parent else None for node in found.values()]
+    columns = dict(zip(_ITEM, zip(*items, strict=True), strict=True))
+    return pa.table({**columns, "node": list(found), "parent": parents, "time": times}, NODES)
 
 
 def _columns(table: Table, files: Iterable[DataFile], names: list[str]) -> pa.Table:

@@ -33,6 +33,7 @@ REACH = timedelta(hours=1)  # How far apart in time the spans of one call are lo
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
 MAX_UNSETTLED_RANGES = 20
+TRAIL = timedelta(seconds=60)
 _DAMAGED = "a_damaged_table"
 # The way that this warning advises plans a query twice, and planning takes longer than the copy does.
 warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
@@ -64,6 +65,7 @@ class Reader(ABC):
     store: Store
     snapshot: Snapshot | None = None  # Unknown where the engine picks the version of each query itself.
     damage = Damage()  # As of the last refresh.
+    trailing = False  # It leaves out the last seconds' calls, which are about to be derived.
 
     @abstractmethod
     def refresh(self) -> object:
@@ -87,12 +89,20 @@ class Reader(ABC):
 
 class DuckDbReader(Reader):
     def __init__(
-        self, store: Store, *, deriving: bool = False, partial: bool = False, **settings: str | int
+        self,
+        store: Store,
+        *,
+        deriving: bool = False,
+        partial: bool = False,
+        may_trail: int | None = None,
+        **settings: str | int,
     ) -> None:
         """A reader that is `deriving` settles every call from the spans, whatever has been derived before.
 
         A `partial` one leaves damaged files out, where any other refuses to answer. Its user must say so.
+        From `may_trail` spans on, it settles nothing on reading while a deriver is keeping up, which is far quicker.
         """
+        self._may_trail = may_trail
         self.store, self._deriving, self._partial = store, deriving, partial or deriving
         self._lock = threading.Lock()
         self._state: object = None
@@ -107,7 +117,8 @@ class DuckDbReader(Reader):
         with self._lock, self.store.reaching():
             self.store.follow_upgrade()
             damage, models = health.look(self.store), self.store.models()
-            state = (damage, models)
+            self.trailing = self._is_trailing(damage)
+            state = (damage, models, self.trailing)
             if state != self._state:
                 files = {each.name: damage.files.get(each.name, []) for each in TABLES}
                 self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
@@ -130,13 +141,27 @@ class DuckDbReader(Reader):
                     damage.faults,
                     fingerprint(file for each in files.values() for file in each),
                     models,
+                    self.trailing,
                 )
             return repr(self._token)
 
+    def _derived_version(self, damage: Damage) -> int | None:
+        calls = self.store.tables.get("calls")
+        return calls.marker("spans") if calls and not (self._deriving or damage.faults) else None
+
+    def _is_trailing(self, damage: Damage) -> bool:
+        if self._may_trail is None or sum(file.rows for file in damage.files["spans"]) < self._may_trail:
+            return False
+        if (done := self._derived_version(damage)) is None or done >= damage.versions["spans"]:
+            return False
+        age = self.store.spans.age_of(done + 1)
+        return age is not None and age < TRAIL
+
     def _settling(self, definitions: dict[str, str], damage: Damage) -> dict[str, str]:
         """Only the calls near spans that have not been derived yet are settled on reading."""
-        calls = self.store.tables.get("calls")
-        done = calls.marker("spans") if calls and not (self._deriving or damage.faults) else None
+        if self.trailing:
+            return {"_nearby": _NEARBY, "_current_calls": views.settling("", [])}
+        done = self._derived_version(damage)
         added = None if done is None else self.store.spans.added_since(done, damage.versions["spans"])
         if added is None:
             return {"_nearby": _NEARBY}

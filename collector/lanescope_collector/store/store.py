@@ -5,7 +5,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -17,7 +17,6 @@ from deltalake.exceptions import DeltaError
 
 from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models, parse_models
-from lanescope.prompts.tree import Node
 from lanescope_collector.store import leftovers, rewrite, views
 from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.duplicates import NewRows
@@ -31,6 +30,8 @@ from lanescope_collector.store.table import Conflict, Table, to_ms
 # On a full disk even deleting rows fails, so ingest stops while there is still room to prune.
 MIN_FREE_BYTES = 256 * 2**20
 COMMIT_SECONDS = 5
+SMALL_COMMIT_SPANS = 2048
+PREPARED = "rollups/answers"  # See analysis/prepared.py.
 _OWN_NAMES = {
     MARKER,
     "models.toml",
@@ -154,22 +155,22 @@ class Store:
             )
             raise LanescopeError("disk_full", message)
 
-    def append(self, batch: pa.Table, prompts: Iterable[tuple[Node, int]] = ()) -> list[int]:
+    def append(self, batch: pa.Table, nodes: pa.Table | None = None) -> list[int]:
         """Store the rows that are new, and return their indexes. Once it returns, they survive a power cut.
 
-        `prompts` are the last nodes that the rows name, each with its call's time in milliseconds.
+        `nodes` are those of the prompts that the rows name.
         """
         self.upgrade()
         with self.reaching(), self.spans.locked():
             self.check_room()
-            prompts = list(prompts)
-            self._add_nodes(prompts)  # First, so that no stored call lacks its items.
+            self._add_nodes(nodes)  # First, so that no stored call lacks its items.
             unseen, written, file = NewRows(self.spans, batch), None, None
             deadline = time.monotonic() + COMMIT_SECONDS
             while new := unseen.check(self.spans.snapshot()[1]):
                 if new != written:
                     rows = batch if len(new) == batch.num_rows else batch.take(new)
-                    file, written = self.spans.write(rewrite.row_groups([rows])), new
+                    file = self.spans.write(rewrite.row_groups([rows]), small=len(new) <= SMALL_COMMIT_SPANS)
+                    written = new
                     if not self.location.local:
                         continue  # Another collector may have committed during the upload.
                 try:
@@ -182,11 +183,11 @@ class Store:
             self.spans.sync_log()
             self._list_files(self.spans)
             if not self.location.local:
-                self._add_nodes(prompts)  # With no lock, a prune may have taken some in between.
+                self._add_nodes(nodes)  # With no lock, a prune may have taken some in between.
         return new
 
-    def _add_nodes(self, prompts: list[tuple[Node, int]]) -> None:
-        if prompts and self.nodes.add(prompts):
+    def _add_nodes(self, nodes: pa.Table | None) -> None:
+        if nodes and self.nodes.add(nodes):
             self.list_files(self.tables["nodes"])
 
     def compact(self) -> None:
@@ -225,7 +226,8 @@ class Store:
                 self.list_files(table)
                 return count
 
-            removed = prune(self.spans)
+            if removed := prune(self.spans):
+                self.location.delete(PREPARED)
             if not (removal.first_ms or removal.services):
                 for table in (table for table in self.readable_tables() if table.layout.derived):
                     prune(table)

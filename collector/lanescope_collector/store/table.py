@@ -230,14 +230,17 @@ class Table:
             return rows
         return pa.concat_tables([self.schema.empty_table(), rows], promote_options="default")
 
-    def write(self, groups: Iterable[pa.Table]) -> DataFile | None:
-        """Write one synced file, with a row group for each table. It is not visible until it is committed."""
+    def write(self, groups: Iterable[pa.Table], *, small: bool = False) -> DataFile | None:
+        """Write one synced file, with a row group for each table. It is not visible until it is committed.
+
+        A `small` one will soon be merged, and to set zstd up for each of its columns would double the time.
+        """
         draft, rows, times = self.location.draft(self.name), 0, []
         try:
             with pq.ParquetWriter(
                 draft,
                 self.schema,
-                compression="zstd",
+                compression="snappy" if small else "zstd",
                 use_dictionary=self._dictionaries,
                 column_encoding=dict.fromkeys(
                     {"time", "start_ns"}.intersection(self.schema.names), "DELTA_BINARY_PACKED"
@@ -340,14 +343,19 @@ class Table:
         ]
         return [(_stated_ms(each["minValues"]), _stated_ms(each["maxValues"])) for each in stats]
 
+    def age_of(self, version: int) -> timedelta | None:
+        """None if the log no longer has it."""
+        path = f"{self.location.root}/{self.name}/_delta_log/{version:020}.json"
+        written: datetime | None = self.location.filesystem.get_file_info(path).mtime
+        return datetime.now(UTC) - written if written else None
+
     def trim_log(self, *, needed_from: int | None = None) -> None:
         """Delete the log's expired entries, unless version `needed_from` could be among them."""
         with self.locked():
             version, _ = self.snapshot()
             if needed_from is not None and needed_from <= version:
-                path = f"{self.location.root}/{self.name}/_delta_log/{needed_from:020}.json"
-                written = self.location.filesystem.get_file_info(path).mtime
-                if not written or datetime.now(UTC) - written > timedelta(minutes=LOG_MINUTES / 2):
+                age = self.age_of(needed_from)
+                if age is None or age > timedelta(minutes=LOG_MINUTES / 2):
                     return
             self.sync_log()  # The checkpoint that stands in for them must be on disk.
             self._delta.cleanup_metadata()

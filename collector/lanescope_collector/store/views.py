@@ -1,5 +1,6 @@
 """The view definitions, as every engine and STORE/views.sql get them."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from importlib.resources import files
 from string import Template
@@ -30,6 +31,11 @@ def literal(value: object) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(literal, value))
     return "'" + str(value).replace("\0", "").replace("'", "''") + "'"
+
+
+def many(ids: Iterable[str]) -> str:
+    """What follows IN, for ids with no comma. DuckDB takes 20 µs to plan each value of a list, and this is one value."""
+    return f"(SELECT unnest(string_split({literal(','.join(ids))}, ',')))"
 
 
 def source(name: str) -> str:

@@ -7,6 +7,7 @@ import streamlit as st
 
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.derived.deriver import Deriver
+from lanescope_collector.derived.rollups import update_all
 from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
@@ -51,6 +52,7 @@ def show(traffic: Traffic) -> None:
         with st.spinner("Reading"):
             rows = [_upload(traffic.reader.store, setup, file) for file in files]
             Deriver(traffic.reader.store).catch_up()
+            update_all(traffic.reader)
         data.refresh(now=True)
         whole = all(row["model_calls"] and not row["problems"] for row in rows)
         calls = count(sum(row["model_calls"] for row in rows), "model call")

@@ -18,10 +18,11 @@ MISS_COLOUR = "#E5484D"
 def show(traffic: Traffic) -> None:
     st.header("Conversation", anchor=False)
     name, service = state.get("id"), state.get("of")
-    found = conversations.conversation(traffic.reader, service, name)
+    during = conversations.extent(traffic.reader, service, name)
+    found = during and conversations.conversation(traffic.reader, during, name)
     lanes = (
-        requests.conversation_lanes(traffic.reader, service, name)
-        if traffic.holds("allocation")
+        requests.conversation_lanes(traffic.reader, during, name)
+        if during and "allocation" in set(traffic.within(during).inventory["kind"])
         else pd.DataFrame()
     )
     if found is None and lanes.empty:

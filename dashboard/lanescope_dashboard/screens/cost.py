@@ -11,7 +11,6 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, state, tables, text, widgets
 from lanescope_dashboard.palette import KIND_COLOURS
 
-TREEMAP_ITEMS = 300
 MAX_SERIES = len(charts.SERIES_COLOURS)
 
 
@@ -86,9 +85,7 @@ def treemap(traffic: Traffic, height: int) -> None:
     measure = _measure(traffic.parts)
     parts = traffic.parts.groupby(["kind", "tool"], dropna=False)[[measure]].sum().reset_index()
     parts = parts[parts[measure] > 0]
-    items = costs.dearest_items(traffic, TREEMAP_ITEMS).rename(
-        columns={"tokens": "size", "sent_tokens": "tokens"}
-    )
+    items = costs.dearest_items(traffic).rename(columns={"tokens": "size", "sent_tokens": "tokens"})
     boxes: list[dict[str, Any]] = []
 
     def box(parent: str, label: str, value: float, kind: str, note: str = "") -> str:
@@ -127,7 +124,7 @@ def treemap(traffic: Traffic, height: int) -> None:
         )  # fmt: skip
         figure.update_layout(uniformtext={"minsize": 11, "mode": "hide"})
     title = f"{'Dollars' if measure == 'cost_usd' else 'Tokens'} by kind, tool and item"
-    hint = f"Click a box to look inside. Only the {TREEMAP_ITEMS} dearest items have boxes of their own. {wording.UNSEEN}"
+    hint = f"Click a box to look inside. Only the {costs.DEAREST_ITEMS} dearest items have boxes of their own. {wording.UNSEEN}"
     charts.draw(title, figure, height=height, help=hint, clickable=False)
 
 

@@ -1,22 +1,19 @@
 """One finding: its evidence, an example, and its fix tested on the recorded traffic."""
 
 import json
-from datetime import timedelta
 
 import streamlit as st
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
-from lanescope_collector import analysis, wording
+from lanescope_collector import wording
 from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.findings.finding import Finding
-from lanescope_collector.analysis.findings.kinds import kinds
+from lanescope_collector.analysis.findings.kinds import kinds, subset_named
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.needs import current_policy
+from lanescope_collector.analysis.whatif import trials
 from lanescope_collector.analysis.whatif.policy_text import to_toml
 from lanescope_dashboard import charts, data, links, replays, state, tables, text, widgets
-
-TEST_REQUESTS, TEST_CALLS = 1000, 5000
 
 
 def show(traffic: Traffic) -> None:
@@ -30,14 +27,13 @@ def show(traffic: Traffic) -> None:
         links.link("overview", "Overview", "arrow_back")
         return
     widgets.finding_summary(finding)
+    if note := widgets.as_of(traffic):
+        text.text(note, "quiet")
     with st.container(border=True, gap="xsmall"):
         st.markdown("**Remedy**")
         text.text(finding.remedy)
     own = data.traffic(replace(traffic.scope, services=(finding.service,))) if finding.service else traffic
-    during = own.narrowed(
-        since=max(filter(None, (finding.since, traffic.scope.since)), default=None),
-        until=finding.until and finding.until + timedelta(milliseconds=1),
-    )
+    during = trials.affected(traffic, finding)
     span = {"of": finding.service, "start": during.scope.since, "end": during.scope.until}
     with st.container(horizontal=True):
         if finding.example_id:
@@ -70,7 +66,7 @@ def show(traffic: Traffic) -> None:
     if finding.fix:
         _tested_fix(during, finding)
     st.subheader("Latest affected requests", anchor=False)
-    tables.requests(requests.listed(during, [finding.subset], size=10).rows)
+    tables.requests(requests.latest(during, [subset_named(finding.subset)], 10))
 
 
 def _written(key: str, value: object) -> str:
@@ -89,12 +85,7 @@ def _chart(traffic: Traffic, finding: Finding) -> None:
 def _tested_fix(during: Traffic, finding: Finding) -> None:
     st.subheader("The fix, tested on this traffic", anchor=False)
     try:
-        current, recorded = current_policy(during)
-        fixed = current.override(finding.fix | {"release": f"{current.release[:190]}-fix"})
-        latest = TEST_REQUESTS if recorded else TEST_CALLS
-        result = data.kept(
-            (during.scope, fixed), lambda: analysis.replay(during.reader, fixed, during.scope, latest=latest)
-        )
+        fixed, result = data.kept((during.scope, finding.fix), lambda: trials.tested_fix(during, finding))
         replays.summary(result)
         replays.figures(result)
         st.download_button("Download the TOML", to_toml(fixed), "policy.toml", on_click="ignore")

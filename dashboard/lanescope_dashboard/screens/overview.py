@@ -41,7 +41,7 @@ def _spending(traffic: Traffic) -> None:
         cost.over_time(traffic, height=300)
     with right:
         cost.treemap(traffic, height=300)
-    if len(dearest := conversations.listed(traffic, size=FIRST_CONVERSATIONS)):
+    if len(dearest := conversations.listed(traffic).head(FIRST_CONVERSATIONS)):
         st.markdown("**The dearest conversations**")
         listing.table(dearest)
 

@@ -15,12 +15,11 @@ from lanescope_collector import analysis
 from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif import policy_text
+from lanescope_collector.analysis.whatif import policy_text, trials
 from lanescope_collector.analysis.whatif.needs import observed_policy
 from lanescope_collector.analysis.whatif.search import choice_rows
 from lanescope_dashboard import data, filters, links, replays, state, tables, text, widgets
 
-LATEST_REQUESTS = 5000
 WHOLE_SERVICE = "The whole service"
 _CLEARING = {None: "Never", "pays": "When it pays", "full": "When full"}
 _AS_RECORDED = "As recorded"
@@ -34,12 +33,10 @@ def show(traffic: Traffic) -> None:
     opening = st.container(gap="small")
     left, right = st.columns(2, gap="medium")
     with left:
-        bills = traffic.calls.groupby("service")["cost_usd"].sum()
-        services = sorted(set(traffic.inventory["service"]), key=lambda name: (-bills.get(name, 0), name))
         service = state.choice(
             "The policy of",
             "target",
-            services,
+            trials.dearest_first(traffic),
             clears=("conversation", "fix", "propose", "start", "end", "of"),
         )
         traffic = data.traffic(traffic.narrowed(services=(service,)).scope)
@@ -74,10 +71,7 @@ def show(traffic: Traffic) -> None:
         return
     with right, st.spinner("Replaying"):
         result = data.kept(
-            (traffic.scope, policy, conversation),
-            lambda: analysis.replay(
-                traffic.reader, policy, traffic.scope, latest=LATEST_REQUESTS, conversation=conversation
-            ),
+            (traffic.scope, policy, conversation), lambda: trials.trial(traffic, policy, conversation)
         )
     with opening:
         replays.summary(result)

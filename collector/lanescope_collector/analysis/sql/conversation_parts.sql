@@ -1,4 +1,4 @@
 SELECT call_id, kind, sum(tokens) AS tokens, sum(cost_usd) AS cost_usd
 FROM _call_parts
-WHERE service = $service AND conversation = $conversation AND tokens > 0
+WHERE $calls AND conversation = $conversation AND tokens > 0
 GROUP BY call_id, kind

@@ -17,7 +17,7 @@ ANSWER_ROOM = 1024  # Above a thinking budget.
 
 def observed_policy(traffic: Traffic, model: str | None = None, window: int | None = None) -> str:
     """As TOML. Left out, `model` is the one that took most input."""
-    if not (rows := traffic.reader.rows(render("observed_needs", traffic.scope))):
+    if not (rows := traffic.slow_table(render("observed_needs", traffic.scope)).to_pylist()):
         raise LanescopeError(
             "too_little_data", "there are no model calls to write a policy from. Name a model with --model."
         )

@@ -1,16 +1,12 @@
 """`replay`: recorded traffic through the real allocator and the cache model."""
 
 import heapq
-import multiprocessing
-import os
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
-from typing import Any
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
+from lanescope_collector import workers
 from lanescope_collector.analysis.queries import Scope, Sql
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import source
@@ -73,8 +69,9 @@ def replay(
     jobs = (
         (window, terms, policy, baseline, stride) for window in source.windows(traffic, time_slots, named)
     )
+    processes = min(processes, workers.cores()) if allocations >= PARALLEL_FROM else 1
     parts: Iterator[Part] = chain(
-        _in_order(jobs, min(processes, os.cpu_count() or 1) if allocations >= PARALLEL_FROM else 1),
+        workers.in_order(_replay_window, jobs, processes, ahead=processes),
         (
             (*source.conversations(traffic, batch, terms).compare(policy, baseline), [])
             for batch in source.batches(threads)
@@ -98,19 +95,6 @@ def replay(
 def _requests(traffic: Traffic, observed: list[str]) -> int:
     calls = traffic.calls[traffic.calls["service"].isin(observed)]
     return int(traffic.requests["requests"].sum() + (calls["calls"] - calls["allocated"]).sum())
-
-
-def _in_order(jobs: Iterable[tuple[Any, ...]], processes: int) -> Iterator[Part]:
-    if processes == 1:
-        yield from (_replay_window(*job) for job in jobs)
-        return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        running: deque[Future[Part]] = deque()
-        for job in jobs:
-            running.append(pool.submit(_replay_window, *job))
-            if len(running) > processes:  # Executor.map would read every window ahead.
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
 
 
 def _replay_window(

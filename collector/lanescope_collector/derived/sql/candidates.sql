@@ -4,4 +4,4 @@ SELECT
     list_transform(candidate_content, lambda content: CAST(hash(content) >> 1 AS BIGINT)) AS digests
 FROM _spans
 WHERE kind = 'allocation' AND policy IS NOT NULL AND NOT coalesce(shadow, FALSE)
-    AND time BETWEEN $first AND $last AND span_id IN ($ids)
+    AND time BETWEEN $first AND $last AND span_id IN $ids

@@ -75,7 +75,7 @@ def moment(value: Any) -> int:
         if isinstance(value, int | float):
             return int(value) * 10**6
         parsed = datetime.fromisoformat(value)
-        return round(parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp() * 1000) * 10**6
+        return round((parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp() * 1000) * 10**6
     except (TypeError, ValueError, OverflowError):
         return 0
 

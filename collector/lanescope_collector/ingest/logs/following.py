@@ -1,6 +1,5 @@
 """Follows agents' logs as they grow, reading only what is new."""
 
-import io
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from msgspec import Struct
 from lanescope.prompts.digests import utf8
 from lanescope_collector.ingest.files import SUFFIXES, Content, oldest_first
 from lanescope_collector.ingest.importer import Importer
+from lanescope_collector.ingest.logs.ahead import read_ahead
 from lanescope_collector.ingest.logs.formats import log_formats
 from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.report import Report
@@ -64,13 +64,22 @@ class Follower:
         if not changed:
             return report
         done, total, read = 0, sum(stamps[path][0] for path in changed), {}
+        # Only a log that may soon grow has its reader kept, so any process can read the others.
+        idle = {
+            path: stamps[path][0] for path in changed if _is_idle(stamps[path]) and path not in self._open
+        }
+        readings = read_ahead(idle)
         try:
             for path in changed:
                 progress(done, total)
                 done += stamps[path][0]
                 try:
-                    with path.open("rb") as file:
-                        is_log = self._read(path, file)
+                    if path in idle and (reading := next(readings)):
+                        self._importer.add_log(reading, str(path))
+                        is_log = True
+                    else:
+                        with path.open("rb") as file:
+                            is_log = self._read(path, file)
                 except (FileNotFoundError, PermissionError) as error:
                     report.notices.append(f"{path}: {error.strerror}.")
                     is_log = False
@@ -80,6 +89,8 @@ class Follower:
         except BaseException:  # Nothing counts as read until it is stored.
             self._importer, self._open = Importer(self._store, self._settings), {}
             raise
+        finally:
+            readings.close()
         self._state.files.update(read)
         with self._store.reaching():
             self._store.location.replace(STATE, msgspec.json.encode(self._state), durable=False)
@@ -97,17 +108,16 @@ class Follower:
                 return False
             log, stream, plain = (
                 Log(log_format, self._importer.digester),
-                io.BufferedReader(content),
+                content.buffered(),
                 not content.compressed,
             )
-        self._importer.report.files[log.format.title] += 1
-        self._importer.add_log(log, stream, str(path), growing=plain)
+        self._importer.add_log(log.read(stream, growing=plain), str(path))
         if plain:
             self._open[path] = _Open(log, _tail(file, log.offset))
         return True
 
     def _forget_if_idle(self, path: Path, stamp: Stamp) -> None:
-        if time.time() - stamp[1] / 1e9 > IDLE_SECONDS:
+        if _is_idle(stamp):
             self._open.pop(path, None)
         if len(self._open) > MAX_OPEN:
             del self._open[next(iter(self._open))]
@@ -126,6 +136,10 @@ class Follower:
 
     def _key(self, path: Path) -> int:
         return self._importer.digester("path", utf8(str(path.absolute())))
+
+
+def _is_idle(stamp: Stamp) -> bool:
+    return time.time() - stamp[1] / 1e9 > IDLE_SECONDS
 
 
 def _passed_over(stamp: Stamp) -> Stamp:

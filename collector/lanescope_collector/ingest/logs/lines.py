@@ -5,11 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from msgspec import Struct
+
 from lanescope.errors import LanescopeError
 from lanescope.prompts.blocks import BlockReader
 from lanescope.prompts.digests import Digester
+from lanescope_collector.ingest import compression
 from lanescope_collector.ingest.logs.calls import Line, LogFormat, LoggedCall, UnknownLine
 from lanescope_collector.ingest.logs.formats import log_formats
+from lanescope_collector.ingest.report import MAX_PROBLEMS
 
 MAX_LINE_BYTES = 64 * 2**20
 FIRST_LINES = 50  # A log is known by one of these.
@@ -35,6 +39,18 @@ def recognise(head: bytes) -> LogFormat | None:
     return None
 
 
+class Reading(Struct):
+    """What one reading of a log has found."""
+
+    service: str
+    title: str
+    calls: list[LoggedCall]  # Those that are new, or better known.
+    bad_lines: dict[
+        str, int
+    ]  # Words for each problem, which quote no content, and the first line that has it.
+    damage: str | None  # Why the rest could not be read.
+
+
 class Log:
     """One log, which may be read in parts as it grows."""
 
@@ -43,8 +59,19 @@ class Log:
         self._blocks = BlockReader(digester)
         self._reader = log_format.reader(self._blocks)
 
-    def read(self, stream: IO[bytes], *, growing: bool = False) -> Iterator[tuple[int, str]]:
-        """Read on from `offset`. Yields the number of each bad line, and words for it that quote no content."""
+    def read(self, stream: IO[bytes], *, growing: bool = False) -> Reading:
+        """Read on from `offset`."""
+        reading = Reading(self.format.service, self.format.title, [], {}, None)
+        try:
+            for number, problem in self._read_lines(stream, growing):
+                if len(reading.bad_lines) < MAX_PROBLEMS:
+                    reading.bad_lines.setdefault(problem, number)
+        except compression.ERRORS as error:
+            reading.damage = f"the file is damaged or cut short ({error})"
+        reading.calls += self._reader.take()
+        return reading
+
+    def _read_lines(self, stream: IO[bytes], growing: bool) -> Iterator[tuple[int, str]]:
         while text := stream.readline(MAX_LINE_BYTES):
             size, line = len(text), _parse(text)
             if size == MAX_LINE_BYTES:
@@ -58,12 +85,10 @@ class Log:
             if size >= MAX_LINE_BYTES:
                 yield number, "the line is over 64 MiB"
             elif line is not None:
-                yield from ((number, problem) for problem in self._feed(line))
+                for problem in self._feed(line):
+                    yield number, problem
             elif text.strip():
                 yield number, "the line is torn, or is not a JSON object"
-
-    def take(self) -> list[LoggedCall]:
-        return list(self._reader.take())
 
     def _feed(self, line: Line) -> Iterator[str]:
         try:

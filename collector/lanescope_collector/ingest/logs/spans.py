@@ -9,17 +9,13 @@ from functools import cached_property
 
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Caching
-from lanescope_collector.ingest.logs.calls import LogFormat, LoggedCall, hex_id
+from lanescope_collector.ingest.logs.calls import LoggedCall, hex_id
 from lanescope_collector.ingest.spans import ModelCall, Span
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.views import literal
+from lanescope_collector.store.views import many
 
-Logged = tuple[LogFormat, LoggedCall]
-
-
-def trace_id(log_format: LogFormat, key: str) -> str:
-    return hex_id(log_format.service, key)
+Logged = tuple[str, LoggedCall]  # With the agent's service.
 
 
 class SpanMaker:
@@ -32,18 +28,16 @@ class SpanMaker:
 
     def new_spans(self, calls: Sequence[Logged]) -> list[Span | None]:
         """A span for each call, or None where it, or a fuller account of it, is already there."""
-        known = self._stored(
-            [trace_id(kind, key) for kind, call in calls for key in (call.key, *call.copy_of)]
-        )
+        traces = [[hex_id(service, key) for key in (call.key, *call.copy_of)] for service, call in calls]
+        known = self._stored([trace for each in traces for trace in each])
         spans: list[Span | None] = []
-        for log_format, call in calls:
-            trace = trace_id(log_format, call.key)
+        for (service, call), (trace, *originals) in zip(calls, traces, strict=True):
             revision, start_ns = known.get(trace, (-1, call.start_ns))
-            if revision >= call.revision or any(trace_id(log_format, key) in known for key in call.copy_of):
+            if revision >= call.revision or any(each in known for each in originals):
                 spans.append(None)
             else:
                 known[trace] = (call.revision, start_ns)
-                spans.append(span_of(log_format, call, trace, start_ns, self._key))
+                spans.append(span_of(service, call, trace, start_ns, self._key))
         return spans
 
     def _stored(self, traces: list[str]) -> dict[str, tuple[int, int]]:
@@ -53,18 +47,16 @@ class SpanMaker:
         self._reader.refresh()
         rows = self._reader.rows(
             "SELECT trace_id, max(revision) AS revision, min(start_ns) AS start_ns FROM _spans "
-            f"WHERE kind = 'model_call' AND revision IS NOT NULL AND trace_id IN ({literal(traces)}) GROUP BY 1"
+            f"WHERE kind = 'model_call' AND revision IS NOT NULL AND trace_id IN {many(traces)} GROUP BY 1"
         )
         return {row["trace_id"]: (row["revision"], row["start_ns"]) for row in rows}
 
 
-def span_of(
-    log_format: LogFormat, call: LoggedCall, trace: str, start_ns: int, digest_key: int | None
-) -> Span:
-    dialect = f"{log_format.service.replace('-', '_')}_log"
+def span_of(service: str, call: LoggedCall, trace: str, start_ns: int, digest_key: int | None) -> Span:
+    dialect = f"{service.replace('-', '_')}_log"
     caching = Caching(settings=call.settings, key=digest_key, partial=True)
     described = ModelCall(dialect, call.record, call.tip, caching, revision=call.revision)
-    resource = {"service.name": log_format.service, "service.version": call.version}
+    resource = {"service.name": service, "service.version": call.version}
     end_ns = start_ns + max(10**6, call.end_ns - call.start_ns)
     span_id = hex_id(trace, call.revision)[:16]
     return Span(trace, span_id, None, "chat", start_ns, end_ns, {}, resource, call=described)

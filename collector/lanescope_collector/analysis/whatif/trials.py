@@ -1,0 +1,48 @@
+"""The quick replays that a page shows: of the latest requests only."""
+
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from lanescope.selection.policy import Policy
+from lanescope_collector.analysis.findings.finding import Finding
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.whatif.needs import current_policy
+from lanescope_collector.analysis.whatif.results import Replay
+from lanescope_collector.analysis.whatif.run import replay
+
+LATEST_REQUESTS = 5000
+FIX_ALLOCATIONS = 1000
+
+
+def trial(
+    traffic: Traffic, policy: Policy, conversation: str | None = None, latest: int = LATEST_REQUESTS
+) -> Replay:
+    return traffic.prepared.answer(
+        ("replay", traffic.scope, policy, conversation, latest),
+        Replay,
+        lambda: replay(traffic.reader, policy, traffic.scope, latest=latest, conversation=conversation),
+    )
+
+
+def affected(traffic: Traffic, finding: Finding) -> Traffic:
+    """The finding's service, for as long as it lasted."""
+    scope = replace(
+        traffic.scope,
+        services=(finding.service,) if finding.service else traffic.scope.services,
+        since=max(filter(None, (finding.since, traffic.scope.since)), default=None),
+        until=finding.until and finding.until + timedelta(milliseconds=1),
+    )
+    return traffic.within(scope)
+
+
+def tested_fix(during: Traffic, finding: Finding) -> tuple[Policy, Replay]:
+    current, recorded = current_policy(during)
+    fixed = current.override(finding.fix | {"release": f"{current.release[:190]}-fix"})
+    return fixed, trial(during, fixed, latest=FIX_ALLOCATIONS if recorded else LATEST_REQUESTS)
+
+
+def dearest_first(traffic: Traffic) -> list[str]:
+    """The services."""
+    bills = traffic.calls.groupby("service")["cost_usd"].sum()
+    return sorted(set(traffic.inventory["service"]), key=lambda name: (-bills.get(name, 0), name))

@@ -1,0 +1,55 @@
+"""Work that is repeated in a thread, and that a failure only delays."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from lanescope.errors import LanescopeError
+from lanescope_collector.server.news import Failed, News
+
+RETRY_SECONDS = 10
+_log = logging.getLogger("lanescope")
+
+
+class Chore:
+    def __init__(
+        self,
+        work: Callable[[], object],
+        tell: Callable[[News], None],
+        *,
+        interval: float = 1,
+        rest: float = 0,
+    ) -> None:
+        """Between rounds it waits `interval` seconds or, if that is longer, `rest` times what the last round took."""
+        self._work, self._tell, self._interval, self._rest = work, tell, interval, rest
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, daemon=True)
+        self._thread.start()
+
+    def stop(self, *, wait: bool = True) -> None:
+        self._stopping.set()
+        if wait:
+            self._thread.join()
+
+    def _repeat(self) -> None:
+        pause = min(self._interval, 1.0)
+        while not self._stopping.wait(pause):
+            started = time.monotonic()
+            least = self._interval if attempt(self._work, self._tell) else max(self._interval, RETRY_SECONDS)
+            pa.default_memory_pool().release_unused()
+            pause = max(least, self._rest * (time.monotonic() - started))
+
+
+def attempt(work: Callable[[], object], tell: Callable[[News], None]) -> bool:
+    try:
+        work()
+    except Exception as error:
+        tell(Failed())
+        _log.warning(
+            "upkeep failed and will be retried: %s", error, exc_info=not isinstance(error, LanescopeError)
+        )
+        return False
+    return True

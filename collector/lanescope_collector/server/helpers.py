@@ -1,0 +1,70 @@
+"""Processes that decode for a busy collector. None is started until requests have to wait for each other."""
+
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cache
+
+import msgspec
+from msgspec.structs import astuple
+
+from lanescope.telemetry.records import RECORDS
+from lanescope_collector import workers
+from lanescope_collector.arrow_bytes import from_bytes, to_bytes
+from lanescope_collector.ingest.rows import RowMaker, Settings
+from lanescope_collector.server.decoding import Batch, decode
+
+MAX_HELPERS = 3  # More would only wait for the one writer.
+MAX_ANSWER_BYTES = 32 * 2**20
+_Packed = tuple[bytes, bytes, bytes]
+_maker = cache(RowMaker)
+
+
+class Helpers:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = Settings(tuple(settings.keep), settings.tenant_attribute)
+        self._count = min(MAX_HELPERS, workers.cores() - 1)
+        self._places = threading.Semaphore(2 * self._count)  # Past that, the collector decodes too.
+        self._lock = threading.Lock()
+        self._pool: ProcessPoolExecutor | None = None
+
+    def decode(self, body: bytes, is_json: bool) -> list[Batch] | None:
+        """None if the caller must do it: they are all busy, one has died, or the batches are too large to hold."""
+        if not self._places.acquire(blocking=False):
+            return None
+        with self._lock:
+            pool = self._pool = self._pool or workers.pool(self._count)
+        try:
+            packed = pool.submit(_decode_whole, body, is_json, self._settings).result()
+            return None if packed is None else list(map(_unpack, packed))
+        except BrokenProcessPool:
+            with self._lock:
+                self._pool = None if self._pool is pool else self._pool
+            return None
+        finally:
+            self._places.release()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+
+def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_Packed] | None:
+    batches, size = [], 0
+    for batch in decode(body, is_json, _maker(settings)):
+        if (size := size + batch.size) > MAX_ANSWER_BYTES:
+            return None
+        batches.append(_pack(batch))
+    return batches
+
+
+def _pack(batch: Batch) -> _Packed:
+    events = [event and (event[0].span_name, astuple(event[0]), *event[1:]) for event in batch.events]
+    rest = msgspec.msgpack.encode((events, batch.rejected, batch.problem, batch.is_last))
+    return to_bytes(batch.spans), to_bytes(batch.nodes), rest
+
+
+def _unpack(packed: _Packed) -> Batch:
+    listed, *rest = msgspec.msgpack.decode(packed[2])
+    events = [event and (RECORDS[event[0]](*event[1]), event[2], event[3]) for event in listed]
+    return Batch(from_bytes(packed[0]), from_bytes(packed[1]), events, *rest)

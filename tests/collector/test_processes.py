@@ -1,0 +1,94 @@
+"""The collector's other processes: those that decode, and upkeep."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from benchmarks.traffic import bodies
+from lanescope.telemetry.metrics import Metrics
+from lanescope_collector import workers
+from lanescope_collector.ingest.rows import RowMaker, Settings
+from lanescope_collector.ingest.spans import Malformed
+from lanescope_collector.server import upkeep_process
+from lanescope_collector.server.decoding import decode
+from lanescope_collector.server.helpers import Helpers
+from lanescope_collector.server.monitoring import Monitoring
+from tests.servers import eventually, family, serving
+from tests.traces import chat, fetch, post, request, span
+
+PROTOBUF = {"Content-Type": "application/x-protobuf"}
+
+
+def samples(registry):
+    return {
+        (each.name, *each.labels.values()): (each.value, each.exemplar and each.exemplar.labels)
+        for metric in registry.collect()
+        for each in metric.samples
+        if not each.name.endswith("_created")
+    }
+
+
+def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monkeypatch):
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    settings, (body,) = Settings(["gen_ai.usage.*"]), bodies(1, spans=20)
+    messages = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "Hi"}]}])
+    mixed = json.dumps(
+        request(span(1, chat(5, gen_ai__input__messages=messages)), span(2, traceId=""))
+    ).encode()
+    helpers = Helpers(settings)
+    for given in ((body, False), (mixed, True)):
+        assert helpers.decode(*given) == list(decode(*given, RowMaker(settings)))
+    with pytest.raises(Malformed, match="not an OTLP trace request"):
+        helpers.decode(b"\xff\xff", False)
+    os.kill(next(iter(helpers._pool._processes)), signal.SIGKILL)
+    assert helpers.decode(body, False) is None and helpers.decode(body, False)
+    helpers.close()
+
+
+def test_metrics_are_the_same_counted_together_or_singly():
+    (batch,) = decode(*bodies(1, spans=60), False, RowMaker(Settings()))
+    together, singly = CollectorRegistry(), CollectorRegistry()
+    Metrics.of(together).observe_all(batch.events)
+    for event in batch.events:
+        Metrics.of(singly).observe(*event)
+    assert (
+        samples(together) == samples(singly) and samples(singly)["lanescope_allocations_total", "r1"][0] == 30
+    )
+
+
+def test_a_crowd_of_repeated_requests_is_counted_once_and_a_kill_leaves_no_process(filled):
+    with serving(filled.path) as server, ThreadPoolExecutor(6) as senders:
+        sent = senders.map(
+            lambda body: post(f"{server.url}/v1/traces", body, PROTOBUF)[0], [*bodies(6, spans=120)] * 2
+        )
+        assert set(sent) == {200} and filled.one("SELECT count(*) FROM spans") == 720
+        assert b'lanescope_allocations_total{policy_release="r1"} 180.0' in fetch(f"{server.url}/metrics")[1]
+        others = family(server.process.pid)[1:]
+        assert len(others) > 1 or workers.cores() == 1
+        server.process.kill()
+    eventually(lambda: not any(map(is_running, others)))
+
+
+def is_running(pid):
+    status = Path(f"/proc/{pid}/status")
+    return status.exists() and "zombie" not in status.read_text()
+
+
+def test_upkeep_is_started_again_if_it_dies_and_derives_the_last_spans(filled, monkeypatch):
+    monkeypatch.setattr(upkeep_process, "RETRY_SECONDS", 0)
+    monitoring = Monitoring()
+    upkeep = upkeep_process.UpkeepProcess(filled.store, monitoring.hear, None)
+    (first := upkeep._process).kill()
+    (batch,) = decode(json.dumps(request(span(1, chat(7)))).encode(), True, RowMaker(Settings()))
+    filled.store.append(batch.spans)
+    eventually(lambda: upkeep._process is not first)
+    upkeep.close()
+    counted = samples(monitoring.registry)
+    assert counted["lanescope_collector_upkeep_failures_total",][0] == 1
+    assert counted["lanescope_observed_input_tokens_total", "app", "unknown", "unknown"][0] == 7
+    assert filled.one("SELECT count(*) FROM _calls") == 1
