@@ -5,8 +5,10 @@ Each fits 128 items of 20 to 280 tokens into 12,000, with counting done beforeha
 
 import asyncio
 import json
+import os
 import random
 import statistics
+import sys
 import time
 
 SIZES = random.Random(0).choices(range(20, 281), k=128)
@@ -46,7 +48,7 @@ def trim_messages():
 
 def median_us(prepare):
     work, times = prepare(), []
-    for _ in range(100):
+    for _ in range(20):
         started = time.perf_counter()
         work()
         times.append(1e6 * (time.perf_counter() - started))
@@ -54,10 +56,8 @@ def median_us(prepare):
 
 
 if __name__ == "__main__":
-    medians = {}
-    for peer in (prompt_poet, priomptipy, trim_messages):
-        try:
-            medians[peer.__name__] = median_us(peer)
-        except ValueError:  # priomptipy downloads its tokenizer, which fails offline.
-            medians[peer.__name__] = None
-    print(json.dumps(medians))
+    # priomptipy would download its tokenizer, and hang where there is no network.
+    peers = [prompt_poet, trim_messages, *[priomptipy] * ("TIKTOKEN_CACHE_DIR" in os.environ)]
+    for name in sys.stdin:  # Asked one at a time, so that both sides meet the same load on the machine.
+        peer = next((each for each in peers if each.__name__ == name.strip()), None)
+        print(median_us(peer) if peer else 0, flush=True)

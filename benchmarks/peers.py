@@ -3,7 +3,6 @@
 The peers install into FOLDER. Phoenix gets an environment apart, because prompt-poet's pins would hold it back.
 """
 
-import json
 import os
 import random
 import sqlite3
@@ -12,12 +11,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from benchmarks.load import HEADERS
 from benchmarks.traffic import bodies, offered, sized_policy
-from lanescope import allocate
+from lanescope import Candidate, Policy, allocate
 from tests.servers import eventually, free_port, need, running, serving
 from tests.traces import fetch, post
 
@@ -46,18 +50,58 @@ def import_ms(python: Path | str, module: str) -> float:
     return 1000 * statistics.median(float(subprocess.check_output([python, "-c", script])) for _ in range(5))
 
 
-def selection(python: Path) -> None:
-    rules, rng, times = sized_policy(128), random.Random(0), []
-    for fresh in (offered(128, rng) for _ in range(300)):
+def workloads() -> dict[str, tuple[Policy, Callable[[random.Random], list[Candidate]]]]:
+    sized = sized_policy(128)
+
+    def paired(rng: random.Random) -> list[Candidate]:
+        given = offered(128, rng)
+        return [
+            replace(each, group=f"g{slot // 8}") if slot % 4 == 0 and slot else each
+            for slot, each in enumerate(given)
+        ]
+
+    return {
+        "a tenth is dropped": (sized, partial(offered, 128)),
+        "all fits": (sized_policy(1000), partial(offered, 128)),
+        "most is dropped": (sized_policy(32), partial(offered, 128)),
+        "newest first, in pairs": (sized.override({"lanes": {"conversation": {"order": "recent"}}}), paired),
+        "stable first, without duplicates": (
+            sized.override({"protect_prefix": True, "deduplicate": True}),
+            partial(offered, 128),
+        ),
+    }
+
+
+def our_us(rules: Policy, sets: list[list[Candidate]]) -> float:
+    times = []
+    for fresh in sets:
         started = time.perf_counter()
         allocate(rules, fresh)
         times.append(1e6 * (time.perf_counter() - started))
-    ours = statistics.median(times)
-    print(f"lanescope: 128 items in {ours:,.0f} µs; import {import_ms(sys.executable, 'lanescope'):,.0f} ms")
-    theirs = json.loads(subprocess.check_output([python, Path(__file__).with_name("peer_libraries.py")]))
-    for name, median in theirs.items():
-        speed = f"{median:,.0f} µs, {median / ours:.1f} times ours" if median else "no time: it could not run"
-        print(f"{name}: 128 items in {speed}; import {import_ms(python, IMPORTS[name]):,.0f} ms")
+    return statistics.median(times)
+
+
+def selection(python: Path, rounds: int = 11) -> None:
+    rng, times = random.Random(0), defaultdict(list)
+    command = [python, Path(__file__).with_name("peer_libraries.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peers:
+        for _ in range(rounds):
+            for name in IMPORTS:
+                print(name, file=peers.stdin, flush=True)
+                times[name].append(float(peers.stdout.readline()))
+            for name, (rules, make) in workloads().items():
+                times[name].append(our_us(rules, [make(rng) for _ in range(30)]))
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for name in workloads():
+        print(
+            f"lanescope, {name}: {medians[name]:,.0f} µs, {medians['prompt_poet'] / medians[name]:.1f} times as fast as prompt-poet"
+        )
+    print(f"lanescope: import {import_ms(sys.executable, 'lanescope'):,.0f} ms")
+    for name, module in IMPORTS.items():
+        speed = (
+            f"{medians[name]:,.0f} µs" if medians[name] else "not run, since TIKTOKEN_CACHE_DIR is not set"
+        )
+        print(f"{name}: {speed}; import {import_ms(python, module):,.0f} ms")
 
 
 def phoenix(python: Path, prepared: list[bytes]) -> None:

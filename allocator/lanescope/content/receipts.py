@@ -57,10 +57,11 @@ class Receipts:
     def count(self, kind: Kind, data: bytes, name: str, media_tokens: int | None = None) -> Counted:
         """`data` is JSON. `media_tokens` is the caller's own count of all the media in it."""
         key = (hash(data), len(data), kind, media_tokens)  # Keyed, of 64 bits, and far quicker than SHA-256.
-        with self._lock:
-            if found := self._cache.get(key):
-                self._cache.move_to_end(key)
-                return found
+        try:  # Each of the two steps is atomic, and the lock would take longer than both.
+            self._cache.move_to_end(key)
+            return self._cache[key]
+        except KeyError:
+            pass
         counted = self._count(kind, data, hashlib.sha256(data).hexdigest(), name, media_tokens)
         with self._lock:
             self._cache[key] = counted

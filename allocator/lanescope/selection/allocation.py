@@ -118,10 +118,12 @@ def check_set(candidates: Sequence[Candidate]) -> None:
                 "Move it earlier, or place it in variable_body.",
             )
     for candidate in candidates:
-        stale = candidate.content_sha256 != candidate.token_count.counted_content_sha256
-        for form in candidate.fallbacks:
-            stale |= form.content_sha256 != form.token_count.counted_content_sha256
-        if stale:
+        if candidate.content_sha256 != candidate.token_count.counted_content_sha256 or (
+            candidate.fallbacks
+            and any(
+                form.content_sha256 != form.token_count.counted_content_sha256 for form in candidate.fallbacks
+            )
+        ):
             message = f"the count for {candidate.id!r} is of other content. Count it again."
             raise LanescopeError("count_content_mismatch", message)
 

@@ -9,14 +9,15 @@ from lanescope.vocabulary import Reason
 
 class Repeats:
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._recent = {name for name, lane in policy.lanes.items() if lane.order == "recent"}
+        self._evicting = {name for name, lane in policy.lanes.items() if lane.eviction_step}
         self._admitted: set[str] = set()
         self._tried: set[tuple[str, str]] = set()
         self._covered: dict[str, list[int]] = {}  # For each source: start, end, start, end, ...
 
     def check(self, unit: Unit) -> Reason | None:
         candidate = unit.members[0]
-        if candidate.group is not None or self._policy.lanes[candidate.lane].order == "recent":
+        if candidate.group is not None or candidate.lane in self._recent:
             return None
         # A copy of something that found no room is still tried if it is in another lane.
         key = (candidate.lane, candidate.content_sha256)
@@ -31,9 +32,9 @@ class Repeats:
 
     def admit(self, unit: Unit) -> None:
         for candidate in unit.members:
-            if self._policy.lanes[candidate.lane].eviction_step and not unit.required:
+            if candidate.lane in self._evicting and not unit.required:
                 continue  # It may yet be evicted, and its copy would be lost with it.
-            self._admitted.add(candidate.form(unit.form).content_sha256)
+            self._admitted.add((candidate.form(unit.form) if unit.form else candidate).content_sha256)
             if span := candidate.source_range:
                 edges = self._covered.setdefault(span.source, [])
                 low, high = bisect_left(edges, span.start), bisect_right(edges, span.end)

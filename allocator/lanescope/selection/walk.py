@@ -39,24 +39,24 @@ class Walk:
         self._cut_points: list[int] = []
         self._shrink_points: list[int] = []
         self._answers: list[int] = []
-        self._question = self._spoken = -1
+        self._question = -1
+        # The latest question, and the latest step since then in which the user speaks, unless they are pinned.
+        self._asked: tuple[int, ...] = ()
+        self._spoken: tuple[int, ...] = ()
         self._anchors: list[tuple[int, ...]] = []
         self._paid, self._rent = 0, 0
 
     def add(self, step: StepSize) -> None:
         number = len(self._steps)
-        if step.kind == "question":
-            self._question = self._spoken = -1
-        elif step.speaks:
-            self._spoken = -1
-        anchors = (self._question, self._spoken)
-        self._anchors.append(tuple([each for each in anchors if each >= 0 and not self._steps[each].pinned]))
+        own = () if step.pinned else (number,)
         self._steps.append(step)
         if step.kind == "question":
-            self._question = number
+            self._anchors.append(())
+            self._question, self._asked, self._spoken = number, own, ()
         else:
+            self._anchors.append(self._asked if step.speaks else self._asked + self._spoken)
             self._answers.append(number)
-            self._spoken = number if step.speaks else self._spoken
+            self._spoken = own if step.speaks else self._spoken
         small, saved = self._small[-1] + step.small, self._saved[-1] + step.whole - step.small
         if self._every_step or small // self._grid > self._small[-1] // self._grid:
             self._cut_points.append(number + 1)
