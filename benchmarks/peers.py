@@ -94,7 +94,7 @@ def selection(python: Path, rounds: int = 11) -> None:
     medians = {name: statistics.median(each) for name, each in times.items()}
     for name in workloads():
         print(
-            f"lanescope, {name}: {medians[name]:,.0f} µs, {medians['prompt_poet'] / medians[name]:.1f} times as fast as prompt-poet"
+            f"lanescope, {name}: {medians[name]:,.0f} µs, {medians['prompt_poet'] / medians[name]:.1f} times prompt-poet"
         )
     print(f"lanescope: import {import_ms(sys.executable, 'lanescope'):,.0f} ms")
     for name, module in IMPORTS.items():

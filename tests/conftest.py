@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from click.testing import CliRunner
@@ -70,9 +71,11 @@ def tokenizer():
         missing("the SmolLM2 tokenizer")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def make_filled(tmp_path_factory):
-    return lambda: Filled(tmp_path_factory.mktemp("store"))
+    """To copy an empty store takes a fifth as long as to make one."""
+    empty = made_once(tmp_path_factory, "empty", lambda path: Store(path, create=True))
+    return lambda: Filled(shutil.copytree(empty, tmp_path_factory.mktemp("store"), dirs_exist_ok=True))
 
 
 @pytest.fixture

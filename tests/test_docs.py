@@ -23,7 +23,9 @@ def blocks(page, language):
 
 
 def test_the_reference_is_current():
-    assert {name: (ROOT / "docs/reference" / name).read_text(encoding="utf-8") for name in pages()} == pages()
+    assert {
+        name: (ROOT / "docs/reference" / name).read_text(encoding="utf-8") for name in pages()
+    } == pages(), "run scripts/generate"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

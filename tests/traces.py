@@ -76,11 +76,11 @@ class Filled:
 
     def __init__(self, path):
         self.path, self.store = path, Store(path, create=True)
-        self.reader = connect(path)
+        self.reader, self._deriver = connect(path), Deriver(self.store)
 
     def _finish(self, importer):
         report = importer.finish()
-        Deriver(self.store).catch_up()
+        self._deriver.catch_up()
         self.reader.refresh()
         return report
 

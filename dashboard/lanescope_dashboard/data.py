@@ -41,9 +41,10 @@ class _Shared:
     def version(self, *, now: bool = False) -> object:
         with self._lock:
             if now or time.monotonic() >= self.held_until:
-                self._version, self.held_until = self.reader.refresh(), 0.0
+                version = self.reader.refresh()
                 if self.reader.damage.of_derived:
-                    self._version = healed(self.reader).refresh()
+                    version = healed(self.reader).refresh()
+                self._version, self.held_until = f"{version} {prepared.stamp(self.reader)}", 0.0
             return self._version
 
 

@@ -1,5 +1,6 @@
 """Text on a page. Stored text never passes through Markdown."""
 
+import re
 from html import escape
 
 import streamlit as st
@@ -9,6 +10,12 @@ from lanescope.errors import LanescopeError
 
 def text(content: str, kind: str = "") -> None:
     st.html(f'<p class="ls-text {kind and "ls-" + kind}">{escape(content)}</p>')
+
+
+def with_code(content: str) -> None:
+    """What stands between backticks is shown as code."""
+    marked = re.sub("`([^`]+)`", r"<code>\1</code>", escape(content))
+    st.html(f'<p class="ls-text">{marked}</p>')
 
 
 def lead(sentence: str) -> None:

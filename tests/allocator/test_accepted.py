@@ -8,12 +8,13 @@ from langchain_anthropic import ChatAnthropic
 
 from lanescope import Budgeter, LanescopeError
 from lanescope.langchain import LanescopeMiddleware
+from lanescope.providers.writers import WRITERS
 from tests import strict
 from tests.agents.provider import provider
 from tests.builders import Words, policy, provider_calls, starter
 from tests.claude import blocks, history
 
-APIS = ["openai_chat", "openai_responses", "anthropic_messages"]
+APIS = list(WRITERS)
 
 
 def say(role, words=10):

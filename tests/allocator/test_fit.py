@@ -8,9 +8,10 @@ from openai.types.chat import ChatCompletionMessage
 from lanescope import Budgeter, Chunk, LanescopeError, verify
 from lanescope.content.messages import read_message
 from lanescope.counters import Estimator
+from lanescope.providers.writers import WRITERS
 from tests.builders import Words, policy, provider_calls, reasons
 
-APIS = ["openai_chat", "openai_responses", "anthropic_messages"]
+APIS = list(WRITERS)
 PIXEL = "data:image/png;base64,AAAA"
 
 

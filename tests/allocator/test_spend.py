@@ -63,7 +63,8 @@ def contend(url, barrier):
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
 def test_exactly_three_of_ten_holds_are_admitted(url, ledger, kind):
-    spawn = multiprocessing.get_context("spawn")
+    spawn = multiprocessing.get_context("forkserver")
+    spawn.set_forkserver_preload([__name__])
     pool = ThreadPoolExecutor(10) if kind == "threads" else ProcessPoolExecutor(10, spawn)
     with spawn.Manager() as manager, pool:
         assert sum(pool.map(contend, [url] * 10, [manager.Barrier(10, timeout=120)] * 10)) == 3

@@ -17,7 +17,7 @@ from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import from_ms
 from tests.dashboard.site import Site
 from tests.servers import eventually, serving
-from tests.traces import T0, chat, fetch, post, request, span
+from tests.traces import T0, Filled, chat, fetch, post, request, span
 
 
 def command(filled, *arguments):
@@ -40,12 +40,18 @@ def age(folder):
         os.utime(path, (1.7e9, 1.7e9))
 
 
-@pytest.fixture
-def three(filled):
-    """Three commits of two spans, an hour apart."""
+@pytest.fixture(scope="module")
+def original(make_filled):
+    filled = make_filled()
     for hour in range(3):
         filled.send(*(span(10 * hour + n, chat(2600), at=3600 * hour + n) for n in (1, 2)))
-    return filled
+    return filled.path
+
+
+@pytest.fixture
+def three(original, tmp_path_factory):
+    """Three commits of two spans, an hour apart."""
+    return Filled(shutil.copytree(original, tmp_path_factory.mktemp("three"), dirs_exist_ok=True))
 
 
 def test_random_damage_never_gives_a_wrong_figure_and_is_repaired(tmp_path):

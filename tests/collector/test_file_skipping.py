@@ -6,9 +6,9 @@ import duckdb
 import pyarrow as pa
 import pytest
 
+from benchmarks.stores import all_rows
 from lanescope_collector.analysis import Scope
 from lanescope_collector.derived.deriver import Deriver
-from lanescope_collector.store import rewrite
 from lanescope_collector.store.reader import RangeQuery
 from tests.queries import comparable, dashboard_queries
 from tests.traces import Filled
@@ -17,14 +17,12 @@ from tests.traces import Filled
 @pytest.fixture(scope="module")
 def scattered(demo, tmp_path_factory):
     """The demo in a file for each day, with its scores three days late."""
-    filled, table = Filled(tmp_path_factory.mktemp("scattered")), demo.store.spans
-    spans = pa.concat_tables(rewrite.read_rows(table, table.snapshot()[1]))
+    filled, spans = Filled(tmp_path_factory.mktemp("scattered")), all_rows(demo.store.spans)
     late = "* REPLACE (if(kind = 'score', time + INTERVAL 3 DAY, time) AS time)"
     rows = duckdb.from_arrow(spans).select(late)
     for (day,) in rows.select("epoch(time)::BIGINT // 86400").distinct().fetchall():
         filled.store.append(pa.table(rows.filter(f"epoch(time)::BIGINT // 86400 = {day}")).cast(spans.schema))
-    nodes, copy = demo.store.tables["nodes"], filled.store.tables["nodes"]
-    copy.commit([copy.write(rewrite.read_rows(nodes, nodes.snapshot()[1]))])
+    filled.store.nodes.add(all_rows(demo.store.tables["nodes"]))
     Deriver(filled.store).catch_up()
     return filled
 

@@ -21,6 +21,7 @@ from lanescope_collector.ingest.shapes import read_otlp
 from lanescope_collector.store import reader
 from lanescope_collector.store.rewrite import Removal
 from lanescope_collector.store.store import PREPARED
+from lanescope_dashboard import data
 from tests.dashboard.site import Site
 from tests.traces import Filled, chat, request, span
 
@@ -63,6 +64,22 @@ def test_pages_use_older_answers_and_say_so_but_commands_never_do(large, monkeyp
     assert "Stale results" in page and "may be as of" in page and "Telemetry gap: app" not in page
     monkeypatch.setattr(prepared, "MAX_AGE_MS", 0)
     assert prepared.load(large.reader) is None
+
+
+def test_an_open_dashboard_takes_up_newer_answers_though_no_span_arrives(large, monkeypatch):
+    monkeypatch.setattr(data, "HOLD_SECONDS", 0)
+    large.send(span(1, chat(10)))
+    shown = Site(large.path, monkeypatch)
+    assert "may be as of" in shown.open("budgets")
+    prepared.Preparing(large.reader).save()
+    assert "may be as of" not in shown.open("budgets")
+
+
+def test_answers_that_were_begun_before_a_removal_are_not_kept(large):
+    preparing = prepared.Preparing(large.reader)
+    large.store.remove(Removal(services=("sim-coder",)))
+    preparing.save()
+    assert not (large.path / PREPARED).exists()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from benchmarks.traffic import bodies
 from lanescope.telemetry.metrics import Metrics
 from lanescope_collector import workers
+from lanescope_collector.ingest.compression import TooLarge
 from lanescope_collector.ingest.rows import RowMaker, Settings
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server import upkeep_process
@@ -45,9 +45,23 @@ def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monk
         assert helpers.decode(*given) == list(decode(*given, RowMaker(settings)))
     with pytest.raises(Malformed, match="not an OTLP trace request"):
         helpers.decode(b"\xff\xff", False)
-    os.kill(next(iter(helpers._pool._processes)), signal.SIGKILL)
+    with pytest.raises(TooLarge, match="^the request has too many parts. Send smaller batches$"):
+        helpers.decode(b"[" * 3_000_000, True)
+    helpers._pool._idle.queue[-1].process.kill()
     assert helpers.decode(body, False) is None and helpers.decode(body, False)
     helpers.close()
+
+
+def test_workers_import_nothing_from_the_current_folder_and_a_death_is_an_error(tmp_path, monkeypatch):
+    (tmp_path / "signal.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    assert list(workers.in_order(bytes, zip([3_000_000, 2, 1]), 2, 1)) == [
+        bytes(3_000_000),
+        bytes(2),
+        bytes(1),
+    ]
+    with pytest.raises(OSError, match="was killed"):
+        list(workers.in_order(os._exit, [(1,)], 2, 1))
 
 
 def test_metrics_are_the_same_counted_together_or_singly():

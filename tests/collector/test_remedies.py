@@ -124,7 +124,7 @@ def test_on_agents_that_do_not_use_fit(make_filled, kind):
     before, after = make_filled(), make_filled()
     for send, filled in zip(AGENTS[kind], (before, after), strict=True):
         send(filled)
-    assert found(before, kind) and shrank(found(before, kind), found(after, kind))
+    assert (finding := found(before, kind)) and shrank(finding, found(after, kind))
 
 
 def test_clearing_saves_what_stale_results_says(make_filled, app):

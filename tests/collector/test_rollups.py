@@ -1,9 +1,11 @@
 """Rollups and short scans, forced on for a small store, against the plain queries."""
 
 import shutil
+from contextlib import closing
 from datetime import timedelta
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from lanescope_collector import analysis
@@ -11,6 +13,9 @@ from lanescope_collector.analysis import requests, rollups, traffic
 from lanescope_collector.analysis.findings import finding
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.derived.rollups import update_rollups
+from lanescope_collector.server.upkeep import Upkeep
+from lanescope_collector.store.rewrite import Removal
+from tests.servers import eventually
 from tests.traces import T0, Filled, chat, span
 
 HOUR_NS = 3600 * 10**9
@@ -82,6 +87,17 @@ def test_a_damaged_rollup_is_passed_over_and_can_be_rebuilt(rolled, monkeypatch,
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"])
     update_rollups(rolled.reader, rebuild=True)
     assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_lanes"]) == []
+
+
+def test_upkeep_rewrites_the_rollups_of_a_store_that_has_become_small(rolled):
+    def services():
+        rolled.reader.refresh()
+        return set(pq.read_table(rollups.load(rolled.reader, "inventory")[1])["service"].to_pylist())
+
+    rolled.store.remove(Removal(services=("sim-coder",)))
+    assert "sim-coder" in services()
+    with closing(Upkeep(rolled.store, lambda news: None)):
+        assert eventually(lambda: "sim-coder" not in services())
 
 
 def test_short_scans_find_the_same_requests_and_findings(rolled, monkeypatch):

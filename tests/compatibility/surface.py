@@ -26,6 +26,7 @@ MODULES = (
 MADE_FOR_YOU = {"Call", "Context", "Hold", "BudgetExhausted", "RequiredOverflow"}
 PLUMBING = {
     "additive",
+    "trailing",
     "size_media",
     "count_call",
     "count_result",

@@ -22,7 +22,8 @@ def test_no_public_name_goes_away():
 
 def test_every_public_name_is_listed():
     """A new one is a promise. If it is meant, list it as surface.py says."""
-    assert surface() - set((HERE / "surface.txt").read_text().splitlines()) == set()
+    new = surface() - set((HERE / "surface.txt").read_text().splitlines())
+    assert not new, "if these are meant to be public for good, run scripts/generate"
 
 
 def test_a_policy_and_manifest_still_verify():

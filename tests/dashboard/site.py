@@ -3,15 +3,19 @@
 import html
 import json
 import re
+from functools import cache
 from urllib.parse import parse_qs
 
 import streamlit as st
+from streamlit.components.v2 import manifest_scanner
 from streamlit.testing.v1 import AppTest
 from streamlit.util import calc_hash
 
 from tests.builders import ROOT
 
 PAGES = "overview cost conversations lanes token_error cache reserves budgets requests what_if releases sql add_data".split()  # noqa: SIM905
+# Each AppTest would read every installed package's metadata, which takes longer than most pages do.
+manifest_scanner.scan_component_manifests = cache(manifest_scanner.scan_component_manifests)
 
 
 class Site:

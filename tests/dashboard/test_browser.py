@@ -80,7 +80,7 @@ def test_an_incident_is_three_clicks_from_its_cause_and_an_example(page, url, de
     visit(page, url)
     page.get_by_text("more:").click()
     page.get_by_role("link", name="Cause and fix").nth(3).click()
-    expect(settled(page, "Finding")).to_contain_text(finding.remedy)
+    expect(settled(page, "Finding")).to_contain_text(finding.remedy.replace("`", ""))
     page.get_by_role("link", name="Open an example request").click()
     expect(settled(page, "Request")).to_contain_text(finding.examples[0])
 

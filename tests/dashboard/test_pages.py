@@ -46,7 +46,7 @@ def test_each_incident_has_its_cause_and_an_example(site, demo):
     assert shown.open("overview").count("Cause and fix") == len(findings)
     for finding in findings:
         text = shown.open("finding", kind=finding.kind, subject=finding.subject, of=finding.service)
-        assert finding.remedy in text and "Open an example request" in text
+        assert finding.remedy.replace("`", "") in text and "Open an example request" in text
         assert not finding.fix or "Replayed" in text
         assert finding.examples[0] in shown.open("request", id=finding.example_id)
 

@@ -137,7 +137,7 @@ def test_a_compressed_log_that_was_cut_short_keeps_its_start(filled):
     assert "cut short" in report.problems[0] and 1000 < filled.one(CALLS) < 2000
 
 
-@pytest.mark.parametrize("name", ["claude", "codex", "pi"])
+@pytest.mark.parametrize("name", one_of_each())
 def test_a_log_reads_the_same_however_it_was_saved(name):
     def calls(data):
         reading = Log(recognise(data), Digester()).read(io.BytesIO(data))

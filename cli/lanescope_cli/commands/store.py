@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     """Read agents' logs, trace files, folders, or - for standard input.
 
-    It reads the logs of Claude Code, Codex and pi, OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python
+    It reads the logs that `watch` does, OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python
     console exporter; plain, gzip or zstd. A folder's other files are passed over. A bad record in a trace file is
     reported and the rest are kept; the exit status is then 1. A bad line in a log is only reported.
     """

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 @server_options
 @no_browser_option
 def watch(paths: Sequence[Path], no_browser: bool, **serving: Any) -> None:
-    """Read the logs of Claude Code, Codex and pi, follow them, and open the dashboard.
+    """Read coding agents' logs, such as Claude Code's, follow them, and open the dashboard.
 
     With no PATHS, it looks in the agents' usual folders. It also receives traces, as `serve` does.
     """
     from lanescope_collector.derived.deriver import Deriver
     from lanescope_collector.ingest.logs.following import Follower, usual_folders
+    from lanescope_collector.ingest.logs.formats import agents_in_words
     from lanescope_collector.store.store import Store
     from lanescope_collector.wording import count
 
@@ -49,7 +50,7 @@ def watch(paths: Sequence[Path], no_browser: bool, **serving: Any) -> None:
         say(f"Nothing is new in {count(follower.unchanged_logs, 'log')}.", err=True)
     elif not report.files:
         places = "".join(f"\n  {path}{'' if path.exists() else ' (does not exist)'}" for path in paths)
-        say(f"Found no logs of Claude Code, Codex or pi in:{places}", err=True)
+        say(f"Found no logs of {agents_in_words()} in:{places}", err=True)
         say("Still watching there. For logs kept elsewhere, run `lanescope watch PATH`.", err=True)
     run_servers(browser=not no_browser, follow=lambda: _warn(follower.poll()), **serving)
 

@@ -19,16 +19,17 @@ from lanescope_collector import arrow_bytes
 from lanescope_collector.store.datafiles import fingerprint
 from lanescope_collector.store.freshness import rules_number
 from lanescope_collector.store.reader import Reader
-from lanescope_collector.store.store import PREPARED
+from lanescope_collector.store.store import LAST_REMOVAL, PREPARED
 from lanescope_collector.store.table import from_ms
 
 T = TypeVar("T")
 MIN_SPANS = 50_000  # A smaller store is quick enough, and its user expects a change to show at once.
 MAX_AGE_MS = 15 * 60_000
+_RELEASE = version("lanescope")
 
 
 class Saved(Struct, frozen=True):
-    rules: str  # A digest of the release, the views and the prices.
+    rules: str  # A digest of the release, the views, the prices and the last removal.
     files: int  # The fingerprint of those that the answers came from.
     made_ms: int
     answers: dict[str, bytes]
@@ -51,8 +52,9 @@ class Preparing(Prepared):
     """Keeps what it works out."""
 
     def __init__(self, reader: Reader) -> None:
-        self._location = reader.store.location
-        self._saved = Saved(_rules(reader), _files(reader), _now_ms(), {})
+        self._reader, rules = reader, _rules(reader)
+        reader.refresh()
+        self._saved = Saved(rules, _files(reader), _now_ms(), {})
         super().__init__(self._saved)
 
     def answer(self, question: object, kind: type[T], work: Callable[[], T]) -> T:
@@ -61,31 +63,50 @@ class Preparing(Prepared):
         return super().answer(question, kind, work)
 
     def save(self) -> None:
-        self._location.replace(PREPARED, zlib.compress(msgspec.msgpack.encode(self._saved)), durable=False)
+        location = self._reader.store.location
+        location.replace(PREPARED, zlib.compress(msgspec.msgpack.encode(self._saved)), durable=False)
+        if _rules(self._reader) != self._saved.rules:  # They may tell of spans that have just been removed.
+            location.delete(PREPARED)
 
 
 def load(reader: Reader) -> Prepared | None:
     """Those that stand for the reader's snapshot, if any do."""
-    if not is_large(reader) or reader.damage.faults:
-        return None
-    try:
-        saved = msgspec.msgpack.decode(
-            zlib.decompress(reader.store.location.read(PREPARED) or b""), type=Saved
-        )
-    except (OSError, zlib.error, msgspec.DecodeError):
+    if not is_large(reader) or reader.damage.faults or (saved := _read(reader)) is None:
         return None
     current = saved.files == _files(reader)
-    usable = saved.rules == _rules(reader) and (current or 0 <= _now_ms() - saved.made_ms < MAX_AGE_MS)
+    usable = saved.rules == _rules(reader) and (current or _is_young(saved))
     return Prepared(saved, current=current) if usable else None
+
+
+def stamp(reader: Reader) -> object:
+    """Changes when `load` might give something else for the same snapshot."""
+    if not is_large(reader):
+        return None
+    saved = _read(reader)
+    return saved and (saved.made_ms, _is_young(saved))
 
 
 def is_large(reader: Reader) -> bool:
     return bool(reader.snapshot and sum(file.rows for file in reader.snapshot.files["spans"]) >= MIN_SPANS)
 
 
+def _read(reader: Reader) -> Saved | None:
+    try:
+        return msgspec.msgpack.decode(
+            zlib.decompress(reader.store.location.read(PREPARED) or b""), type=Saved
+        )
+    except (OSError, zlib.error, msgspec.DecodeError):
+        return None
+
+
+def _is_young(saved: Saved) -> bool:
+    return 0 <= _now_ms() - saved.made_ms < MAX_AGE_MS
+
+
 def _rules(reader: Reader) -> str:
     assert reader.snapshot
-    return digest([version("lanescope"), reader.snapshot.views, str(rules_number(reader.store.models()))])
+    rules, removal = rules_number(reader.store.models()), reader.store.location.read(LAST_REMOVAL)
+    return digest([_RELEASE, reader.snapshot.views, rules, removal])
 
 
 def _files(reader: Reader) -> int:

@@ -18,6 +18,7 @@ SAMPLED_SPANS = 500_000  # and a cap on the spans that it stands on.
 
 def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebuild: bool = False) -> None:
     reader.refresh()
+    assert not reader.trailing, "a rollup must hold every call of the files that it names"
     if reader.damage.faults:
         return
     location, spans = (

@@ -16,7 +16,10 @@ ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 
 class TooLarge(Malformed):
     def __init__(self, over: str = "is over 64 MiB once decompressed") -> None:
-        super().__init__(f"the request {over}. Send smaller batches")
+        super().__init__(over)
+
+    def __str__(self) -> str:
+        return f"the request {self.args[0]}. Send smaller batches"
 
 
 def encoding_of(head: bytes) -> str:

@@ -1,8 +1,6 @@
 """Processes that decode for a busy collector. None is started until requests have to wait for each other."""
 
 import threading
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 
 import msgspec
@@ -23,30 +21,24 @@ _maker = cache(RowMaker)
 class Helpers:
     def __init__(self, settings: Settings) -> None:
         self._settings = Settings(tuple(settings.keep), settings.tenant_attribute)
-        self._count = min(MAX_HELPERS, workers.cores() - 1)
-        self._places = threading.Semaphore(2 * self._count)  # Past that, the collector decodes too.
-        self._lock = threading.Lock()
-        self._pool: ProcessPoolExecutor | None = None
+        count = min(MAX_HELPERS, workers.cores() - 1)
+        self._places = threading.Semaphore(2 * count)  # Past that, the collector decodes too.
+        self._pool = workers.Pool(count)
 
     def decode(self, body: bytes, is_json: bool) -> list[Batch] | None:
         """None if the caller must do it: they are all busy, one has died, or the batches are too large to hold."""
         if not self._places.acquire(blocking=False):
             return None
-        with self._lock:
-            pool = self._pool = self._pool or workers.pool(self._count)
         try:
-            packed = pool.submit(_decode_whole, body, is_json, self._settings).result()
+            packed = self._pool.run(_decode_whole, body, is_json, self._settings)
             return None if packed is None else list(map(_unpack, packed))
-        except BrokenProcessPool:
-            with self._lock:
-                self._pool = None if self._pool is pool else self._pool
+        except workers.WorkerDied:
             return None
         finally:
             self._places.release()
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown()
+        self._pool.close()
 
 
 def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_Packed] | None:

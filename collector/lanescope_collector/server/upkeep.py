@@ -83,7 +83,7 @@ class Upkeep:
             return sum(file.rows for file in self._store.spans.snapshot()[1])
 
     def _summarise(self) -> None:
-        if self._spans() < prepared.MIN_SPANS:
+        if self._spans() < prepared.MIN_SPANS and not self._store.location.listing("rollups"):
             return
         update_rollups(self._reader)
         if self._prepares:

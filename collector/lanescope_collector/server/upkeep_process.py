@@ -5,7 +5,6 @@ The collector writes its orders as a line, and a second line to stop it. News co
 
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -19,6 +18,7 @@ from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.server.chores import RETRY_SECONDS
 from lanescope_collector.server.news import Failed, News
 from lanescope_collector.store.store import Store
+from lanescope_collector.workers import ignore_signals
 
 Orders = tuple[str, timedelta | None]  # The store, and its retention.
 _log = logging.getLogger("lanescope")
@@ -69,9 +69,7 @@ class UpkeepProcess:
 
 
 def _serve() -> None:
-    # A service manager signals every process at once, but the collector has spans to commit before this one stops.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()
     from lanescope_collector.server.upkeep import Upkeep
 
     address, retention = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)

@@ -32,6 +32,7 @@ MIN_FREE_BYTES = 256 * 2**20
 COMMIT_SECONDS = 5
 SMALL_COMMIT_SPANS = 2048
 PREPARED = "rollups/answers"  # See analysis/prepared.py.
+LAST_REMOVAL = "rollups/removal"  # Changes with each, so that answers from before it are known.
 _OWN_NAMES = {
     MARKER,
     "models.toml",
@@ -226,8 +227,7 @@ class Store:
                 self.list_files(table)
                 return count
 
-            if removed := prune(self.spans):
-                self.location.delete(PREPARED)
+            removed = prune(self.spans)
             if not (removal.first_ms or removal.services):
                 for table in (table for table in self.readable_tables() if table.layout.derived):
                     prune(table)
@@ -239,6 +239,9 @@ class Store:
             self.list_files(self.tables["nodes"])
             if cramped:
                 self.vacuum(now=True)
+            if removed:
+                self.location.replace(LAST_REMOVAL, str(time.time_ns()).encode(), durable=False)
+                self.location.delete(PREPARED)
         return removed
 
     def vacuum(self, *, now: bool = False) -> None:

@@ -9,6 +9,7 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.derived.rollups import update_all
 from lanescope_collector.ingest.importer import Importer
+from lanescope_collector.ingest.logs.formats import agents_in_words
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
 from lanescope_collector.wording import count
@@ -52,7 +53,7 @@ def show(traffic: Traffic) -> None:
         with st.spinner("Reading"):
             rows = [_upload(traffic.reader.store, setup, file) for file in files]
             Deriver(traffic.reader.store).catch_up()
-            update_all(traffic.reader)
+            update_all(DuckDbReader(traffic.reader.store, partial=True))
         data.refresh(now=True)
         whole = all(row["model_calls"] and not row["problems"] for row in rows)
         calls = count(sum(row["model_calls"] for row in rows), "model call")
@@ -69,7 +70,7 @@ def show(traffic: Traffic) -> None:
 def _snippets(setup: Setup) -> None:
     store, collector = shlex.quote(setup.store), setup.collector or "http://127.0.0.1:4318"
     collector = collector.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    st.markdown("**From the logs of Claude Code, Codex or pi**")
+    st.markdown(f"**From the logs of {agents_in_words()}**")
     st.code(f"lanescope ingest --store {store} ~/.claude/projects", language="bash")
     st.markdown("**From any program that calls OpenAI or Anthropic**")
     st.code(f"lanescope run --store {store} -- python my_agent.py", language="bash")

@@ -31,7 +31,7 @@ def show(traffic: Traffic) -> None:
         text.text(note, "quiet")
     with st.container(border=True, gap="xsmall"):
         st.markdown("**Remedy**")
-        text.text(finding.remedy)
+        text.with_code(finding.remedy)
     own = data.traffic(replace(traffic.scope, services=(finding.service,))) if finding.service else traffic
     during = trials.affected(traffic, finding)
     span = {"of": finding.service, "start": during.scope.since, "end": during.scope.until}
@@ -51,10 +51,13 @@ def show(traffic: Traffic) -> None:
                 start=span["start"],
                 end=span["end"],
             )
-    left, right = st.columns([3, 2], gap="medium")
-    with left:
-        _chart(own, finding)
-    with right:
+    evidence = st.container()
+    if chart := kinds()[finding.kind].chart:
+        left, evidence = evidence.columns([3, 2], gap="medium")
+        with left:
+            figures = [name.replace("{}", finding.subject) for name in chart.figures]
+            charts.over_time(own, chart.title, figures, by=chart.by)
+    with evidence:
         st.markdown("**Evidence**")
         tables.table(
             [
@@ -73,13 +76,6 @@ def _written(key: str, value: object) -> str:
     if type(value) is float:
         return wording.usd(value) if key.endswith("_usd") else wording.number(value)
     return f"{value:,}" if type(value) is int else str(value)
-
-
-def _chart(traffic: Traffic, finding: Finding) -> None:
-    chart = kinds()[finding.kind].chart
-    charts.over_time(
-        traffic, chart.title, [name.replace("{}", finding.subject) for name in chart.figures], by=chart.by
-    )
 
 
 def _tested_fix(during: Traffic, finding: Finding) -> None:

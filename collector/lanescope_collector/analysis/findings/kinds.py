@@ -29,7 +29,7 @@ class Kind(Struct, frozen=True, kw_only=True):
     when: str  # When it is raised, for the reference.
     # The requests behind it: the name of a shared subset, with `{}` for the subject, or rows of its own.
     subset: str | Rows
-    chart: Chart
+    chart: Chart | None = None  # Left out, its page shows only the evidence.
 
     def subset_of(self, subject: str) -> str:
         return (

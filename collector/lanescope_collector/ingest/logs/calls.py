@@ -47,11 +47,11 @@ class LogReader(Protocol):
 class LogFormat(Struct, frozen=True, kw_only=True):
     service: str
     title: str
+    # Asked of a file's first lines in turn. If two formats claim one line, the first by module name has it.
     recognises: Callable[[Line], bool]
     reader: Callable[[BlockReader], LogReader]
-    folders: Callable[
-        [Path, Mapping[str, str]], list[Path]
-    ]  # The usual ones, given the home and the environment.
+    # The usual ones, given the home and the environment.
+    folders: Callable[[Path, Mapping[str, str]], list[Path]]
 
 
 def call_record(usage: Usage, **names: Any) -> CallRecord:

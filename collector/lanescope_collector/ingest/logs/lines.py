@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 from msgspec import Struct
@@ -32,10 +33,11 @@ _MISSHAPEN = (
 
 def recognise(head: bytes) -> LogFormat | None:
     for text in head.split(b"\n", FIRST_LINES)[:FIRST_LINES]:
-        if b'"type"' in text and (line := _parse(text)) and isinstance(line.get("type"), str):
+        if line := _parse(text):
             for log_format in log_formats():
-                if log_format.recognises(line):
-                    return log_format
+                with suppress(*_MISSHAPEN):
+                    if log_format.recognises(line):
+                        return log_format
     return None
 
 
