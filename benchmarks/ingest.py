@@ -1,9 +1,10 @@
-"""Durable OTLP ingest, and bytes on disk: python -m benchmarks.ingest [GIGABYTES]
+"""Durable OTLP ingest beside the first release's, and bytes on disk: python -m benchmarks.ingest [GIGABYTES]
 
 With GIGABYTES, it ingests one file of that size instead, and reports the peak memory.
 """
 
 import json
+import os
 import random
 import re
 import resource
@@ -12,43 +13,81 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
+from types import SimpleNamespace
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from benchmarks.load import HEADERS, megabytes
+from benchmarks.load import BATCH, HEADERS, megabytes, renewed
 from benchmarks.traffic import bodies
 from lanescope_collector import connect
 from lanescope_collector.ingest import protobuf
+from lanescope_collector.ingest.rows import RowMaker, Settings, store_rows
+from lanescope_collector.store.freshness import lag
 from lanescope_collector.store.health import describe
 from lanescope_collector.store.store import Store
 from tests.builders import ROOT
 from tests.conftest import App
-from tests.servers import LANESCOPE, serving
+from tests.servers import LANESCOPE, eventually, serving
 from tests.traces import chat, fetch, post
 
+FIRST_RELEASE = "69b10b4"
 
-def over_the_wire(batches: int, recurring: float) -> None:
-    prepared = list(bodies(batches, recurring))
-    started = time.perf_counter()
-    spans = sum(1 for body in prepared for _ in protobuf.read_request(body))
-    decoding = spans / (time.perf_counter() - started)
-    with tempfile.TemporaryDirectory() as folder:
+
+def send(server: SimpleNamespace, prepared: list[bytes]) -> float:
+    """The seconds that four senders take."""
+    with ThreadPoolExecutor(4) as senders:
         started = time.perf_counter()
-        with serving(folder) as server, ThreadPoolExecutor(4) as senders:
+        statuses = senders.map(lambda body: post(f"{server.url}/v1/traces", body, HEADERS)[0], prepared)
+        assert set(statuses) == {200}
+        return time.perf_counter() - started
+
+
+def first_release(folder: str) -> dict[str, str]:
+    """An environment in which Python imports it, and not this checkout."""
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    packages = (f"{folder}/{name}" for name in ("allocator", "collector", "dashboard", "cli"))
+    return os.environ | {"PYTHONPATH": os.pathsep.join(packages)}
+
+
+def over_the_wire(batches: int = 240) -> None:
+    prepared = [renewed(body) for body in islice(cycle(bodies(24)), batches)]
+    spans, started = batches * BATCH, time.perf_counter()
+    decoded = sum(1 for body in prepared[:40] for _ in protobuf.read_request(body))
+    print(f"{spans:,} spans. Decoding alone: {decoded / (time.perf_counter() - started):,.0f} a second")
+    with tempfile.TemporaryDirectory() as folder:
+        with serving(f"{folder}/old", env=first_release(folder)) as server:
+            rate = spans / send(server, prepared)
+            print(f"{FIRST_RELEASE}: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB")
+        started = time.perf_counter()
+        with serving(f"{folder}/new") as server:
             fetch(f"{server.url}/healthz")
-            ready, started = time.perf_counter() - started, time.perf_counter()
-            assert set(
-                senders.map(lambda body: post(f"{server.url}/v1/traces", body, HEADERS)[0], prepared)
-            ) == {200}
-            rate = spans / (time.perf_counter() - started)
-            time.sleep(3)  # For the merges that are due.
-            peak = megabytes(server.process.pid)
-        size = describe(Store(folder))["bytes"] / spans
-    print(
-        f"{recurring:.0%} recurring, {spans:,} spans: {rate:,.0f} a second (decoding alone {decoding:,.0f}), "
-        f"{peak:,.0f} MB, {size:,.0f} bytes a span; ready in {ready:.1f} s"
-    )
+            ready, rate, started = (
+                time.perf_counter() - started,
+                spans / send(server, prepared),
+                time.perf_counter(),
+            )
+            print(
+                f"now: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB; ready in {ready:.1f} s"
+            )
+            store = Store(f"{folder}/new")
+            eventually(lambda: time.sleep(0.5) or not lag(store), 600)
+            print(
+                f"all derived {time.perf_counter() - started:.0f} s later, in {megabytes(server.process.pid):,.0f} MB"
+            )
+
+
+def on_disk(recurring: float, batches: int = 32) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        store, maker = Store(folder, create=True), RowMaker(Settings())
+        for body in bodies(batches, recurring):
+            store_rows(store, list(map(maker.make, protobuf.read_request(body))))
+        store.compact()
+        print(
+            f"{recurring:.0%} recurring: {describe(store)['bytes'] / batches / BATCH:,.0f} bytes a span, once merged"
+        )
 
 
 def with_messages(calls: int = 400) -> None:
@@ -71,12 +110,8 @@ def with_messages(calls: int = 400) -> None:
             prepared.append(encode_spans(app.spans()).SerializeToString())
             app.exporter.clear()
     with tempfile.TemporaryDirectory() as folder:
-        with serving(folder) as server, ThreadPoolExecutor(4) as senders:
-            started = time.perf_counter()
-            assert set(
-                senders.map(lambda body: post(f"{server.url}/v1/traces", body, HEADERS)[0], prepared)
-            ) == {200}
-            seconds = time.perf_counter() - started
+        with serving(folder) as server:
+            seconds = send(server, prepared)
         assert connect(folder).rows("SELECT min(item_count) AS items FROM calls") == [{"items": len(history)}]
     size = sum(map(len, prepared))
     print(f"spans of {size / calls / 1000:,.0f} KB: {size / 1e6 / seconds:,.0f} MB a second")
@@ -111,6 +146,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         one_large_file(float(sys.argv[1]))
     else:
-        over_the_wire(120, 0.8)
-        over_the_wire(32, 0.0)
+        over_the_wire()
+        on_disk(0.8)
+        on_disk(0.0)
         with_messages()

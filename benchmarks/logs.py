@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.load import megabytes
 from lanescope_collector import connect
 from tests.servers import LANESCOPE, need
 
@@ -38,14 +40,18 @@ def copied(logs: Path, into: Path, copies: int) -> int:
 
 
 def measure(command: list[str | Path], home: str) -> tuple[float, float, float]:
-    """Seconds on the clock, seconds of CPU, and the largest process's peak in MB."""
-    started, quiet = time.perf_counter(), subprocess.DEVNULL
+    """Seconds on the clock, seconds of CPU, and the most MB that its processes held at once."""
+    started, quiet, peak = time.perf_counter(), subprocess.DEVNULL, 0.0
     child = subprocess.Popen(
         command, env={"HOME": home, "PATH": os.environ["PATH"]}, stdout=quiet, stderr=quiet
     )
-    _, status, used = os.wait4(child.pid, 0)
+    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+        with suppress(OSError):  # One of them has just ended.
+            peak = max(peak, megabytes(child.pid, "VmRSS"))
+        time.sleep(0.1)
+    _, status, used = ended
     assert status == 0, command
-    return time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
+    return time.perf_counter() - started, used.ru_utime + used.ru_stime, max(peak, used.ru_maxrss / 1024)
 
 
 def main(logs: Path, rounds: int) -> None:

@@ -36,7 +36,7 @@ class _Worker:
         self.channel, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__], stdin=theirs, process_group=0
+                [sys.executable, "-P", "-m", __name__], stdin=theirs.fileno(), process_group=0
             )
 
     def close(self) -> None:

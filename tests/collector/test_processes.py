@@ -45,7 +45,7 @@ def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monk
         assert helpers.decode(*given) == list(decode(*given, RowMaker(settings)))
     with pytest.raises(Malformed, match="not an OTLP trace request"):
         helpers.decode(b"\xff\xff", False)
-    with pytest.raises(TooLarge, match="^the request has too many parts. Send smaller batches$"):
+    with pytest.raises(TooLarge, match=r"^the request has too many parts\. Send smaller batches$"):
         helpers.decode(b"[" * 3_000_000, True)
     helpers._pool._idle.queue[-1].process.kill()
     assert helpers.decode(body, False) is None and helpers.decode(body, False)
@@ -55,6 +55,7 @@ def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monk
 def test_workers_import_nothing_from_the_current_folder_and_a_death_is_an_error(tmp_path, monkeypatch):
     (tmp_path / "signal.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     assert list(workers.in_order(bytes, zip([3_000_000, 2, 1]), 2, 1)) == [
         bytes(3_000_000),
         bytes(2),
