@@ -24,12 +24,11 @@ from benchmarks.traffic import bodies
 from lanescope_collector import connect
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.ingest.rows import RowMaker, Settings, store_rows
-from lanescope_collector.store.freshness import lag
 from lanescope_collector.store.health import describe
 from lanescope_collector.store.store import Store
 from tests.builders import ROOT
 from tests.conftest import App
-from tests.servers import LANESCOPE, eventually, serving
+from tests.servers import LANESCOPE, serving
 from tests.traces import chat, fetch, post
 
 FIRST_RELEASE = "69b10b4"
@@ -64,18 +63,9 @@ def over_the_wire(batches: int = 240) -> None:
         started = time.perf_counter()
         with serving(f"{folder}/new") as server:
             fetch(f"{server.url}/healthz")
-            ready, rate, started = (
-                time.perf_counter() - started,
-                spans / send(server, prepared),
-                time.perf_counter(),
-            )
+            ready, rate = time.perf_counter() - started, spans / send(server, prepared)
             print(
                 f"now: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB; ready in {ready:.1f} s"
-            )
-            store = Store(f"{folder}/new")
-            eventually(lambda: time.sleep(0.5) or not lag(store), 600)
-            print(
-                f"all derived {time.perf_counter() - started:.0f} s later, in {megabytes(server.process.pid):,.0f} MB"
             )
 
 

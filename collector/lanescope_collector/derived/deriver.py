@@ -57,6 +57,11 @@ class Deriver:
     def _reader(self) -> DuckDbReader:
         return DuckDbReader(self._store, deriving=True, **(BACKGROUND if self._background else FOREGROUND))
 
+    @property
+    def is_midway(self) -> bool:
+        """The last `catch_up` ran out of time."""
+        return bool(self._dirty)
+
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the tables are current, or until `seconds` have passed; the next call goes on from there."""
         deadline = time.monotonic() + seconds

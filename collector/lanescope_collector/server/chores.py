@@ -23,7 +23,10 @@ class Chore:
         interval: float = 1,
         rest: float = 0,
     ) -> None:
-        """Between rounds it waits `interval` seconds or, if that is longer, `rest` times what the last round took."""
+        """Between rounds it waits `interval` seconds or, if that is longer, `rest` times what the last round took.
+
+        Work that returns True has more to do, and goes on at once.
+        """
         self._work, self._tell, self._interval, self._rest = work, tell, interval, rest
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._repeat, daemon=True)
@@ -38,18 +41,18 @@ class Chore:
         pause = min(self._interval, 1.0)
         while not self._stopping.wait(pause):
             started = time.monotonic()
-            least = self._interval if attempt(self._work, self._tell) else max(self._interval, RETRY_SECONDS)
+            outcome = attempt(self._work, self._tell)
+            least = max(self._interval, RETRY_SECONDS) if isinstance(outcome, Failed) else self._interval
             pa.default_memory_pool().release_unused()
-            pause = max(least, self._rest * (time.monotonic() - started))
+            pause = 0 if outcome is True else max(least, self._rest * (time.monotonic() - started))
 
 
-def attempt(work: Callable[[], object], tell: Callable[[News], None]) -> bool:
+def attempt(work: Callable[[], object], tell: Callable[[News], None]) -> object:
     try:
-        work()
+        return work()
     except Exception as error:
         tell(Failed())
         _log.warning(
             "upkeep failed and will be retried: %s", error, exc_info=not isinstance(error, LanescopeError)
         )
-        return False
-    return True
+        return Failed()

@@ -34,10 +34,10 @@ class Upkeep:
         tell: Callable[[News], None],
         retention: timedelta | None = None,
         *,
-        prepares: bool = False,
+        alone: bool = False,
     ) -> None:
-        """To prepare answers holds the interpreter for seconds, so it is only for a process that serves nobody."""
-        self._store, self._tell, self._retention, self._prepares = store, tell, retention, prepares
+        """Only when it is `alone` in its process does it prepare answers, and work off a backlog without resting."""
+        self._store, self._tell, self._retention, self._alone = store, tell, retention, alone
         self._deriver = Deriver(
             store, lambda *replaced: tell(Counted(call_metrics.changes(*replaced))), background=True
         )
@@ -58,7 +58,7 @@ class Upkeep:
 
     def close(self) -> None:
         # Summaries can take long and lose nothing if they are cut short, so a process that is about to end leaves them.
-        self._summaries.stop(wait=not self._prepares)
+        self._summaries.stop(wait=not self._alone)
         for chore in self._chores:
             chore.stop()
         attempt(lambda: self._deriver.catch_up(seconds=5), self._tell)
@@ -69,10 +69,12 @@ class Upkeep:
             Stock(self._store.location.free_bytes(), len(self._store.spans.snapshot(refresh=False)[1]))
         )
 
-    def _derive(self) -> None:
-        if not self._in_a_burst() or time.monotonic() > self._derived_at + PATIENCE_SECONDS:
-            self._deriver.catch_up(seconds=2)
-            self._derived_at = time.monotonic()
+    def _derive(self) -> bool:
+        if self._in_a_burst() and time.monotonic() < self._derived_at + PATIENCE_SECONDS:
+            return False
+        self._deriver.catch_up(seconds=2)
+        self._derived_at = time.monotonic()
+        return self._alone and self._deriver.is_midway
 
     def _in_a_burst(self) -> bool:
         (before, then), self._counted = self._counted, (self._spans(), time.monotonic())
@@ -86,7 +88,7 @@ class Upkeep:
         if self._spans() < prepared.MIN_SPANS and not self._store.location.listing("rollups"):
             return
         update_rollups(self._reader)
-        if self._prepares:
+        if self._alone:
             update_answers(self._reader)
 
     def _inspect(self) -> None:

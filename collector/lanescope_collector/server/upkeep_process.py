@@ -81,7 +81,7 @@ def _serve() -> None:
             sys.stdout.buffer.flush()
 
     collect_seldom()
-    upkeep = Upkeep(Store(address), tell, retention, prepares=True)
+    upkeep = Upkeep(Store(address), tell, retention, alone=True)
     if sys.stdin.buffer.readline():  # Otherwise the collector was killed, and this ends as suddenly.
         upkeep.close()
     os._exit(0)
