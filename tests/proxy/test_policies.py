@@ -41,9 +41,11 @@ def test_a_shadow_changes_nothing_and_enforcing_saves_what_its_replay_said(make_
         for filled, flags in ((shadowed, []), (enforced, ["--enforce"])):
             as_claude(server)
             with proxying(filled, server.url, "--policy", saved(tmp_path, rules), *flags) as proxy:
-                assert {
-                    proxy.open("/v1/messages", body, {"anthropic-beta": "b"}).status for body in requests
-                } == {200}
+                for (
+                    body
+                ) in requests:  # Each is read to its end, or the next would overlap it and miss the cache.
+                    answer = proxy.open("/v1/messages", body, {"anthropic-beta": "b"})
+                    assert answer.status == 200 and answer.read()
     assert [each.body for each in server.seen[:40]] == requests
     last = json.loads(server.seen[-1].body)
     assert (
