@@ -73,7 +73,7 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def make_filled(tmp_path_factory):
-    """To copy an empty store takes a fifth as long as to make one."""
+    """To copy an empty store is quicker than to make one."""
     empty = made_once(tmp_path_factory, "empty", lambda path: Store(path, create=True))
     return lambda: Filled(shutil.copytree(empty, tmp_path_factory.mktemp("store"), dirs_exist_ok=True))
 

@@ -1,4 +1,4 @@
-"""An Arrow table as bytes, and back. Pickling one takes ten times as long."""
+"""An Arrow table as bytes, and back."""
 
 import pyarrow as pa
 

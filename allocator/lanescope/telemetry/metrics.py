@@ -79,7 +79,7 @@ class _Series(dict[tuple[str, ...], Any]):
 
 
 class _Sum:
-    """Stands in for a counter's child, and takes a tenth of the time."""
+    """Stands in for a counter's child, without its lock and checks."""
 
     __slots__ = ("amount", "exemplar")
 

@@ -64,10 +64,11 @@ class Upkeep:
         attempt(lambda: self._deriver.catch_up(seconds=5), self._tell)
 
     def _compact(self) -> None:
-        self._store.compact()
-        self._tell(
-            Stock(self._store.location.free_bytes(), len(self._store.spans.snapshot(refresh=False)[1]))
-        )
+        store = self._store
+        try:
+            store.compact()
+        finally:  # The free space matters most when merging fails.
+            self._tell(Stock(store.location.free_bytes(), len(store.spans.snapshot(refresh=False)[1])))
 
     def _derive(self) -> bool:
         if self._in_a_burst() and time.monotonic() < self._derived_at + PATIENCE_SECONDS:

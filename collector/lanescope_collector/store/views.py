@@ -34,7 +34,7 @@ def literal(value: object) -> str:
 
 
 def many(ids: Iterable[str]) -> str:
-    """What follows IN, for ids with no comma. DuckDB takes 20 µs to plan each value of a list, and this is one value."""
+    """What follows IN, for ids with no comma. DuckDB is slow to plan a long list, and this is one value."""
     return f"(SELECT unnest(string_split({literal(','.join(ids))}, ',')))"
 
 
