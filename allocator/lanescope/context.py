@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from lanescope import preflight
 from lanescope.call import Call
-from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.content.offer import Offer
 from lanescope.content.selected import Given, Piece, Selected
 from lanescope.content.unchanged import unchanged
@@ -18,6 +17,7 @@ from lanescope.errors import LanescopeError, typed
 from lanescope.models.routes import for_route
 from lanescope.outgoing import Outgoing
 from lanescope.preflight import Measure
+from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.prompts.requests import CACHE_SETTINGS, read_request
 from lanescope.providers import settings as request_settings
 from lanescope.providers.render import Rendered, Target, render

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 from opentelemetry.trace import Span
 
-from lanescope.content.messages import Api
 from lanescope.counters.calibration import Line, Load
 from lanescope.errors import InvalidInput
 from lanescope.learning import Learning, Lesson
@@ -16,6 +15,7 @@ from lanescope.preflight import Measure
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
+from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import lifetime
 from lanescope.providers.render import ADAPTER_RELEASE
 from lanescope.providers.usage import Usage

@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from lanescope.content.messages import Api
 from lanescope.content.offer import Offer
 from lanescope.content.receipts import Receipts
 from lanescope.content.selected import Selected
 from lanescope.content.wire import Json, to_bytes
+from lanescope.prompts.parts import Api
 from lanescope.providers.render import Rendered
 from lanescope.providers.settings import CONTENT_KEYS
 from lanescope.selection.manifest import Decision, Manifest

@@ -6,8 +6,8 @@ from anthropic.types import TextBlock, ToolUseBlock
 from openai.types.chat import ChatCompletionMessage
 
 from lanescope import Budgeter, Chunk, LanescopeError, verify
-from lanescope.content.messages import read_message
 from lanescope.counters import Estimator
+from lanescope.prompts.messages import read_message
 from lanescope.providers.writers import WRITERS
 from tests.builders import Words, policy, provider_calls, reasons
 

@@ -17,7 +17,7 @@ from lanescope.content.steps import Structure, structure
 from lanescope.content.unchanged import example_messages
 from lanescope.content.wire import to_bytes
 from lanescope.errors import LanescopeError
-from lanescope.prompts.blocks import safe_name
+from lanescope.prompts.itemizer import safe_name
 from lanescope.selection.candidate import Candidate, Form, FormKind, Step, StepKind, check_count
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest

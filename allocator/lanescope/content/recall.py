@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from lanescope.content.messages import read_message
 from lanescope.content.wire import Json, to_bytes
+from lanescope.prompts.messages import read_message
 
 
 def recall_tool() -> Json:

@@ -9,12 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from lanescope import forks
-from lanescope.content.messages import Api, Message, Part, read_message, read_tool
 from lanescope.content.shorten import Edit, Summary
 from lanescope.content.wire import to_bytes
 from lanescope.counters.base import Counter
 from lanescope.errors import InvalidInput
 from lanescope.prompts.items import Item
+from lanescope.prompts.messages import read_message, read_tool
+from lanescope.prompts.parts import Api, Message, Part
 from lanescope.selection.candidate import TokenCount
 from lanescope.vocabulary import Modality
 
@@ -129,8 +130,10 @@ class Receipts:
 
 
 def _thinking_share(message: Message, tokens: int) -> int:
-    thinking = sum(max(len(part.text), part.sealed // 2) + 1 for part in message.parts if part.sealed)
-    rest = sum(len(part.text) + 100 * (part.kind == "call") for part in message.flat() if not part.sealed)
+    thinking = sum(
+        max(len(part.text), len(part.signature) // 2) + 1 for part in message.parts if part.signature
+    )
+    rest = sum(len(part.text) + 100 * (part.kind == "call") for part in message.flat() if not part.signature)
     return thinking and max(1, tokens * thinking // (thinking + rest))
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from lanescope.content.chunks import quoted, read_chunks
-from lanescope.content.messages import read_message
 from lanescope.content.selected import Given, Piece, Section, Selected
 from lanescope.content.wire import to_bytes
 from lanescope.errors import InvalidInput
+from lanescope.prompts.messages import read_message
 from lanescope.vocabulary import Lane
 
 

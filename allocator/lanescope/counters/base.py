@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lanescope.content.messages import Api, Message, Part, Tool, read_message, read_tool
 from lanescope.content.wire import Json, to_text
 from lanescope.errors import LanescopeError
+from lanescope.prompts.messages import read_message, read_tool
+from lanescope.prompts.parts import Api, Message, Part, Tool
 from lanescope.vocabulary import Method
 
 # Tokens for one media part: a number for each modality, or a function of the modality and the part.

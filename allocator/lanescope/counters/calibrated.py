@@ -2,9 +2,9 @@
 
 import string
 
-from lanescope.content.messages import Message, Part
 from lanescope.counters.base import Counter
 from lanescope.models.media import media_tokens
+from lanescope.prompts.parts import Message, Part
 
 # Fitted on the growth of real agents' prompts, as Claude counted it.
 WORD, LETTER, CAPITAL, DIGIT, SIGN, BREAK, OTHER_BYTE = 0.2, 0.185, 0.14, 0.73, 0.78, 1.8, 0.4
@@ -47,7 +47,9 @@ class Calibrated(Counter):
         return round(tokens + BREAK * breaks + OTHER_BYTE * kinds.count(b"o") + len(data) / 1000)
 
     def count_message(self, message: Message) -> int:
-        hidden = (part.sealed - 300 - 1.8 * len(part.text) for part in message.parts if part.sealed)
+        hidden = (
+            len(part.signature) - 300 - 1.8 * len(part.text) for part in message.parts if part.signature
+        )
         return super().count_message(message) + round(SEALED_BYTE * sum(max(0, size) for size in hidden))
 
     def count_call(self, call: Part) -> int:

@@ -4,10 +4,10 @@ import inspect
 from functools import cached_property
 from typing import Any
 
-from lanescope.content.messages import ANTHROPIC, RESPONSES, Api, Message, Tool
 from lanescope.content.wire import Json
 from lanescope.counters.base import Counter, MediaRule, read_request, unavailable
 from lanescope.errors import LanescopeError
+from lanescope.prompts.parts import ANTHROPIC, RESPONSES, Api, Message, Tool
 from lanescope.providers.writers import WRITERS
 
 _COUNTED_KEYS = {

@@ -2,9 +2,9 @@
 
 import re
 
-from lanescope.content.messages import ANTHROPIC, Api, Part
 from lanescope.content.wire import Json
 from lanescope.counters.base import Counter, MediaRule
+from lanescope.prompts.parts import ANTHROPIC, Api, Part
 
 # Tokenizers merge what reads like a syllable. Anything else (digits, punctuation, capitals inside a word as
 # in base64, each byte of non-ASCII text) is charged a token of its own, which no byte-level tokenizer exceeds.

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lanescope.content.messages import Api, Message, Part, Tool
 from lanescope.content.wire import Json
 from lanescope.counters.base import Counter, MediaRule, read_request, unavailable
+from lanescope.prompts.parts import Api, Message, Part, Tool
 from lanescope.providers import openai_chat
 from lanescope.selection.digests import digest
 
@@ -89,7 +89,7 @@ class HuggingFaceCounter(Counter):
         return self._encode(text, ordinary=True)
 
     def count_call(self, call: Part) -> int:
-        with_call = _for_template(Message("assistant", [call], set()))
+        with_call = _for_template(Message("assistant", [call], frozenset()))
         return max(
             0, self._rendered([_USER, *with_call]) - self._rendered([_USER, {**_ASSISTANT, "content": ""}])
         )
@@ -118,7 +118,7 @@ def _for_template(message: Message) -> list[Json]:
         kept = [part for part in parts if part.kind not in ("media", "server")]
         return [Part(p.kind, p.text, p.name, p.call_id, parts=without_media(p.parts)) for p in kept]
 
-    bodies = openai_chat.write_message(Message(message.role, without_media(message.parts), set()))
+    bodies = openai_chat.write_message(Message(message.role, without_media(message.parts), frozenset()))
     for body in bodies:
         body["content"] = body["content"] or ""
         for call in body.get("tool_calls", ()):

@@ -1,39 +1,65 @@
-"""Reads messages and tools into items, in any provider's, instrumentor's or agent's spelling. It never raises."""
+"""Reads one block of a message into a part, in any provider's, instrumentor's or agent's spelling."""
 
-import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from lanescope.prompts.digests import Digester, as_text, utf8
-from lanescope.prompts.items import MAX_NAME, Item, Kind
+from lanescope.prompts.digests import as_text
+from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api, Part
+from lanescope.vocabulary import Modality
 
-# Fitted on real agents' calls. The provider's count corrects the sum later.
-TOKENS_A_BYTE = 0.33
-TOKENS_A_SIGNATURE_BYTE = 0.18  # Hidden reasoning travels encrypted, and the text beside it is a summary.
-FRAMING: dict[Kind, int] = {"tool_call": 40, "tool_result": 35, "tool_schema": 10}
-TEXT_FRAMING = 4
-MEDIA_TOKENS = 1500
+Block = dict[str, Any]
 
-_ROLES: dict[str, Kind] = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "ai", "model"), "assistant"),
-    **dict.fromkeys(("tool", "function", "toolResult"), "tool_result"),
+EVERY_API = frozenset([CHAT, RESPONSES, ANTHROPIC])
+ONLY = {api: frozenset([api]) for api in EVERY_API}
+
+_TEXT: dict[str, frozenset[Api]] = {
+    "text": frozenset([CHAT, ANTHROPIC]),
+    "refusal": frozenset([CHAT, RESPONSES]),
+    "input_text": ONLY[RESPONSES],
+    "output_text": ONLY[RESPONSES],
+    "summary_text": ONLY[RESPONSES],
 }
-_TEXT = {"text", "input_text", "output_text", "summary_text", "refusal"}
 _THINKING = {"thinking", "redacted_thinking", "reasoning"}
-_MEDIA = {
-    "image", "image_url", "input_image", "audio", "input_audio", "audio_url", "video", "video_url", "file",
-    "input_file", "document", "container_upload", "blob", "uri", "binary", "media", "image-data", "file-data",
-}  # fmt: skip
-_CALL = re.compile(r"(tool_use|[_-]call|toolCall)$").search
-_RESULT = re.compile(r"(tool[_-]result|_call_output|_call_response|search_output)$").search
-_CALL_ID = ("call_id", "tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "id")
-_MARKERS = ("cache_control", "prompt_cache_breakpoint", "providerOptions")
-_PATHS = ("file_path", "filePath", "notebook_path", "path", "filename")
-_NAME = re.compile(rf"[\w.:|/@$=+-]{{1,{MAX_NAME}}}", re.ASCII).fullmatch
-_ODD = (AttributeError, KeyError, TypeError, ValueError, RecursionError)
+_MEDIA: dict[str, tuple[Modality, frozenset[Api]]] = {
+    "image_url": ("image", ONLY[CHAT]),
+    "input_audio": ("audio", ONLY[CHAT]),
+    "audio_url": ("audio", ONLY[CHAT]),
+    "video_url": ("video", ONLY[CHAT]),
+    "file": ("file", ONLY[CHAT]),
+    "input_image": ("image", ONLY[RESPONSES]),
+    "input_file": ("file", ONLY[RESPONSES]),
+    "computer_screenshot": ("image", ONLY[RESPONSES]),
+    "image": ("image", ONLY[ANTHROPIC]),
+    "document": ("file", ONLY[ANTHROPIC]),
+    "container_upload": ("file", ONLY[ANTHROPIC]),
+    # These are instrumentors' and gateways' spellings, which are passed on as they are.
+    "audio": ("audio", EVERY_API),
+    "video": ("video", EVERY_API),
+    "image-data": ("image", EVERY_API),
+    **dict.fromkeys(("blob", "uri", "binary", "media", "file-data"), ("file", EVERY_API)),
+}
+# The application runs these calls, and sends their results. The provider runs any other.
+_CALLS = {"tool_use", "function_call", "custom_tool_call", "tool_call", "tool-call", "toolCall"}
+_RESULTS = {
+    "tool_result",
+    "function_call_output",
+    "custom_tool_call_output",
+    "tool-result",
+    "tool_call_response",
+}
+# The application runs these too, but only the Responses API has them.
+_BUILT_IN_CALLS = {"shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
+_BUILT_IN_RESULTS = {f"{name}_output" for name in _BUILT_IN_CALLS}
+_ANTHROPIC_BLOCKS = {
+    "compaction",
+    "mcp_tool_use",
+    "search_result",
+    "server_tool_use",
+    "tool_addition",
+    "tool_reference",
+    "tool_result",
+    "tool_use",
+}
 # Gemini and Bedrock name a block by its only key.
 _TYPE_BY_KEY = {
     **dict.fromkeys(("functionCall", "function_call", "toolUse"), "tool_call"),
@@ -42,166 +68,60 @@ _TYPE_BY_KEY = {
     "reasoningContent": "reasoning",
     "json": "text",
 }
+_CALL_ID = ("call_id", "tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "id")
+_MARKERS = ("cache_control", "prompt_cache_breakpoint", "providerOptions")
+_is_call = re.compile(r"(tool_use|[_-]call|toolCall)$").search
+is_result = re.compile(r"(tool[_-]result|_call_output|_call_response|search_output)$").search
 
 
-def first(block: dict[str, Any], *keys: str) -> Any:
-    for key in keys:
-        if (value := block.get(key)) is not None:
-            return value
-    return None
+def read_block(given: Any) -> tuple[Part, frozenset[Api]]:
+    """The part, and the APIs that take the block as it is inside a message."""
+    kind, block = typed(given)
+    if kind in _TEXT:
+        return _text(kind, block)
+    if kind in _MEDIA:
+        return _media(kind, block)
+    if kind in _THINKING:
+        return _thinking(block), EVERY_API if kind == "reasoning" else ONLY[ANTHROPIC]
+    if kind in _CALLS or kind in _BUILT_IN_CALLS:
+        part = read_call(block)
+        part.portable = kind in _CALLS
+    elif kind in _RESULTS or kind in _BUILT_IN_RESULTS:
+        part = read_result(block, _result_content(block))
+        part.portable = kind in _RESULTS
+    else:
+        part = _server_part(kind, given)
+    is_anthropics = kind in _ANTHROPIC_BLOCKS or kind.endswith("_tool_result")
+    return part, ONLY[ANTHROPIC] if is_anthropics else EVERY_API
 
 
-def safe_name(value: Any) -> str | None:
-    """A tool's name or a call's id. Anything that could be prose is left out."""
-    return value if isinstance(value, str) and _NAME(value) else None
+def read_call(block: Block) -> Part:
+    name = first(block, "name", "toolName") or str(block.get("type")).removesuffix("_call")
+    arguments = first(block, "input", "arguments", "args", "action", "operation", "actions")
+    return Part(
+        "call",
+        text=as_text(arguments),
+        name=_string(name),
+        call_id=_string(first(block, *_CALL_ID)),
+        source=block,
+        arguments=arguments,
+    )
 
 
-class BlockReader:
-    """Use one for a whole prompt or log: it remembers each call, to name the tool of its result."""
-
-    def __init__(self, digester: Digester) -> None:
-        self._digest = digester
-        self._calls: dict[str | None, Item] = {}
-        self.unknown_types: list[str] = []  # Each as it is first met. Take them from here to report them.
-        self._met: set[str] = set()
-
-    def message(self, message: Any) -> list[Item]:
-        return [item for item, _ in self.marked(message)]
-
-    def marked(self, message: Any) -> list[tuple[Item, Any]]:
-        """Each item, with the block that it came from, which may hold a cache marker."""
-        try:
-            return list(self._message(message))
-        except _ODD:
-            return [(self.unknown(message), None)]
-
-    def holds_for(self, items: list[Item]) -> bool:
-        """Whether items that were read in another prompt are right in this one too. If so, it notes their calls."""
-        for item in items:
-            if item.kind == "tool_call":
-                self._calls[item.tool_call_id] = item
-            elif item.kind == "tool_result":
-                call = self._calls.get(item.tool_call_id, item)
-                if call.tool != item.tool or call.target != item.target:
-                    return False
-        return True
-
-    def tool(self, tool: Any) -> Item:
-        try:
-            spec = first(tool, "function", "custom", "toolSpec") or tool
-            name = safe_name(first(spec, "name", "server_label", "type"))
-            return self.item("tool_schema", as_text(_unmarked(tool)), name)
-        except _ODD:
-            return self.unknown(tool)
-
-    def item(
-        self,
-        kind: Kind,
-        text: str,
-        tool: str | None = None,
-        call_id: str | None = None,
-        target: int | None = None,
-        tokens: float | None = None,
-    ) -> Item:
-        data = utf8(text)
-        size = TOKENS_A_BYTE * len(data) if tokens is None else tokens
-        digest = self._digest(f"{kind} {tool or ''} {call_id or ''}", data)
-        return Item(kind, digest, round(size) + FRAMING.get(kind, TEXT_FRAMING), tool, call_id, target)
-
-    def unknown(self, block: Any) -> Item:
-        try:
-            return self.item("other", as_text(_unmarked(block)))
-        except _ODD:
-            return self.item("other", "")
-
-    def _message(self, message: dict[str, Any]) -> Iterator[tuple[Item, Any]]:
-        role = _ROLES.get(first(message, "role", "type"))
-        if role is None and "role" not in message:  # The Responses API keeps blocks beside messages.
-            yield from ((item, message) for item in self._block(message, "other"))
-            return
-        content = first(message, "content", "parts")
-        blocks = content if isinstance(content, list) else [] if content in (None, "") else [content]
-        if role == "tool_result" and not any(_RESULT(_typed(block)[0]) for block in blocks):
-            marked = blocks[-1] if blocks and isinstance(blocks[-1], dict) else message
-            yield from ((item, marked) for item in self._result(message, blocks))
-            return
-        if thought := first(message, "reasoning_content", "reasoning"):
-            yield self.item("thinking", as_text(thought)), None
-        for block in blocks:
-            try:
-                items = self._block(block, role or "other")
-            except _ODD:
-                items = [self.unknown(block)]
-            yield from ((item, block) for item in items)
-        for call in message.get("tool_calls") or ():
-            item = self._call({**call, **(first(call, "function", "custom") or {})})
-            if not any(item.tool_call_id == _typed(block)[1].get("id") for block in blocks):
-                yield item, call  # Frameworks list a call twice, when the provider's own block is kept too.
-
-    def _block(self, given: Any, role: Kind) -> list[Item]:
-        kind, block = _typed(given)
-        if kind in _TEXT:
-            text = as_text(first(block, "text", "content", "refusal"))
-            return [self.item(role, text)] if text else []
-        if kind in _THINKING:
-            return [self._thinking(block)]
-        if kind in _MEDIA:
-            return [self._media(block)]
-        if _RESULT(kind):
-            return self._result(block, first(block, "content", "output", "response", "result", "tools"))
-        if _CALL(kind):
-            return [self._call(block)]
-        if kind.startswith("compaction"):
-            return [self.item("compaction", as_text(first(block, "content", "encrypted_content")))]
-        if "cachePoint" in block:
-            return []
-        if kind not in self._met:
-            self._met.add(kind)
-            self.unknown_types.append(kind)
-        return [self.unknown(given)]
-
-    def _thinking(self, block: dict[str, Any]) -> Item:
-        text = as_text(first(block, "thinking", "text", "content", "reasoning", "summary", "reasoningText"))
-        sealed = as_text(first(block, "signature", "thinkingSignature", "encrypted_content", "data"))
-        tokens = max(TOKENS_A_BYTE * len(text), TOKENS_A_SIGNATURE_BYTE * (len(sealed) - 300))
-        return self.item("thinking", text + sealed, tokens=tokens)
-
-    def _media(self, block: dict[str, Any], tool: str | None = None, call_id: str | None = None) -> Item:
-        source = block.get("source")
-        is_text = isinstance(source, dict) and source.get("type") in ("text", "content")
-        text = as_text(_unmarked(block))
-        return self.item("media", text, tool, call_id, tokens=None if is_text else MEDIA_TOKENS)
-
-    def _call(self, block: dict[str, Any]) -> Item:
-        tool = safe_name(first(block, "name", "toolName") or str(block.get("type")).removesuffix("_call"))
-        call_id = safe_name(first(block, *_CALL_ID))
-        arguments = first(block, "input", "arguments", "args", "action", "operation")
-        text = as_text(arguments)
-        path = _path(arguments)
-        target = self._digest("path", utf8(path)) if path else self._digest(tool or "", utf8(text))
-        item = self._calls[call_id] = self.item("tool_call", text, tool, call_id, target >> 32)
-        return item
-
-    def _result(self, block: dict[str, Any], content: Any) -> list[Item]:
-        call_id = safe_name(first(block, *_CALL_ID))
-        call = self._calls.get(call_id)
-        tool = safe_name(first(block, "name", "toolName")) or (call.tool if call else None)
-        if isinstance(content, dict) and "type" in content and "value" in content:  # Vercel wraps it.
-            content = content["value"]
-        texts, media = [], []
-        for part in content if isinstance(content, list) else [content]:
-            kind, inner = _typed(part)
-            if kind in _MEDIA:
-                media.append(self._media(inner, tool, call_id))
-            else:
-                texts.append(as_text(first(inner, "text", "content") if kind in _TEXT else _unmarked(part)))
-        return [
-            self.item("tool_result", "\n".join(texts), tool, call_id, call.target if call else None),
-            *media,
-        ]
+def read_result(block: Block, content: Any) -> Part:
+    if isinstance(content, dict) and "type" in content and "value" in content:
+        content = content["value"]  # Vercel AI wraps a result.
+    return Part(
+        "result",
+        name=_string(first(block, "name", "toolName")),
+        call_id=_string(first(block, *_CALL_ID)),
+        source=block,
+        parts=[_inside_result(each) for each in listed(content)],
+    )
 
 
-def _typed(block: Any) -> tuple[str, dict[str, Any]]:
+def typed(block: Any) -> tuple[str, Block]:
+    """A block's type, and the table that holds its fields."""
     if not isinstance(block, dict):
         return "text", {"text": block}
     if isinstance(kind := block.get("type"), str):
@@ -214,17 +134,101 @@ def _typed(block: Any) -> tuple[str, dict[str, Any]]:
     return "", block
 
 
-def _unmarked(block: Any) -> Any:
-    return {k: v for k, v in block.items() if k not in _MARKERS} if isinstance(block, dict) else block
+def first(block: Block, *keys: str) -> Any:
+    for key in keys:
+        if (value := block.get(key)) is not None:
+            return value
+    return None
 
 
-def _path(arguments: Any) -> str | None:
-    if isinstance(arguments, str) and re.search("path|filename", arguments[:2000], re.IGNORECASE):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            return None
-    # A search's path is only where it looks.
-    if not isinstance(arguments, dict) or arguments.keys() & {"pattern", "query"}:
-        return None
-    return path if isinstance(path := first(arguments, *_PATHS), str) else None
+def listed(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value]
+
+
+def unmarked(block: Any) -> Any:
+    """Without its cache marker, which a client moves from call to call."""
+    if not isinstance(block, dict):
+        return block
+    return {key: value for key, value in block.items() if key not in _MARKERS}
+
+
+def _text(kind: str, block: Block) -> tuple[Part, frozenset[Api]]:
+    text = as_text(first(block, "text", "content", "refusal"))
+    apis = _TEXT[kind]
+    if kind == "text" and "citations" in block:
+        apis = ONLY[ANTHROPIC]
+    elif kind == "text" and ("prompt_cache_breakpoint" in block or not text):
+        apis = ONLY[CHAT]
+    return Part("text", text, source=block), apis
+
+
+def _media(kind: str, block: Block) -> tuple[Part, frozenset[Api]]:
+    modality, apis = _MEDIA[kind]
+    source = block.get("source")
+    if isinstance(source, dict) and source.get("type") == "text":
+        return Part("text", as_text(source.get("data")), name=kind, source=block), apis
+    return Part("media", modality=modality, source=block), apis
+
+
+def _thinking(block: Block) -> Part:
+    thought = first(block, "thinking", "text", "reasoning", "reasoningText")
+    if thought is None:  # The Responses API lists the summary's paragraphs.
+        entries = listed(block.get("summary")) + listed(block.get("content"))
+        thought = "".join(as_text(typed(entry)[1].get("text")) for entry in entries)
+    return Part(
+        "thinking",
+        text=as_text(thought),
+        source=block,
+        signature=as_text(first(block, "signature", "thinkingSignature", "data")),
+        encrypted=as_text(block.get("encrypted_content")),
+    )
+
+
+def _server_part(kind: str, block: Block) -> Part:
+    part = _opaque(kind, block)
+    if is_result(kind):
+        part.acts_as = read_result(block, _result_content(block))
+    elif _is_call(kind):
+        part.acts_as = read_call(block)
+    if kind == "image_generation_call" and block.get("result"):
+        # The model sees the picture, and not its Base64.
+        part.text = ""
+        part.call_id = ""
+        part.parts = [Part("media", modality="image", source=block)]
+    return part
+
+
+def _opaque(kind: str, block: Block) -> Part:
+    pair = (
+        block.get("call_id")
+        or block.get("tool_use_id")
+        or block.get("approval_request_id")
+        or block.get("id")
+    )
+    return Part(
+        "server",
+        text=as_text(unmarked(block)),
+        name=kind,
+        call_id=str(pair or ""),
+        source=block,
+        portable=False,
+    )
+
+
+def _inside_result(given: Any) -> Part:
+    kind, block = typed(given)
+    if kind in _TEXT:
+        return _text(kind, block)[0]
+    if kind in _MEDIA:
+        return _media(kind, block)[0]
+    return _opaque(kind, given)
+
+
+def _result_content(block: Block) -> Any:
+    return first(block, "content", "output", "response", "result", "tools")
+
+
+def _string(value: Any) -> str:
+    return value if isinstance(value, str) else ""

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from lanescope.prompts.blocks import safe_name
+from lanescope.prompts.itemizer import safe_name
 from lanescope.prompts.items import KINDS, MAX_ITEMS, Caching, Item, Prompt
 from lanescope.prompts.requests import MAX_BREAKPOINTS
 

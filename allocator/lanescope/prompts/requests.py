@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lanescope.prompts.blocks import BlockReader, first
+from lanescope.prompts.blocks import first
 from lanescope.prompts.digests import Digester, as_text, utf8
+from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import MAX_ITEMS, Breakpoint, Caching, Item, Prompt
 
 # A change to one of these voids a provider's cache, though the prompt is the same.
@@ -14,6 +15,7 @@ CACHE_SETTINGS = (
     "prompt_cache_key", "response_format", "text", "output_config",
 )  # fmt: skip
 MAX_BREAKPOINTS = 16
+_ATTRIBUTION = "x-anthropic-billing-header:"
 _LIFETIME = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
 
 
@@ -27,14 +29,14 @@ def read_request(
     messages = _listed(first(request, "messages", "input", "contents"))
     if not messages or len(messages) > MAX_ITEMS:
         return None
-    reader = BlockReader(digester)
+    reader = Itemizer(digester)
     found: list[tuple[Item, Any]] = []
     for tool in _listed(request.get("tools")):
-        if not _field(tool, "defer_loading"):
-            memo = memos.get(id(tool), [])
-            memo[:] = memo or [reader.tool(tool)]
-            found.append((memo[0], tool))
-    if system := first(request, "system", "instructions"):
+        memo = memos.get(id(tool), [])
+        memo[:] = memo or reader.tools([tool])
+        found += [(item, tool) for item in memo]
+    _, system = split_attribution(first(request, "system", "instructions"))
+    if system:
         found += reader.marked({"role": "system", "content": system})
     head = len(found)
     for message in messages:
@@ -63,6 +65,18 @@ def read_request(
         partial=bool(first(request, "previous_response_id", "conversation", "cachedContent")),
     )
     return Prompt([item for item, _ in found], caching)
+
+
+def split_attribution(system: Any) -> tuple[list[Any], Any]:
+    """Claude Code's first system block, and the rest.
+
+    That block has a new value on every request. Anthropic takes it out before it counts or caches the prompt.
+    """
+    if isinstance(system, list) and system:
+        text = _field(system[0], "text")
+        if isinstance(text, str) and text.startswith(_ATTRIBUTION) and "\n" not in text.strip():
+            return system[:1], system[1:]
+    return [], system
 
 
 def lifetime(text: Any) -> int | None:

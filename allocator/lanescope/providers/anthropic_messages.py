@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from lanescope.content.messages import Message, Part, Tool
 from lanescope.content.wire import Json
+from lanescope.prompts.parts import Message, Part, Tool
 from lanescope.providers.media import image_url, spoken
 from lanescope.providers.openai_chat import parse_arguments
 

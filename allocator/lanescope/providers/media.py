@@ -1,7 +1,7 @@
 """Carries an image from one API's shape to another's. Other media has no common form."""
 
-from lanescope.content.messages import Part
 from lanescope.errors import LanescopeError
+from lanescope.prompts.parts import Part
 
 
 def image_url(part: Part) -> tuple[str, str | None]:
@@ -34,6 +34,6 @@ def only_text(parts: list[Part]) -> str | None:
 def spoken(parts: list[Part]) -> list[Part]:
     """Text and images. Thinking is left out, since only the provider that signed it accepts it."""
     for part in parts:
-        if part.kind == "server" or (part.kind != "media" and part.source):
+        if not part.portable:
             raise not_portable(part)
     return [part for part in parts if part.kind in ("text", "media")]

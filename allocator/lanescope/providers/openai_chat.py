@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from lanescope.content.messages import Message, Part, Tool
 from lanescope.content.wire import Json, to_text
+from lanescope.prompts.parts import Message, Part, Tool
 from lanescope.providers.media import image_url, not_portable, only_text, spoken
 
 OUTPUT_CAP = "max_completion_tokens"

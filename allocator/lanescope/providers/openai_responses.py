@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from lanescope.content.messages import Message, Part, Tool, read_message
 from lanescope.content.wire import Json
+from lanescope.prompts.messages import read_message
+from lanescope.prompts.parts import Message, Part, Tool
 from lanescope.providers.media import image_url, only_text, spoken
 
 OUTPUT_CAP = "max_output_tokens"

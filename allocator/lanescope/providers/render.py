@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.content.receipts import Counted
 from lanescope.content.selected import Piece, Section, Selected
 from lanescope.content.wire import Json
 from lanescope.errors import LanescopeError
 from lanescope.models.routes import cache_of, limits_of
+from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.providers import settings as request_settings
 from lanescope.providers.breakpoints import Ends, mark_anthropic, mark_openai
 from lanescope.providers.translate import Translator

@@ -1,9 +1,9 @@
 """A request's settings beside its content: those that a provider would refuse, and those that we add."""
 
-from lanescope.content.messages import read_tool
 from lanescope.content.wire import Json
 from lanescope.errors import InvalidInput
 from lanescope.models.rules import Cache
+from lanescope.prompts.messages import read_tool
 from lanescope.providers.reports import at
 
 CONTENT_KEYS = {"messages", "input", "system", "instructions", "tools"}

@@ -4,10 +4,11 @@ import hashlib
 import re
 from collections import Counter
 
-from lanescope.content.messages import ANTHROPIC, CHAT, Api, read_message, read_tool
 from lanescope.content.selected import Piece
 from lanescope.content.wire import Json
 from lanescope.errors import InvalidInput, LanescopeError
+from lanescope.prompts.messages import read_message, read_tool
+from lanescope.prompts.parts import ANTHROPIC, CHAT, Api
 from lanescope.providers.writers import WRITERS
 
 _ANTHROPIC_TOOL = re.compile(r".*_20\d{6}|mcp_toolset|tool_search_tool_.*").fullmatch

@@ -3,8 +3,8 @@
 import re
 from typing import Any, Protocol
 
-from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api, Message, Tool
 from lanescope.content.wire import Json
+from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api, Message, Tool
 from lanescope.providers import anthropic_messages, openai_chat, openai_responses
 
 

@@ -17,7 +17,6 @@ from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, LanescopeError, Policy, Usage, forks
 from lanescope.call import Call, Relayed
-from lanescope.content.messages import RESPONSES, Api
 from lanescope.content.wire import Json
 from lanescope.context import outgoing_of
 from lanescope.models.prices import find_listing
@@ -25,6 +24,7 @@ from lanescope.outgoing import OpenCall, Request, Sinks
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
+from lanescope.prompts.parts import RESPONSES, Api
 from lanescope.prompts.requests import read_request
 from lanescope.providers.settings import CONTENT_KEYS, own_cap
 from lanescope.spend import BudgetExhausted, Ledger

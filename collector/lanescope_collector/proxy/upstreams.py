@@ -7,8 +7,8 @@ from urllib.request import getproxies, proxy_bypass
 
 from msgspec import Struct
 
-from lanescope.content.messages import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.errors import LanescopeError
+from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope_collector.server.access import is_loopback
 
 DEFAULTS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}

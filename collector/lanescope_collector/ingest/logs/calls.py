@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from lanescope.prompts.blocks import BlockReader
 from lanescope.prompts.digests import utf8
+from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.tree import Node
 from lanescope.providers.usage import Usage
 from lanescope.telemetry.records import CallRecord
@@ -49,7 +49,7 @@ class LogFormat(Struct, frozen=True, kw_only=True):
     title: str
     # Asked of a file's first lines in turn. If two formats claim one line, the first by module name has it.
     recognises: Callable[[Line], bool]
-    reader: Callable[[BlockReader], LogReader]
+    reader: Callable[[Itemizer], LogReader]
     # The usual ones, given the home and the environment.
     folders: Callable[[Path, Mapping[str, str]], list[Path]]
 

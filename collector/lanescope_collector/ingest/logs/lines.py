@@ -9,8 +9,8 @@ from typing import IO
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope.prompts.blocks import BlockReader
 from lanescope.prompts.digests import Digester
+from lanescope.prompts.itemizer import Itemizer
 from lanescope_collector.ingest import compression
 from lanescope_collector.ingest.logs.calls import Line, LogFormat, LoggedCall, UnknownLine
 from lanescope_collector.ingest.logs.formats import log_formats
@@ -58,8 +58,8 @@ class Log:
 
     def __init__(self, log_format: LogFormat, digester: Digester) -> None:
         self.format, self.offset, self._number = log_format, 0, 0
-        self._blocks = BlockReader(digester)
-        self._reader = log_format.reader(self._blocks)
+        self._itemizer = Itemizer(digester)
+        self._reader = log_format.reader(self._itemizer)
 
     def read(self, stream: IO[bytes], *, growing: bool = False) -> Reading:
         """Read on from `offset`."""
@@ -99,8 +99,8 @@ class Log:
             yield f"{self.format.title} lines of {_named(line.get('type'))} are not known, and are passed over"
         except _MISSHAPEN:
             yield "the line does not have the fields that its type should"
-        while self._blocks.unknown_types:
-            yield f"blocks of {_named(self._blocks.unknown_types.pop())} are not known, and count as `other`"
+        while self._itemizer.unknown_types:
+            yield f"blocks of {_named(self._itemizer.unknown_types.pop())} are not known, and count as `other`"
 
 
 def _parse(text: bytes) -> Line | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope.prompts.blocks import BlockReader
+from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
 from lanescope.prompts.tree import Node, extend, items_of
 from lanescope.providers.reports import at
@@ -68,8 +68,8 @@ class _Place(Struct):
 
 
 class ClaudeCodeReader:
-    def __init__(self, blocks: BlockReader) -> None:
-        self._blocks = blocks
+    def __init__(self, itemizer: Itemizer) -> None:
+        self._itemizer = itemizer
         self._places: dict[str, _Place] = {}
         self._latest: dict[str | None, _Place] = {}  # By subagent.
         self._steps: dict[tuple[str | None, int, str], _Step] = {}
@@ -137,7 +137,7 @@ class ClaudeCodeReader:
         message, time_ns = entry["message"], moment(entry.get("timestamp") or line.get("timestamp"))
         if message.get("model") == "<synthetic>":
             return before
-        items = self._blocks.message({"role": entry["type"], "content": message.get("content")})
+        items = self._itemizer.message({"role": entry["type"], "content": message.get("content")})
         if entry["type"] == "user":
             return self._said(entry, items, before, time_ns)
         key = str(message.get("id") or entry.get("requestId") or entry["uuid"])
@@ -173,7 +173,7 @@ class ClaudeCodeReader:
     def _cleared(self, before: _Place, call_ids: list[str]) -> _Place:
         cleared = set(call_ids)
         items = [
-            self._blocks.item("tool_result", _CLEARED, item.tool, item.tool_call_id, item.target)
+            self._itemizer.item("tool_result", _CLEARED, item.tool, item.tool_call_id, item.target)
             if item.kind == "tool_result" and item.tool_call_id in cleared
             else item
             for item in items_of(before.tip())

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lanescope.prompts.blocks import BlockReader
+from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
-from lanescope.prompts.tree import Node, extend
+from lanescope.prompts.tree import Node, extend, items_of
 from lanescope.providers.reports import at, tier_of
 from lanescope.providers.usage import Usage
 from lanescope_collector.ingest.logs.calls import (
@@ -29,14 +29,15 @@ _REPLAY_NS = 10**9  # A fork copies its parent's lines at once, and no real call
 
 
 class CodexReader:
-    def __init__(self, blocks: BlockReader) -> None:
-        self._blocks = blocks
+    def __init__(self, itemizer: Itemizer) -> None:
+        self._itemizer = itemizer
         self._meta: Line = {}
         self._began_ns = 0
         self._ancestors: list[str] = []
         self._model: Any = None
         self._tier: str | None = None
-        self._system: Node | None = None
+        self._system: Node | None = None  # The instructions in the log's first line.
+        self._system_is_assumed = False  # They lead the history only because no line has placed them.
         self._tip: Node | None = None
         self._asked_ns = 0
         self._open: tuple[Node | None, int] | None = (
@@ -60,7 +61,7 @@ class CodexReader:
         elif kind == "turn_context":
             self._model = payload.get("model") or self._model
         elif kind == "response_item" and payload.get("type") not in _NEVER_SENT:
-            self._add(self._blocks.message(payload), time_ns)
+            self._add(self._itemizer.message(payload), time_ns)
         elif kind == "compacted":
             self._compact(payload, time_ns)
         elif kind == "token_usage_record":
@@ -80,25 +81,41 @@ class CodexReader:
         self._meta, self._began_ns = payload, time_ns
         text = at(payload, "base_instructions", "text") or payload.get("base_instructions")
         if isinstance(text, str):
-            self._tip = self._system = Node(None, self._blocks.item("system", text))
+            self._system = Node(None, self._itemizer.item("system", text))
+            self._start_history([])
 
     def _add(self, items: list[Item], time_ns: int) -> None:
         if not any(item.kind in _ANSWERS for item in items):
             self._asked_ns = time_ns
         elif self._open is None:
             self._open = (self._tip, sent_at(self._asked_ns, time_ns))
+        self._extend_history(items)
+
+    def _start_history(self, items: list[Item]) -> None:
+        self._tip = self._system
+        self._system_is_assumed = self._system is not None
+        self._extend_history(items)
+
+    def _extend_history(self, items: list[Item]) -> None:
+        if self._system and self._system_is_assumed and self._system.item in items:
+            # Newer versions log the instructions again, as a developer message in the place where they are sent.
+            self._system_is_assumed = False
+            self._tip = extend(None, [item for item in items_of(self._tip) if item != self._system.item])
         self._tip = extend(self._tip, items)
 
     def _compact(self, payload: Line, time_ns: int) -> None:
         summary = payload.get("message")
         items = [
-            item for each in payload.get("replacement_history") or () for item in self._blocks.message(each)
+            item for each in payload.get("replacement_history") or () for item in self._itemizer.message(each)
         ]
         if not any(item.kind == "compaction" for item in items):
             # A local compaction ends its history with the summary, as a message of the user's.
-            last = items.pop() if items and summary else self._blocks.item("compaction", str(summary or ""))
+            last = items.pop() if items and summary else self._itemizer.item("compaction", str(summary or ""))
             items.append(Item("compaction", last.digest, last.tokens))
-        self._tip, self._asked_ns, self._open, self._turns = extend(self._system, items), time_ns, None, []
+        self._start_history(items)
+        self._asked_ns = time_ns
+        self._open = None
+        self._turns = []
 
     def _event(self, payload: Line, time_ns: int) -> None:
         kind = payload.get("type")

@@ -2,7 +2,7 @@
 
 import zlib
 
-from lanescope.prompts.blocks import BlockReader
+from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
 from lanescope.prompts.tree import Node, extend
 from lanescope.providers.reports import is_overflow
@@ -33,8 +33,8 @@ class _Entry:
 
 
 class PiReader:
-    def __init__(self, blocks: BlockReader) -> None:
-        self._blocks = blocks
+    def __init__(self, itemizer: Itemizer) -> None:
+        self._itemizer = itemizer
         self._session: Line = {}
         self._chosen_level = self._level = (
             "off"  # A change of thinking level takes effect at the next prompt.
@@ -57,11 +57,11 @@ class PiReader:
         elif kind == "message":
             entry.items = self._message(line, entry.tip)
         elif kind in ("branch_summary", "custom_message"):
-            entry.items = self._blocks.message(
+            entry.items = self._itemizer.message(
                 {"role": "user", "content": line.get("summary", line.get("content"))}
             )
         elif kind == "compaction":
-            summary = self._blocks.item("compaction", str(line.get("summary", "")))
+            summary = self._itemizer.item("compaction", str(line.get("summary", "")))
             entry.tip = extend(None, [summary, *_kept(line, before)])
         elif kind not in _OTHER_TYPES:
             raise UnknownLine
@@ -76,12 +76,12 @@ class PiReader:
         role = message.get("role")
         if role == "bashExecution":
             ran = f"{message.get('command')}\n{message.get('output')}"
-            return [] if message.get("excludeFromContext") else [self._blocks.item("user", ran)]
+            return [] if message.get("excludeFromContext") else [self._itemizer.item("user", ran)]
         if role == "user":
             self._level = self._chosen_level
         if role == "assistant":
             self._count(message, prompt, moment(line.get("timestamp")))
-        return self._blocks.message(
+        return self._itemizer.message(
             message if role in ("assistant", "toolResult") else {**message, "role": "user"}
         )
 
