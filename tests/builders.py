@@ -34,6 +34,12 @@ def starter(model="claude-sonnet-4-5", window=None, without=(), **changes):
     )
 
 
+def clearing(model="claude-sonnet-4-5", window=None, without=(), **changes):
+    """The same, but it clears results older than ten steps as soon as that pays."""
+    eager = {} if "clear" in without else {"clear": {"when": "pays", "keep_steps": 10}}
+    return starter(model, window, without, **eager).override(changes)
+
+
 def sha(text):
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -8,7 +8,7 @@ from docs.reference.generate import pages
 from tests.builders import ROOT
 from tests.servers import LANESCOPE
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # What the examples take as given: the application's own client, model and messages.
 GIVEN = """
 import sys, openai, lanescope

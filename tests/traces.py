@@ -130,8 +130,9 @@ class Filled:
     def stored_text(self):
         """All that the store's files hold."""
         files = [path for path in self.path.rglob("*") if path.is_file()]
+        tables = [path for path in files if path.suffix == ".parquet" and path.parent.name != "_replaced"]
         return str(
-            [pq.read_table(p).to_pylist() if p.suffix == ".parquet" else p.read_bytes() for p in files]
+            [pq.read_table(path).to_pylist() if path in tables else path.read_bytes() for path in files]
         )
 
     def check_sums(self):

@@ -35,10 +35,8 @@ class Content(Struct, frozen=True):
     """What `fit` adds to a selection."""
 
     given: Given
-    offer: Offer | None  # None if it could not be laid out.
-    stand_in: Piece | None
-    model: str | None
-    output_cap: int | None
+    offer: Offer | None = None  # None if it could not be laid out.
+    stand_in: Piece | None = None
 
 
 class Context:
@@ -122,24 +120,21 @@ class Context:
             message = f"for {model}, the request is {problem}. Pass model= to fit, or render inside the call's block."
             raise LanescopeError("preflight_failed", message)
 
-    def _render(self, api: Api, settings: Json) -> Json:
+    def _render(self, api: Api, settings: Json, provider: str | None = None) -> Json:
         outgoing, content = self._outgoing, self._content
         if content is None:
             message = (
                 "this context was made from identities and holds no content. Use Budgeter.fit to render."
             )
             raise LanescopeError("invalid_request", message)
-        request_settings.check(settings, as_given=self._as_given)
-        calls = outgoing.open_calls[-1:]
-        provider = calls[0].provider if calls else None
-        model = (
-            str(
-                settings.get("model")
-                or (calls[0].model if calls else content.model or self.policy.model or "")
-            )
-            or None
-        )
-        cap = request_settings.own_cap(settings) or content.output_cap
+        if not content.given.on_wire:
+            request_settings.check(settings, as_given=self._as_given)
+        model = outgoing.origin.model or self.policy.model
+        if outgoing.open_calls:
+            provider = outgoing.open_calls[-1].provider
+            model = outgoing.open_calls[-1].model
+        model = str(settings.get("model") or model or "") or None
+        cap = request_settings.own_cap(settings) or outgoing.origin.output_cap
         limits = for_route(self.policy, provider, model, cap)
         target = Target(api, provider, model, cap or limits.output_cap, self.policy.cache_lifetime)
         try:
@@ -190,7 +185,9 @@ class Context:
         assert self._content
         selected = sent_content(self)
         # Under `fail_open`, the application still counts on the policy for its output cap.
-        capped = target.api == ANTHROPIC or not self._outgoing.origin.shadow or self._content.output_cap
+        capped = (
+            target.api == ANTHROPIC or not self._outgoing.origin.shadow or self._outgoing.origin.output_cap
+        )
         rendered = render(selected, replace(target, output_cap=target.output_cap if capped else 0), settings)
         if self._content.offer and self.error is None:
             with guard:
@@ -201,12 +198,12 @@ class Context:
         self, offer: Offer, selected: Selected, rendered: Rendered, target: Target
     ) -> tuple[Measure, int]:
         outgoing = self._outgoing
-        assert outgoing.lesson
+        assert outgoing.known
         size = outgoing.size = preflight.measure(offer.receipts, selected, rendered, target.api)
         model = (
             target.model
             if outgoing.open_calls
-            else outgoing.shared.learning.likely_model(target.model, outgoing.lesson)
+            else outgoing.shared.learning.likely_model(target.model, outgoing.known)
         )
         self._preflight_tokens = outgoing.corrected(model) or size.counted_tokens
         return size, self._preflight_tokens
@@ -229,6 +226,11 @@ class Context:
             outgoing.prompt = read_request(rendered.request, outgoing.shared.digester, memos=memos)
         for call in outgoing.open_calls[:]:
             call.on_render()
+
+
+def render_for(context: Context, api: Api, provider: str, settings: Json) -> Json:
+    """For an adapter that knows the API and the provider before it makes the Call."""
+    return context._render(api, settings, provider)
 
 
 def outgoing_of(context: Context) -> Outgoing:

@@ -1,50 +1,91 @@
 """What a Budgeter remembers of each conversation's last call: its count, and where its history was cut."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from lanescope import forks
 from lanescope.content.receipts import Counted
-from lanescope.counters.calibration import Billed
-from lanescope.selection.manifest import HistoryCut
+from lanescope.counters.calibration import Belief, ProviderCount
+from lanescope.telemetry.allocations import Origin
 
-MAX_CONVERSATIONS = 10_000
-
-
-class Mark(Struct, frozen=True):
-    """A history at one length. Sizes stand in for its content, since an application may move its cache markers."""
-
-    key: Hashable
-    messages: int
-    sizes: int
+MAX_REMEMBERED = 20_000
+MAX_CUT_POINTS = 4
+ROOM_TOLERANCE = 0.02  # Instructions that change by a few words leave a conversation the same room.
 
 
-class Last(Struct, frozen=True):
-    mark: Mark
-    billed: Billed | None
-    history: HistoryCut | None
+class CutPoint(Struct, frozen=True):
+    room: int  # The tokens that the limits, the tools and the instructions left for the rest.
+    cut: int
+    shrunk: int
+
+
+class LastCall(Struct, frozen=True):
+    count: ProviderCount | None = None
+    belief: Belief | None = None  # What this conversation's own counts have taught.
+    cut_points: tuple[CutPoint, ...] = ()
+
+    def cut_point(self, room: int) -> CutPoint:
+        """How far the history has been cut. A cut that a smaller room forced does not bind a call with more."""
+        binding = [point for point in self.cut_points if point.room >= room * (1 - ROOM_TOLERANCE)]
+        return CutPoint(
+            room=room,
+            cut=max((point.cut for point in binding), default=0),
+            shrunk=max((point.shrunk for point in binding), default=0),
+        )
+
+    def with_cut_point(self, new: CutPoint) -> tuple[CutPoint, ...]:
+        others = [
+            point for point in self.cut_points if abs(point.room - new.room) > ROOM_TOLERANCE * new.room
+        ]
+        return (*others, new)[-MAX_CUT_POINTS:]
+
+
+class HistoryKeys(Struct, frozen=True):
+    """Where a call is remembered."""
+
+    whole: int  # Of its history.
+    continues: int | None  # Of the earlier call whose history it begins with.
+    name: int | None  # Of its conversation's name, whatever the history.
 
 
 class Conversations:
+    """A call is found by its tenant, conversation, model and whole history, and only by a call that continues it.
+
+    So side calls, forks, and other tenants with the same text never take each other's place.
+    """
+
     def __init__(self) -> None:
-        self._last: OrderedDict[Hashable, Last] = OrderedDict()
+        self._calls: OrderedDict[int, LastCall] = OrderedDict()
         self._lock = forks.Lock()
 
-    def find(self, name: str | None, messages: Sequence[Counted]) -> tuple[Mark, Last | None]:
-        """With no name, a conversation is known by how it opens, and only while it grows."""
-        sizes = tuple([each.receipt.tokens for each in messages])
-        opening = next((each for each in messages if each.role != "system"), None)
-        key = name or (opening and opening.receipt.counted_content_sha256,)
-        last = self._last.get(key)
-        if last and hash(sizes[: last.mark.messages]) != last.mark.sizes:
-            last = Last(last.mark, last.billed, None) if name else None
-        return Mark(key, len(sizes), hash(sizes)), last
+    def find(self, origin: Origin, messages: Sequence[Counted]) -> tuple[HistoryKeys, LastCall]:
+        owner = hash((origin.tenant, origin.conversation, origin.model))
+        name = owner if origin.conversation else None
+        prefixes = []
+        whole = owner
+        for message in messages:
+            if message.role != "system":  # Instructions often hold the time, or other things that change.
+                whole = hash((whole, message.identity))
+                prefixes.append(whole)
+        for prefix in reversed(prefixes):
+            if last := self._calls.get(prefix):
+                return HistoryKeys(whole, prefix, name), last
+        return HistoryKeys(whole, None, name), self._calls.get(owner) or LastCall()
 
-    def keep(self, last: Last) -> None:
+    def keep(self, keys: HistoryKeys, call: LastCall) -> None:
         with self._lock:
-            self._last[last.mark.key] = last
-            self._last.move_to_end(last.mark.key)
-            if len(self._last) > MAX_CONVERSATIONS:
-                self._last.popitem(last=False)
+            if keys.continues is not None and keys.continues in self._calls:
+                # A retry or a fork may still need the earlier call, but it is the first to be forgotten.
+                self._calls.move_to_end(keys.continues, last=False)
+            self._put(keys.whole, call)
+            # After the application edits its history the count still holds, unless it held something of unknown size.
+            if keys.name is not None and call.count and not call.count.load.unmeasured:
+                self._put(keys.name, LastCall(call.count, call.belief))
+
+    def _put(self, key: int, call: LastCall) -> None:
+        self._calls[key] = call
+        self._calls.move_to_end(key)
+        if len(self._calls) > MAX_REMEMBERED:
+            self._calls.popitem(last=False)

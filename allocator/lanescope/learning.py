@@ -7,12 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.content.offer import Offer
-from lanescope.conversations import Conversations, Last, Mark
-from lanescope.counters.calibration import Billed, Calibration, Line, Load
+from lanescope.conversations import Conversations, CutPoint, HistoryKeys, LastCall
+from lanescope.counters.calibration import Belief, Line, Load, ProviderCount, SharedBeliefs
 from lanescope.lengths import OutputLengths
 from lanescope.models import routes
+from lanescope.models.rules import counting_of
 from lanescope.providers.usage import Usage
-from lanescope.selection.manifest import Manifest
+from lanescope.selection.manifest import HistoryCut
 from lanescope.selection.policy import Learned, Policy, effective
 from lanescope.telemetry.allocations import Origin
 
@@ -21,63 +22,82 @@ RESERVE_STEP = 64
 CORRECTION_STEPS = 200
 
 
-class Lesson(Struct, frozen=True):
+class Known(Struct, frozen=True, kw_only=True):
     """What was known of a conversation when it was fitted."""
 
-    mark: Mark
-    last: Billed | None
+    keys: HistoryKeys
+    last: LastCall
+    room: int  # As in CutPoint.
+    tenant: str | None
+    unmeasured: int  # As in Load, for all that was offered.
+    # An application that calls `fit` is one program, whose conversations are counted alike. Requests on the wire
+    # may be anyone's, so there a conversation learns only from itself.
+    shares_counts: bool
+
+    def count_on(self, model: str | None) -> ProviderCount | None:
+        count = self.last.count
+        return count if count and count.load.model == model else None
 
 
 class Learning:
     def __init__(self, policy: Policy, *, calibrated: bool) -> None:
         self._policy = policy
-        self._lengths, self._conversations = OutputLengths(), Conversations()
-        self._calibration = Calibration() if calibrated else None
+        self._calibrated = calibrated
+        self._lengths = OutputLengths()
+        self._conversations = Conversations()
+        self._shared = SharedBeliefs()
         self._last_model: str | None = None
         self._profile = lru_cache(maxsize=1024)(policy.resolve)
         self._variant = lru_cache(maxsize=1024)(self._build_variant)
 
-    def policy_for(self, origin: Origin) -> Policy:
+    def policy_for(self, origin: Origin, *, adapted: bool = True) -> Policy:
         profiles = self._policy.profiles
         task = origin.task if profiles and origin.task in profiles.task else None
         tenant = origin.tenant if profiles and origin.tenant in profiles.tenant else None
         output = None
-        if bounds := self._profile(task=task, tenant=tenant).adaptive_output:
+        if adapted and (bounds := self._profile(task=task, tenant=tenant).adaptive_output):
             seen = self._lengths.quantile(origin.task, bounds.quantile)
             output = None if seen is None else math.ceil(1.2 * seen / RESERVE_STEP) * RESERVE_STEP
-        return self._variant(
-            task, tenant, output, origin.adapter_release is not None, origin.model, origin.output_cap
-        )
+        fitted = origin.adapter_release is not None
+        return self._variant(task, tenant, output, fitted, origin.model, origin.output_cap)
 
     def apply(
-        self, policy: Policy, origin: Origin, offer: Offer, model: str | None, stand_in: int
-    ) -> tuple[Policy, Lesson]:
-        mark, last = self._conversations.find(origin.conversation, offer.messages)
-        lesson, correction = Lesson(mark, last.billed if last else None), 0
-        if line := self.line(self.likely_model(model or policy.model, lesson), offer.schema_tokens, lesson):
-            limit, capacity = policy.input_limit - policy.reserves.safety, policy.input_capacity
-            step = max(1, capacity // CORRECTION_STEPS)
-            correction = -(-(limit - line.most_tokens(limit)) // step) * step
-            floors = sum(lane.min_tokens for lane in policy.lanes.values())
-            correction = min(max(correction, -capacity // 2), capacity - max(1, floors))
-        steady = policy.clear or policy.lanes["conversation"].eviction_step or self._calibration
-        marks = (last.history.cut, last.history.shrunk) if steady and last and last.history else (0, 0)
-        learned = Learned(correction, stand_in, *marks)
-        return policy if learned == Learned() and not policy.learned else replace(
-            policy, learned=learned
-        ), lesson
-
-    def likely_model(self, model: str | None, lesson: Lesson) -> str | None:
-        """`fit` need not be told the model, and a conversation tends to stay with one."""
-        return (
-            lesson.last.load.model
-            if lesson.last and model in (None, self._policy.model)
-            else model or self._last_model
+        self, policy: Policy, origin: Origin, offer: Offer, stand_in_tokens: int
+    ) -> tuple[Policy, Known]:
+        """The policy with what is known of this conversation."""
+        keys, last = self._conversations.find(origin, offer.messages)
+        known = Known(
+            keys=keys,
+            last=last,
+            room=self.policy_for(origin, adapted=False).input_limit - offer.prefix_tokens,
+            tenant=origin.tenant,
+            unmeasured=offer.unmeasured,
+            shares_counts=not offer.on_wire,
         )
+        learned = Learned(stand_in_tokens=stand_in_tokens)
+        if policy.clear or policy.lanes["conversation"].eviction_step or self._calibrated:
+            point = last.cut_point(known.room)
+            learned = replace(learned, cut=point.cut, shrunk=point.shrunk)
+        model = self.likely_model(origin.model, known)
+        if line := self.line(model, offer.schema_tokens, known):
+            learned = replace(learned, correction=_correction(policy, line))
+            if known.count_on(model):
+                learned = _trusting_the_count(learned, policy, offer, line, model)
+        if learned == Learned() and not policy.learned:
+            return policy, known
+        return replace(policy, learned=learned), known
 
-    def line(self, model: str | None, schema_tokens: int, lesson: Lesson) -> Line | None:
+    def likely_model(self, model: str | None, known: Known) -> str | None:
+        """`fit` need not be told the model, and a conversation tends to stay with one."""
+        if known.last.count and model in (None, self._policy.model):
+            return known.last.count.load.model
+        return model or self._policy.model or (self._last_model if known.shares_counts else None)
+
+    def line(self, model: str | None, schema_tokens: int, known: Known) -> Line | None:
         """None unless the counter is the calibrated one."""
-        return self._calibration.line(model, schema_tokens, lesson.last) if self._calibration else None
+        if not self._calibrated:
+            return None
+        return self._belief(model, known).line(schema_tokens, known.count_on(model))
 
     def learn_length(self, origin: Origin, policy: Policy, usage: Usage) -> None:
         if usage.output_tokens is not None:
@@ -85,12 +105,32 @@ class Learning:
             # A truncated answer wanted more than it got.
             self._lengths.add(origin.task, 2 * answer if usage.output_truncated else answer)
 
-    def learn_count(self, lesson: Lesson, load: Load, manifest: Manifest, usage: Usage) -> None:
-        billed = Billed(load, usage.input_tokens) if usage.input_tokens and not usage.accumulated else None
-        if billed and self._calibration:
-            self._calibration.learn(billed, lesson.last)
+    def learn_count(self, known: Known, load: Load, history: HistoryCut | None, usage: Usage) -> None:
+        call = known.last
+        if history:
+            point = CutPoint(known.room, history.cut, history.shrunk)
+            call = replace(call, cut_points=call.with_cut_point(point))
+        if usage.input_tokens and not usage.accumulated:
+            call = self._after_count(call, known, ProviderCount(load, usage.input_tokens))
         self._last_model = load.model
-        self._conversations.keep(Last(lesson.mark, billed or lesson.last, manifest.history))
+        self._conversations.keep(known.keys, call)
+
+    def _after_count(self, call: LastCall, known: Known, count: ProviderCount) -> LastCall:
+        if not self._calibrated:
+            return replace(call, count=count)
+        model = count.load.model
+        earlier = known.count_on(model)
+        belief = self._belief(model, known).after(count, earlier)
+        if known.shares_counts:
+            self._shared.learn(known.tenant, count, earlier)
+        # Cuts made before the first count rested on an estimate alone, so the next call decides them afresh.
+        return LastCall(count, belief, call.cut_points if call.count else ())
+
+    def _belief(self, model: str | None, known: Known) -> Belief:
+        own = known.last.belief
+        if own and own.model == model:
+            return own
+        return self._shared.of(known.tenant, model) if known.shares_counts else Belief.prior(model)
 
     def _build_variant(
         self,
@@ -103,3 +143,29 @@ class Learning:
     ) -> Policy:
         policy = effective(self._profile(task=task, tenant=tenant), output=output, fitted=fitted)
         return routes.for_route(policy, None, model, cap) if fitted else policy
+
+
+def _correction(policy: Policy, line: Line) -> int:
+    """What to take off the capacity, so that a selection that fills it is at the limit by the provider's count."""
+    limit = policy.input_limit - policy.reserves.safety
+    step = max(1, policy.input_capacity // CORRECTION_STEPS)
+    correction = math.ceil((limit - line.most_tokens(limit)) / step) * step
+    floors = sum(lane.min_tokens for lane in policy.lanes.values())
+    return min(correction, policy.input_capacity - max(1, floors))
+
+
+def _trusting_the_count(
+    learned: Learned, policy: Policy, offer: Offer, line: Line, model: str | None
+) -> Learned:
+    """However high our own sizes are, what fits by the provider's last count is not cut."""
+    offered = sum([candidate.token_count.tokens for candidate in offer.candidates])
+    counted = offered - offer.restored_tokens
+    if counting_of(model).drops_thinking:
+        counted -= offer.old_thinking_tokens
+    predicted = max(1, line.predict(counted))
+    if predicted <= policy.input_limit - policy.reserves.safety:
+        learned = replace(learned, correction=min(learned.correction, policy.input_capacity - offered))
+    most = policy.lanes["conversation"].max_tokens
+    if predicted < offered and offered - offer.prefix_tokens > most:
+        learned = replace(learned, history_allowance=min(offered, most * offered // predicted - most))
+    return learned

@@ -9,7 +9,7 @@ from opentelemetry.trace import Span
 
 from lanescope.counters.calibration import Line, Load
 from lanescope.errors import InvalidInput
-from lanescope.learning import Learning, Lesson
+from lanescope.learning import Known, Learning
 from lanescope.models.rules import counting_of
 from lanescope.preflight import Measure
 from lanescope.prompts.digests import Digester
@@ -17,7 +17,6 @@ from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
 from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import lifetime
-from lanescope.providers.render import ADAPTER_RELEASE
 from lanescope.providers.usage import Usage
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
@@ -85,7 +84,7 @@ class Outgoing(Struct, kw_only=True):
     manifest: Manifest
     span: Span
     failed: bool = False  # The request goes out as it was given, and the manifest is empty.
-    lesson: Lesson | None = None
+    known: Known | None = None
     needs_rendering: bool = False
     open_calls: list[OpenCall] = []
     # Known once it is rendered.
@@ -103,7 +102,7 @@ class Outgoing(Struct, kw_only=True):
 
     @property
     def sent_tokens(self) -> int:
-        if self.origin.shadow:
+        if self.origin.shadow or self.failed:
             return sum([each.token_count.tokens for each in self.candidates if not each.rejected])
         return self.manifest.selected_tokens
 
@@ -115,16 +114,24 @@ class Outgoing(Struct, kw_only=True):
     def load(self, model: str | None) -> Load:
         if self.size:
             dropped = self.size.old_thinking_tokens * counting_of(model).drops_thinking
-            return Load(model, self.size.counted_tokens - dropped, self.size.schema_tokens)
+            return Load(
+                model, self.size.counted_tokens - dropped, self.size.schema_tokens, self.size.unmeasured
+            )
+        schema_tokens = self.manifest.lanes["tools"].selected_tokens
+        if self.failed:
+            schema_tokens = sum([each.token_count.tokens for each in self.candidates if each.lane == "tools"])
         return Load(
-            model, self.sent_tokens + self.stand_in_tokens, self.manifest.lanes["tools"].selected_tokens
+            model=model,
+            tokens=self.sent_tokens + self.stand_in_tokens,
+            schema_tokens=schema_tokens,
+            unmeasured=self.known.unmeasured if self.known else 0,
         )
 
     def line(self, model: str | None) -> Line | None:
         """None unless the counter is the calibrated one."""
         return (
-            self.shared.learning.line(model, self.load(model).schema_tokens, self.lesson)
-            if self.lesson
+            self.shared.learning.line(model, self.load(model).schema_tokens, self.known)
+            if self.known
             else None
         )
 
@@ -156,7 +163,10 @@ class Outgoing(Struct, kw_only=True):
                 self.predicted(record.model) - self.sent_tokens - self.policy.reserves.protocol or None
             )
         if self.api:
-            record.adapter_release, record.output_cap = f"{ADAPTER_RELEASE}/{self.api}", self.output_cap
+            record.adapter_release, record.output_cap = (
+                f"{self.origin.adapter_release}/{self.api}",
+                self.output_cap,
+            )
         if self.prompt and self.span.get_span_context().is_valid:
             record.items = pack(self.prompt)
         record.settings_sha256 = self.settings_sha256
@@ -166,5 +176,6 @@ class Outgoing(Struct, kw_only=True):
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None:
         if final:
             self.shared.learning.learn_length(self.origin, self.policy, usage)
-        if self.lesson and not self.failed:
-            self.shared.learning.learn_count(self.lesson, self.load(model), self.manifest, usage)
+        if self.known:
+            history = None if self.failed else self.manifest.history
+            self.shared.learning.learn_count(self.known, self.load(model), history, usage)

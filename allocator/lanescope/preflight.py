@@ -8,7 +8,7 @@ from lanescope.content.selected import Selected
 from lanescope.content.wire import Json, to_bytes
 from lanescope.prompts.parts import Api
 from lanescope.providers.render import Rendered
-from lanescope.providers.settings import CONTENT_KEYS
+from lanescope.providers.settings import CONTENT_KEYS, HIDDEN_INPUT_KEYS
 from lanescope.selection.manifest import Decision, Manifest
 from lanescope.selection.policy import Policy
 
@@ -17,6 +17,7 @@ class Measure(Struct, frozen=True):
     counted_tokens: int  # By the counter.
     schema_tokens: int
     old_thinking_tokens: int  # Of earlier turns, which some models leave out.
+    unmeasured: int  # The parts whose size only the provider knows.
     tools: int
     data: bytes  # The request, as JSON.
 
@@ -48,7 +49,15 @@ def measure(receipts: Receipts, selected: Selected, rendered: Rendered, api: Api
     thinking = sum(
         [each.counted.signed_tokens for each in selected.sections.get("history", ()) if each.counted]
     )
-    return Measure(tokens, schemas, thinking, loaded, data)
+    unmeasured = sum([not each.measured for each in rendered.counted.values()])
+    return Measure(
+        counted_tokens=tokens,
+        schema_tokens=schemas,
+        old_thinking_tokens=thinking,
+        unmeasured=unmeasured + any(map(request.get, HIDDEN_INPUT_KEYS)),
+        tools=loaded,
+        data=data,
+    )
 
 
 def _sum_of_parts(receipts: Receipts, rendered: Rendered, api: Api) -> int:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from datetime import datetime
 
+from opentelemetry.sdk.trace import ReadableSpan
+
+from lanescope.telemetry.records import CallRecord
 from lanescope_cli.output import say, show
 from lanescope_collector import analysis, connect, wording
 from lanescope_collector.analysis import costs
@@ -15,28 +18,47 @@ from lanescope_collector.derived.deriver import Deriver
 MOST_TOOLS = 5
 
 
-def print_summary(store: str, services: Sequence[str], since: datetime) -> None:
-    reader, scope = connect(store), analysis.Scope(since=since, services=tuple(services))
+class Delivered:
+    """The calls of one run that have reached the store or the collector. Other runs may be writing there too."""
+
+    def __init__(self) -> None:
+        self.call_ids: list[str] = []
+        self.calls = 0  # Without the work that a provider billed on top of one.
+        self.services: set[str] = set()
+
+    def add(self, spans: Sequence[ReadableSpan]) -> None:
+        for span in spans:
+            if span.name == CallRecord.span_name:
+                self.call_ids.append(f"{span.context.span_id:016x}")
+                self.calls += "lanescope.server_pass" not in (span.attributes or {})
+                self.services.add(str(span.resource.attributes["service.name"]))
+
+
+def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
+    reader = connect(store)
     Deriver(reader.store).catch_up()
     reader.refresh()
+    scope = analysis.Scope(since=since, services=tuple(sorted(delivered.services)))
     traffic = Traffic(reader, scope)
-    calls = traffic.calls
-    cost = f", {wording.usd(calls['cost_usd'].sum())}" if calls["priced_calls"].sum() else ""
+    parts = costs.parts_of_calls(traffic, delivered.call_ids)
+    by_kind = costs.split_parts(parts, "kind")
+    is_priced = by_kind["cost_usd"].notna().any()
+    total = f"{wording.count(delivered.calls, 'call')}, {by_kind['input_tokens'].sum():,.0f} input tokens"
+    if is_priced:
+        total += f", {wording.usd(by_kind['cost_usd'].sum())}"
     with redirect_stdout(sys.stderr):
-        say(
-            f"\nlanescope: {wording.count(calls['calls'].sum(), 'call')}, {calls['input_tokens'].sum():,.0f} input tokens{cost}."
-        )
-        for by in ("kind", "tool"):
-            if rows := [row for row in analysis.cost(reader, scope, by=by) if row[by]]:
+        say(f"\nlanescope: {total}.")
+        money = ["cost_usd", "share"] if is_priced else []
+        by_tool = costs.split_parts(parts, "tool").dropna(subset="tool").head(MOST_TOOLS)
+        for by, rows in (("kind", by_kind), ("tool", by_tool)):
+            if not rows.empty:
                 say()
-                columns = [by, "input_tokens", *["cost_usd", "share"] * bool(cost)]
-                show(rows[: MOST_TOOLS if by == "tool" else None], "table", columns, readable=True)
+                show(costs.as_records(rows), "table", [by, "input_tokens", *money], readable=True)
         say()
         for line in costs.caveats(traffic):
             say(line)
         findings = analysis.doctor(reader, scope)
         for finding in findings:
             say(f"{finding.severity.upper()} {finding.kind}: {finding.message} {finding.remedy}")
-        say(
-            f"{wording.count(len(findings), 'finding')}. For more, run: lanescope dashboard --store {shlex.quote(store)}"
-        )
+        command = f"lanescope dashboard --store {shlex.quote(store)}"
+        say(f"{wording.count(len(findings), 'finding')}. For more, run: {command}")

@@ -144,7 +144,9 @@ def test_a_breakpoint_follows_the_history_when_evidence_changes_each_turn(api):
 @pytest.mark.parametrize("capacity", range(20, 80, 10))
 def test_a_system_message_in_the_history_is_never_first(capacity):
     messages = [say("user"), say("system"), say("assistant"), say("user"), say("assistant"), say("user")]
-    request = Budgeter(policy(capacity), counter=Words()).fit(messages).anthropic_messages()
+    request = (
+        Budgeter(policy(capacity, keep_first_user=False), counter=Words()).fit(messages).anthropic_messages()
+    )
     strict.anthropic(request, "")
     assert "system" in request or "system" in [message["role"] for message in request["messages"]]
 

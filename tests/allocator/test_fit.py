@@ -36,7 +36,10 @@ def image(url=PIXEL, **options):
 
 
 def fit(messages, capacity=1000, rules=None, **content):
-    return Budgeter(policy(capacity, **rules or {}), counter=Words()).fit(messages, **content)
+    """With no room set aside for a task or a marker, so that a test can do the sums."""
+    return Budgeter(policy(capacity, keep_first_user=False, **rules or {}), counter=Words()).fit(
+        messages, **content
+    )
 
 
 def test_the_request_stays_however_old_with_the_newest_steps():
@@ -90,7 +93,7 @@ def test_framing_that_overflows_is_repaired_once():
     counter = Words()
     counter.request_framing = 15
     history = [say("user"), say("assistant")] * 4 + [say("user")]
-    context = Budgeter(policy(90), counter=counter).fit(history)
+    context = Budgeter(policy(90, keep_first_user=False), counter=counter).fit(history)
     assert context.openai_chat()["messages"] == history[2:]
     assert context.preflight.tokens == 85
     with pytest.raises(LanescopeError, match="tokens over"):
@@ -158,7 +161,7 @@ def test_content_changed_after_fit_is_not_sent():
 
 def test_no_message_is_counted_twice():
     counter = Words()
-    budgeter = Budgeter(policy(), counter=counter)
+    budgeter = Budgeter(policy(keep_first_user=False), counter=counter)
     history = [say("user", word="a"), say("assistant", word="b"), say("user", word="c")]
     budgeter.fit(history[:1])
     budgeter.fit(copy.deepcopy(history))
@@ -181,9 +184,10 @@ def test_bad_content_is_named(messages, content, code, says):
     assert caught.value.code == code
 
 
-def test_the_default_estimator_names_both_remedies():
+def test_the_default_counter_needs_no_setting_and_the_estimator_names_both_remedies():
+    assert Budgeter(policy()).fit("hi").candidates[0].token_count.counter_release == "calibrated-1"
     with pytest.raises(LanescopeError, match=r"counter=.*allow_estimated_required"):
-        Budgeter(policy()).fit("hi")
+        Budgeter(policy(), counter=Estimator()).fit("hi")
 
 
 def test_sdk_objects_are_taken_as_messages():

@@ -93,7 +93,7 @@ def test_langchain_middleware_fits_what_the_model_sees(app):
         AIMessage("done", usage_metadata=usage),
     ]
     middleware = LanescopeMiddleware(
-        app.budgeter(policy(40), counter=Words()), evidence=lambda request: ["fact"]
+        app.budgeter(policy(40, keep_first_user=False), counter=Words()), evidence=lambda request: ["fact"]
     )
     agent = create_agent(
         Model(messages=iter(replies)), [look], system_prompt="Be brief.", middleware=[middleware]

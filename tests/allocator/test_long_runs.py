@@ -14,7 +14,7 @@ from lanescope import Budgeter, LanescopeError, Usage, recall, recall_tool, veri
 from lanescope.content.stand_ins import MARKER
 from lanescope_collector import analysis
 from tests import strict
-from tests.builders import ROOT, Words, policy, starter
+from tests.builders import ROOT, Words, clearing, policy
 from tests.claude import Claude, history, step
 
 TASK = history(0)[0]
@@ -49,7 +49,7 @@ def check_nothing_returns(contexts):
 
 @pytest.mark.parametrize("changes", [{}, {"without": ["clear"]}, {"clear": {"when": "full"}}])
 def test_a_hundred_steps_break_the_cache_seldom_and_nothing_cut_returns(app, changes):
-    rng, claude, budgeter = random.Random(1), Claude(), app.budgeter(starter(**changes))
+    rng, claude, budgeter = random.Random(1), Claude(), app.budgeter(clearing(**changes))
     messages = [TASK, *(each for n in range(100) for each in step(n, rng.randint(4000, 20_000)))]
     contexts, usages = [], []
     for number, prefix in enumerate(growing(messages)):
@@ -121,10 +121,10 @@ def test_any_history_under_any_budget_is_accepted_and_never_comes_back(
 
 def test_another_process_finds_the_same_cuts():
     script = (
-        "from tests.builders import starter; from tests.claude import history; from lanescope import Budgeter;"
-        "print(Budgeter(starter(window=30_000)).fit(history(300)).manifest.manifest_sha256)"
+        "from tests.builders import clearing; from tests.claude import history; from lanescope import Budgeter;"
+        "print(Budgeter(clearing(window=30_000)).fit(history(300)).manifest.manifest_sha256)"
     )
-    manifest = Budgeter(starter(window=30_000)).fit(history(300)).manifest
+    manifest = Budgeter(clearing(window=30_000)).fit(history(300)).manifest
     assert manifest.history.cut > 0 and manifest.allocator_release == "greedy-2"
     assert (
         subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip()
@@ -133,7 +133,7 @@ def test_another_process_finds_the_same_cuts():
 
 
 def test_a_lower_count_or_less_evidence_never_moves_a_cut_back(app):
-    budgeter, contexts, rng = app.budgeter(starter(window=30_000, without=["clear"])), [], random.Random(2)
+    budgeter, contexts, rng = app.budgeter(clearing(window=30_000, without=["clear"])), [], random.Random(2)
     for prefix in growing(history(80)):
         contexts.append(context := budgeter.fit(prefix, conversation="c"))
         with context.call(provider="anthropic", model="claude-sonnet-4-5") as call:
@@ -146,7 +146,7 @@ def test_the_task_outlives_a_continue_and_the_window_is_used(said):
     messages = [TASK, *(each for n in range(20) for each in sized(n, 3000))]
     messages += [{"role": "assistant", "content": "Done?"}, {"role": "user", "content": said}]
     messages += [each for n in range(20, 70) for each in sized(n, 3000)]
-    context = Budgeter(starter(without=["clear"])).fit(messages)
+    context = Budgeter(clearing(without=["clear"])).fit(messages)
     task, marker, *_ = context.openai_chat()["messages"]
     assert (task, marker["content"]) == (TASK, MARKER)
     assert context.manifest.remaining_tokens < 25_000 and "turn:42" in sent(context)
@@ -155,10 +155,10 @@ def test_the_task_outlives_a_continue_and_the_window_is_used(said):
 @pytest.mark.parametrize("pin", [[4], ["call_1_0"]])
 def test_a_pinned_result_is_sent_with_its_call(pin):
     messages = history(300)
-    request = Budgeter(starter(window=30_000)).fit(messages, pin=pin).anthropic_messages()
+    request = Budgeter(clearing(window=30_000)).fit(messages, pin=pin).anthropic_messages()
     assert request["messages"][:3] == [TASK, *messages[3:5]] and request["messages"][3]["content"] == MARKER
     with pytest.raises(LanescopeError, match="neither an index"):
-        Budgeter(starter()).fit(messages, pin=["call_none"])
+        Budgeter(clearing()).fit(messages, pin=["call_none"])
 
 
 @pytest.mark.parametrize("eviction_step", [0, 5000])
@@ -181,7 +181,7 @@ def test_a_result_too_large_for_its_lane_is_cut_to_about_what_fits():
 
 def test_a_pasted_document_of_three_quarters_of_the_window_is_sent():
     document = {"role": "user", "content": (ROOT / "LICENSE").read_text() * 60}
-    context = Budgeter(starter()).fit([document])
+    context = Budgeter(clearing()).fit([document])
     assert context.anthropic_messages()["messages"][0]["content"][0]["text"] == document["content"]
     assert context.preflight.tokens > 150_000
 
@@ -193,7 +193,7 @@ def test_summarise_is_asked_once_for_each_cut():
         asked.append(messages)
         return f"Summary {len(asked)}. {words(5000)}"
 
-    budgeter = Budgeter(starter(window=30_000, without=["clear"]))
+    budgeter = Budgeter(clearing(window=30_000, without=["clear"]))
     for prefix in growing(messages := history(60)):
         context = budgeter.fit(prefix, summarise=summarise)
         request = context.anthropic_messages()
@@ -207,7 +207,7 @@ def test_summarise_is_asked_once_for_each_cut():
 def test_a_cleared_result_is_a_form_that_shows_everywhere_and_can_be_recalled(filled, app):
     messages = history(3, tool="look") + history(40, 3)[1:]
     messages[7]["content"][1]["input"] = {"text": words(500)}
-    rules = starter(clear={"except_tools": ["look"], "tool_inputs": True})
+    rules = clearing(clear={"except_tools": ["look"], "tool_inputs": True})
     context = app.budgeter(rules).fit(messages, tools=[recall_tool()])
     request = context.anthropic_messages()
     strict.anthropic(request, "")
@@ -231,7 +231,7 @@ def test_a_cleared_result_is_a_form_that_shows_everywhere_and_can_be_recalled(fi
 
 
 def test_results_are_cleared_only_in_place_of_a_drop_when_the_rule_is_full():
-    budgeter = Budgeter(starter(clear={"when": "full"}))
+    budgeter = Budgeter(clearing(clear={"when": "full"}))
     fits, overflows = (budgeter.fit(history(steps, size=12_000)).manifest.decisions for steps in (50, 90))
     assert not any(each.form for each in fits)
     assert any(each.cleared for each in overflows) and not any(each.reason for each in overflows)
@@ -241,13 +241,13 @@ def test_results_are_cleared_only_in_place_of_a_drop_when_the_rule_is_full():
     "messages", [history(300, size=5000), history(4990, size=1000)], ids=["long", "at the limit"]
 )
 def test_a_request_of_any_length_can_be_explained(filled, app, messages):
-    manifest = app.budgeter(starter()).fit(messages).manifest
+    manifest = app.budgeter(clearing()).fit(messages).manifest
     filled.take(app)
     assert analysis.explain(filled.reader, manifest.manifest_sha256).verified
 
 
 def test_detail_that_is_cut_is_warned_of_once(app, caplog):
-    budgeter = app.budgeter(starter(), max_detail_bytes=1000)
+    budgeter = app.budgeter(clearing(), max_detail_bytes=1000)
     for _ in range(2):
         budgeter.fit(history(30))
     assert caplog.text.count("max_detail_bytes") == 1

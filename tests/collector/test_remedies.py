@@ -148,5 +148,16 @@ def test_the_eviction_step_suits_the_room_that_the_history_really_has(make_fille
     assert finding.fix and shrank(finding, found(after, "prefix_break"))
 
 
+def test_a_valid_history_ends_unfitted_requests(make_filled, app):
+    findings = []
+    for messages in (history(2)[2:], history(2)):
+        context = app.budgeter(starter(), fail_open=True).fit(messages)
+        with context.call(provider="anthropic", model="claude-sonnet-4-5") as call:
+            call.record(Claude().answer(context.anthropic_messages()))
+        (filled := make_filled()).take(app)
+        findings.append(found(filled, "unfitted_requests"))
+    assert (findings[0].subject, findings[0].requests, findings[1]) == ("unpaired_tool_result", 1, None)
+
+
 def test_every_kind_of_finding_is_tried():
-    assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, "stale_results"} == set(kinds())
+    assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, "stale_results", "unfitted_requests"} == set(kinds())

@@ -19,7 +19,7 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.editor import Change, Editor
 from lanescope_collector.analysis.whatif.needs import observed_policy, unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import from_toml, to_toml
-from tests.builders import ROOT, policy, starter, triage, triage_policy
+from tests.builders import ROOT, clearing, policy, triage, triage_policy
 from tests.claude import Claude, asking, history, step
 
 SYSTEM = "Follow the rules. " * 400
@@ -72,10 +72,10 @@ def command(filled, *arguments):
     ],
 )
 def test_the_predicted_bill_is_what_the_policy_then_costs(make_filled, app, changes, pause):
-    histories, rules = [history(steps, size=8000) for steps in range(50)], starter(**changes)
+    histories, rules = [history(steps, size=8000) for steps in range(50)], clearing(**changes)
     real, fitted = make_filled(), make_filled()
     enforce(real, app, rules, histories, pause)
-    enforce(fitted, app, starter(without=["clear"]), histories, pause)
+    enforce(fitted, app, clearing(without=["clear"]), histories, pause)
     for recorded in (observe(make_filled(), histories, pause), fitted):
         result = analysis.replay(recorded.reader, rules)
         assert result.before["input_cost_usd"] == pytest.approx(recorded.one(BILL), rel=0.005)
@@ -88,7 +88,7 @@ def test_the_predicted_bill_is_what_the_policy_then_costs(make_filled, app, chan
     st.lists(st.sampled_from([20, 300, 1500, 4000, 9000, 30_000]), min_size=5, max_size=40), st.integers(0, 6)
 )
 def test_replay_clears_what_the_allocator_clears(sizes, keep_steps):
-    rules = starter(clear={"keep_steps": keep_steps, "read_price": 0.1, "write_price": 1.25})
+    rules = clearing(clear={"keep_steps": keep_steps, "read_price": 0.1, "write_price": 1.25})
     budgeter, editor, messages, depth = Budgeter(rules), Editor(frozenset()), history(0), 0
     for number, size in enumerate(sizes):
         messages += [
@@ -109,7 +109,7 @@ def test_a_miss_that_cannot_be_explained_happens_under_the_new_policy_too(filled
         claude.kept = {}
         claude.send(asking(history(number)), 10 * number)
     filled.send(*claude.spans)
-    result = analysis.replay(filled.reader, starter())
+    result = analysis.replay(filled.reader, clearing())
     assert result.after["token_hit_rate"] == 0 and result.before["input_cost_usd"] == pytest.approx(
         filled.one(BILL), rel=0.005
     )
@@ -119,19 +119,20 @@ def test_going_back_to_a_cleared_file_is_a_revisit_and_is_priced(make_filled, ap
     again = json.loads(json.dumps(step(99, 8000)).replace("/src/call_99_0", "/src/call_0_0"))
     histories = [history(steps, size=8000) for steps in range(30)] + [history(29, size=8000) + again]
     fitted = make_filled()
-    enforce(fitted, app, starter(without=["clear"]), histories)
+    enforce(fitted, app, clearing(without=["clear"]), histories)
     for recorded in (observe(make_filled(), histories), fitted):
-        result = analysis.replay(recorded.reader, starter(clear={"keep_steps": 2}))
+        result = analysis.replay(recorded.reader, clearing(clear={"keep_steps": 2}))
         assert (result.before["revisits"], result.after["revisits"]) == (0, 1)
         assert 0.008 < result.saving_usd - result.saving_with_rereads_usd < 0.02
         assert (
-            analysis.replay(recorded.reader, starter(clear={"except_tools": ["read"]})).after["revisits"] == 0
+            analysis.replay(recorded.reader, clearing(clear={"except_tools": ["read"]})).after["revisits"]
+            == 0
         )
 
 
 def test_a_conversation_that_ends_just_after_a_clearing_gets_dearer(filled):
     observe(filled, [history(steps, size=8000) for steps in range(16)])
-    rules = starter(clear={"read_price": 50.0, "write_price": 50.0})  # Clears on every call.
+    rules = clearing(clear={"read_price": 50.0, "write_price": 50.0})  # Clears on every call.
     result = analysis.replay(filled.reader, rules, conversation="c")
     assert result.saving_usd < 0 and [row["conversation"] for row in result.dearer] == ["c"]
     assert len(result.timeline) == 16 and result.after["selected_tokens"] < result.before["selected_tokens"]
@@ -140,7 +141,7 @@ def test_a_conversation_that_ends_just_after_a_clearing_gets_dearer(filled):
 def test_a_range_counts_its_own_calls_with_the_cache_that_earlier_ones_left(filled):
     observe(filled, [history(steps) for steps in range(20)])
     since = filled.rows("SELECT time FROM calls ORDER BY time")[15][0]
-    result = analysis.replay(filled.reader, starter(without=["clear"]), Scope(since=since))
+    result = analysis.replay(filled.reader, clearing(without=["clear"]), Scope(since=since))
     assert result.replayed == 5 and result.after["token_hit_rate"] > 0.9 and result.changed == 0
 
 
@@ -154,15 +155,15 @@ def documented_gate():
 @pytest.mark.parametrize("fitted", [False, True])
 def test_the_documented_gate_fails_bad_policies_and_passes_doctors_own(filled, app, tmp_path, fitted):
     histories = [history(steps, size=8000) for steps in range(60)]
-    enforce(filled, app, starter(without=["clear"]), histories) if fitted else observe(filled, histories)
+    enforce(filled, app, clearing(without=["clear"]), histories) if fitted else observe(filled, histories)
     (stale,) = [each for each in analysis.doctor(filled.reader) if each.kind == "stale_results"]
 
     def status(changes, *more):
-        (tmp_path / "p.toml").write_text(to_toml(starter(without=["clear"]).override(changes)))
+        (tmp_path / "p.toml").write_text(to_toml(clearing(without=["clear"]).override(changes)))
         return command(filled, "replay", tmp_path / "p.toml", *documented_gate(), *more).exit_code
 
     assert status({"reserves": {"output": 20}}) == 3
-    assert status({"context_window": 5 * starter().context_window}) == 3
+    assert status({"context_window": 5 * clearing().context_window}) == 3
     assert status({"lanes": {"instructions": {"max_tokens": 10}}}) == 3
     assert status(stale.fix) == 0
     kept = [
@@ -173,7 +174,7 @@ def test_the_documented_gate_fails_bad_policies_and_passes_doctors_own(filled, a
 
 
 def test_tune_leaves_room_for_the_thinking_budget(filled, app):
-    rules = starter(window=8000, without=["clear"], reserves={"output": 3000})
+    rules = clearing(window=8000, without=["clear"], reserves={"output": 3000})
     enforce(
         filled,
         app,
@@ -202,19 +203,19 @@ def test_fits_own_traffic_replays_unchanged_and_shadowed_traffic_shows_the_savin
         make_filled(),
         make_filled(),
     )
-    enforce(real, app, starter(), histories)
+    enforce(real, app, clearing(), histories)
     same = analysis.replay(real.reader, latest_policy(Traffic(real.reader)))
     assert (same.changed, same.reproduced, same.saving_usd) == (0, 40, 0) and same.before["cleared"] > 10
     assert same.before["input_cost_usd"] == pytest.approx(real.one(BILL), rel=0.05)
-    enforce(shadowed, app, starter(), histories, shadow=True, cache_control={"type": "ephemeral"})
-    result = analysis.replay(shadowed.reader, starter())
+    enforce(shadowed, app, clearing(), histories, shadow=True, cache_control={"type": "ephemeral"})
+    result = analysis.replay(shadowed.reader, clearing())
     assert result.before["cleared"] == 0 and result.after["input_cost_usd"] == pytest.approx(
         real.one(BILL), rel=0.05
     )
 
 
 def test_explain_takes_any_id_and_says_what_was_forgotten_in_a_screenful(filled, app):
-    rules = starter(
+    rules = clearing(
         lanes={"conversation": {"max_tokens": 9000, "eviction_step": 2000}}, clear={"keep_steps": 3}
     )
     call = enforce(filled, app, rules, [history(steps) for steps in range(116)])[-1]
@@ -276,3 +277,16 @@ def test_tune_saves_on_real_conversations_that_it_did_not_see(real_logs, tmp_pat
     )
     (tmp_path / "p.toml").write_text(proposal["toml"])
     assert Policy.load(tmp_path / "p.toml").clear.tool_inputs
+
+
+@pytest.mark.parametrize(("steps", "when"), [(30, "full"), (90, "pays")])
+def test_init_clears_ahead_of_need_only_where_a_replay_of_the_traffic_saves(filled, steps, when):
+    observe(filled, [history(length, size=6000) for length in range(steps)])
+    rules = from_toml(command(filled, "init", "--output", "-").stdout)
+    assert (rules.clear.when, rules.clear.keep_steps) == (when, 20)
+    assert (
+        from_toml(
+            CliRunner().invoke(main, ["init", "--model", "gpt-5-mini", "--output", "-"]).stdout
+        ).clear.when
+        == "full"
+    )

@@ -5,6 +5,8 @@ import shutil
 from decimal import Decimal
 from pathlib import Path
 
+import pytest
+
 from lanescope import Manifest, Policy, load_candidates, verify
 from lanescope.spend import Ledger, RunBudget
 from lanescope_collector import analysis
@@ -30,6 +32,20 @@ def test_a_policy_and_manifest_still_verify():
     manifest = Manifest.load(STORED / "manifest.json")
     verify(Policy.load(STORED / "policy.toml"), load_candidates(STORED / "candidates.json"), manifest)
     assert manifest.selected_tokens == 640
+
+
+@pytest.mark.parametrize("name", ["left-out", "false"])
+def test_a_manifest_verifies_however_its_policy_spelled_keep_first_user(name):
+    stored = HERE / "keep-first-user"
+    manifest = Manifest.load(stored / f"{name}.manifest.json")
+    verify(Policy.load(stored / f"{name}.toml"), load_candidates(HERE / "format-2/candidates.json"), manifest)
+
+
+def test_a_manifest_with_a_history_allowance_still_verifies():
+    stored = HERE / "history-allowance"
+    rules = Policy.load(stored / "policy.json")
+    verify(rules, load_candidates(HERE / "format-2/candidates.json"), Manifest.load(stored / "manifest.json"))
+    assert rules.learned.history_allowance > 0
 
 
 def test_a_store_opens_whole_and_takes_more(tmp_path):

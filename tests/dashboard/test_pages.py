@@ -72,7 +72,7 @@ def test_every_page_works_empty_on_one_span_on_foreign_traces_and_on_a_failure(s
 
 def test_what_if_proves_a_saving_on_agents_logs_for_a_service_and_a_conversation(site, real_logs):
     shown = site(real_logs.path)
-    assert re.search(r"Input would cost \$19\d.\d\d and not \$22\d", shown.open("what_if"))
+    assert re.search(r"Input would cost \$20\d.\d\d and not \$22\d", shown.open("what_if"))
     name, calls = real_logs.one(
         "SELECT conversation, calls FROM conversations ORDER BY calls DESC LIMIT 1 OFFSET 2"
     )

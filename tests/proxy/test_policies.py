@@ -2,6 +2,8 @@
 
 import json
 import sqlite3
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -10,6 +12,11 @@ import pytest
 from lanescope.spend import Ledger
 from lanescope_collector import analysis
 from lanescope_collector.analysis.whatif.policy_text import to_toml
+from lanescope_collector.proxy import recorder, running
+from lanescope_collector.proxy.callers import Naming
+from lanescope_collector.proxy.routes import Ports
+from lanescope_collector.proxy.services import Rules
+from tests import wire
 from tests.agents.provider import chat
 from tests.builders import starter
 from tests.claude import Claude, asking, history
@@ -32,7 +39,7 @@ def as_claude(server):
 
 def test_a_shadow_changes_nothing_and_enforcing_saves_what_its_replay_said(make_filled, tmp_path):
     rules, own = (
-        starter(clear={"keep_steps": 3}),
+        starter(clear={"when": "pays", "keep_steps": 3}),
         {"model": "claude-sonnet-4-5", "max_tokens": 77, "metadata": {"user_id": "u"}, "new": [1]},
     )
     requests = [json.dumps(asking(history(steps, size=8000), **own)).encode() for steps in range(40)]
@@ -77,8 +84,63 @@ def test_a_request_that_cannot_be_fitted_or_whose_edit_is_refused_goes_out_as_it
         for body in bodies:
             sent = json.dumps(body | {"model": "claude-sonnet-4-5", "max_tokens": 5}, indent=2).encode()
             assert proxy.open("/v1/messages", sent).status == 200 and server.seen[-1].body == sent
+        assert (
+            'requests_total{outcome="unfitted"} 3.0' in proxy.open("/metrics", method="GET").read().decode()
+        )
     assert len(server.seen) == 4 and filled.one("SELECT count(*), count(error) FROM calls") == (4, 1)
-    assert filled.one("SELECT count(error) FROM allocations") == 2
+    assert filled.one("SELECT count(*), count(error) FROM allocations WHERE NOT superseded") == (3, 3)
+    findings = [each for each in analysis.doctor(filled.reader) if "1 request" in each.message]
+    assert all("went out unfitted" in each.message for each in findings)
+    assert sorted((each.kind, each.subject) for each in findings) == [
+        ("required_overflow", "system"),
+        ("unfitted_requests", "edit_refused"),
+        ("unfitted_requests", "unpaired_tool_result"),
+    ]
+
+
+def test_a_request_that_the_provider_refuses_on_its_own_account_is_not_blamed_on_the_policy(filled, tmp_path):
+    body = asking(history(60), model="claude-sonnet-4-5", max_tokens=5)
+    rules = saved(tmp_path, starter(window=20_000))
+    with upstream() as server, proxying(filled, server.url, "--policy", rules, "--enforce") as proxy:
+        for message, attempts in (("prompt is too long", 1), ("temperature: out of range", 2)):
+            server.seen.clear()
+            server.answer = lambda handler, error={"error": {"message": message}}: handler.send(error, 400)
+            response = proxy.open("/v1/messages", body)
+            assert (response.status, len(server.seen)) == (
+                400,
+                attempts,
+            ) and message in response.read().decode()
+    assert filled.one("SELECT count(*), count(error) FROM allocations") == (2, 0)
+
+
+def test_a_burst_of_long_requests_is_all_fitted(filled, tmp_path):
+    def send(number):
+        steps = [wire.tool_step("openai_chat", f"c{number}_{step}", wire.filler(40)) for step in range(600)]
+        return proxy.open("/v1/chat/completions", wire.request("openai_chat", "gpt-5-mini", steps)).status
+
+    rules = saved(tmp_path, starter("gpt-5-mini", 20_000))
+    with upstream() as server, proxying(filled, server.url, "--policy", rules, "--enforce") as proxy:
+        server.answer = lambda handler: handler.send(wire.usage("openai_chat", 15_000))
+        with ThreadPoolExecutor(30) as pool:
+            assert list(pool.map(send, range(30))) == [200] * 30
+    assert [len(json.loads(each.body)["messages"]) < 600 for each in server.seen] == [True] * 30
+    assert filled.one("SELECT count(*), count(allocation_id) FROM calls") == (30, 30)
+
+
+def test_past_the_length_of_its_queue_the_proxy_answers_what_sdks_retry(filled, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_QUEUED_FITS", 0)
+    monkeypatch.setattr(running, "SWITCH_SECONDS", sys.getswitchinterval())
+    with upstream() as server:
+        server.answer = lambda handler: handler.send(chat("c", None, 10, 0))
+        ports = Ports({"openai": server.url})
+        client = openai.OpenAI(base_url=f"{ports.to_either(0)}/v1", api_key=KEY, max_retries=1)
+        rules = Rules(starter("gpt-5-mini"), enforce=True)
+        with (
+            running.running(ports, rules, Naming(default_service="app"), store=str(filled.path)) as relay,
+            pytest.raises(openai.InternalServerError, match="too many requests are waiting"),
+        ):
+            client.chat.completions.create(model="gpt-5-mini", messages=[{"role": "user", "content": "Hi."}])
+    assert (relay.counts["overloaded"], server.seen) == (2, [])
 
 
 def test_a_tenant_past_its_limit_is_refused_in_the_providers_shape_and_not_retried(filled, tmp_path):

@@ -135,7 +135,7 @@ def test_headers_errors_and_other_paths_pass_and_ours_stay_behind(pair):
         ("GET", "/v1/models?a=%2F"),
         ("HEAD", "/api/hello"),
         ("POST", "/v1/messages/count_tokens"),
-        ("POST", "/v1/responses/compact"),
+        ("POST", "/v1/responses/input_tokens"),
     ):
         assert (
             proxy.open(path, None, {"x-lanescope-task": "other"}, method).status == 302

@@ -58,6 +58,7 @@ def event(data):
 @contextmanager
 def upstream():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket.listen(256)
         server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
@@ -91,7 +92,7 @@ class Proxy:
 
 
 @contextmanager
-def proxying(filled, url, *flags, log=subprocess.DEVNULL):
+def proxying(filled, url, *flags, log=subprocess.DEVNULL, **variables):
     port = free_port()
     command = [
         *LANESCOPE,
@@ -106,5 +107,5 @@ def proxying(filled, url, *flags, log=subprocess.DEVNULL):
         filled.path,
         *flags,
     ]
-    with running(list(map(str, command)), port, env=bare(), stderr=log) as process:
+    with running(list(map(str, command)), port, env=bare(**variables), stderr=log) as process:
         yield Proxy(filled, port, process)

@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from lanescope.content.chunks import quoted, read_chunks
 from lanescope.content.forms import FormMaker, Smaller
 from lanescope.content.receipts import Counted, Kind, Receipts
+from lanescope.content.rereads import Reread, find_rereads
 from lanescope.content.selected import Given, Piece, Section, Selected
+from lanescope.content.shorten import Restored, result_content
 from lanescope.content.steps import Structure, structure
 from lanescope.content.unchanged import example_messages
 from lanescope.content.wire import to_bytes
 from lanescope.errors import LanescopeError
-from lanescope.prompts.itemizer import safe_name
+from lanescope.prompts.itemizer import Itemizer, safe_name
 from lanescope.selection.candidate import Candidate, Form, FormKind, Step, StepKind, check_count
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest
@@ -44,8 +46,12 @@ class _Entry(Struct, gc=False):
 class Offer:
     """Everything that one request could hold, in render order."""
 
-    def __init__(self, receipts: Receipts, policy: Policy, given: Given) -> None:
-        self.receipts, self._policy, self._given = receipts, policy, given
+    def __init__(self, receipts: Receipts, policy: Policy, given: Given, itemizer: Itemizer) -> None:
+        self.receipts = receipts
+        self.on_wire = given.on_wire
+        self._policy = policy
+        self._given = given
+        self._itemizer = itemizer
         self.candidates: list[Candidate] = []
         self._entries: list[_Entry] = []
         lists = (given.messages, given.tools, given.evidence, given.memory, given.demonstrations)
@@ -57,7 +63,14 @@ class Offer:
             for index, each in enumerate(given.messages)
         ]
         self.messages = [entry.counted for entry in turns]
-        shape = structure(self.messages, given.pin, policy.keep_first_user)
+        shape = structure(self.messages, given.pin, bool(policy.keep_first_user))
+        self._current = shape.current
+        self._rereads = find_rereads(self.messages) if given.on_wire else {}
+        # A note is offered with the text that it may need, so that there is room for it whatever is cleared.
+        self.restored_tokens = 0
+        for index, rereads in self._rereads.items():
+            turns[index] = self._restored(index, rereads)
+            self.restored_tokens += turns[index].counted.receipt.tokens - self.messages[index].receipt.tokens
         last = shape.steps[-1] if shape.steps else ()
         self._add_tools({name for index in last for _, name in self.messages[index].calls})
         self.schema_tokens = sum([each.token_count.tokens for each in self.candidates])
@@ -68,28 +81,51 @@ class Offer:
         for entry in turns[:first]:
             entry.section = "preamble"
             name = "system" if entry.index == 0 and given.system is None else f"system:{entry.index}"
-            self._add(entry, name, "instructions", True)
+            self._add_instruction(entry, name)
         self._add_demonstrations()
+        self.prefix_tokens = sum([each.token_count.tokens for each in self.candidates])
         self._add_conversation(turns, shape, first)
+
+    @property
+    def unmeasured(self) -> int:
+        return sum([not entry.counted.measured for entry in self._entries])
+
+    @property
+    def old_thinking_tokens(self) -> int:
+        return sum([message.signed_tokens for message in self.messages[: self._current]])
 
     def resolve(self, manifest: Manifest | None, stand_in: Piece | None = None) -> Selected:
         """With no manifest, all that was offered. `stand_in` goes where the last step was dropped."""
-        selected = Selected({}, self._given.plain_input, manifest is None, self._given.retrieves)
+        selected = Selected(
+            sections={},
+            plain_input=self._given.plain_input,
+            as_given=manifest is None,
+            edited=self._given.retrieves,
+            on_wire=self.on_wire,
+        )
         sections, history = selected.sections, manifest and manifest.history
         marks = (history.shrunk_before, history.shrunk) if history else (0, 0)
         settled: list[Piece | None] = [None, None]
         gap = None
+        lost: set[str] = set()  # The calls whose results the prompt does not hold whole so far.
         for place, (entry, candidate) in enumerate(zip(self._entries, self.candidates, strict=True)):
             reason, form = (
                 (None, 0)
                 if not manifest
                 else (manifest.decisions[place].reason, manifest.decisions[place].form)
             )
+            rereads = self._rereads.get(entry.index or 0, ()) if candidate.step else ()
+            if self._rereads and (reason or form):
+                lost.update(entry.counted.results)
             if reason or candidate.rejected:
                 selected.edited = True
                 if candidate.step:
                     gap = (pieces := sections.setdefault(entry.section, []), len(pieces))
                 continue
+            if rereads and not form:
+                needed = [reread for reread in rereads if reread.first_call_id in lost]
+                lost.difference_update(reread.first_call_id for reread in needed)
+                entry = self._restored(entry.index or 0, needed, entry.section)
             if to_bytes(entry.value, candidate.id) != entry.data:
                 message = f"{candidate.id!r} was changed after it was counted. Call fit again."
                 raise LanescopeError("count_content_mismatch", message)
@@ -137,7 +173,23 @@ class Offer:
         media: int | None = None,
     ) -> _Entry:
         data = to_bytes(value, name)
-        return _Entry(section, value, data, self.receipts.count(kind, data, name, media), index)
+        return _Entry(
+            section, value, data, self.receipts.count(kind, data, name, media, self._itemizer), index
+        )
+
+    def _restored(self, index: int, rereads: Sequence[Reread], section: Section = "history") -> _Entry:
+        """The message at `index`, with the text that those of its notes point to."""
+        messages = self._given.messages
+        contents = {
+            reread.call_id: result_content(messages[reread.first_index], reread.first_call_id)
+            for reread in rereads
+        }
+        return self._entry(
+            section, "message", Restored(contents)(messages[index]), f"messages[{index}]", index
+        )
+
+    def _add_instruction(self, entry: _Entry, name: str) -> None:
+        self._add(entry, name, "tools" if entry.counted.declares_tools else "instructions", True)
 
     def _add(self, entry: _Entry, name: str, lane: Lane, required: bool, group: str | None = None) -> None:
         self.candidates.append(
@@ -150,10 +202,14 @@ class Offer:
             self._entry("tools", "tool", tool, f"tools[{i}]", i) for i, tool in enumerate(self._given.tools)
         ]
         defers = any(entry.counted.deferred for entry in tools)
+        names = set()
         for entry in tools:
             name = entry.counted.name
+            if self.on_wire and name in names:  # Two of a provider's own tools can be of one type.
+                name = f"{name}#{entry.index}"
+            names.add(name)
             finds = defers and "search" in name and not entry.counted.deferred
-            self._add(entry, f"tool:{name}", "tools", name in in_use or finds)
+            self._add(entry, f"tool:{name}", "tools", self.on_wire or name in in_use or finds)
 
     def _add_demonstrations(self) -> None:
         example = -1
@@ -174,7 +230,7 @@ class Offer:
                 self._add_notes()
             entry.section = "history" if index < shape.current else "current"
             if (number := numbers.get(index)) is None:
-                self._add(entry, f"turn:{index}", "instructions", True)
+                self._add_instruction(entry, f"turn:{index}")
                 continue
             step, counted = shape.steps[number], entry.counted
             place = (
@@ -199,7 +255,7 @@ class Offer:
             if number in shape.pinned or step[-1] < start:
                 continue
             limit = lane.max_item_tokens
-            if limit and sum([self.messages[index].receipt.tokens for index in step]) <= limit:
+            if limit and sum([turns[index].counted.receipt.tokens for index in step]) <= limit:
                 limit = None
             if limit is None and number == len(shape.steps) - 1:
                 limit = self._room_for_last_step(turns, shape)

@@ -1,6 +1,7 @@
 """Counts content once. What is kept, by digest, is its receipt and its shape, never the content."""
 
 import hashlib
+import re
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Literal
@@ -13,8 +14,10 @@ from lanescope.content.shorten import Edit, Summary
 from lanescope.content.wire import to_bytes
 from lanescope.counters.base import Counter
 from lanescope.errors import InvalidInput
+from lanescope.prompts.blocks import unmarked
+from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
-from lanescope.prompts.messages import read_message, read_tool
+from lanescope.prompts.messages import INSTRUCTION_ITEMS, read_message, read_tool
 from lanescope.prompts.parts import Api, Message, Part
 from lanescope.selection.candidate import TokenCount
 from lanescope.vocabulary import Modality
@@ -24,6 +27,10 @@ CACHE_ENTRIES = 50_000
 UNMEASURED = (
     "/unmeasured-media"  # Ends the counter's release, on a receipt that holds the most that media could take.
 )
+_LONGEST_NOTE = 500  # Characters.
+_says_unchanged = re.compile(
+    r"unchanged|(not|n't|nothing has) (been )?(changed|modified)|no changes? since", re.IGNORECASE
+).search
 
 
 class Counted(Struct, frozen=True, eq=False):
@@ -33,7 +40,9 @@ class Counted(Struct, frozen=True, eq=False):
     name: str = ""  # A tool's.
     deferred: bool = False
     calls: tuple[tuple[str, str], ...] = ()  # Ids and tool names.
+    arguments: tuple[int, ...] = ()  # A hash for each of those calls.
     results: tuple[str, ...] = ()
+    unchanged_notes: tuple[str, ...] = ()  # The results that only say that something has not changed.
     sizes: dict[str, int] = {}  # About the tokens of each of those, by id.
     longest: int = 0  # The characters in its results' longest text.
     pairs: tuple[str, ...] = ()  # The ids in parts that only the provider understands.
@@ -44,6 +53,9 @@ class Counted(Struct, frozen=True, eq=False):
     restarts: bool = False
     modality: Modality = "text"
     media_tokens: int = 0
+    identity: int = 0  # A hash of what it says, which a cache marker does not change.
+    measured: bool = True  # No part of it has a size that only the provider knows.
+    declares_tools: bool = False
     # Filled in as they are needed.
     edited: "dict[Hashable, Counted]" = {}
     items: list[Item] = []
@@ -55,15 +67,25 @@ class Receipts:
         self._cache: OrderedDict[Hashable, Counted] = OrderedDict()
         self._lock = forks.Lock()
 
-    def count(self, kind: Kind, data: bytes, name: str, media_tokens: int | None = None) -> Counted:
-        """`data` is JSON. `media_tokens` is the caller's own count of all the media in it."""
+    def count(
+        self,
+        kind: Kind,
+        data: bytes,
+        name: str,
+        media_tokens: int | None = None,
+        itemizer: Itemizer | None = None,
+    ) -> Counted:
+        """`data` is JSON. `media_tokens` is the caller's own count of all the media in it.
+
+        With an `itemizer`, a new message gives its items too, so that it need not be read again.
+        """
         key = (hash(data), len(data), kind, media_tokens)  # Keyed, of 64 bits, and far quicker than SHA-256.
         try:  # Each of the two steps is atomic, and the lock would take longer than both.
             self._cache.move_to_end(key)
             return self._cache[key]
         except KeyError:
             pass
-        counted = self._count(kind, data, hashlib.sha256(data).hexdigest(), name, media_tokens)
+        counted = self._count(kind, data, name, media_tokens, itemizer)
         with self._lock:
             self._cache[key] = counted
             if len(self._cache) > CACHE_ENTRIES:
@@ -83,8 +105,12 @@ class Receipts:
             )
         return found
 
-    def _count(self, kind: Kind, data: bytes, sha256: str, name: str, media_tokens: int | None) -> Counted:
-        counter, body = self.counter, msgspec.json.decode(data)
+    def _count(
+        self, kind: Kind, data: bytes, name: str, media_tokens: int | None, itemizer: Itemizer | None
+    ) -> Counted:
+        counter = self.counter
+        body = msgspec.json.decode(data)
+        sha256 = hashlib.sha256(data).hexdigest()
 
         def receipt(tokens: int, measured: bool = True) -> TokenCount:
             if measured:
@@ -97,7 +123,10 @@ class Receipts:
             tool = read_tool(body, name)
             tokens = 0 if tool.deferred else counter.count_tool(tool, body)
             apis = frozenset(filter(None, [tool.api]))
-            return Counted(receipt(tokens), apis=apis, name=tool.name, deferred=tool.deferred)
+            is_built_in = tool.api is None and body.get("type") not in ("custom", "namespace")
+            return Counted(
+                receipt(tokens), apis=apis, name=tool.name, deferred=tool.deferred, measured=not is_built_in
+            )
 
         message = read_message(body, name)
         media, measured = [part for part in message.flat() if part.kind == "media"], True
@@ -113,9 +142,11 @@ class Receipts:
         return Counted(
             receipt(tokens + media_tokens, measured),
             message.role,
-            frozenset(message.apis),
+            message.apis,
             calls=tuple((part.call_id, part.name) for part in message.parts if part.kind == "call"),
+            arguments=tuple(hash(part.text) for part in message.parts if part.kind == "call"),
             results=tuple(part.call_id for part in results),
+            unchanged_notes=tuple(part.call_id for part in results if _is_unchanged_note(part)),
             sizes=_sizes(message, tokens, media_tokens // max(1, len(media))),
             longest=max((len(inner.text) for part in results for inner in part.parts), default=0),
             pairs=tuple(part.call_id for part in message.parts if part.kind == "server" and part.call_id),
@@ -126,7 +157,27 @@ class Receipts:
             restarts=message.restarts,
             modality=media[0].modality if media else "text",
             media_tokens=media_tokens,
+            identity=hash((message.role, *map(_identity, message.flat()))),
+            measured=measured and not any(map(_is_hidden, message.flat())),
+            declares_tools=message.declares_tools,
+            items=itemizer.items(message) if itemizer and not message.compacts else [],
         )
+
+
+def _identity(part: Part) -> int:
+    content = to_bytes(unmarked(part.source), "a part") if part.kind == "media" else part.text
+    return hash((part.kind, part.call_id, content))
+
+
+def _is_hidden(part: Part) -> bool:
+    """The provider puts something else in its place."""
+    return bool(part.encrypted) or (part.kind == "server" and part.name not in INSTRUCTION_ITEMS)
+
+
+def _is_unchanged_note(result: Part) -> bool:
+    if len(result.parts) != 1 or len(result.parts[0].text) > _LONGEST_NOTE:
+        return False
+    return bool(_says_unchanged(result.parts[0].text))
 
 
 def _thinking_share(message: Message, tokens: int) -> int:

@@ -16,18 +16,20 @@ class Given(Struct, frozen=True, kw_only=True):
     """The content that `fit` was given."""
 
     messages: Sequence[Any]
-    plain_input: bool  # `messages` was one string.
-    system: Any
-    tools: Sequence[Any]
-    demonstrations: Sequence[Any]
-    memory: Sequence[Any]
-    evidence: Sequence[Any]
-    retrieves: (
-        bool  # Evidence or memory was passed, if only an empty list, so earlier requests may have held some.
-    )
-    summaries: Mapping[int, str]
-    media_tokens: Mapping[int, int]
-    pin: Sequence[int | str]
+    plain_input: bool = False  # `messages` was one string.
+    system: Any = None
+    tools: Sequence[Any] = ()
+    demonstrations: Sequence[Any] = ()
+    memory: Sequence[Any] = ()
+    evidence: Sequence[Any] = ()
+    # Evidence or memory was passed, if only an empty list, so earlier requests may have held some.
+    retrieves: bool = False
+    summaries: Mapping[int, str] = {}
+    media_tokens: Mapping[int, int] = {}
+    pin: Sequence[int | str] = ()
+    # It came from a finished request of a program that knows nothing of the policy. Only steps may then be cut,
+    # and nothing is translated or added that the policy does not ask for.
+    on_wire: bool = False
 
 
 class Piece(Struct, gc=False):
@@ -44,5 +46,6 @@ class Selected(Struct):
     plain_input: bool
     as_given: bool  # Nothing was chosen: this is all that the application gave.
     edited: bool = False  # Something before the latest step may differ from what an earlier call sent.
+    on_wire: bool = False  # As in Given.
     # Where the cleared part of the history ended on the previous call, and where it ends now.
     settled: list[Piece] = []

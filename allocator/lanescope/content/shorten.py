@@ -6,8 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from lanescope.content.wire import Json
+from lanescope.prompts.blocks import unmarked
 
 NOTE = "[Cleared to save room: the result of {tool}, call id {name}.]"
+RESTORED = "[That earlier result was removed to save room. Here it is again.]"
 
 
 class Excerpt(Struct, frozen=True):
@@ -44,6 +46,35 @@ class Summary(Struct, frozen=True):
     def __call__(self, body: Json) -> Json:
         changed = _change_results(body, lambda *_: self.text)
         return changed if changed != body else {"role": body.get("role", "assistant"), "content": self.text}
+
+
+class Restored(Struct, frozen=True):
+    """Puts an earlier result's content after a note that only points to it."""
+
+    contents: dict[str, Any]  # By the id of the call that got the note.
+
+    def __call__(self, body: Json) -> Json:
+        def restore(call_id: str, note: Any) -> Any:
+            if call_id not in self.contents:
+                return note
+            earlier = self.contents[call_id]
+            if isinstance(note, str) and isinstance(earlier, str):
+                return f"{note}\n{RESTORED}\n{earlier}"
+            text_type = "input_text" if "output" in body else "text"
+            blocks: list[Json] = []
+            for content in (note, RESTORED, earlier):
+                blocks += [{"type": text_type, "text": content}] if isinstance(content, str) else content
+            return blocks
+
+        return _change_results(body, restore)
+
+
+def result_content(body: Json, call_id: str) -> Any:
+    """As the message holds it, less any cache markers."""
+    contents: dict[str, Any] = {}
+    _change_results(body, contents.setdefault)
+    content = contents.get(call_id) or ""
+    return content if isinstance(content, str) else [unmarked(block) for block in content]
 
 
 Edit = Excerpt | Cleared | Summary

@@ -55,14 +55,14 @@ class Summaries:
 
     def of(
         self,
-        conversation: str | None,
+        owner: Hashable,
         dropped: dict[int, Counted],
         messages: Sequence[Any],
         summarise: Summarise,
     ) -> str:
         cut = [(index, each.receipt.counted_content_sha256) for index, each in dropped.items()]
         # A question can go long after its first answer, so that answer is what names a conversation's cuts.
-        key = (conversation, next((each for each in cut if dropped[each[0]].role != "user"), cut[0]))
+        key = (owner, next((each for each in cut if dropped[each[0]].role != "user"), cut[0]))
         with self._lock:
             before, text = self._known.get(key, (set(), ""))
         if before != set(cut):

@@ -7,6 +7,8 @@ from msgspec import Struct
 from lanescope.content.receipts import Counted
 from lanescope.errors import InvalidInput
 
+OPENING_MESSAGES = 3  # Of a longer run of the user's messages at the start, these and the last are the task.
+
 
 class Structure(Struct):
     steps: list[
@@ -28,6 +30,7 @@ def structure(messages: Sequence[Counted], pin: Sequence[int | str], keep_first_
             required.add(number)
             break
     wanted = _pinned_messages(messages, pin)
+    wanted.update(index for index, message in enumerate(messages) if message.declares_tools)
     if compactions := [index for index, message in enumerate(messages) if message.compacts]:
         wanted.add(compactions[-1])
     pinned, asked = set[int](), list[int]()
@@ -38,8 +41,9 @@ def structure(messages: Sequence[Counted], pin: Sequence[int | str], keep_first_
     if keep_first_user and any(asks):
         first = last = asks.index(True)
         while last + 1 < len(asks) and asks[last + 1]:
-            last += 1  # Some agents describe their surroundings first, and give the task last.
-        pinned.update([first, last] if last + 1 < len(asks) else [first])
+            last += 1  # Some agents give their rules and surroundings first, and the task last.
+        opening = range(first, last + 1) if last + 1 < len(asks) else [first]
+        pinned.update([*opening[:OPENING_MESSAGES], opening[-1]])
     return Structure(steps, required | pinned, pinned, steps[question][0] if steps else len(messages))
 
 

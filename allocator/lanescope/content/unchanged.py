@@ -38,7 +38,10 @@ def unchanged(given: Given) -> Selected:
         "current": messages[current:],
     }
     return Selected(
-        {name: pieces for name, pieces in sections.items() if pieces}, given.plain_input, as_given=True
+        {name: pieces for name, pieces in sections.items() if pieces},
+        given.plain_input,
+        as_given=True,
+        on_wire=given.on_wire,
     )
 
 

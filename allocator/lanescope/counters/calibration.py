@@ -3,13 +3,18 @@
 from collections import OrderedDict
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope import forks
 from lanescope.models.rules import counting_of
 
-MAX_MODELS = 256
 MARGIN = 1.04  # A conversation's first call errs high.
-RATIOS = (0.4, 2.5)
+LEAST_RATIO = 0.4
+MOST_RATIO = 2.5
+# However oddly one conversation is counted, it can raise the prediction for a new one only this far.
+MOST_SHARED_FACTOR = 1.3
+MOST_SHARED_OFFSET = 4000
+MAX_SHARED_BELIEFS = 4096
 
 
 class Load(Struct, frozen=True):
@@ -18,9 +23,10 @@ class Load(Struct, frozen=True):
     model: str | None
     tokens: int
     schema_tokens: int  # The part of them that is tools.
+    unmeasured: int  # How many of its parts have a size that only the provider knows.
 
 
-class Billed(Struct, frozen=True):
+class ProviderCount(Struct, frozen=True):
     load: Load
     input_tokens: int
 
@@ -36,60 +42,87 @@ class Line(Struct, frozen=True):
         return int((input_tokens - self.offset) / self.ratio)
 
 
-class _Belief:
+class Belief(Struct, frozen=True):
     """A Kalman filter on one model's ratio and offset, which both drift a little."""
 
-    def __init__(self, model: str | None) -> None:
-        self.ratio, self.offset, self.learned = counting_of(model).ratio, 0.0, False
-        self._spread = [0.15**2, 0.0, 3000.0**2]  # The ratio's variance, their covariance, and the offset's.
+    model: str | None
+    ratio: float
+    offset: float = 0.0
+    learned: bool = False
+    ratio_variance: float = 0.15**2
+    covariance: float = 0.0
+    offset_variance: float = 3000.0**2
 
-    def observe(self, tokens: float, counted: float, *, whole: bool) -> None:
-        """Of a `whole` request, or else of what one call added to the last."""
-        ratio, both, offset = self._spread[0] + 0.005**2, self._spread[1], self._spread[2] + 10.0**2
-        gains = (ratio * tokens + both * whole, both * tokens + offset * whole)
-        variance = gains[0] * tokens + gains[1] * whole + (0.1 * tokens + 30) ** 2
-        surprise = (counted - self.ratio * tokens - self.offset * whole) / variance
-        self.ratio = min(max(self.ratio + gains[0] * surprise, RATIOS[0]), RATIOS[1])
-        self.offset += gains[1] * surprise
-        self._spread = [
-            ratio - gains[0] ** 2 / variance,
-            both - gains[0] * gains[1] / variance,
-            offset - gains[1] ** 2 / variance,
-        ]
-        self.learned = True
+    @classmethod
+    def prior(cls, model: str | None) -> "Belief":
+        return cls(model, counting_of(model).ratio)
+
+    def line(self, schema_tokens: int, last: ProviderCount | None) -> Line:
+        """Through the conversation's `last` count on this model, if it has one."""
+        fixed = _fixed(self.model, schema_tokens)
+        if last:
+            explained = self.ratio * last.load.tokens + _fixed(self.model, last.load.schema_tokens)
+            return Line(self.ratio, fixed + last.input_tokens - explained)
+        margin = MARGIN if self.learned else 1
+        offset = min(max(self.offset, -MOST_SHARED_OFFSET), MOST_SHARED_OFFSET)
+        return Line(margin * self.ratio, margin * fixed + offset + (margin - 1) * abs(offset))
+
+    def after(self, now: ProviderCount, last: ProviderCount | None) -> "Belief":
+        """Only content that was seen and measured teaches anything."""
+        load = now.load
+        if last is None:
+            if load.unmeasured:
+                return self
+            counted = now.input_tokens - _fixed(self.model, load.schema_tokens)
+            return self._observe(load.tokens, counted, whole=True)
+        added = load.tokens - last.load.tokens
+        counted = now.input_tokens - last.input_tokens
+        # Outside these bounds, the provider has changed the prompt itself.
+        if load.unmeasured == last.load.unmeasured and 0 < added / 3 < counted < 3 * added:
+            return self._observe(added, counted, whole=False)
+        return self
+
+    def _observe(self, tokens: float, counted: float, *, whole: bool) -> "Belief":
+        """Of a `whole` request, or else of what one call added to the last, which the offset has no part in."""
+        offsets = 1 if whole else 0
+        ratio_variance = self.ratio_variance + 0.005**2
+        offset_variance = self.offset_variance + 10.0**2
+        ratio_gain = ratio_variance * tokens + self.covariance * offsets
+        offset_gain = self.covariance * tokens + offset_variance * offsets
+        variance = ratio_gain * tokens + offset_gain * offsets + (0.1 * tokens + 30) ** 2
+        surprise = (counted - self.ratio * tokens - self.offset * offsets) / variance
+        return Belief(
+            model=self.model,
+            ratio=min(max(self.ratio + ratio_gain * surprise, LEAST_RATIO), MOST_RATIO),
+            offset=self.offset + offset_gain * surprise,
+            learned=True,
+            ratio_variance=ratio_variance - ratio_gain**2 / variance,
+            covariance=self.covariance - ratio_gain * offset_gain / variance,
+            offset_variance=offset_variance - offset_gain**2 / variance,
+        )
 
 
-class Calibration:
+class SharedBeliefs:
+    """Where a tenant's new conversations with a model start. No ratio here is far above the model's prior."""
+
     def __init__(self) -> None:
-        self._beliefs: OrderedDict[str | None, _Belief] = OrderedDict()
+        self._beliefs: OrderedDict[tuple[str | None, str | None], Belief] = OrderedDict()
         self._lock = forks.Lock()
 
-    def line(self, model: str | None, schema_tokens: int, last: Billed | None) -> Line:
-        """Through the conversation's `last` call, if that went to this model."""
-        belief = self._beliefs.get(model) or _Belief(model)
-        fixed = _fixed(model, schema_tokens)
-        if last and last.load.model == model:
-            rest = (
-                last.input_tokens - belief.ratio * last.load.tokens - _fixed(model, last.load.schema_tokens)
-            )
-            return Line(belief.ratio, fixed + rest)
-        margin = MARGIN if belief.learned else 1
-        return Line(margin * belief.ratio, margin * fixed + belief.offset + (margin - 1) * abs(belief.offset))
+    def of(self, tenant: str | None, model: str | None) -> Belief:
+        return self._beliefs.get((tenant, model)) or Belief.prior(model)
 
-    def learn(self, now: Billed, last: Billed | None) -> None:
-        load = now.load
+    def learn(self, tenant: str | None, now: ProviderCount, last: ProviderCount | None) -> None:
+        if now.load.unmeasured:
+            return
+        model = now.load.model
         with self._lock:
-            belief = self._beliefs.setdefault(load.model, _Belief(load.model))
-            if len(self._beliefs) > MAX_MODELS:
+            belief = self.of(tenant, model).after(now, last)
+            most = MOST_SHARED_FACTOR * counting_of(model).ratio
+            self._beliefs[tenant, model] = replace(belief, ratio=min(belief.ratio, most))
+            self._beliefs.move_to_end((tenant, model))
+            if len(self._beliefs) > MAX_SHARED_BELIEFS:
                 self._beliefs.popitem(last=False)
-            if last is None or last.load.model != load.model:
-                belief.observe(
-                    load.tokens, now.input_tokens - _fixed(load.model, load.schema_tokens), whole=True
-                )
-                return
-            added, counted = load.tokens - last.load.tokens, now.input_tokens - last.input_tokens
-            if 0 < added / 3 < counted < 3 * added:  # Otherwise the provider has changed the prompt itself.
-                belief.observe(added, counted, whole=False)
 
 
 def _fixed(model: str | None, schema_tokens: int) -> float:

@@ -106,12 +106,14 @@ def find_price(
             return value
         return next((tier.price for tier in reversed(value.tiers) if input_tokens > tier.start), value.base)
 
-    if rate("input_mtok") is None or rate("output_mtok") is None:
+    # An embedding has no output, and so no price for one.
+    output = Decimal(0) if "embed" in found.model.id else rate("output_mtok")
+    if rate("input_mtok") is None or output is None:
         return None
     write = rate("cache_write_mtok")
     return Price(
         rate("input_mtok"),
-        rate("output_mtok"),
+        output,
         rate("cache_read_mtok"),
         _TWELVE_HOURS * rate("input_mtok") if write and cache_seconds == 12 * 3600 else write,
         rate("cache_write_1h_mtok"),

@@ -109,9 +109,10 @@ def _end_of_prefix(request: Json) -> Json | None:
 
 
 def _markable(blocks: list[Json]) -> Json | None:
-    return next(
-        (b for b in reversed(blocks) if b.get("type") in _ANTHROPIC_TAKES and b.get("text") != ""), None
-    )
+    for block in reversed(blocks):
+        if "cache_control" in block or (block.get("type") in _ANTHROPIC_TAKES and block.get("text") != ""):
+            return block
+    return None
 
 
 def _beyond_look_back(messages: list[Json]) -> int | None:

@@ -4,11 +4,21 @@ from lanescope.content.wire import Json
 from lanescope.errors import InvalidInput
 from lanescope.models.rules import Cache
 from lanescope.prompts.messages import read_tool
+from lanescope.prompts.parts import ANTHROPIC, RESPONSES, Api
 from lanescope.providers.reports import at
 
 CONTENT_KEYS = {"messages", "input", "system", "instructions", "tools"}
+# With one of these, the provider adds to the prompt or edits it.
+HIDDEN_INPUT_KEYS = ("previous_response_id", "conversation", "prompt", "mcp_servers", "context_management")
 THINKING_BETA = "thinking-binding-controls-2026-08-01"
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+def content_keys(api: Api) -> tuple[str, str | None]:
+    """Where a request keeps its messages, and its instructions if those stand apart."""
+    if api == RESPONSES:
+        return "input", "instructions"
+    return "messages", "system" if api == ANTHROPIC else None
 
 
 def own_cap(settings: Json) -> int | None:

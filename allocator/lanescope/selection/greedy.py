@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from lanescope.errors import InvalidInput, LanescopeError, RequiredOverflow
-from lanescope.selection.candidate import Candidate
+from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.history import History
 from lanescope.selection.manifest import HistoryCut
 from lanescope.selection.policy import Policy
@@ -73,12 +73,17 @@ def _check_required(policy: Policy, unit: Unit) -> None:
         if policy.allow_estimated_required or policy.counter:
             continue
         counts = [member.token_count, *(form.token_count for form in member.fallbacks)]
-        if any(count.method == "conservative_estimate" for count in counts):
+        if any(map(_is_weak, counts)):
             raise LanescopeError(
                 "weak_required_count",
                 f"required candidate {member.id!r} has only an estimated count. Count it with a real "
                 "tokenizer (Budgeter's counter=), or set allow_estimated_required = true in the policy.",
             )
+
+
+def _is_weak(count: TokenCount) -> bool:
+    """The calibrated counter's estimates are not, since the provider's own counts correct them."""
+    return count.method == "conservative_estimate" and not count.counter_release.startswith("calibrated-")
 
 
 def _overflow(policy: Policy, room: SpaceLeft, unit: Unit, obstacle: Obstacle) -> RequiredOverflow:

@@ -117,12 +117,14 @@ class Learned(_Section, frozen=True):
     stand_in_tokens: Room for the marker or summary that follows a cut.
     cut: The conversation's steps before this one had been dropped already.
     shrunk: Those before this one had been cleared or summarised already.
+    history_allowance: Tokens added to the conversation lane, where the provider counts less than the counter does.
     """
 
     correction: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
     stand_in_tokens: Count = 0
     cut: Count = 0
     shrunk: Count = 0
+    history_allowance: Count = 0
 
 
 class Profiles(_Section, frozen=True):
@@ -155,8 +157,8 @@ class Policy(_Section, frozen=True, dict=True):
     profiles: See below.
     format: The version of this file format.
     model: The model that it is written for. It sets the size of images, the cache's prices and the first prediction.
-    counter: `calibrated` estimates, and learns from the provider's counts. Used when Budgeter is given no counter.
-    keep_first_user: `fit` never drops the task.
+    counter: `calibrated` is the counter unless Budgeter is given one. Naming it also sets `allow_estimated_required`.
+    keep_first_user: The task is never dropped, unless this is `false`.
     cache_lifetime: The cache lifetime to ask for, such as `1h`, as the route offers.
     clear: See below.
     learned: See below.
@@ -179,7 +181,7 @@ class Policy(_Section, frozen=True, dict=True):
     format: int = 1
     model: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
     counter: Literal["calibrated"] | None = None
-    keep_first_user: bool = False
+    keep_first_user: bool | None = None
     cache_lifetime: Literal["5m", "30m", "1h", "12h", "24h"] | None = None
     clear: Clear | None = None
     learned: Learned | None = None
@@ -234,7 +236,9 @@ class Policy(_Section, frozen=True, dict=True):
 
     @cached_property
     def sha256(self) -> str:
-        return digest(self._plain)
+        policy = self._plain
+        # Stored manifests were hashed with `false` left out. Candidates show whether the task was pinned.
+        return digest(replace(policy, keep_first_user=None) if policy.keep_first_user is False else policy)
 
     def __post_init__(self) -> None:
         _require(self.format == 1, f"format {self.format} needs a newer lanescope")
@@ -273,13 +277,15 @@ class Policy(_Section, frozen=True, dict=True):
 def effective(policy: Policy, *, output: int | None, fitted: bool) -> Policy:
     """A resolved policy as one request applies it, which is what gets hashed.
 
-    `output` is an adapted reserve. `fitted` messages are only valid as an unbroken newest run.
+    `output` is an adapted reserve. `fitted` messages are only valid as an unbroken newest run, and
+    keep their task unless the policy says otherwise.
     """
     changes: dict[str, Any] = {}
     if output is not None and (bounds := policy.adaptive_output):
         changes["reserves"] = {"output": min(max(output, bounds.min_tokens), bounds.max_tokens)}
     if fitted:
         changes["lanes"] = {"conversation": {"order": "recent"}}
+        changes["keep_first_user"] = policy.keep_first_user is not False
     return policy.override(changes)._plain
 
 

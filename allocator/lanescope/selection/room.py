@@ -14,7 +14,10 @@ class SpaceLeft:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.total = policy.input_capacity
-        self.lanes = {name: lane.max_tokens for name, lane in policy.lanes.items()}
+        self._maximums = {name: lane.max_tokens for name, lane in policy.lanes.items()}
+        if policy.learned:
+            self._maximums["conversation"] += policy.learned.history_allowance
+        self.lanes = dict(self._maximums)
         self._items = policy.max_optional_items if policy.max_optional_items is not None else 2**31
         self._item_limits = {
             n: lane.max_item_tokens for n, lane in policy.lanes.items() if lane.max_item_tokens
@@ -29,7 +32,7 @@ class SpaceLeft:
         }
 
     def used(self, lane: str) -> int:
-        return self._policy.lanes[lane].max_tokens - self.lanes[lane]
+        return self._maximums[lane] - self.lanes[lane]
 
     def free(self, lane: str) -> int:
         """The most that the lane could still take, by its own limits."""

@@ -35,8 +35,16 @@ def otlp(endpoint: str, token: str | None) -> SpanExporter:
 
 
 class Sender(SpanProcessor):
-    def __init__(self, connect: Callable[[], SpanExporter], patience: float = PATIENCE_SECONDS) -> None:
-        self._connect, self._patience, self._stopped = connect, patience, False
+    def __init__(
+        self,
+        connect: Callable[[], SpanExporter],
+        patience: float = PATIENCE_SECONDS,
+        delay: float = DELAY_SECONDS,
+    ) -> None:
+        self._connect = connect
+        self._patience = patience
+        self._delay = delay
+        self._stopped = False
         self._start()
         again = weakref.WeakMethod(self._start)
         if hasattr(os, "register_at_fork"):
@@ -116,7 +124,7 @@ class Sender(SpanProcessor):
 
         batch, size = list[ReadableSpan](), 0
         with self._changed:
-            self._changed.wait_for(is_due, DELAY_SECONDS)
+            self._changed.wait_for(is_due, self._delay)
             while (
                 self._waiting
                 and len(batch) < BATCH_SPANS

@@ -81,11 +81,11 @@ def init(model: str | None, store: str | None, service: str | None, window: int 
     if store:
         from lanescope_collector import analysis, connect
         from lanescope_collector.analysis.traffic import Traffic
-        from lanescope_collector.analysis.whatif.needs import observed_policy
+        from lanescope_collector.analysis.whatif.first_policy import first_policy
 
         traffic = Traffic(connect(store), analysis.Scope(services=(service,) if service else ()))
         traffic.check_filters()
-        text = observed_policy(traffic, model, window)
+        text = first_policy(traffic, model, window)
     elif model and not service:
         from lanescope_collector.analysis.whatif.starter import starter_policy
 

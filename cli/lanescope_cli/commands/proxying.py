@@ -1,12 +1,12 @@
 """`proxy` and `run`: a program's model calls, recorded on their way to the provider."""
 
 import os
-import signal
-import socket
+import re
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,15 +15,15 @@ import click
 
 from lanescope_cli import options
 from lanescope_cli.output import say
+from lanescope_cli.signals import handling_endings
 
 if TYPE_CHECKING:
+    from lanescope_cli.summary import Delivered
     from lanescope_collector.proxy.relay import Relay
+    from lanescope_collector.proxy.routes import Ports
+    from lanescope_collector.proxy.running import OnDelivery
 
-# The variables that the SDKs read, and those that some frameworks read in their place.
-BASE_URLS = {
-    "openai": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
-    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
-}
+Flags = dict[str, Any]
 
 
 def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
@@ -65,53 +65,18 @@ def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
     return decorate
 
 
-def _start(flags: dict[str, Any], service: str) -> tuple[AbstractContextManager["Relay"], dict[str, str]]:
-    """The proxy, and the base URL that each SDK needs for it."""
-    from lanescope import Policy
-    from lanescope.spend import Ledger
-    from lanescope_collector.proxy.callers import Caller
-    from lanescope_collector.proxy.exchanges import Rules
-    from lanescope_collector.proxy.running import running
-    from lanescope_collector.proxy.upstreams import Upstream
-    from lanescope_collector.server.run import listen
-
-    if flags["enforce"] and not flags["policy"]:
-        raise click.UsageError("--enforce needs --policy.")
-    if flags["collector"] and not flags["collector"].startswith(("http://", "https://")):
-        raise click.UsageError("--collector takes an address like http://127.0.0.1:4318.")
-    upstreams = {name: Upstream.of(name, flags[name]) for name in BASE_URLS}
-    policy = Policy.load(flags["policy"]) if flags["policy"] else None
-    rules = Rules(
-        policy, flags["enforce"], Ledger.open(flags["ledger"], fail_open=True) if flags["ledger"] else None
-    )
-    listener: socket.socket = listen("127.0.0.1", flags["port"], "--port")
-    places = {
-        "store": flags["store"],
-        "collector": flags["collector"],
-        "token": os.environ.get("LANESCOPE_TOKEN"),
-    }
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    return running(listener, upstreams, rules, Caller(service, flags["tenant"]), **places), {
-        "openai": f"{url}/v1",
-        "anthropic": url,
-    }
-
-
 @click.command()
 @proxy_options(8787)
 def proxy(**flags: Any) -> None:
     """Relay model calls to OpenAI and Anthropic, and record what each held and cost."""
-    server, urls = _start(flags, flags["service"] or "proxy")
+    ports = _ports(flags)
+    url = ports.to_either(flags["port"])
+    server = _server(flags, ports, "proxy")
     stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    with server:
+    with handling_endings(lambda number: stopping.set()), server:
         doing = "enforcing" if flags["enforce"] else "shadowing" if flags["policy"] else "observing"
-        say(
-            f"The proxy is {doing}, and records to {flags['collector'] or flags['store']}. In your program's shell:",
-            err=True,
-        )
-        say(f"  export OPENAI_BASE_URL={urls['openai']} ANTHROPIC_BASE_URL={urls['anthropic']}", err=True)
+        say(f"The proxy is {doing}, and records to {_place(flags)}. In your program's shell:", err=True)
+        say(f"  export OPENAI_BASE_URL={url}/v1 ANTHROPIC_BASE_URL={url}", err=True)
         stopping.wait()
 
 
@@ -121,50 +86,111 @@ def proxy(**flags: Any) -> None:
 def run(command: tuple[str, ...], **flags: Any) -> None:
     """Run COMMAND behind a proxy, then print what its context cost.
 
-    Calls go on to where OPENAI_BASE_URL and ANTHROPIC_BASE_URL pointed before, or else to the providers.
+    COMMAND can be codex, pi, claude, or a program that uses OpenAI's or Anthropic's API. Each call goes on to where
+    the program would have sent it.
     """
-    from lanescope_cli.child import run_child
+    from lanescope_cli.launch import launchers
+    from lanescope_cli.launch.child import run_child
+    from lanescope_cli.launch.plan import Launch
+    from lanescope_cli.summary import Delivered
 
-    for name, variables in BASE_URLS.items():
-        flags[name] = flags[name] or next(filter(None, map(os.environ.get, variables)), None)
-    script = next(
-        (word for word in command[1:] if Path(word).suffix in (".py", ".js", ".mjs", ".cjs", ".ts")), None
-    )
-    service, began = flags["service"] or Path(script or command[0]).stem[:200], datetime.now(UTC)
-    server, urls = _start(flags, service)
-    environment = dict(os.environ)
-    for name, (usual, *others) in BASE_URLS.items():
-        environment |= dict.fromkeys([usual, *filter(os.environ.get, others)], urls[name])
-    for variable in (
-        ("NO_PROXY", "no_proxy") if any(name.lower().endswith("_proxy") for name in os.environ) else ()
-    ):
-        environment[variable] = ",".join(
-            filter(None, [os.environ.get("NO_PROXY") or os.environ.get("no_proxy"), "127.0.0.1"])
-        )
-    with server as relay:
-        status = run_child(command, environment)
+    began = datetime.now(UTC)
+    launcher = launchers.launcher_for(command)
+    ports = _ports(flags)
+    if flags["port"]:
+        upstreams = {"openai": os.getenv("OPENAI_BASE_URL"), "anthropic": os.getenv("ANTHROPIC_BASE_URL")}
+        ports.to_either(flags["port"], upstreams)
+    delivered = Delivered()
+    with ExitStack() as guarded:
+        scratch = Path(guarded.enter_context(tempfile.TemporaryDirectory(prefix="lanescope-")))
+        launch = Launch(command=list(command), environment=dict(os.environ), ports=ports, scratch=scratch)
+        launcher.redirect(launch)
+        launchers.keep_off_forward_proxies(launch)
+        service = launcher.service or launchers.name_of(command)
+        with _server(flags, ports, service, delivered.add) as relay:
+            for reason in launch.unrecorded:
+                say(f"lanescope: {reason}", err=True)
+            status = run_child(launch.command, launch.environment, guarded)
     try:
-        _report(relay, flags, began)
-    except Exception as error:  # The program's own exit status is what counts.
-        say(f"warning: no summary can be given: {error}", err=True)
+        if relay.calls:
+            _report(relay, delivered, flags, began)
+        else:
+            say(
+                " ".join(["lanescope saw no model call.", *(launch.unrecorded or [launcher.why_unseen])]),
+                err=True,
+            )
+    except OSError:
+        # The terminal has gone. Python would fail again on flushing to it, and change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     sys.exit(status)
 
 
-def _report(relay: "Relay", flags: dict[str, Any], began: datetime) -> None:
-    from lanescope_cli.summary import print_summary
+def _ports(flags: Flags) -> "Ports":
+    from lanescope_collector.proxy.routes import Ports
 
-    if not relay.calls:
-        say(
-            "lanescope saw no model call. The program must take OPENAI_BASE_URL or ANTHROPIC_BASE_URL from its environment.",
-            err=True,
-        )
+    if flags["enforce"] and not flags["policy"]:
+        raise click.UsageError("--enforce needs --policy.")
+    if flags["collector"] and not flags["collector"].startswith(("http://", "https://")):
+        raise click.UsageError("--collector takes an address like http://127.0.0.1:4318.")
+    return Ports({"openai": flags["openai"], "anthropic": flags["anthropic"]})
+
+
+def _server(
+    flags: Flags, ports: "Ports", default_service: str, on_delivery: "OnDelivery" = lambda spans: None
+) -> AbstractContextManager["Relay"]:
+    from lanescope import Policy
+    from lanescope.spend import Ledger
+    from lanescope_collector.proxy.callers import Naming
+    from lanescope_collector.proxy.running import running
+    from lanescope_collector.proxy.services import Rules
+
+    rules = Rules(
+        policy=Policy.load(flags["policy"]) if flags["policy"] else None,
+        enforce=flags["enforce"],
+        ledger=Ledger.open(flags["ledger"], fail_open=True) if flags["ledger"] else None,
+    )
+    return running(
+        ports,
+        rules,
+        Naming(default_service=default_service, service=flags["service"], tenant=flags["tenant"]),
+        store=flags["store"],
+        collector=flags["collector"],
+        token=os.environ.get("LANESCOPE_TOKEN"),
+        on_delivery=on_delivery,
+    )
+
+
+def _place(flags: Flags) -> str:
+    """The collector or the store, without a password or a query."""
+    return re.sub(r"(?<=://).*@|\?.*", "", flags["collector"]) if flags["collector"] else str(flags["store"])
+
+
+def _report(relay: "Relay", delivered: "Delivered", flags: Flags, began: datetime) -> None:
+    from lanescope_cli.summary import print_summary
+    from lanescope_collector.wording import count
+
+    calls = relay.calls
+    place = _place(flags)
+    if not delivered.calls:
+        say(f"lanescope relayed {count(calls, 'call')}, but nothing was delivered to {place}.", err=True)
     elif flags["collector"]:
+        sent = count(delivered.calls, "call")
+        say(f"lanescope sent {sent} to {place}. Its dashboard shows what they cost.", err=True)
+    else:
+        try:
+            print_summary(flags["store"], delivered, began)
+        except Exception as error:
+            say(f"warning: no summary can be given: {error}", err=True)
+    if 0 < delivered.calls < calls:
         say(
-            f"lanescope sent {relay.calls:,} calls to {flags['collector']}. Its dashboard shows what they cost.",
+            f"warning: {calls - delivered.calls:,} of {calls:,} calls were not delivered to {place}.",
             err=True,
         )
-    else:
-        print_summary(flags["store"], sorted(relay.services), began)
+    if unfitted := relay.counts["unfitted"]:
+        say(
+            f"warning: {unfitted:,} of {calls:,} calls went out unfitted. `lanescope doctor` says why.",
+            err=True,
+        )
 
 
 COMMANDS = (proxy, run)

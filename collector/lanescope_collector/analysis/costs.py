@@ -9,7 +9,7 @@ from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.freshness import lag
 from lanescope_collector.store.reader import Reader
-from lanescope_collector.store.views import literal
+from lanescope_collector.store.views import literal, many
 
 _BY_CALL = {
     "conversation": "conversation",
@@ -27,11 +27,13 @@ SPLITS = ("kind", "tool", *_BY_CALL)
 
 def cost(reader: Reader, scope: Scope | None = None, *, by: str = "kind") -> list[dict[str, Any]]:
     """Tokens and dollars, largest first. Every split adds up to the same bill: by kind, answers are the row `output`."""
-    rows = split(Traffic(reader, scope), by).astype(object)
-    return [
-        {str(key): value for key, value in row.items()}
-        for row in rows.where(rows.notna(), None).to_dict("records")
-    ]
+    return as_records(split(Traffic(reader, scope), by))
+
+
+def as_records(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """With None for what is not known."""
+    known = rows.astype(object).where(rows.notna(), None)
+    return [{str(key): value for key, value in row.items()} for row in known.to_dict("records")]
 
 
 def split(traffic: Traffic, by: str) -> pd.DataFrame:
@@ -39,20 +41,31 @@ def split(traffic: Traffic, by: str) -> pd.DataFrame:
         raise LanescopeError(
             "invalid_query", f"cost cannot be split by {by!r}. Use one of {', '.join(SPLITS)}."
         )
-    if by in _BY_CALL:
-        rows = traffic.frame("cost_by_call", key=Sql(_BY_CALL[by])).rename(columns={"name": by})
-    else:
-        parts, output = traffic.parts, traffic.parts["kind"] == "output"
-        rows = pd.DataFrame(
-            {
-                by: parts[by],
-                "input_tokens": parts["tokens"].where(~output, 0),
-                "output_tokens": parts["tokens"].where(output, 0),
-                "input_cost_usd": parts["cost_usd"].where(~output | parts["cost_usd"].isna(), 0.0),
-                "cost_usd": parts["cost_usd"],
-            }
-        )
-        rows = rows.groupby(by, dropna=False).sum(min_count=1).reset_index()
+    if by not in _BY_CALL:
+        return split_parts(traffic.parts, by)
+    return _ranked(traffic.frame("cost_by_call", key=Sql(_BY_CALL[by])).rename(columns={"name": by}), by)
+
+
+def parts_of_calls(traffic: Traffic, call_ids: list[str]) -> pd.DataFrame:
+    return traffic.frame("parts_of_calls", call_ids=Sql(many(call_ids)))
+
+
+def split_parts(parts: pd.DataFrame, by: str) -> pd.DataFrame:
+    """`by` is `kind` or `tool`."""
+    output = parts["kind"] == "output"
+    rows = pd.DataFrame(
+        {
+            by: parts[by],
+            "input_tokens": parts["tokens"].where(~output, 0),
+            "output_tokens": parts["tokens"].where(output, 0),
+            "input_cost_usd": parts["cost_usd"].where(~output | parts["cost_usd"].isna(), 0.0),
+            "cost_usd": parts["cost_usd"],
+        }
+    )
+    return _ranked(rows.groupby(by, dropna=False).sum(min_count=1).reset_index(), by)
+
+
+def _ranked(rows: pd.DataFrame, by: str) -> pd.DataFrame:
     rows = rows.astype({"input_tokens": "Int64", "output_tokens": "Int64"})
     rows["share"] = rows["cost_usd"] / (rows["cost_usd"].sum() or float("nan"))
     return rows.sort_values(

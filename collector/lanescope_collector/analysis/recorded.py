@@ -30,7 +30,9 @@ class Recorded(Struct, gc=False):
 
 @lru_cache(maxsize=256)
 def parse_policy(text: str) -> Policy:
-    return msgspec.json.decode(text, type=Policy)
+    """The policy as it applied. One that `fit` recorded without `keep_first_user` ran with that off."""
+    policy = msgspec.json.decode(text, type=Policy)
+    return replace(policy, keep_first_user=bool(policy.keep_first_user))
 
 
 def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
@@ -54,4 +56,8 @@ def latest_policy(traffic: Traffic) -> Policy | None:
         return None
     if not (rows := traffic.latest(lambda scope: render("latest_policy", scope))):
         return None
-    return replace(parse_policy(_extras(rows[0]["extras"]).source or rows[0]["policy"]), learned=None)
+    (row,) = rows
+    loaded = msgspec.json.decode(_extras(row["extras"]).source or row["policy"], type=Policy)
+    if row["adapter_release"] and not parse_policy(row["policy"]).keep_first_user:
+        loaded = replace(loaded, keep_first_user=False)  # Left out, it would now mean the opposite.
+    return replace(loaded, learned=None)

@@ -22,6 +22,11 @@ CONDITIONS = {
     "repeating": Sql(f"repeated_tokens > 0 AND 8 * repeated_tokens >= selected_tokens AND {_LOST} > 0"),
     "unread": Sql("cache_read_tokens = 0 AND input_tokens >= 2048"),
     "uncounted": Sql("(input_tokens IS NULL AND error IS NULL)"),
+    # The proxy sends a request whatever the error, and so does a Budgeter with `fail_open`.
+    "unfitted": Sql(
+        "error IS NOT NULL AND NOT shadow AND (adapter_release LIKE 'wire-%'"
+        " OR allocation_id IN (SELECT allocation_id FROM _spans WHERE kind = 'call'))"
+    ),
     "output_out": Sql("(output_truncated OR output_use > 1)"),
     "safety_out": Sql(
         "(token_error > safety_reserve OR (error = 'context_overflow' AND allocation_id IS NOT NULL))"

@@ -10,6 +10,7 @@ import brotli
 import msgspec
 import zstandard
 
+from lanescope.intercept.exchange import Reply
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
 
@@ -29,7 +30,10 @@ FIRST_EVENTS, LAST_EVENTS = 4, 64
 
 class Answer:
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
-        self.status, self.is_stream = status, "text/event-stream" in headers.get("content-type", "")
+        self._status = status
+        # ChatGPT's backend streams with no Content-Type. There, an answer that is not JSON is a stream.
+        content_type = headers.get("content-type")
+        self._is_stream = None if content_type is None else "text/event-stream" in content_type
         decoder = _DECODERS.get(headers.get("content-encoding", "identity").strip().lower())
         self._decode = decoder() if decoder else None
         self._pending = bytearray()
@@ -42,7 +46,9 @@ class Answer:
         self._decode = None
         with guard:
             self._pending += (data := decode(chunk))
-            if self.is_stream and b"\n" in data:
+            if self._is_stream is None and self._pending.strip():
+                self._is_stream = not self._pending.lstrip().startswith(b"{")
+            if self._is_stream and b"\n" in data:
                 *lines, self._pending = self._pending.split(b"\n")
                 for line in (bytes(line[5:]) for line in lines if line.startswith(b"data:")):
                     if len(self._first) < FIRST_EVENTS:
@@ -51,12 +57,13 @@ class Answer:
                         self._last.append(line)
             self._decode = decode if len(self._pending) <= MAX_BODY_BYTES else None
 
-    def body(self) -> dict[str, Any]:
-        return _parsed(self._pending)
-
-    def events(self) -> list[dict[str, Any]]:
+    def reply(self) -> Reply:
+        if not self._is_stream:
+            return Reply(self._status, _parsed(self._pending))
         lines = [*self._first, *self._last, bytes(self._pending).removeprefix(b"data:")]
-        return list(filter(None, map(_parsed, lines)))
+        events = list(filter(None, map(_parsed, lines)))
+        # An error can come as plain JSON, whatever the Content-Type says.
+        return Reply(self._status, _parsed(self._pending), events)
 
 
 def _parsed(data: bytes | bytearray) -> dict[str, Any]:

@@ -1,31 +1,36 @@
-"""The server. Bytes pass as they come, and nothing that we do beside that can fail or hold up a call."""
+"""The server. Bytes pass as they come, and no fault in recording them can fail a call."""
 
 import asyncio
-import contextvars
 import logging
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from typing import Any
 
 import aiohttp
 from aiohttp import web
+from aiohttp_socks import ProxyConnectionError, ProxyError, ProxyTimeoutError
+from msgspec import Struct
 from multidict import CIMultiDict
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.exposition import choose_encoder
 from yarl import URL
 
+from lanescope.intercept.endpoints import Endpoint, asks_for_a_response, endpoint_of
+from lanescope.intercept.exchange import Edit
+from lanescope.intercept.requests import WireRequest
+from lanescope.providers.reports import is_overflow
 from lanescope.spend import BudgetExhausted
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
 from lanescope_collector.proxy.answers import Answer
-from lanescope_collector.proxy.callers import OWN_PREFIX, Caller
-from lanescope_collector.proxy.exchanges import MAX_SERVICES, Edit, Exchange, Services
-from lanescope_collector.proxy.upstreams import CALLS, Upstream, provider_for
+from lanescope_collector.proxy.callers import OWN_PREFIX, Naming
+from lanescope_collector.proxy.recorder import Incoming, Recorder, Recording
+from lanescope_collector.proxy.refusals import refusal
+from lanescope_collector.proxy.routes import Destination, Misdirected, Route, provider_for
+from lanescope_collector.proxy.upstreams import Sessions
 from lanescope_collector.server.access import is_own_origin
 
-PATIENCE_SECONDS = 2  # For a policy or a ledger. After that the client's own request goes out.
-BACKLOG_BYTES = 256 * 2**20  # Of requests that wait to be read. Past it, calls are relayed and not recorded.
-WORKERS = 4
+OUTCOMES = ("recorded", "unfitted", "unrecorded", "relayed", "overloaded", "unreachable", "refused")
+_OUTCOME_BY_STATUS = {502: "unreachable", 503: "overloaded"}
 _HOP_BY_HOP = {
     "connection",
     "keep-alive",
@@ -37,175 +42,166 @@ _HOP_BY_HOP = {
     "transfer-encoding",
     "upgrade",
 }
-_NEVER_ADDED = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")
+_NEVER_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.ConnectionTimeoutError,
+    ProxyConnectionError,
+    ProxyError,
+    ProxyTimeoutError,
+)
 _log = logging.getLogger("lanescope")
+OnEnd = Callable[[Answer | None, BaseException | None], None]
 
 
 class _EditRefused(Exception):
     """The provider called an edited request invalid. Nothing has gone to the client yet."""
 
 
-class _Tracked:
-    """An exchange, whose two steps run in order on the workers."""
+class _Passage(Struct, frozen=True):
+    """A client's request, and where it goes."""
 
-    def __init__(
-        self, workers: ThreadPoolExecutor, exchange: Exchange, begin: Callable[[], Edit | None]
-    ) -> None:
-        self._workers, self._exchange, self._context = workers, exchange, contextvars.Context()
-        self.begun = workers.submit(self._context.run, begin)
-        self.ended = Future[None]()
-
-    def end(
-        self, answer: Answer | None = None, error: BaseException | None = None, *, sent: bool = True
-    ) -> None:
-        self._exchange.relayed.end_ns = time.time_ns()
-
-        def finish() -> None:
-            try:
-                if not isinstance(self.begun.exception(), BudgetExhausted):
-                    self.begun.result()
-                    self._context.run(self._exchange.end, answer, error, sent=sent)
-            except Exception as failure:  # Its words could quote the prompt.
-                _log.warning("a call was relayed but not recorded, after %s", type(failure).__name__)
-            self.ended.set_result(None)
-
-        self.begun.add_done_callback(lambda _: self._workers.submit(finish))
+    request: web.BaseRequest
+    destination: Destination
+    body: bytes
 
 
 class Relay:
-    def __init__(
-        self,
-        upstreams: Mapping[str, Upstream],
-        services: Services,
-        caller: Caller,
-        registry: CollectorRegistry,
-    ) -> None:
-        self._upstreams, self._services, self._caller, self._registry = upstreams, services, caller, registry
-        # What no call waits for is done by one thread, and so in the order that the calls came.
-        self._urgent, self._in_order = ThreadPoolExecutor(WORKERS), ThreadPoolExecutor(1)
-        self._open: set[Future[None]] = set()
-        self._unread: dict[object, int] = {}
-        self.calls, self.services = 0, set[str]()
-        text = "Requests to the proxy: recorded, relayed, refused, unreachable, or unrecorded under too much load."
-        self._requests = Counter("lanescope_proxy_requests", text, ["outcome"], registry=registry)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=_NEVER_ADDED,
-            max_field_size=2**16,
+    def __init__(self, recorder: Recorder, naming: Naming, registry: CollectorRegistry) -> None:
+        self._recorder = recorder
+        self._naming = naming
+        self._registry = registry
+        self._sessions = Sessions()
+        self.counts = dict.fromkeys(OUTCOMES, 0)
+        self._requests = Counter(
+            "lanescope_proxy_requests", "Requests to the proxy.", ["outcome"], registry=registry
         )
+        for outcome in OUTCOMES:
+            self._requests.labels(outcome)
+
+    @property
+    def calls(self) -> int:
+        """The model calls that went out."""
+        return self.counts["recorded"] + self.counts["unfitted"] + self.counts["unrecorded"]
 
     async def close(self, seconds: float) -> None:
-        await self._session.close()
-        if waiting := [asyncio.wrap_future(each) for each in list(self._open)]:
-            await asyncio.wait(waiting, timeout=seconds)
+        await self._sessions.close()
+        await self._recorder.close(seconds)
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        upstream = self._upstreams[provider_for(request.path, request.headers)]
+    async def handle(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
         if not is_own_origin(request.headers, on_loopback=True) or not request.raw_path.startswith("/"):
-            return self._refuse(
-                upstream, 403, "requests from other origins, or for other hosts, are refused."
-            )
+            return self._refuse(request, 403, "requests from other origins, or for other hosts, are refused.")
         if request.path == "/healthz":
             return web.Response(text="ok")
         if request.path == "/metrics":
             encode, content_type = choose_encoder(request.headers.get("accept", ""))
-            return web.Response(
-                body=await asyncio.to_thread(encode, self._registry), headers={"Content-Type": content_type}
-            )
+            metrics = await asyncio.to_thread(encode, self._registry)
+            return web.Response(body=metrics, headers={"Content-Type": content_type})
         if "websocket" in request.headers.get("upgrade", "").lower():
-            return self._refuse(upstream, 426, "WebSockets are not relayed. Use HTTP.")
+            return self._refuse(request, 426, "WebSockets are not relayed. Use HTTP.")
         if (body := await _read(request)) is None:
-            return self._refuse(upstream, 413, "the request is over 64 MiB.")
-        is_call = request.method == "POST" and request.path in CALLS
-        if is_call and sum(self._unread.copy().values()) + len(body) <= BACKLOG_BYTES:
-            return await self._call(request, upstream, body)
-        self._requests.labels("unrecorded" if is_call else "relayed").inc()
-        return await self._send(request, upstream, body)
+            return self._refuse(request, 413, "the request is over 64 MiB.")
+        try:
+            passage = _Passage(request, route.resolve(request.raw_path, request.headers), body)
+        except Misdirected as error:
+            return self._refuse(request, 403, str(error))
+        if endpoint := endpoint_of(request.method, passage.destination.path.partition("?")[0]):
+            return await self._call(passage, endpoint)
+        self._count("relayed")
+        if self._recorder.expects_responses and asks_for_a_response(request.path):
+            return await self._send(passage, self._see_response)
+        return await self._send(passage)
 
-    async def _call(self, request: web.BaseRequest, upstream: Upstream, body: bytes) -> web.StreamResponse:
-        rules, caller = self._services.rules, self._caller.told(request.headers)
-        waits = rules.enforce or bool(rules.ledger and caller.tenant)
-        track = partial(self._track, request, upstream, caller, body)
-        tracked, edit = track(fit=True, refuse=waits), None
+    async def _call(self, passage: _Passage, endpoint: Endpoint) -> web.StreamResponse:
+        call = self._incoming(passage, endpoint)
+        if not self._recorder.has_room(call):
+            if self._recorder.must_wait(call):
+                return self._refuse(passage.request, 503, "too many requests are waiting. Try again.")
+            self._count("unrecorded")
+            return await self._send(passage)
+        recording = self._recorder.start(call)
         try:
-            if waits:
-                begun = asyncio.wrap_future(tracked.begun)
-                begun.add_done_callback(asyncio.Future.exception)
-                edit = await asyncio.wait_for(asyncio.shield(begun), PATIENCE_SECONDS)
-        except BaseException as error:
-            tracked.end(sent=False)
-            if isinstance(error, BudgetExhausted):
-                return self._refuse(upstream, 402, str(error))
-            if not isinstance(error, Exception):
-                raise
-            tracked = track(fit=False, refuse=False)
-        self.calls += 1
-        self.services.add(caller.service if len(self.services) < MAX_SERVICES else "other")
-        self._requests.labels("recorded").inc()
-        try:
-            return await self._send(request, upstream, body, tracked, edit)
+            return await self._attempt(passage, call, recording)
         except _EditRefused:
-            return await self._send(request, upstream, body, track(fit=False, refuse=False))
+            response = await self._attempt(
+                passage, call, self._recorder.start(call, with_policy=False), again=True
+            )
+            if response.status < 400:  # Otherwise the client's own request was at fault.
+                self._recorder.record_refused_edit(call, recording)
+            return response
 
-    def _track(
-        self, request: web.BaseRequest, upstream: Upstream, caller: Caller, body: bytes, **options: bool
-    ) -> _Tracked:
-        exchange = Exchange(self._services, caller, upstream, CALLS[request.path], time.time_ns())
-        encoding = request.headers.get("content-encoding", "identity").strip().lower()
-        betas = ",".join(request.headers.getall("anthropic-beta", ()))
-        tracked = _Tracked(
-            self._urgent if options["refuse"] else self._in_order,
-            exchange,
-            partial(exchange.begin, body, encoding, betas, **options),
+    async def _attempt(
+        self, passage: _Passage, call: Incoming, recording: Recording, *, again: bool = False
+    ) -> web.StreamResponse:
+        edit = None
+        is_unfitted = again
+        if self._recorder.must_wait(call):
+            try:
+                exchange = await self._recorder.prepare(call, recording)
+                edit = exchange.edit
+                is_unfitted = again or exchange.unfitted is not None
+            except BudgetExhausted as error:
+                return self._refuse(passage.request, 402, str(error))
+            except asyncio.CancelledError:
+                self._recorder.abandon(recording)
+                raise
+            except Exception as error:
+                is_unfitted = True
+                _log.warning("a request went out unfitted, after %s", type(error).__name__)
+        self._count("unfitted" if is_unfitted else "recorded")
+        return await self._send(
+            passage, lambda answer, error: self._recorder.end(recording, answer, error), edit
         )
-        self._open.add(tracked.ended)
-        self._unread[tracked.begun] = len(body)
-        tracked.ended.add_done_callback(self._open.discard)
-        tracked.begun.add_done_callback(self._unread.pop)
-        return tracked
+
+    def _incoming(self, passage: _Passage, endpoint: Endpoint) -> Incoming:
+        headers = passage.request.headers
+        service, caller = self._naming.of(headers)
+        request = WireRequest(
+            endpoint=endpoint,
+            body=passage.body,
+            caller=caller,
+            start_ns=time.time_ns(),
+            betas=",".join(headers.getall("anthropic-beta", ())),
+            is_local=passage.destination.upstream.local,
+        )
+        return Incoming(service, request, headers)
+
+    def _see_response(self, answer: Answer | None, error: BaseException | None) -> None:
+        if answer:
+            self._recorder.see_response(answer)
 
     async def _send(
-        self,
-        request: web.BaseRequest,
-        upstream: Upstream,
-        body: bytes,
-        tracked: _Tracked | None = None,
-        edit: Edit | None = None,
+        self, passage: _Passage, on_end: OnEnd | None = None, edit: Edit | None = None
     ) -> web.StreamResponse:
-        headers = _end_to_end(
-            request.headers, "host", "content-length", "expect", *["content-encoding"] * bool(edit)
-        )
-        headers.update(edit.headers if edit else {})
-        response, answer, failure = web.StreamResponse(), None, None
+        request = passage.request
+        upstream = passage.destination.upstream
+        response = web.StreamResponse()
+        answer = None
+        failure = None
         try:
-            async with self._session.request(
-                request.method,
-                URL(upstream.url(request.raw_path), encoded=True),
-                headers=headers,
-                data=(edit.body if edit else body) or None,
-                allow_redirects=False,
-                proxy=upstream.via,
-            ) as reply:
-                answer = Answer(reply.status, reply.headers) if tracked else None
+            async with self._upstream_request(passage, edit) as reply:
+                answer = Answer(reply.status, reply.headers) if on_end else None
+                error_body = b""
                 if answer and edit and reply.status in (400, 422):
-                    answer.feed(await reply.read())
-                    raise _EditRefused
-                response = web.StreamResponse(
-                    status=reply.status, reason=reply.reason, headers=_end_to_end(reply.headers)
-                )
+                    error_body = await reply.read()
+                    answer.feed(error_body)
+                    # If the fitted request is too long, the client's longer one would be too.
+                    if len(edit.body) > len(passage.body) or not is_overflow(answer.reply().body):
+                        raise _EditRefused
+                headers = _answer_headers(reply.headers, passage)
+                response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
                 await response.prepare(request)
+                if error_body:
+                    await response.write(error_body)
                 async for chunk in reply.content.iter_any():
                     if answer:
                         answer.feed(chunk)
                     await response.write(chunk)
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, OSError, *_NEVER_SENT) as error:
             failure = _as_recorded(error, hung_up=request.transport is None or request.transport.is_closing())
             if not response.prepared:
                 return self._refuse(
-                    upstream, 502, f"{upstream.address} cannot be reached ({type(error).__name__})."
+                    request, 502, f"{upstream.origin} cannot be reached ({type(error).__name__})."
                 )
             if request.transport:
                 request.transport.close()  # Without the last chunk, so that the client sees that the answer was cut.
@@ -213,14 +209,34 @@ class Relay:
             failure = asyncio.CancelledError()
             raise
         finally:
-            if tracked:
-                tracked.end(answer, failure)
+            if on_end:
+                on_end(answer, failure)
         return response
 
-    def _refuse(self, upstream: Upstream, status: int, message: str) -> web.Response:
-        self._requests.labels("unreachable" if status == 502 else "refused").inc()
-        headers = {} if status == 502 else {"x-should-retry": "false"}
-        return web.json_response(upstream.error(status, message), status=status, headers=headers)
+    def _upstream_request(self, passage: _Passage, edit: Edit | None) -> Any:
+        request = passage.request
+        upstream = passage.destination.upstream
+        headers = _end_to_end(request.headers, "host", "content-length", "expect")
+        if edit:
+            headers.popall("content-encoding", None)
+            headers.update(edit.headers)
+        session, forward_proxy = self._sessions.to(upstream)
+        return session.request(
+            request.method,
+            URL(upstream.origin + passage.destination.path, encoded=True),
+            headers=headers,
+            data=(edit.body if edit else passage.body) or None,
+            allow_redirects=False,
+            proxy=forward_proxy,
+        )
+
+    def _refuse(self, request: web.BaseRequest, status: int, message: str) -> web.Response:
+        self._count(_OUTCOME_BY_STATUS.get(status, "refused"))
+        return refusal(provider_for(request.path, request.headers), status, message)
+
+    def _count(self, outcome: str) -> None:
+        self.counts[outcome] += 1
+        self._requests.labels(outcome).inc()
 
 
 async def _read(request: web.BaseRequest) -> bytes | None:
@@ -237,6 +253,16 @@ async def _read(request: web.BaseRequest) -> bytes | None:
     return b"".join(chunks)
 
 
+def _answer_headers(given: Mapping[str, str], passage: _Passage) -> CIMultiDict[str]:
+    headers = _end_to_end(given)
+    origin = passage.destination.upstream.origin
+    is_exact = passage.destination.path == passage.request.raw_path
+    if is_exact and headers.get("location", "").startswith(f"{origin}/"):
+        # A client drops its key when it is sent to another origin, and to it the upstream is one.
+        headers["Location"] = f"http://{passage.request.host}{headers['location'].removeprefix(origin)}"
+    return headers
+
+
 def _end_to_end(headers: Mapping[str, str], *others: str) -> CIMultiDict[str]:
     named = {name.strip().lower() for name in headers.get("connection", "").split(",")}
     dropped = _HOP_BY_HOP.union(named, others)
@@ -251,5 +277,4 @@ def _as_recorded(error: Exception, *, hung_up: bool) -> BaseException:
     """Without its words, which can hold a URL with a key in it."""
     if hung_up:
         return asyncio.CancelledError()
-    never_sent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-    return ConnectionRefusedError() if never_sent else ConnectionError()
+    return ConnectionRefusedError() if isinstance(error, _NEVER_SENT) else ConnectionError()

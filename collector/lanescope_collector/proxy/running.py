@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 from aiohttp import web
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -15,83 +15,103 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from prometheus_client import CollectorRegistry
 
-from lanescope.errors import LanescopeError
 from lanescope.models.routes import limits_of
 from lanescope.telemetry.sender import Sender, otlp
 from lanescope_collector.ingest.rows import Settings
-from lanescope_collector.proxy.callers import Caller
-from lanescope_collector.proxy.exchanges import Rules, Services
+from lanescope_collector.proxy.callers import Naming
+from lanescope_collector.proxy.recorder import Recorder
 from lanescope_collector.proxy.relay import Relay
-from lanescope_collector.proxy.upstreams import Upstream
+from lanescope_collector.proxy.routes import Ports
+from lanescope_collector.proxy.services import Rules, Services
 from lanescope_collector.server.intake import Intake
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.server.upkeep import Upkeep
 from lanescope_collector.store.store import Store
 
 DRAIN_SECONDS = 10
+BATCH_SECONDS = 0.2  # A finished call waits this long for others, and is stored within a second.
 SWITCH_SECONDS = 0.0005  # How long a busy thread may keep the interpreter from the one that relays.
+OnDelivery = Callable[[Sequence[ReadableSpan]], None]
 
 
 @contextmanager
 def running(
-    listener: socket.socket,
-    upstreams: Mapping[str, Upstream],
+    ports: Ports,
     rules: Rules,
-    caller: Caller,
+    naming: Naming,
     *,
     store: str,
     collector: str | None = None,
     token: str | None = None,
+    on_delivery: OnDelivery = lambda spans: None,
 ) -> Iterator[Relay]:
     """It serves from a thread of its own. With a `collector`, spans go there and not to `store`."""
-    port = listener.getsockname()[1]
-    if any(each.local and each.address.endswith(f":{port}") for each in upstreams.values()):
-        raise LanescopeError(
-            "invalid_request", "an upstream is the proxy's own address. Name the provider's."
-        )
     with ExitStack() as stack:
         served = own = CollectorRegistry()
         if collector:
-            sender = Sender(lambda: otlp(collector, token))
+            sender = Sender(lambda: _Reporting(otlp(collector, token), on_delivery), delay=BATCH_SECONDS)
         else:
-            exporter = stack.enter_context(_storing(store))
-            served, sender = exporter.registry, Sender(lambda: exporter, patience=DRAIN_SECONDS)
+            to_store = stack.enter_context(_storing(store))
+            served = to_store.registry
+            sender = Sender(
+                lambda: _Reporting(to_store, on_delivery), patience=DRAIN_SECONDS, delay=BATCH_SECONDS
+            )
         stack.callback(sender.shutdown)
         services = Services(rules, sender, own)
-        services.named(caller.service)
+        services.interceptor(naming.service or naming.default_service)
         limits_of(None, "gpt-5")  # Loads the table of models now, and not on the first call.
         sys.setswitchinterval(SWITCH_SECONDS)
-        started, stopping = Future[Relay](), Future[None]()
-
-        async def serve() -> None:
-            relay = Relay(upstreams, services, caller, served)
-            silent = logging.Logger(
-                "silent", logging.CRITICAL + 1
-            )  # A malformed request's error quotes its headers.
-            server = web.Server(
-                relay.handle,
-                handler_cancellation=True,
-                auto_decompress=False,
-                access_log=None,
-                logger=silent,
-                max_field_size=2**16,
-            )
-            await (runner := web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS)).setup()
-            await web.SockSite(runner, listener, backlog=1024).start()
-            started.set_result(relay)
-            await asyncio.wrap_future(stopping)
-            await runner.cleanup()
-            await relay.close(DRAIN_SECONDS)
-
-        (thread := threading.Thread(target=asyncio.run, args=[serve()], daemon=True)).start()
+        relay = Relay(Recorder(services), naming, served)
+        started = Future[None]()
+        stopping = Future[None]()
+        thread = threading.Thread(
+            target=asyncio.run, args=[_serve(relay, ports, started, stopping)], daemon=True
+        )
+        thread.start()
         stack.callback(thread.join)
         stack.callback(stopping.set_result, None)
-        yield started.result(60)
+        started.result(60)
+        yield relay
+
+
+async def _serve(relay: Relay, ports: Ports, started: Future[None], stopping: Future[None]) -> None:
+    silent = logging.Logger("silent", logging.CRITICAL + 1)  # A malformed request's error quotes its headers.
+    runners = []
+    for listener, route in ports.routes:
+        server = web.Server(
+            partial(relay.handle, route),
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=silent,
+            max_field_size=2**16,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=1024).start()
+        runners.append(runner)
+    started.set_result(None)
+    await asyncio.wrap_future(stopping)
+    await asyncio.gather(*(runner.cleanup() for runner in runners))
+    await relay.close(DRAIN_SECONDS)
+
+
+class _Reporting(SpanExporter):
+    def __init__(self, exporter: SpanExporter, on_delivery: OnDelivery) -> None:
+        self._exporter = exporter
+        self._on_delivery = on_delivery
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = self._exporter.export(spans)
+        if result == SpanExportResult.SUCCESS:
+            self._on_delivery(spans)
+        return result
 
 
 class _ToStore(SpanExporter):
     def __init__(self, intake: Intake, registry: CollectorRegistry) -> None:
-        self._intake, self.registry = intake, registry
+        self._intake = intake
+        self.registry = registry
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         self._intake.export(encode_spans(spans).SerializeToString(), is_json=False)

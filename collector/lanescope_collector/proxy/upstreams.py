@@ -1,79 +1,85 @@
-"""The two APIs that are relayed: where each goes, which of its paths are model calls, and the shape of its errors."""
+"""A server that calls are relayed to, and the way there."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+import ssl
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
+from aiohttp_socks import ProxyConnector
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope_collector.server.access import is_loopback
 
-DEFAULTS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
-CALLS: dict[str, Api] = {"/v1/messages": ANTHROPIC, "/v1/chat/completions": CHAT, "/v1/responses": RESPONSES}
-_ANTHROPIC_ERRORS = {
-    402: "billing_error",
-    403: "permission_error",
-    413: "request_too_large",
-    502: "api_error",
-}
+# A program may trust a company's certificates through one of these, and the proxy must then trust them too.
+_CERTIFICATE_VARIABLES = (
+    "NODE_EXTRA_CA_CERTS",
+    "CODEX_CA_CERTIFICATE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+)
+_NEVER_ADDED = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")
 
 
 class Upstream(Struct, frozen=True):
-    name: str
-    base: str  # What stands for the client's `/v1`.
-    root: str  # What stands for the client's `/`.
-    address: str  # Its host and port, which are safe to show.
+    origin: str  # Its scheme, host and port, which are safe to show.
+    path: str  # What the URL that it was given by had after those.
     local: bool
     via: str | None  # A forward proxy, from HTTPS_PROXY and its like.
 
     @classmethod
-    def of(cls, name: str, url: str | None) -> "Upstream":
-        """`url` is as that provider's SDK takes it, though a bare host works for both."""
-        url = (url or DEFAULTS[name]).strip().rstrip("/")
+    def of(cls, url: str) -> "Upstream":
         try:
-            parts = urlsplit(url)
-            if (
-                parts.scheme not in ("http", "https")
-                or not parts.hostname
-                or parts.port == 0
-                or "@" in parts.netloc
-                or parts.query
-                or parts.fragment
-            ):
+            parts = urlsplit(url.strip().rstrip("/"))
+            is_plain = not ("@" in parts.netloc or parts.query or parts.fragment or parts.port == 0)
+            if parts.scheme not in ("http", "https") or not parts.hostname or not is_plain:
                 raise ValueError
         except ValueError:
-            message = f"the {name} upstream must be like {DEFAULTS[name]}, with no password or query in it."
+            message = "an upstream must be like https://api.openai.com/v1, with no password or query in it."
             raise LanescopeError("invalid_request", message) from None
-        root, local = url.removesuffix("/v1"), is_loopback(parts.hostname)
-        via = None if local or proxy_bypass(parts.hostname) else getproxies().get(parts.scheme)
-        return cls(
-            name, url if name == "openai" and parts.path else f"{root}/v1", root, parts.netloc, local, via
+        local = is_loopback(parts.hostname)
+        via = None if local or proxy_bypass(parts.netloc) else _forward_proxy(parts.scheme)
+        return cls(f"{parts.scheme}://{parts.netloc}", parts.path, local, via)
+
+
+def _forward_proxy(scheme: str) -> str | None:
+    proxies = getproxies()
+    via = proxies.get(scheme) or proxies.get("all")
+    return via if via is None or "://" in via else f"http://{via}"
+
+
+class Sessions:
+    """The connections to upstreams. A SOCKS proxy needs a pool of its own, and every other way shares one."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[str | None, aiohttp.ClientSession] = {}
+        self._tls = ssl.create_default_context()
+        for path in filter(None, map(os.environ.get, _CERTIFICATE_VARIABLES)):
+            if os.path.isfile(path):  # noqa: PTH113
+                self._tls.load_verify_locations(path)
+
+    def to(self, upstream: Upstream) -> tuple[aiohttp.ClientSession, str | None]:
+        """The session, and the HTTP proxy to name in each of its requests."""
+        socks = upstream.via if upstream.via and upstream.via.startswith("socks") else None
+        if socks not in self._sessions:
+            self._sessions[socks] = aiohttp.ClientSession(
+                connector=self._connector(socks),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                auto_decompress=False,
+                skip_auto_headers=_NEVER_ADDED,
+                max_field_size=2**16,
+            )
+        return self._sessions[socks], None if socks else upstream.via
+
+    async def close(self) -> None:
+        for session in self._sessions.values():
+            await session.close()
+
+    def _connector(self, socks: str | None) -> aiohttp.TCPConnector:
+        if socks is None:
+            return aiohttp.TCPConnector(limit=0, ssl=self._tls)
+        return ProxyConnector.from_url(
+            socks.replace("socks5h:", "socks5:"), rdns=True, limit=0, ssl=self._tls
         )
-
-    def url(self, path: str) -> str:
-        """`path` is as the client wrote it, with its query."""
-        return self.base + path[3:] if path.startswith("/v1/") else self.root + path
-
-    def error(self, status: int, message: str) -> dict[str, Any]:
-        message = f"lanescope proxy: {message}"
-        if self.name == "anthropic":
-            return {
-                "type": "error",
-                "error": {"type": _ANTHROPIC_ERRORS.get(status, "invalid_request_error"), "message": message},
-            }
-        kind = {402: "insufficient_quota", 502: "server_error"}.get(status, "invalid_request_error")
-        return {"error": {"message": message, "type": kind, "param": None, "code": kind}}
-
-
-def provider_for(path: str, headers: Mapping[str, str]) -> str:
-    if path in CALLS:
-        return "anthropic" if CALLS[path] == ANTHROPIC else "openai"
-    signs = (
-        path.startswith(("/v1/messages/", "/api/"))
-        or "anthropic-version" in headers
-        or "x-api-key" in headers
-    )
-    return "anthropic" if signs else "openai"

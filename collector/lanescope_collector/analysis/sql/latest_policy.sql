@@ -1,6 +1,6 @@
-SELECT policy, extras
+SELECT policy, extras, adapter_release
 FROM (
-    SELECT span_id AS allocation_id, time, start_ns, service, policy_release, policy, extras, $superseded
+    SELECT span_id AS allocation_id, time, start_ns, service, policy_release, policy, extras, adapter_release, $superseded
     FROM _spans
     WHERE kind = 'allocation' AND policy IS NOT NULL
 ) AS a

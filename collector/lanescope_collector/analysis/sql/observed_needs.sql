@@ -5,4 +5,5 @@ SELECT
 FROM calls
 WHERE $calls AND input_tokens IS NOT NULL AND model IS NOT NULL AND server_pass IS NULL
 GROUP BY 1
-ORDER BY sum(input_tokens) DESC, 1
+-- A model that never writes an answer, such as one for embeddings, needs no policy.
+ORDER BY coalesce(max(output_tokens), 1) = 0, sum(input_tokens) DESC, 1

@@ -148,7 +148,9 @@ class Editor:
                 self._latest[item.target] = [*earlier, place]
         steps = layout.split(items)
         for index, members in enumerate(steps):
-            is_task = policy.keep_first_user and not self._steps and members[0].kind in ("user", "compaction")
+            is_task = (
+                bool(policy.keep_first_user) and not self._steps and members[0].kind in ("user", "compaction")
+            )
             step = layout.measure(start, members, policy, pinned=is_task)
             self._steps.append(step)
             self._walk.add(step.size)

@@ -1,6 +1,7 @@
 """A starting policy from what observed calls needed."""
 
 import re
+from typing import Literal
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
@@ -15,7 +16,12 @@ from lanescope_collector.wording import count
 ANSWER_ROOM = 1024  # Above a thinking budget.
 
 
-def observed_policy(traffic: Traffic, model: str | None = None, window: int | None = None) -> str:
+def observed_policy(
+    traffic: Traffic,
+    model: str | None = None,
+    window: int | None = None,
+    clear_when: Literal["pays", "full"] = "pays",
+) -> str:
     """As TOML. Left out, `model` is the one that took most input."""
     if not (rows := traffic.slow_table(render("observed_needs", traffic.scope)).to_pylist()):
         raise LanescopeError(
@@ -35,7 +41,7 @@ def observed_policy(traffic: Traffic, model: str | None = None, window: int | No
         lines.append(
             "# The model's window is not known, so this is only what those calls needed. Put the real one in."
         )
-    return "\n".join([*lines, starter_policy(model, window, models, output)])
+    return "\n".join([*lines, starter_policy(model, window, models, output, clear_when)])
 
 
 def unchanged_policy(traffic: Traffic) -> str:

@@ -108,6 +108,9 @@ class Rerun:
         key = (task, tenant, output, fitted, extras.model, extras.output_cap)
         if key not in self._variants:
             policy = effective(self._policy.resolve(task=task, tenant=tenant), output=output, fitted=fitted)
+            policy = replace(
+                policy, keep_first_user=bool(policy.keep_first_user)
+            )  # As recorded ones are read.
             self._variants[key] = (
                 for_route(policy, None, extras.model, extras.output_cap) if fitted else policy
             )
@@ -119,10 +122,14 @@ class Rerun:
         stand_in = was.stand_in_tokens or layout.STAND_IN.tokens * bool(
             messages and (policy.clear or policy.keep_first_user)
         )
-        steady = policy.clear or policy.lanes["conversation"].eviction_step or policy.counter
+        steady = (
+            policy.clear or policy.lanes["conversation"].eviction_step or policy.counter or was.correction
+        )
         earlier, cut = self._cuts.get(thread, (0, None))
         marks = (cut.cut, cut.shrunk) if steady and cut and earlier <= messages else (0, 0)
-        learned = Learned(correction, stand_in, *marks)
+        most, recorded_most = (each.lanes["conversation"].max_tokens for each in (policy, recorded))
+        allowance = min(was.history_allowance * most // max(1, recorded_most), 2**31 - 1)
+        learned = Learned(correction, stand_in, *marks, history_allowance=allowance)
         return policy if learned == Learned() else replace(policy, learned=learned)
 
 

@@ -1,6 +1,7 @@
 """The policy that `lanescope init` writes."""
 
 import json
+from typing import Literal
 
 from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models
@@ -17,14 +18,14 @@ protect_prefix = true  # Tools, instructions and examples go in first, so that t
 deduplicate = true  # A passage that is retrieved twice is sent once.
 {lifetime}
 [reserves]
-output = {output}  # Sent as the output cap. Thinking counts against it.
+output = {output}  # Room for the answer and its thinking. `fit` sends it as the output cap.
 protocol = 16  # Framing around the messages.
 safety = {safety}  # Headroom for counting error.
 
 # Old tool results give way to a one-line note. Offer lanescope.recall_tool(), and the model can get one back.
 [clear]
 {when}
-keep_steps = 10  # The newest steps are left whole.
+keep_steps = 20  # The newest steps are left whole.
 min_tokens = 200  # A smaller result costs little more than its note.
 tool_inputs = false  # True saves more where calls write whole files.
 except_tools = []  # Tools whose results cannot be had again.
@@ -40,12 +41,19 @@ memory = {{ max_tokens = {eighth} }}
 tools = {{ max_tokens = {half} }}
 """
 _PAYS = 'when = "pays"  # Clear once carrying them has cost as much as rewriting the cache will.'
-_FULL = """\
+_FULL = 'when = "full"  # Clear only in place of a drop. "pays" saves more, but an agent may then need more calls.'
+_BOUND = """\
 # This model's signed thinking is lost after any edit before it, so results are cleared only in place of a drop.
 when = "full\""""
 
 
-def starter_policy(model: str, window: int | None, models: Models | None = None, output: int = 0) -> str:
+def starter_policy(
+    model: str,
+    window: int | None,
+    models: Models | None = None,
+    output: int = 0,
+    clear_when: Literal["pays", "full"] = "full",
+) -> str:
     """`output` is the least that the output cap must be."""
     models = models or Models()
     limits, cache = models.limits_of(None, model), models.cache_of(None, model)
@@ -64,6 +72,7 @@ def starter_policy(model: str, window: int | None, models: Models | None = None,
     if cache.long_lifetime_seconds:
         short, long = f"{cache.lifetime_seconds // 60}m", f"{cache.long_lifetime_seconds // 3600}h"
         lifetime = f'# cache_lifetime = "{long}"  # It outlasts pauses, but its writes cost more than those of "{short}".\n'
+    when = _PAYS if clear_when == "pays" else _FULL
     safety = input_limit // 50
     capacity = input_limit - 16 - safety
     return _TEMPLATE.format(
@@ -74,7 +83,7 @@ def starter_policy(model: str, window: int | None, models: Models | None = None,
         lifetime=lifetime,
         output=output,
         safety=safety,
-        when=_FULL if limits.binds_thinking else _PAYS,
+        when=_BOUND if limits.binds_thinking else when,
         half=capacity // 2,
         eighth=capacity // 8,
     )

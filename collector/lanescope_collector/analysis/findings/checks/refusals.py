@@ -17,6 +17,7 @@ from lanescope_collector.analysis.findings.finding import (
     within,
 )
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
+from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.analysis.traffic import Traffic
 
 REQUIRED_OVERFLOW = Kind(
@@ -76,7 +77,7 @@ def _exhaustion(traffic: Traffic, period: FaultyPeriod) -> Finding:
 def _overflows(traffic: Traffic) -> Iterator[Finding]:
     if not traffic.requests["failed"].any():
         return
-    failures = traffic.frame("failures")
+    failures = traffic.frame("failures", unfitted=CONDITIONS["unfitted"])
     # A failed preflight blames no candidate, so it is never pooled with those that do.
     for _, rows in failures.groupby(["service", failures["error"] == "preflight_failed"]):
         if rows["subject"].nunique() > MAX_SUBJECTS:
@@ -95,6 +96,13 @@ def _overflow(traffic: Traffic, failures: pd.DataFrame) -> Finding:
     else:
         culprit = f"{subject!r} (among others)" if pooled else repr(subject)
         problem = f"required candidate {culprit} does not fit, by up to {shortfall:,} tokens"
+    outcome = "failed before the call"
+    if unfitted := int(failures["unfitted"].sum()):
+        outcome = (
+            "went out unfitted"
+            if unfitted == count
+            else f"could not be fitted, and {unfitted:,} went out unfitted"
+        )
     scope = replace(traffic.scope, services=(commonest["service"],))
     finding = report(
         traffic,
@@ -102,7 +110,7 @@ def _overflow(traffic: Traffic, failures: pd.DataFrame) -> Finding:
         REQUIRED_OVERFLOW,
         subject,
         subset="overflowed_any" if pooled else f"overflowed:{subject}",
-        message=f"{count:,} requests failed before the call: {problem}.",
+        message=f"{count:,} requests {outcome}: {problem}.",
         remedy="Shorten it or give it a fallback. Otherwise lower the reserves, or use a larger window.",
         evidence={"error": error, "largest_shortfall": shortfall},
     )

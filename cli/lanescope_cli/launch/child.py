@@ -4,32 +4,29 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 from lanescope_cli.output import say
+from lanescope_cli.signals import handling_endings
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def run_child(command: Sequence[str], environment: Mapping[str, str], guarded: ExitStack) -> int:
+    """Until `guarded` is closed, signals go to the child or nowhere, so that none ends this process too soon."""
     try:
         child = subprocess.Popen(command, env=environment)
     except OSError as error:
         say(f"error [io_error]: cannot run {command[0]}: {error.strerror}.", err=True)
         return 127 if isinstance(error, FileNotFoundError) else 126
 
-    def pass_on(number: int, frame: object) -> None:
-        if (
-            number not in _FROM_THE_KEYBOARD or not _has_the_terminal()
-        ):  # A terminal signals the child itself.
+    def pass_on(number: int) -> None:
+        # A terminal signals the child itself.
+        if number not in _FROM_THE_KEYBOARD or not _has_the_terminal():
             child.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
-    try:
-        status = child.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    guarded.enter_context(handling_endings(pass_on))
+    status = child.wait()
     return 128 - status if status < 0 else status
 
 

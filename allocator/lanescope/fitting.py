@@ -1,0 +1,126 @@
+"""From what an application gave to a selection: count it, apply what has been learned, allocate, and record."""
+
+import logging
+from functools import lru_cache
+
+from opentelemetry.trace import Span
+
+from lanescope.content import stand_ins
+from lanescope.content.offer import Offer
+from lanescope.content.receipts import Receipts
+from lanescope.content.selected import Given, Piece, Summarise
+from lanescope.context import Content, Context
+from lanescope.counters import Counter
+from lanescope.counters.calibrated import Calibrated
+from lanescope.errors import typed
+from lanescope.learning import Known, Learning
+from lanescope.outgoing import Outgoing, Shared, Sinks
+from lanescope.prompts.itemizer import Itemizer
+from lanescope.selection.allocation import allocate
+from lanescope.selection.manifest import Manifest
+from lanescope.selection.policy import Policy
+from lanescope.telemetry.allocations import AllocationRecorder, Origin
+from lanescope.telemetry.emitter import guard
+
+MAX_DETAIL_BYTES = 2 * 2**20
+_log = logging.getLogger("lanescope")
+
+
+class Fitter:
+    """One policy at work, for `Budgeter.fit` and for requests on the wire. The arguments are Budgeter's."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        sinks: Sinks,
+        *,
+        shadow: bool,
+        fail_open: bool,
+        counter: Counter | None = None,
+        detail_rate: float = 1.0,
+        max_detail_bytes: int = MAX_DETAIL_BYTES,
+    ) -> None:
+        self.policy = policy
+        self.shadow = shadow
+        self.shared = Shared(
+            emitter=sinks.emitter,
+            digester=sinks.digester,
+            ledger=sinks.ledger,
+            recorder=AllocationRecorder(sinks.emitter, policy, max_detail_bytes, detail_rate),
+            learning=Learning(policy, calibrated=counter is None),
+            fail_open=fail_open or shadow,
+        )
+        fixed = None if counter is None else Receipts(counter)
+        self._receipts = lru_cache(maxsize=16)(lambda model: fixed or Receipts(Calibrated(model)))
+        self._summaries = stand_ins.Summaries()
+        with guard:
+            if sinks.emitter.metrics:
+                sinks.emitter.metrics.release(policy.release)
+
+    def fit(self, origin: Origin, given: Given, summarise: Summarise | None = None) -> Context:
+        shared = self.shared
+        policy = shared.learning.policy_for(origin)
+        try:
+            receipts = self._receipts(origin.model or policy.model)
+            offer = Offer(receipts, policy, given, Itemizer(shared.digester))
+            stand_in_tokens = stand_ins.room_for_stand_in(receipts, policy, summarise is not None)
+            policy, known = shared.learning.apply(policy, origin, offer, stand_in_tokens)
+        except Exception as failure:
+            span = shared.recorder.fail(origin, policy, (), typed(failure))
+            return self._failed(origin, policy, Content(given), failure, span)
+        outcome, span = shared.recorder.attempt(origin, policy, offer.candidates)
+        if not isinstance(outcome, Manifest):
+            return self._failed(origin, policy, Content(given, offer), outcome, span, known)
+        stand_in = None if self.shadow else self._stand_in(origin, given, offer, outcome, summarise)
+        outgoing = Outgoing(
+            shared=shared,
+            origin=origin,
+            policy=policy,
+            candidates=offer.candidates,
+            manifest=outcome,
+            span=span,
+            known=known,
+            needs_rendering=not self.shadow,
+            stand_in_tokens=stand_ins.tokens_of(stand_in) if stand_in else 0,
+        )
+        return Context(outgoing, Content(given, offer, stand_in))
+
+    def _failed(
+        self,
+        origin: Origin,
+        policy: Policy,
+        content: Content,
+        failure: Exception,
+        span: Span,
+        known: Known | None = None,
+    ) -> Context:
+        if not self.shared.fail_open:
+            raise failure
+        outgoing = Outgoing(
+            shared=self.shared,
+            origin=origin,
+            policy=policy,
+            candidates=content.offer.candidates if content.offer else [],
+            manifest=allocate(policy, ()),
+            span=span,
+            known=known,
+            failed=True,
+        )
+        return Context(outgoing, content, typed(failure))
+
+    def _stand_in(
+        self, origin: Origin, given: Given, offer: Offer, manifest: Manifest, summarise: Summarise | None
+    ) -> Piece | None:
+        if not (room := manifest.history.stand_in_tokens if manifest.history else 0):
+            return None
+        piece = stand_ins.stand_in(offer.receipts)
+        try:
+            if summarise:
+                owner = (origin.tenant, origin.conversation)
+                text = self._summaries.of(owner, offer.dropped(manifest), given.messages, summarise)
+                piece = stand_ins.summary_within(offer.receipts, text, room)
+        except Exception as failure:
+            if not self.shared.fail_open:
+                raise
+            _log.warning("summarise raised %s, so a marker stands in for the cut", type(failure).__name__)
+        return piece if stand_ins.tokens_of(piece) <= room else None

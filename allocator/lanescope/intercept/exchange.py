@@ -1,0 +1,114 @@
+"""One intercepted call, from the request that is to be sent to the record of its answer."""
+
+import asyncio
+import contextvars
+import logging
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lanescope.call import Call, Relayed
+from lanescope.content.wire import Json
+from lanescope.errors import LanescopeError
+from lanescope.intercept.requests import WireRequest
+from lanescope.outgoing import Request
+from lanescope.providers.usage import Usage
+from lanescope.spend import BudgetExhausted
+from lanescope.telemetry.emitter import guard
+
+_log = logging.getLogger("lanescope")
+
+
+class Edit(Struct, frozen=True):
+    """What to send in place of the client's request."""
+
+    body: bytes
+    headers: dict[str, str]
+
+
+class Reply(Struct, frozen=True):
+    status: int
+    body: Json = {}
+    events: list[Json] | None = None  # Set for a stream.
+
+    @property
+    def response(self) -> Json:
+        """The body, or the last state of it that a Responses stream gave."""
+        states = [event["response"] for event in self.events or () if isinstance(event.get("response"), dict)]
+        return states[-1] if states else self.body
+
+
+class Exchange:
+    """Call `hold` before sending, if there is a ledger, and `finish` once afterwards. Each may be on another thread."""
+
+    def __init__(
+        self,
+        request: WireRequest,
+        model: str,
+        outgoing: Request,
+        *,
+        edit: Edit | None = None,
+        unfitted: str | None = None,
+    ) -> None:
+        self.request = replace(request, body=b"")  # An answer can take minutes, and a body is large.
+        self.model = model
+        self.outgoing = outgoing
+        self.edit = edit  # None if the client's own bytes go out.
+        self.unfitted = unfitted  # The code of the error that kept an enforced policy from applying.
+        self._relayed = Relayed(
+            start_ns=request.start_ns,
+            agent=request.caller.agent,
+            parent_conversation=request.caller.parent_conversation,
+        )
+        self._call: Call | None = None
+        # A call's span is made current when it opens and must be taken off in the same context.
+        self._context = contextvars.copy_context()
+
+    def hold(self) -> None:
+        """Hold the worst case on the tenant's budget. Raises BudgetExhausted, and nothing else of ours."""
+        try:
+            self._call = self._context.run(self._open, self.request.caller.tenant)
+        except BudgetExhausted:
+            raise
+        except LanescopeError as error:
+            if error.code != "unknown_tenant":
+                _log.warning("a call is not being charged: %s", error)
+
+    def finish(self, reply: Reply | None, error: BaseException | None, end_ns: int) -> None:
+        """Record and charge the call."""
+        self._relayed.end_ns = end_ns
+        call = self._call or self._context.run(self._open, None)
+        if reply and reply.status >= 300:
+            error = type(f"HTTP{reply.status}", (Exception,), {"status_code": reply.status})(reply.body)
+        elif reply and self.request.endpoint.reports_usage:
+            self._take_usage(call, reply)
+            if isinstance(error, asyncio.CancelledError) and call.usage.output_tokens is not None:
+                error = None  # A client may hang up as soon as it has the last event.
+        self._context.run(call.__exit__, None, error, None)
+
+    def abandon(self) -> None:
+        """The request never went out."""
+        if self._call:
+            self._call.not_sent()
+            self._context.run(self._call.__exit__, None, None, None)
+
+    def _open(self, tenant: str | None) -> Call:
+        provider = self.request.provider(self.model)
+        return Call(self.outgoing, provider, self.model, None, tenant, self._relayed).__enter__()
+
+    def _take_usage(self, call: Call, reply: Reply) -> None:
+        endpoint = self.request.endpoint
+        if endpoint.api and reply.events is not None:
+            list(call.stream(reply.events, api=endpoint.api))
+        elif endpoint.api:
+            call.record(reply.body, api=endpoint.api)
+        else:
+            # The other endpoints' streams give the usage whole, in one event.
+            bodies = [reply.body] if reply.events is None else reply.events
+            with guard:
+                usage = Usage.from_response(
+                    next((body for body in reversed(bodies) if body.get("usage")), {})
+                )
+                if usage.input_tokens and not endpoint.has_output:
+                    usage = replace(usage, output_tokens=0)
+                call.record(usage)

@@ -1,0 +1,139 @@
+"""A request's body goes in. What to send, and the exchange that records it, come out."""
+
+import logging
+
+import msgspec
+
+from lanescope.content.selected import Given
+from lanescope.content.wire import Json
+from lanescope.context import Context, outgoing_of, render_for
+from lanescope.errors import LanescopeError, typed
+from lanescope.fitting import Fitter
+from lanescope.intercept.exchange import Edit, Exchange
+from lanescope.intercept.requests import Observed, WireRequest
+from lanescope.outgoing import Sinks
+from lanescope.prompts.parts import Api
+from lanescope.prompts.requests import read_request, split_attribution
+from lanescope.providers.render import WIRE_RELEASE
+from lanescope.providers.settings import content_keys, own_cap
+from lanescope.telemetry.allocations import Origin
+
+_log = logging.getLogger("lanescope")
+
+
+class Interceptor:
+    """With no `fitter` it only observes. A request that cannot be fitted goes out as it came, and that is recorded."""
+
+    def __init__(self, sinks: Sinks, fitter: Fitter | None = None) -> None:
+        self._sinks = sinks
+        self._fitter = fitter
+        self._logged: set[str] = set()
+
+    def open(self, request: WireRequest) -> Exchange:
+        given = request.parse()
+        fitter = self._fitter
+        api = request.endpoint.api
+        if fitter is None or api is None or not request.endpoint.fits:
+            return self._observed(request, given)
+        origin = _origin(request, request.model(given), own_cap(given), shadow=fitter.shadow)
+        if problem := _why_it_cannot_be_fitted(given, api):
+            self._record_failure(fitter, origin, problem)
+            return self._observed(request, given, problem)
+        try:
+            context = fitter.fit(origin, _content_of(given, api))
+            return self._fitted(request, given, api, context)
+        except Exception as failure:
+            self._record_failure(fitter, origin, typed(failure))
+            return self._observed(request, given, typed(failure))
+
+    def observe(self, request: WireRequest) -> Exchange:
+        """Without the policy, for a request that is sent again as it came."""
+        return self._observed(request, request.parse())
+
+    def record_refused_edit(self, refused: Exchange) -> None:
+        """The provider refused the fitted request, and took the client's own."""
+        assert self._fitter
+        error = LanescopeError("edit_refused", "the provider refused the fitted request.")
+        origin = _origin(refused.request, refused.model, None, shadow=False)
+        policy = self._fitter.shared.learning.policy_for(origin)
+        self._fitter.shared.recorder.fail(origin, policy, (), error, supersedes=refused.outgoing.span)
+        self._log_once(error.code)
+
+    def _observed(self, request: WireRequest, given: Json, error: LanescopeError | None = None) -> Exchange:
+        observed = Observed(
+            shared=self._sinks,
+            caller=request.caller,
+            prompt=read_request(given, self._sinks.digester) if request.endpoint.api else None,
+            text_bytes=len(request.body) if given else 0,
+            output_cap=own_cap(given),
+            has_output=request.endpoint.has_output,
+        )
+        return Exchange(request, request.model(given), observed, unfitted=self._unfitted(error))
+
+    def _fitted(self, request: WireRequest, given: Json, api: Api, context: Context) -> Exchange:
+        model = request.model(given)
+        content = (*content_keys(api), "tools")
+        settings = {key: value for key, value in given.items() if key not in content}
+        if request.betas:
+            settings["extra_headers"] = {"anthropic-beta": request.betas}
+        fitted = render_for(context, api, request.provider(model), settings)
+        headers = {} if "extra_headers" in given else fitted.pop("extra_headers", {})
+        attribution, _ = split_attribution(given.get("system"))
+        if attribution and "system" in content:
+            fitted["system"] = attribution + fitted.get("system", [])
+        body = given | fitted
+        edit = None
+        if body != given and not context.error and not outgoing_of(context).origin.shadow:
+            edit = Edit(msgspec.json.encode(body), headers)
+        return Exchange(
+            request, model, outgoing_of(context), edit=edit, unfitted=self._unfitted(context.error)
+        )
+
+    def _record_failure(self, fitter: Fitter, origin: Origin, error: LanescopeError) -> None:
+        fitter.shared.recorder.fail(origin, fitter.shared.learning.policy_for(origin), (), error)
+
+    def _unfitted(self, error: LanescopeError | None) -> str | None:
+        if error is None or self._fitter is None or self._fitter.shadow:
+            return None
+        self._log_once(error.code)
+        return error.code
+
+    def _log_once(self, code: str) -> None:
+        """Only the code, since an error's text can quote the request."""
+        if code not in self._logged:
+            self._logged.add(code)
+            _log.warning("a request went out unfitted (%s). `lanescope doctor` says how many, and why", code)
+
+
+def _origin(request: WireRequest, model: str, output_cap: int | None, *, shadow: bool) -> Origin:
+    return Origin(
+        conversation=request.caller.conversation,
+        task=request.caller.task,
+        tenant=request.caller.tenant,
+        adapter_release=WIRE_RELEASE,
+        shadow=shadow,
+        model=model or None,
+        output_cap=output_cap,
+    )
+
+
+def _why_it_cannot_be_fitted(given: Json, api: Api) -> LanescopeError | None:
+    if given.get("previous_response_id") or given.get("conversation"):
+        return LanescopeError("history_at_provider", "the provider holds part of the history.")
+    messages = given.get(content_keys(api)[0])
+    if not messages or not isinstance(messages, list | str) or not isinstance(given.get("tools") or [], list):
+        return LanescopeError("invalid_request", "the request has no messages that can be read.")
+    return None
+
+
+def _content_of(given: Json, api: Api) -> Given:
+    messages_key, system_key = content_keys(api)
+    messages = given[messages_key]
+    _, system = split_attribution(given.get(system_key) if system_key else None)
+    return Given(
+        messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+        plain_input=isinstance(messages, str),
+        system=system or None,
+        tools=given.get("tools") or (),
+        on_wire=True,
+    )

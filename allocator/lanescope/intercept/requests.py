@@ -1,0 +1,94 @@
+"""A request as it was intercepted, and what a Call needs of one that no policy was applied to."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from opentelemetry import trace
+
+from lanescope.content.wire import Json
+from lanescope.intercept.endpoints import Endpoint
+from lanescope.models.prices import find_listing
+from lanescope.outgoing import OpenCall, Sinks
+from lanescope.prompts.items import Prompt
+from lanescope.prompts.packing import pack
+from lanescope.providers.usage import Usage
+from lanescope.telemetry.records import CallRecord
+
+ASSUMED_OUTPUT = 4096  # What is held for a request with no output cap.
+BYTES_A_TOKEN = 3
+_model_in_form = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([\w./:-]{1,200})\r\n').search
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    """Whose call it is."""
+
+    tenant: str | None = None
+    task: str | None = None
+    conversation: str | None = None
+    agent: str | None = None
+    parent_conversation: str | None = None
+
+
+class WireRequest(Struct, frozen=True, kw_only=True):
+    endpoint: Endpoint
+    body: bytes  # Decompressed.
+    caller: Caller
+    start_ns: int
+    betas: str = ""  # Its `anthropic-beta` header.
+    is_local: bool = False  # It goes to a server on this machine.
+
+    def parse(self) -> Json:
+        """Empty for a form, and for what is not JSON. The provider says what is wrong with that."""
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(self.body, type=dict[str, Any])
+        return {}
+
+    def model(self, given: Json) -> str:
+        if isinstance(model := given.get("model"), str):
+            return model[:512]
+        in_form = _model_in_form(self.body) if self.body.startswith(b"--") else None
+        return in_form[1].decode() if in_form else ""
+
+    def provider(self, model: str) -> str:
+        """A model that anyone can serve has no price on this machine."""
+        if self.is_local:
+            listing = find_listing(self.endpoint.provider, model)
+            if listing is None or listing.guessed:
+                return "local"
+        return self.endpoint.provider
+
+
+class Observed(Struct, kw_only=True):
+    shared: Sinks
+    caller: Caller
+    prompt: Prompt | None
+    text_bytes: int  # Of a request that holds no prompt.
+    output_cap: int | None
+    has_output: bool
+    span: trace.Span = trace.INVALID_SPAN
+    needs_rendering: bool = False
+    open_calls: list[OpenCall] = []
+    release: None = None
+
+    @property
+    def cache_seconds(self) -> int | None:
+        return self.prompt.caching.longest if self.prompt else None
+
+    def worst_case(self, model: str) -> tuple[int, int]:
+        input_tokens = self.text_bytes // BYTES_A_TOKEN
+        if self.prompt:
+            input_tokens = sum(item.tokens for item in self.prompt.items)
+        return input_tokens, (self.output_cap or ASSUMED_OUTPUT) if self.has_output else 0
+
+    def describe(self, record: CallRecord) -> None:
+        record.conversation = self.caller.conversation
+        record.task = self.caller.task
+        record.tenant = self.caller.tenant
+        record.output_cap = self.output_cap
+        record.items = pack(self.prompt) if self.prompt else None
+
+    def learn(self, model: str | None, usage: Usage, *, final: bool) -> None:
+        """Only a fitted request teaches the counter."""

@@ -1,0 +1,192 @@
+"""Takes each call through the allocator, on threads beside the event loop that relays it."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from opentelemetry import context as otel_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from lanescope.intercept.exchange import Exchange, Reply
+from lanescope.intercept.requests import WireRequest
+from lanescope.spend import BudgetExhausted
+from lanescope_collector.ingest.compression import decompress
+from lanescope_collector.ingest.spans import Malformed
+from lanescope_collector.proxy.answers import Answer
+from lanescope_collector.proxy.services import Services
+
+# The queue of requests that wait to be read.
+MAX_QUEUED_BYTES = 256 * 2**20
+MAX_QUEUED_FITS = 1000
+LEDGER_SECONDS = 2  # After that, the request goes out without a hold.
+LEARNING_SECONDS = 1  # How long a fit waits for the counts of answers that have already ended.
+MAX_BACKGROUND_RESPONSES = 10_000
+WORKERS = 4
+_log = logging.getLogger("lanescope")
+
+
+class Incoming(Struct, frozen=True):
+    """A call as it arrived."""
+
+    service: str
+    request: WireRequest  # Its body is still encoded.
+    headers: Mapping[str, str]
+
+
+class Recording(Struct):
+    """One attempt at a call. Give it to the recorder's `end` or `abandon`, once."""
+
+    opened: asyncio.Task[Exchange]
+    held: asyncio.Future[None] | None = None
+
+
+class Recorder:
+    """Reading, holding and finishing each have their own threads, so that a queue for one never delays another."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._rules = services.rules
+        self._readers = ThreadPoolExecutor(WORKERS)
+        self._holders = ThreadPoolExecutor(WORKERS)
+        self._finishers = ThreadPoolExecutor(WORKERS)
+        self._queued: dict[asyncio.Task[Exchange], int] = {}  # With each one's bytes.
+        self._ending: set[asyncio.Task[None]] = set()
+        self._background: dict[
+            str, Exchange
+        ] = {}  # By the id of a response that the provider is still writing.
+
+    @property
+    def expects_responses(self) -> bool:
+        return bool(self._background)
+
+    def must_wait(self, call: Incoming) -> bool:
+        """Whether the policy or the ledger has a say before the request goes out."""
+        return self._is_enforced(call) or self._is_charged(call)
+
+    def has_room(self, call: Incoming) -> bool:
+        if self.must_wait(call) and len(self._queued) >= MAX_QUEUED_FITS:
+            return False
+        return sum(self._queued.values()) + len(call.request.body) <= MAX_QUEUED_BYTES
+
+    def start(self, call: Incoming, *, with_policy: bool = True) -> Recording:
+        opened = asyncio.create_task(self._open(call, with_policy, set(self._ending)))
+        self._queued[opened] = len(call.request.body)
+        opened.add_done_callback(self._queued.pop)
+        return Recording(opened)
+
+    async def prepare(self, call: Incoming, recording: Recording) -> Exchange:
+        """Wait for the fit, however long it takes, and for the hold. Raises BudgetExhausted."""
+        exchange = await recording.opened
+        if self._is_charged(call):
+            recording.held = asyncio.get_running_loop().run_in_executor(self._holders, exchange.hold)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.shield(recording.held), LEDGER_SECONDS)
+        return exchange
+
+    def end(self, recording: Recording, answer: Answer | None, error: BaseException | None) -> None:
+        end_ns = time.time_ns()
+        self._afterwards(recording, lambda exchange: self._finish(exchange, answer, error, end_ns))
+
+    def abandon(self, recording: Recording) -> None:
+        """The request never went out."""
+        if not recording.opened.cancel():
+            self._afterwards(recording, Exchange.abandon)
+
+    def record_refused_edit(self, call: Incoming, recording: Recording) -> None:
+        self._afterwards(recording, self._services.interceptor(call.service).record_refused_edit)
+
+    def see_response(self, answer: Answer) -> None:
+        """Take the answer to a request that asked after a response."""
+        end_ns = time.time_ns()
+
+        def finish() -> None:
+            reply = answer.reply()
+            if not _is_running(reply) and (
+                exchange := self._background.pop(str(reply.response.get("id")), None)
+            ):
+                exchange.finish(reply, None, end_ns)
+
+        self._in_background(self._on_finisher(finish))
+
+    async def close(self, seconds: float) -> None:
+        if self._ending:
+            await asyncio.wait(self._ending, timeout=seconds)
+        while self._background:
+            await self._on_finisher(self._give_up_oldest)
+
+    def _is_enforced(self, call: Incoming) -> bool:
+        return self._rules.enforce and call.request.endpoint.fits
+
+    def _is_charged(self, call: Incoming) -> bool:
+        return bool(self._rules.ledger and call.request.caller.tenant)
+
+    async def _open(self, call: Incoming, with_policy: bool, ending: set[asyncio.Task[None]]) -> Exchange:
+        if ending and self._rules.policy:
+            # One of them may be this conversation's last call, whose count decides what fits now.
+            await asyncio.wait(ending, timeout=LEARNING_SECONDS)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(
+            self._readers, contextvars.Context().run, self._read, call, with_policy
+        )
+
+    def _read(self, call: Incoming, with_policy: bool) -> Exchange:
+        if traceparent := call.headers.get("traceparent"):
+            otel_context.attach(TraceContextTextMapPropagator().extract({"traceparent": traceparent}))
+        request = call.request
+        if (encoding := call.headers.get("content-encoding", "identity").strip().lower()) != "identity":
+            with suppress(Malformed):  # The provider says what is wrong with it.
+                request = replace(request, body=decompress(request.body, encoding))
+        interceptor = self._services.interceptor(call.service)
+        return interceptor.open(request) if with_policy else interceptor.observe(request)
+
+    def _finish(
+        self, exchange: Exchange, answer: Answer | None, error: BaseException | None, end_ns: int
+    ) -> None:
+        reply = answer.reply() if answer else None
+        if reply and _is_running(reply):
+            self._background[str(reply.response.get("id"))] = exchange
+            if len(self._background) > MAX_BACKGROUND_RESPONSES:
+                self._give_up_oldest()
+        else:
+            exchange.finish(reply, error, end_ns)
+
+    def _give_up_oldest(self) -> None:
+        """Record a background response without its usage."""
+        exchange = self._background.pop(next(iter(self._background)))
+        exchange.finish(None, None, time.time_ns())
+
+    def _afterwards(self, recording: Recording, work: Callable[[Exchange], object]) -> None:
+        async def run() -> None:
+            exchange = await recording.opened
+            if recording.held:
+                with suppress(BudgetExhausted):
+                    await recording.held
+            await self._on_finisher(lambda: work(exchange))
+
+        self._in_background(run())
+
+    async def _on_finisher(self, work: Callable[[], object]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._finishers, work)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._ending.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._ending.discard(task)
+        if not task.cancelled() and (failure := task.exception()):
+            # Only its class is logged, since its words could quote the prompt.
+            _log.warning("a call was relayed but not recorded, after %s", type(failure).__name__)
+
+
+def _is_running(reply: Reply) -> bool:
+    response = reply.response
+    return bool(response.get("background")) and response.get("status") in ("queued", "in_progress")

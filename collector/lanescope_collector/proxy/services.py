@@ -1,0 +1,58 @@
+"""What the proxy is to do with calls, and the tracer and interceptor of each service that it has seen."""
+
+from msgspec import Struct
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from prometheus_client import CollectorRegistry
+
+from lanescope import Policy, forks
+from lanescope.fitting import Fitter
+from lanescope.intercept.interceptor import Interceptor
+from lanescope.outgoing import Sinks
+from lanescope.prompts.digests import Digester
+from lanescope.spend import Ledger
+from lanescope.telemetry.emitter import Emitter
+
+MAX_SERVICES = 50  # Later names are recorded as `other`.
+_NO_LIMITS = SpanLimits(
+    max_span_attributes=SpanLimits.UNSET,
+    max_attribute_length=SpanLimits.UNSET,
+    max_span_attribute_length=SpanLimits.UNSET,
+)
+
+
+class Rules(Struct, frozen=True):
+    policy: Policy | None = None
+    enforce: bool = False
+    ledger: Ledger | None = None
+
+
+class Services:
+    """A service's name is a property of its tracer, so each has its own."""
+
+    def __init__(self, rules: Rules, processor: SpanProcessor, registry: CollectorRegistry) -> None:
+        self.rules = rules
+        self._processor = processor
+        self._registry = registry
+        self._interceptors: dict[str, Interceptor] = {}
+        self._lock = forks.Lock()
+
+    def interceptor(self, service: str) -> Interceptor:
+        with self._lock:
+            if service not in self._interceptors and len(self._interceptors) >= MAX_SERVICES:
+                service = "other"
+            if service not in self._interceptors:
+                self._interceptors[service] = self._make(service)
+            return self._interceptors[service]
+
+    def _make(self, service: str) -> Interceptor:
+        tracing = TracerProvider(
+            ALWAYS_ON, Resource({"service.name": service}), shutdown_on_exit=False, span_limits=_NO_LIMITS
+        )
+        tracing.add_span_processor(self._processor)
+        rules = self.rules
+        sinks = Sinks(Emitter(tracing, self._registry), Digester.from_environment(), rules.ledger)
+        if rules.policy is None:
+            return Interceptor(sinks)
+        return Interceptor(sinks, Fitter(rules.policy, sinks, shadow=not rules.enforce, fail_open=True))
