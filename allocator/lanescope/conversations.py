@@ -60,15 +60,22 @@ class Conversations:
         self._calls: OrderedDict[int, LastCall] = OrderedDict()
         self._lock = forks.Lock()
 
-    def find(self, origin: Origin, messages: Sequence[Counted]) -> tuple[HistoryKeys, LastCall]:
+    def find(
+        self, origin: Origin, messages: Sequence[Counted], prefix_tokens: int
+    ) -> tuple[HistoryKeys, LastCall]:
         owner = hash((origin.tenant, origin.conversation, origin.model))
         name = owner if origin.conversation else None
         prefixes = []
         whole = owner
+        is_distinct = name is not None
         for message in messages:
-            if message.role != "system":  # Instructions often hold the time, or other things that change.
-                whole = hash((whole, message.identity))
-                prefixes.append(whole)
+            if message.role == "system":  # Instructions often hold the time, or other things that change.
+                continue
+            whole = hash((whole, message.identity))
+            # Many conversations open alike, so until an answer the size of the tools and instructions counts too.
+            is_distinct = is_distinct or message.role != "user"
+            prefixes.append(whole if is_distinct else hash((whole, prefix_tokens)))
+        whole = prefixes[-1] if prefixes else whole
         for prefix in reversed(prefixes):
             if last := self._calls.get(prefix):
                 return HistoryKeys(whole, prefix, name), last

@@ -12,6 +12,7 @@ from lanescope.counters.calibration import Belief, Line, Load, ProviderCount, Sh
 from lanescope.lengths import OutputLengths
 from lanescope.models import routes
 from lanescope.models.rules import counting_of
+from lanescope.providers.render import WIRE_RELEASE
 from lanescope.providers.usage import Usage
 from lanescope.selection.manifest import HistoryCut
 from lanescope.selection.policy import Learned, Policy, effective
@@ -56,7 +57,7 @@ class Learning:
         tenant = origin.tenant if profiles and origin.tenant in profiles.tenant else None
         output = None
         if adapted and (bounds := self._profile(task=task, tenant=tenant).adaptive_output):
-            seen = self._lengths.quantile(origin.task, bounds.quantile)
+            seen = self._lengths.quantile(_answers_like(origin), bounds.quantile)
             output = None if seen is None else math.ceil(1.2 * seen / RESERVE_STEP) * RESERVE_STEP
         fitted = origin.adapter_release is not None
         return self._variant(task, tenant, output, fitted, origin.model, origin.output_cap)
@@ -65,7 +66,7 @@ class Learning:
         self, policy: Policy, origin: Origin, offer: Offer, stand_in_tokens: int
     ) -> tuple[Policy, Known]:
         """The policy with what is known of this conversation."""
-        keys, last = self._conversations.find(origin, offer.messages)
+        keys, last = self._conversations.find(origin, offer.messages, offer.prefix_tokens)
         known = Known(
             keys=keys,
             last=last,
@@ -100,10 +101,11 @@ class Learning:
         return self._belief(model, known).line(schema_tokens, known.count_on(model))
 
     def learn_length(self, origin: Origin, policy: Policy, usage: Usage) -> None:
-        if usage.output_tokens is not None:
+        is_anyones = origin.adapter_release == WIRE_RELEASE and origin.conversation is None
+        if usage.output_tokens is not None and not is_anyones:
             answer = max(0, usage.output_tokens - min(usage.reasoning_tokens or 0, policy.reserves.reasoning))
             # A truncated answer wanted more than it got.
-            self._lengths.add(origin.task, 2 * answer if usage.output_truncated else answer)
+            self._lengths.add(_answers_like(origin), 2 * answer if usage.output_truncated else answer)
 
     def learn_count(self, known: Known, load: Load, history: HistoryCut | None, usage: Usage) -> None:
         call = known.last
@@ -143,6 +145,13 @@ class Learning:
     ) -> Policy:
         policy = effective(self._profile(task=task, tenant=tenant), output=output, fitted=fitted)
         return routes.for_route(policy, None, model, cap) if fitted else policy
+
+
+def _answers_like(origin: Origin) -> tuple[str | None, ...]:
+    """Whose answers say how long this one may be. A longer reserve cuts history, so on the wire it is not shared."""
+    if origin.adapter_release == WIRE_RELEASE:
+        return origin.task, origin.tenant, origin.conversation, origin.model
+    return (origin.task,)
 
 
 def _correction(policy: Policy, line: Line) -> int:

@@ -22,14 +22,14 @@ class Delivered:
     """The calls of one run that have reached the store or the collector. Other runs may be writing there too."""
 
     def __init__(self) -> None:
-        self.call_ids: list[str] = []
+        self.traces: set[str] = set()
         self.calls = 0  # Without the work that a provider billed on top of one.
         self.services: set[str] = set()
 
     def add(self, spans: Sequence[ReadableSpan]) -> None:
         for span in spans:
+            self.traces.add(f"{span.context.trace_id:032x}")
             if span.name == CallRecord.span_name:
-                self.call_ids.append(f"{span.context.span_id:016x}")
                 self.calls += "lanescope.server_pass" not in (span.attributes or {})
                 self.services.add(str(span.resource.attributes["service.name"]))
 
@@ -38,9 +38,11 @@ def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
     reader = connect(store)
     Deriver(reader.store).catch_up()
     reader.refresh()
-    scope = analysis.Scope(since=since, services=tuple(sorted(delivered.services)))
+    scope = analysis.Scope(
+        since=since, services=tuple(sorted(delivered.services)), traces=tuple(delivered.traces)
+    )
     traffic = Traffic(reader, scope)
-    parts = costs.parts_of_calls(traffic, delivered.call_ids)
+    parts = traffic.parts
     by_kind = costs.split_parts(parts, "kind")
     is_priced = by_kind["cost_usd"].notna().any()
     total = f"{wording.count(delivered.calls, 'call')}, {by_kind['input_tokens'].sum():,.0f} input tokens"

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, Usage
@@ -19,6 +20,7 @@ from lanescope.intercept.interceptor import Interceptor
 from lanescope.intercept.requests import Caller, WireRequest
 from lanescope.outgoing import Sinks
 from lanescope.prompts.digests import Digester
+from lanescope.selection.policy import AdaptiveOutput
 from lanescope.telemetry.emitter import Emitter
 from tests import strict, wire
 from tests.builders import policy, provider_calls, starter
@@ -334,3 +336,66 @@ def test_a_request_that_cannot_be_fitted_goes_whole_and_says_why(change, code, c
     )
     assert (exchange.edit, exchange.unfitted) == (None, code)
     assert code in caplog.text and "CANARY" not in caplog.text
+
+
+def test_a_short_file_that_holds_the_word_unchanged_is_not_taken_for_a_note():
+    enforcer = Enforcer(starter(window=40_000, clear={"when": "pays", "keep_steps": 2}))
+    steps = [
+        wire.tool_step(CHAT, "first", wire.filler(1000, "OLD TEXT"), path="/a"),
+        *wire.reads(CHAT, 14, 1000),
+    ]
+    steps.append(wire.tool_step(CHAT, "again", "# Leave the API unchanged.\nx = 2", path="/a"))
+    assert "OLD TEXT" not in json.dumps(enforcer.send(CHAT, wire.request(CHAT, "gpt-5-mini", steps)))
+
+
+def said(role, *texts):
+    return [{"role": role, "content": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [
+            said("assistant", "Done."),
+            said("user", "THE ASK", "<environment/>"),
+            *wire.reads(RESPONSES, 40, 1000),
+        ],
+        [said("user", "THE ASK", "Notes.", *(wire.filler(6000, number) for number in range(5)), "Go.")],
+    ],
+)
+def test_what_the_user_asked_stays_among_the_other_messages_in_their_name(steps):
+    body = wire.request(RESPONSES, "gpt-5-mini", steps)
+    sent = Enforcer(policy_without_clearing()).send(RESPONSES, body)
+    assert len(sent["input"]) < len(body["input"]) and "THE ASK" in json.dumps(sent)
+
+
+def policy_without_clearing(**changes):
+    return replace(starter(window=20_000), clear=None, **changes)
+
+
+def test_long_answers_to_one_tenant_cut_no_other():
+    rules = policy_without_clearing(adaptive_output=AdaptiveOutput(min_tokens=100, max_tokens=9000))
+    body = wire.request(CHAT, "gpt-5-mini", wire.reads(CHAT, 60, 300))
+    alone = Enforcer(rules).send(CHAT, body, tenant="b")
+    enforcer = Enforcer(rules)
+    for number in range(25):
+        exchange = enforcer.open(CHAT, wire.request(CHAT, "gpt-5-mini", [], task=str(number)), tenant="a")
+        exchange.finish(
+            Reply(200, {"choices": [], "usage": {"prompt_tokens": 90, "completion_tokens": 7000}}), None, 2
+        )
+    assert enforcer.send(CHAT, body, tenant="b") == alone
+
+
+def test_unnamed_conversations_that_open_alike_under_other_instructions_are_two():
+    enforcer = Enforcer(policy_without_clearing())
+    first = wire.request(CHAT, "gpt-5-mini", [], task="hi", rules=wire.filler(5000))
+    enforcer.send(CHAT, first, count=lambda sent: 2 * wire.count(sent))
+    second = wire.request(CHAT, "gpt-5-mini", wire.reads(CHAT, 30, 300), task="hi")
+    assert enforcer.send(CHAT, second) == second
+
+
+def test_a_null_cache_marker_is_no_marker():
+    body = wire.request(ANTHROPIC, SONNET, wire.reads(ANTHROPIC, 40, 1000))
+    body["messages"][-1]["content"][0]["cache_control"] = None
+    sent = Enforcer(policy_without_clearing()).send(ANTHROPIC, body)
+    assert len(sent["messages"]) < len(body["messages"])

@@ -8,10 +8,14 @@ import sys
 import threading
 
 import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+from websockets.sync.server import serve
 
 from lanescope_cli.launch import launchers
 from lanescope_cli.launch.plan import Launch
 from lanescope_collector.proxy.routes import Misdirected, Ports
+from lanescope_collector.proxy.upstreams import Upstream
 from tests import wire
 from tests.agents.provider import messages, provider
 from tests.proxy.upstream import KEY, bare, proxying, upstream
@@ -304,3 +308,80 @@ def test_all_proxy_is_used_for_http_and_socks(make_filled):
         with proxying(make_filled(), "http://upstream.test", all_proxy=via) as proxy:
             assert proxy.open("/v1/chat/completions", HELLO).status == 200
     assert socks.hosts == ["upstream.test"]
+
+
+@pytest.mark.parametrize("file", ["app/.env", "config/.env.production", "prod.env"])
+def test_a_base_url_in_a_file_anywhere_in_the_project_is_not_overridden(home, file):
+    write(home / "example.env", "ANTHROPIC_BASE_URL=https://router.test")
+    write(home / file, "OPENAI_BASE_URL=https://router.test/v1")
+    environment = Plan(home, "python", "-m", "app.main").environment
+    assert "OPENAI_BASE_URL" not in environment and "ANTHROPIC_BASE_URL" in environment
+
+
+def test_a_network_in_no_proxy_is_reached_directly(monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "example.test, 10.0.0.0/8")
+    assert Upstream.of("https://10.1.2.3/v1").via is None
+    assert Upstream.of("https://11.1.2.3/v1").via == "http://127.0.0.1:1"
+
+
+def test_node_is_recorded_only_for_model_calls_over_its_usual_transport(filled, tmp_path):
+    script = """
+    const post = (path, body, headers) =>
+      fetch(process.argv[1] + path, { method: "POST", body: JSON.stringify(body), headers });
+    (async () => {
+      await post("/messages?sessionId=1", { jsonrpc: "2.0", params: { model: "m" } });
+      await post("/v1/chat/completions", { model: "seen" }, { Origin: "https://app.test" });
+      const key = Symbol.for("undici.globalDispatcher.1");
+      globalThis[key] = new globalThis[key].constructor({ connect: { ca: "its own" } });
+      await post("/v1/chat/completions", { model: "own" });
+    })();
+    """
+    (empty := tmp_path / "empty.pem").touch()
+    with upstream() as server:
+        server.answer = lambda handler: handler.send(wire.usage("openai_chat", 77))
+        run(filled, "--", need("node"), "-e", script, server.url, NODE_EXTRA_CA_CERTS=str(empty))
+    assert len(server.seen) == 3 and filled.rows("SELECT model FROM calls") == [("seen",)]
+
+
+def test_the_program_keeps_the_descriptors_that_the_shell_opened(filled):
+    command = [
+        "bash",
+        "-c",
+        '"$@" <(echo hello)',
+        "-",
+        *LANESCOPE,
+        "run",
+        "--store",
+        filled.path,
+        "--",
+        "cat",
+    ]
+    assert (
+        subprocess.run(list(map(str, command)), env=bare(), capture_output=True, text=True).stdout
+        == "hello\n"
+    )
+
+
+def test_a_websocket_is_relayed(filled):
+    def answer(connection):
+        for message in connection:
+            connection.send(
+                f"{connection.request.path} {connection.request.headers['Authorization']} {message}"
+            )
+            connection.close(4000, "Done.")
+
+    with serve(answer, "127.0.0.1", 0, subprotocols=["realtime"]) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with proxying(filled, f"http://127.0.0.1:{server.socket.getsockname()[1]}") as proxy:
+            url = f"ws://127.0.0.1:{proxy.port}/v1/realtime?model=m"
+            with connect(
+                url, additional_headers={"Authorization": KEY}, subprotocols=["realtime"], proxy=None
+            ) as client:
+                client.send("Hello.")
+                assert (client.recv(), client.subprotocol) == (
+                    f"/v1/realtime?model=m {KEY} Hello.",
+                    "realtime",
+                )
+                with pytest.raises(ConnectionClosed, match="4000"):
+                    client.recv()

@@ -223,7 +223,12 @@ def test_other_origins_hosts_websockets_and_huge_bodies_are_refused(pair):
         proxy.open("/v1/messages", REQUEST, {"Host": "example.test"}),
         proxy.open("/v1/messages", REQUEST, {"Origin": "https://example.test"}),
         proxy.open(f"{server.url}/v1/messages", REQUEST),
-        proxy.open("/v1/responses", None, {"Upgrade": "websocket", "Connection": "Upgrade"}, "GET"),
+        proxy.open(
+            "/v1/responses",
+            None,
+            {"Upgrade": "websocket", "Connection": "Upgrade", "originator": "codex_exec"},
+            "GET",
+        ),
         proxy.open("/v1/messages", None, {"Content-Length": str(2**30)}),
     ]
     assert [each.status for each in refused] == [403, 403, 403, 426, 413] and len(server.seen) == before

@@ -63,7 +63,7 @@ class Offer:
             for index, each in enumerate(given.messages)
         ]
         self.messages = [entry.counted for entry in turns]
-        shape = structure(self.messages, given.pin, bool(policy.keep_first_user))
+        shape = structure(self.messages, given.pin, bool(policy.keep_first_user), given.on_wire)
         self._current = shape.current
         self._rereads = find_rereads(self.messages) if given.on_wire else {}
         # A note is offered with the text that it may need, so that there is room for it whatever is cleared.

@@ -28,9 +28,11 @@ UNMEASURED = (
     "/unmeasured-media"  # Ends the counter's release, on a receipt that holds the most that media could take.
 )
 _LONGEST_NOTE = 500  # Characters.
+# It must be the whole result, on one line, since a short file can hold the same words.
 _says_unchanged = re.compile(
-    r"unchanged|(not|n't|nothing has) (been )?(changed|modified)|no changes? since", re.IGNORECASE
-).search
+    r".{0,200}(unchanged|(not|n't|nothing has) (been )?(changed|modified)|no changes?) since .{0,30}(read|view).*",
+    re.IGNORECASE,
+).fullmatch
 
 
 class Counted(Struct, frozen=True, eq=False):
@@ -144,7 +146,7 @@ class Receipts:
             message.role,
             message.apis,
             calls=tuple((part.call_id, part.name) for part in message.parts if part.kind == "call"),
-            arguments=tuple(hash(part.text) for part in message.parts if part.kind == "call"),
+            arguments=tuple(_arguments_hash(part.text) for part in message.parts if part.kind == "call"),
             results=tuple(part.call_id for part in results),
             unchanged_notes=tuple(part.call_id for part in results if _is_unchanged_note(part)),
             sizes=_sizes(message, tokens, media_tokens // max(1, len(media))),
@@ -169,6 +171,14 @@ def _identity(part: Part) -> int:
     return hash((part.kind, part.call_id, content))
 
 
+def _arguments_hash(text: str) -> int:
+    """The same whatever the order of the keys."""
+    try:
+        return hash(msgspec.json.encode(msgspec.json.decode(text), order="sorted"))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return hash(text)
+
+
 def _is_hidden(part: Part) -> bool:
     """The provider puts something else in its place."""
     return bool(part.encrypted) or (part.kind == "server" and part.name not in INSTRUCTION_ITEMS)
@@ -177,7 +187,7 @@ def _is_hidden(part: Part) -> bool:
 def _is_unchanged_note(result: Part) -> bool:
     if len(result.parts) != 1 or len(result.parts[0].text) > _LONGEST_NOTE:
         return False
-    return bool(_says_unchanged(result.parts[0].text))
+    return bool(_says_unchanged(result.parts[0].text.strip()))
 
 
 def _thinking_share(message: Message, tokens: int) -> int:

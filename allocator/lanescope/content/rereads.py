@@ -26,9 +26,8 @@ def find_rereads(messages: Sequence[Counted]) -> dict[int, list[Reread]]:
     if not any(message.unchanged_notes for message in messages):
         return found
     reads: dict[str, tuple[str, int]] = {}  # The tool and arguments of each call that reads.
-    latest: dict[
-        tuple[str, int], tuple[str, int]
-    ] = {}  # For those, the call and message that last gave the text.
+    # For those, the call and message that last gave the text.
+    latest: dict[tuple[str, int], tuple[str, int]] = {}
     for index, message in enumerate(messages):
         for (call_id, tool), arguments in zip(message.calls, message.arguments, strict=True):
             if any(word in tool.lower() for word in _READING):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from lanescope.content.receipts import Counted
 from lanescope.errors import InvalidInput
 
-OPENING_MESSAGES = 3  # Of a longer run of the user's messages at the start, these and the last are the task.
+OPENING_MESSAGES = 3  # Of a longer run of the user's messages, these and the last are the task.
 
 
 class Structure(Struct):
@@ -19,7 +19,9 @@ class Structure(Struct):
     current: int  # The index at which the current turn begins.
 
 
-def structure(messages: Sequence[Counted], pin: Sequence[int | str], keep_first_user: bool) -> Structure:
+def structure(
+    messages: Sequence[Counted], pin: Sequence[int | str], keep_first_user: bool, on_wire: bool
+) -> Structure:
     steps = _steps(messages)
     asks = [messages[step[0]].role == "user" for step in steps]
     question = max((number for number, is_question in enumerate(asks) if is_question), default=0)
@@ -38,13 +40,25 @@ def structure(messages: Sequence[Counted], pin: Sequence[int | str], keep_first_
         asked = [number] if asks[number] else asked
         if not wanted.isdisjoint(step):
             pinned.update([number, *asked])
+    if on_wire and any(asks):
+        required.update(_task_around(question, asks, on_wire))
     if keep_first_user and any(asks):
-        first = last = asks.index(True)
-        while last + 1 < len(asks) and asks[last + 1]:
-            last += 1  # Some agents give their rules and surroundings first, and the task last.
-        opening = range(first, last + 1) if last + 1 < len(asks) else [first]
-        pinned.update([*opening[:OPENING_MESSAGES], opening[-1]])
+        pinned.update(_task_around(asks.index(True), asks, on_wire) or [asks.index(True)])
     return Structure(steps, required | pinned, pinned, steps[question][0] if steps else len(messages))
+
+
+def _task_around(step: int, asks: Sequence[bool], on_wire: bool) -> list[int]:
+    """Agents send their rules and surroundings as more messages of the user's, before the task or after it."""
+    first = step
+    while first > 0 and asks[first - 1]:
+        first -= 1
+    last = step
+    while last + 1 < len(asks) and asks[last + 1]:
+        last += 1
+    # A run that nothing answers may be a whole chat log. `fit` would raise if too much of that were required.
+    if last + 1 == len(asks) and not on_wire:
+        return []
+    return [*range(first, last + 1)[:OPENING_MESSAGES], last]
 
 
 def _pinned_messages(messages: Sequence[Counted], pin: Sequence[int | str]) -> set[int]:

@@ -42,7 +42,7 @@ def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> 
                     break
         return found
 
-    own = [block for block in _blocks(request, messages if marked else []) if "cache_control" in block]
+    own = [block for block in _blocks(request, messages if marked else []) if block.get("cache_control")]
     own = [block for block in own if not block.get("defer_loading") or not block.pop("cache_control")]
     needed = last_blocks(None if automatic else ends.latest, _beyond_look_back(messages))
     # Of the application's, the first marks its stable prefix, and later ones cover more than earlier ones.
@@ -56,8 +56,8 @@ def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> 
         marker = marker if marker.get("ttl") == "1h" else block.get("cache_control") or marker
         if id(block) in chosen:
             block["cache_control"] = _lasting(marker, ttl)
-        else:
-            block.pop("cache_control", None)
+        elif block.get("cache_control"):
+            del block["cache_control"]
     return touched
 
 

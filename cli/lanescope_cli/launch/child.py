@@ -15,7 +15,8 @@ _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 def run_child(command: Sequence[str], environment: Mapping[str, str], guarded: ExitStack) -> int:
     """Until `guarded` is closed, signals go to the child or nowhere, so that none ends this process too soon."""
     try:
-        child = subprocess.Popen(command, env=environment)
+        # The program keeps the descriptors that the shell opened for it. Python's own are not inherited.
+        child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         say(f"error [io_error]: cannot run {command[0]}: {error.strerror}.", err=True)
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -24,6 +24,12 @@ class Launch(Struct, kw_only=True):
 
     def stand_in_for(self, url: str, setting: str) -> str | None:
         """The proxy's base URL for `url`, or None if it cannot relay there."""
+        if url.startswith("https:") and self.environment.get("NODE_TLS_REJECT_UNAUTHORIZED") == "0":
+            self.unrecorded.append(
+                f"The proxy always checks certificates, so with NODE_TLS_REJECT_UNAUTHORIZED=0 calls to {setting} "
+                "are not recorded. Use NODE_EXTRA_CA_CERTS."
+            )
+            return None
         try:
             return self.ports.to_url(url)
         except LanescopeError:

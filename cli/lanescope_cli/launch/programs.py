@@ -1,8 +1,10 @@
 """Any other program. Each variable that holds a base URL gets a stand-in for exactly that URL."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from dotenv import dotenv_values
@@ -18,6 +20,10 @@ BASE_URLS = {
     "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
 }
 AZURE_ENDPOINT = "AZURE_OPENAI_ENDPOINT"
+# How far below the current folder `.env` files are looked for.
+MAX_DEPTH = 4
+MAX_FOLDERS = 2000
+_OTHERS_CODE = {"node_modules", "site-packages", "__pycache__", "venv"}
 
 
 def _redirect(launch: Launch) -> None:
@@ -80,8 +86,8 @@ def _file_with_a_base_url(launch: Launch, provider: str) -> Path | None:
 
 
 def _dotenv_files(launch: Launch) -> Iterator[Path]:
-    """Loaders look in the current folder, or from the script's folder upwards."""
-    folders = [Path.cwd()]
+    """Loaders look from the script's folder upwards, or where the code says, which is most often in the project."""
+    folders = list(islice(_folders_below(Path.cwd()), MAX_FOLDERS))
     for word in launch.command[1:]:
         with suppress(OSError):  # A long prompt is no file's name.
             if Path(word).is_file():
@@ -90,11 +96,21 @@ def _dotenv_files(launch: Launch) -> Iterator[Path]:
                     yield Path(word)
     for folder in dict.fromkeys(each for start in folders for each in (start, *start.parents)):
         with suppress(OSError):
-            yield from (file for file in sorted(folder.glob(".env*")) if not _is_a_template(file))
+            files = sorted({*folder.glob(".env*"), *folder.glob("*.env")})
+            yield from (file for file in files if file.is_file() and not _is_a_template(file))
+
+
+def _folders_below(top: Path) -> Iterator[Path]:
+    for folder, inner, _ in os.walk(top):
+        yield Path(folder)
+        is_deepest = len(Path(folder).relative_to(top).parts) == MAX_DEPTH
+        inner[:] = sorted(
+            name for name in inner if not (is_deepest or name[0] == "." or name in _OTHERS_CODE)
+        )
 
 
 def _is_a_template(file: Path) -> bool:
-    return file.suffix in (".example", ".sample", ".template", ".dist")
+    return not {"example", "sample", "template", "dist"}.isdisjoint(file.name.split("."))
 
 
 def _anthropic_profiles(launch: Launch) -> list[Path]:

@@ -9,7 +9,7 @@ from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.freshness import lag
 from lanescope_collector.store.reader import Reader
-from lanescope_collector.store.views import literal, many
+from lanescope_collector.store.views import literal
 
 _BY_CALL = {
     "conversation": "conversation",
@@ -44,10 +44,6 @@ def split(traffic: Traffic, by: str) -> pd.DataFrame:
     if by not in _BY_CALL:
         return split_parts(traffic.parts, by)
     return _ranked(traffic.frame("cost_by_call", key=Sql(_BY_CALL[by])).rename(columns={"name": by}), by)
-
-
-def parts_of_calls(traffic: Traffic, call_ids: list[str]) -> pd.DataFrame:
-    return traffic.frame("parts_of_calls", call_ids=Sql(many(call_ids)))
 
 
 def split_parts(parts: pd.DataFrame, by: str) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from lanescope_collector.store.reader import RangeQuery
-from lanescope_collector.store.views import SUPERSEDED, literal
+from lanescope_collector.store.views import SUPERSEDED, literal, many
 
 # These join their range to rows from any other time, such as a score that came days later.
 _FAR_REACHING = {"refusals", "release_scores", "replay_threads", "run_steps", "scores_by_drops"}
@@ -27,6 +27,7 @@ class Scope(Struct, frozen=True, kw_only=True):
     services: tuple[str, ...] = ()
     releases: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    traces: tuple[str, ...] = ()
 
 
 def conditions(scope: Scope) -> dict[str, Sql]:
@@ -35,9 +36,10 @@ def conditions(scope: Scope) -> dict[str, Sql]:
     terms += [f"time < {literal(scope.until)}"] if scope.until else []
     for column, values in (("service", scope.services), ("policy_release", scope.releases)):
         terms += [f"{column} IN ({literal(values)})"] if values else []
-    named = (
-        "coalesce(model, '')" if "" in scope.models else "model"
-    )  # The empty name stands for calls with none.
+    if scope.traces:
+        terms.append(f"trace_id IN {many(scope.traces)}")
+    # The empty name stands for calls with no model.
+    named = "coalesce(model, '')" if "" in scope.models else "model"
     model = f"{named} IN ({literal(scope.models)})"
     # A request that failed or was refused made no call. It belongs to the models that its service calls.
     by_call = (

@@ -55,7 +55,7 @@ def read(
     """The rows of sql/NAME.sql, in buckets of `width_ns`."""
     # Allocations have no model of their own, so their rollups cannot be narrowed to one.
     fits = width_ns % (GRAIN_MS * 10**6) == 0 and not (scope.models and "requests" in names_in(name))
-    fits = fits and "" not in scope.models and not reader.damage.faults
+    fits = fits and "" not in scope.models and not scope.traces and not reader.damage.faults
     saved = load(reader, name) if fits else None
     if saved is None or (name == SAMPLE and bound > saved[0].bound):
         return reader.table(query(name, scope, width_ns, bound))

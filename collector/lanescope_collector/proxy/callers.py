@@ -44,6 +44,10 @@ class Naming(Struct, frozen=True, kw_only=True):
         return service, caller
 
 
+def is_codex(headers: Mapping[str, str]) -> bool:
+    return _codex(headers.get) is not None
+
+
 def _claude_code(header: Header) -> Session | None:
     if not (own := header("x-claude-code-session-id")):
         return None

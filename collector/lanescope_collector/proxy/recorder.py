@@ -58,13 +58,12 @@ class Recorder:
         self._finishers = ThreadPoolExecutor(WORKERS)
         self._queued: dict[asyncio.Task[Exchange], int] = {}  # With each one's bytes.
         self._ending: set[asyncio.Task[None]] = set()
-        self._background: dict[
-            str, Exchange
-        ] = {}  # By the id of a response that the provider is still writing.
+        # By the id of a response that the provider is still writing.
+        self._background: dict[str, Exchange] = {}
 
     @property
-    def expects_responses(self) -> bool:
-        return bool(self._background)
+    def governs_calls(self) -> bool:
+        return self._rules.enforce or self._rules.ledger is not None
 
     def must_wait(self, call: Incoming) -> bool:
         """Whether the policy or the ledger has a say before the request goes out."""
@@ -113,7 +112,12 @@ class Recorder:
             ):
                 exchange.finish(reply, None, end_ns)
 
-        self._in_background(self._on_finisher(finish))
+        async def run(ending: set[asyncio.Task[None]]) -> None:
+            if ending:  # One of them may be the call that began this response.
+                await asyncio.wait(ending)
+            await self._on_finisher(finish)
+
+        self._in_background(run(set(self._ending)))
 
     async def close(self, seconds: float) -> None:
         if self._ending:

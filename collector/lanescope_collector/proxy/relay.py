@@ -22,11 +22,12 @@ from lanescope.providers.reports import is_overflow
 from lanescope.spend import BudgetExhausted
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
 from lanescope_collector.proxy.answers import Answer
-from lanescope_collector.proxy.callers import OWN_PREFIX, Naming
+from lanescope_collector.proxy.callers import OWN_PREFIX, Naming, is_codex
 from lanescope_collector.proxy.recorder import Incoming, Recorder, Recording
 from lanescope_collector.proxy.refusals import refusal
-from lanescope_collector.proxy.routes import Destination, Misdirected, Route, provider_for
+from lanescope_collector.proxy.routes import Destination, Misdirected, Route, ToAnyOrigin, provider_for
 from lanescope_collector.proxy.upstreams import Sessions
+from lanescope_collector.proxy.websockets import tunnel
 from lanescope_collector.server.access import is_own_origin
 
 OUTCOMES = ("recorded", "unfitted", "unrecorded", "relayed", "overloaded", "unreachable", "refused")
@@ -89,7 +90,9 @@ class Relay:
         await self._recorder.close(seconds)
 
     async def handle(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
-        if not is_own_origin(request.headers, on_loopback=True) or not request.raw_path.startswith("/"):
+        has_secret = isinstance(route, ToAnyOrigin) and route.admits(request.headers)
+        is_trusted = has_secret or is_own_origin(request.headers, on_loopback=True)
+        if not is_trusted or not request.raw_path.startswith("/"):
             return self._refuse(request, 403, "requests from other origins, or for other hosts, are refused.")
         if request.path == "/healthz":
             return web.Response(text="ok")
@@ -97,20 +100,46 @@ class Relay:
             encode, content_type = choose_encoder(request.headers.get("accept", ""))
             metrics = await asyncio.to_thread(encode, self._registry)
             return web.Response(body=metrics, headers={"Content-Type": content_type})
-        if "websocket" in request.headers.get("upgrade", "").lower():
-            return self._refuse(request, 426, "WebSockets are not relayed. Use HTTP.")
         if (body := await _read(request)) is None:
             return self._refuse(request, 413, "the request is over 64 MiB.")
         try:
             passage = _Passage(request, route.resolve(request.raw_path, request.headers), body)
         except Misdirected as error:
             return self._refuse(request, 403, str(error))
+        if "websocket" in request.headers.get("upgrade", "").lower():
+            return await self._websocket(passage)
         if endpoint := endpoint_of(request.method, passage.destination.path.partition("?")[0]):
             return await self._call(passage, endpoint)
         self._count("relayed")
-        if self._recorder.expects_responses and asks_for_a_response(request.path):
+        if asks_for_a_response(request.path):
             return await self._send(passage, self._see_response)
         return await self._send(passage)
+
+    async def _websocket(self, passage: _Passage) -> web.StreamResponse:
+        request = passage.request
+        upstream = passage.destination.upstream
+        # Codex then uses HTTP, where its calls are seen. No call may pass a policy or a limit unseen.
+        if is_codex(request.headers) or self._recorder.governs_calls:
+            return self._refuse(request, 426, "calls over a WebSocket cannot be fitted or charged. Use HTTP.")
+        handshake = [name.lower() for name in request.headers if name.lower().startswith("sec-websocket-")]
+        protocols = request.headers.get("sec-websocket-protocol", "").replace(",", " ").split()
+        session, forward_proxy = self._sessions.to(upstream)
+        try:
+            socket = await session.ws_connect(
+                URL(upstream.origin + passage.destination.path, encoded=True),
+                headers=_end_to_end(request.headers, "host", *handshake),
+                protocols=protocols,
+                proxy=forward_proxy,
+                max_msg_size=0,
+            )
+        except aiohttp.WSServerHandshakeError as error:
+            return self._refuse(request, error.status, f"{upstream.origin} refused the WebSocket.")
+        except (aiohttp.ClientError, OSError, *_NEVER_SENT) as error:
+            return self._unreachable(passage, error)
+        self._count("relayed")
+        _log.warning("a WebSocket is being relayed, and the calls over it are not recorded")
+        async with socket:
+            return await tunnel(request, socket)
 
     async def _call(self, passage: _Passage, endpoint: Endpoint) -> web.StreamResponse:
         call = self._incoming(passage, endpoint)
@@ -123,23 +152,24 @@ class Relay:
         try:
             return await self._attempt(passage, call, recording)
         except _EditRefused:
-            response = await self._attempt(
-                passage, call, self._recorder.start(call, with_policy=False), again=True
-            )
-            if response.status < 400:  # Otherwise the client's own request was at fault.
+            again = self._recorder.start(call, with_policy=False)
+            response = await self._attempt(passage, call, again, counted=False)
+            was_our_fault = response.status < 400
+            if was_our_fault:
                 self._recorder.record_refused_edit(call, recording)
+            self._count("unfitted" if was_our_fault else "recorded")
             return response
 
     async def _attempt(
-        self, passage: _Passage, call: Incoming, recording: Recording, *, again: bool = False
+        self, passage: _Passage, call: Incoming, recording: Recording, *, counted: bool = True
     ) -> web.StreamResponse:
         edit = None
-        is_unfitted = again
+        is_unfitted = False
         if self._recorder.must_wait(call):
             try:
                 exchange = await self._recorder.prepare(call, recording)
                 edit = exchange.edit
-                is_unfitted = again or exchange.unfitted is not None
+                is_unfitted = exchange.unfitted is not None
             except BudgetExhausted as error:
                 return self._refuse(passage.request, 402, str(error))
             except asyncio.CancelledError:
@@ -148,7 +178,8 @@ class Relay:
             except Exception as error:
                 is_unfitted = True
                 _log.warning("a request went out unfitted, after %s", type(error).__name__)
-        self._count("unfitted" if is_unfitted else "recorded")
+        if counted:
+            self._count("unfitted" if is_unfitted else "recorded")
         return await self._send(
             passage, lambda answer, error: self._recorder.end(recording, answer, error), edit
         )
@@ -174,7 +205,6 @@ class Relay:
         self, passage: _Passage, on_end: OnEnd | None = None, edit: Edit | None = None
     ) -> web.StreamResponse:
         request = passage.request
-        upstream = passage.destination.upstream
         response = web.StreamResponse()
         answer = None
         failure = None
@@ -200,9 +230,7 @@ class Relay:
         except (aiohttp.ClientError, OSError, *_NEVER_SENT) as error:
             failure = _as_recorded(error, hung_up=request.transport is None or request.transport.is_closing())
             if not response.prepared:
-                return self._refuse(
-                    request, 502, f"{upstream.origin} cannot be reached ({type(error).__name__})."
-                )
+                return self._unreachable(passage, error)
             if request.transport:
                 request.transport.close()  # Without the last chunk, so that the client sees that the answer was cut.
         except asyncio.CancelledError:
@@ -229,6 +257,10 @@ class Relay:
             allow_redirects=False,
             proxy=forward_proxy,
         )
+
+    def _unreachable(self, passage: _Passage, error: Exception) -> web.Response:
+        message = f"{passage.destination.upstream.origin} cannot be reached ({type(error).__name__})."
+        return self._refuse(passage.request, 502, message)
 
     def _refuse(self, request: web.BaseRequest, status: int, message: str) -> web.Response:
         self._count(_OUTCOME_BY_STATUS.get(status, "refused"))

@@ -111,8 +111,11 @@ class ToAnyOrigin(Struct, frozen=True):
     secret: str
     named: dict[str, Upstream]  # What the user put in place of a provider.
 
+    def admits(self, headers: Headers) -> bool:
+        return same_secret(headers.get(SECRET_HEADER, ""), self.secret)
+
     def resolve(self, path: str, headers: Headers) -> Destination:
-        if not same_secret(headers.get(SECRET_HEADER, ""), self.secret):
+        if not self.admits(headers):
             raise Misdirected("this port is only for the program that `lanescope run` started.")
         origin = headers.get(ORIGIN_HEADER, "")
         for provider, upstream in self.named.items():

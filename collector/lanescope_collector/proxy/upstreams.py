@@ -2,6 +2,8 @@
 
 import os
 import ssl
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -39,8 +41,18 @@ class Upstream(Struct, frozen=True):
             message = "an upstream must be like https://api.openai.com/v1, with no password or query in it."
             raise LanescopeError("invalid_request", message) from None
         local = is_loopback(parts.hostname)
-        via = None if local or proxy_bypass(parts.netloc) else _forward_proxy(parts.scheme)
+        is_direct = local or proxy_bypass(parts.netloc) or _is_in_a_bypassed_network(parts.hostname)
+        via = None if is_direct else _forward_proxy(parts.scheme)
         return cls(f"{parts.scheme}://{parts.netloc}", parts.path, local, via)
+
+
+def _is_in_a_bypassed_network(host: str) -> bool:
+    """NO_PROXY may name a network, such as 10.0.0.0/8, which urllib does not read."""
+    for entry in getproxies().get("no", "").split(","):
+        with suppress(ValueError):
+            if ip_address(host) in ip_network(entry.strip(), strict=False):
+                return True
+    return False
 
 
 def _forward_proxy(scheme: str) -> str | None:
@@ -56,7 +68,8 @@ class Sessions:
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
         self._tls = ssl.create_default_context()
         for path in filter(None, map(os.environ.get, _CERTIFICATE_VARIABLES)):
-            if os.path.isfile(path):  # noqa: PTH113
+            # The program that the variable is for says what is wrong with a missing or empty file.
+            with suppress(OSError):
                 self._tls.load_verify_locations(path)
 
     def to(self, upstream: Upstream) -> tuple[aiohttp.ClientSession, str | None]:

@@ -26,5 +26,8 @@ def configure(launch: Launch, *, hidden: dict[str, str] | None = None) -> None:
 
 def preload(launch: Launch) -> None:
     """Have every Node process under the command load it."""
+    options = [*launch.command, *launch.environment.get("NODE_OPTIONS", "").split()]
+    if {"--permission", "--experimental-permission"}.intersection(options):
+        return  # Node would refuse to read the script, and stop.
     option = f"--require {json.dumps(str(FOLDER / 'reroute.cjs'), ensure_ascii=False)}"
     launch.environment["NODE_OPTIONS"] = f"{option} {launch.environment.get('NODE_OPTIONS', '')}".strip()

@@ -6,17 +6,34 @@ const CHATGPT = "https://chatgpt.com/backend-api/codex/";
 // pi loads an extension afresh on a reload, and `fetch` is to be wrapped only once.
 const STATE = Symbol.for("lanescope.reroute");
 
+// Any other dispatcher may be a mock, or hold a client certificate that the proxy does not have.
+function hasUsualTransport() {
+  if (process.env.NODE_TLS_REJECT_UNAUTHORIZED === "0") return false;
+  const dispatcher =
+    globalThis[Symbol.for("undici.globalDispatcher.2")] ?? globalThis[Symbol.for("undici.globalDispatcher.1")];
+  if (!dispatcher || /EnvHttpProxyAgent/.test(dispatcher.constructor.name)) return true;
+  const options = Object.getOwnPropertySymbols(dispatcher).find((symbol) => symbol.description === "options");
+  return /^_?Agent\d*$/.test(dispatcher.constructor.name) && !dispatcher[options]?.connect;
+}
+
+// Chat services, mailers and MCP servers have a `/messages` too, but name no model.
+function namesAModel(body) {
+  try {
+    return typeof JSON.parse(body).model === "string";
+  } catch {
+    return false;
+  }
+}
+
 function install(settings) {
   const state = { headers: { ...settings.headers } };
   const modelPath = new RegExp(`(${settings.endings.join("|")})/?$`);
   const direct = globalThis.fetch;
 
   function isModelCall(url, init) {
-    // A dispatcher of the program's own can hold a client certificate, which the proxy does not have.
-    if (settings.ownOrigins.includes(url.origin) || init?.dispatcher) return false;
+    if (settings.ownOrigins.includes(url.origin) || init?.dispatcher || !hasUsualTransport()) return false;
     if (PROVIDERS.includes(url.origin) || url.href.startsWith(CHATGPT)) return true;
-    // Chat services and mailers have a `/messages` too, but no model.
-    return modelPath.test(url.pathname) && typeof init?.body === "string" && init.body.includes('"model"');
+    return modelPath.test(url.pathname) && namesAModel(init?.body);
   }
 
   function fetch(input, init) {
