@@ -10,7 +10,7 @@ from typing import Any
 
 from lanescope import LanescopeError
 from lanescope_collector import connect
-from lanescope_collector.derived.deriver import Deriver, healed
+from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import datafiles, health
 from lanescope_collector.store.repair import repair
 from tests.claude import Claude, asking, history
@@ -65,7 +65,7 @@ def damage(path: Path, rng: random.Random) -> tuple[Path, str]:
 
 
 def answers(path: Path) -> list[Any]:
-    reader = healed(connect(path))
+    reader = connect(path)
     return [reader.rows(query) for query in FIGURES]
 
 

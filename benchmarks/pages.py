@@ -12,7 +12,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.load import megabytes, sending
 from tests.dashboard.test_browser import FLAGS, visit
-from tests.servers import free_port, need, running, serving
+from tests.servers import LANESCOPE, free_port, need, running, serving
 
 SPANS_A_SECOND = 500
 # The link to click, and the heading that it leads to.
@@ -23,12 +23,6 @@ WALK |= {
     "Open an example request": "Request",
     "The whole conversation": "Conversation",
 }
-UNHELD = """
-from lanescope_cli.main import main
-from lanescope_dashboard import data
-data.HOLD_SECONDS = 0
-main()
-"""
 DONE = """heading => document.querySelector('[data-test-script-state=notRunning]')
     && document.querySelector('[data-testid=stMain] h2')?.innerText.trim() === heading"""
 
@@ -47,9 +41,7 @@ def main(folder: str, rounds: int) -> None:
     port, times = free_port(), defaultdict(list)
     with (
         serving(folder) as collector,
-        running(
-            [sys.executable, "-c", UNHELD, "dashboard", "--store", folder, "--ui-port", str(port)], port
-        ) as dashboard,
+        running([*LANESCOPE, "dashboard", "--store", folder, "--ui-port", str(port)], port) as dashboard,
         sending(collector.url, SPANS_A_SECOND) as commits,
         sync_playwright() as playwright,
     ):

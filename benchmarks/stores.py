@@ -18,7 +18,7 @@ from benchmarks.traffic import bodies
 from lanescope_cli.demo.agent import simulate_agent
 from lanescope_collector import connect
 from lanescope_collector.derived.deriver import Deriver
-from lanescope_collector.derived.rollups import update_all
+from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.ingest.rows import RowMaker, Settings, store_rows
 from lanescope_collector.store import rewrite
@@ -97,7 +97,7 @@ def build(folder: str, calls: int) -> None:
     deriver._plan(rebuild=False)
     store.tables["calls"].commit([], markers=deriver._markers)
     store.publish()
-    update_all(connect(folder))
+    update_rollups(connect(folder))
 
 
 if __name__ == "__main__":

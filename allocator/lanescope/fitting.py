@@ -55,7 +55,7 @@ class Fitter:
         self._summaries = stand_ins.Summaries()
         with guard:
             if sinks.emitter.metrics:
-                sinks.emitter.metrics.release(policy.release)
+                sinks.emitter.metrics.release(policy.release, shadow=shadow)
 
     def fit(self, origin: Origin, given: Given, summarise: Summarise | None = None) -> Context:
         shared = self.shared

@@ -92,10 +92,9 @@ def output(default: str = "table") -> Callable[[Command], Command]:
 
 def open_reader(store: str, engine: str | None) -> "Reader":
     from lanescope_collector import connect
-    from lanescope_collector.derived.deriver import healed
     from lanescope_collector.store import losses
 
-    connected = healed(connect(store, engine=engine))
+    connected = connect(store, engine=engine)
     if note := losses.note(connected.store.location):
         say(f"warning: {note}", err=True)
     return connected
@@ -126,11 +125,16 @@ def scope(command: Command) -> Command:
     @click.option("--service", "services", multiple=True, help="Only this service. May be repeated.")
     @click.option("--release", "releases", multiple=True, help="Only this policy release. May be repeated.")
     @click.option("--model", "models", multiple=True, help="Only this model. May be repeated.")
+    @click.option(
+        "--shadow", is_flag=True, help="What policies in shadow would have done, and not what happened."
+    )
     @functools.wraps(command)
     def narrowed(**given: Any) -> Any:
         from lanescope_collector.analysis.queries import Scope
 
-        filters = {name: given.pop(name) for name in Scope.__struct_fields__}
+        filters = {
+            name: given.pop(name) for name in ("since", "until", "services", "releases", "models", "shadow")
+        }
         return command(scope=Scope(**filters), **given)
 
     return narrowed

@@ -13,7 +13,6 @@ from lanescope_cli.output import say, show
 from lanescope_collector import analysis, connect, wording
 from lanescope_collector.analysis import costs
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.derived.deriver import Deriver
 
 MOST_TOOLS = 5
 
@@ -36,8 +35,6 @@ class Delivered:
 
 def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
     reader = connect(store)
-    Deriver(reader.store).catch_up()
-    reader.refresh()
     scope = analysis.Scope(
         since=since, services=tuple(sorted(delivered.services)), traces=tuple(delivered.traces)
     )

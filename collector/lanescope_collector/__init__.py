@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lanescope_collector.store.engines import connect
+    from lanescope_collector.reading import connect
     from lanescope_collector.store.reader import Reader
 
 __all__ = ["Reader", "connect"]
-_MODULES = {"Reader": "store.reader", "connect": "store.engines"}
+_MODULES = {"Reader": "store.reader", "connect": "reading"}
 
 
 def __getattr__(name: str) -> Any:

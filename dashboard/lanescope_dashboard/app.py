@@ -70,7 +70,13 @@ try:
     data.refresh()
     for warning in data.warnings():
         text.warn(warning)
+    age = st.empty()
     scope = filters.sidebar()
     chosen.run()
+    if oldest := data.oldest_answer():
+        with age:
+            text.quiet(
+                f"Some figures are as of {oldest:%d %b %H:%M:%S} UTC. Newer ones are being worked out."
+            )
 except LanescopeError as error:
     text.problem(error)

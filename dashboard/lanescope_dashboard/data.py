@@ -1,51 +1,52 @@
 """What pages read, kept until the store changes. All sessions share it."""
 
-import threading
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TypeVar
 
 import pandas as pd
 import streamlit as st
 
-from lanescope_collector import Reader, connect
-from lanescope_collector.analysis import prepared
+from lanescope_collector import Reader
+from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic, from_ns, read_inventory
-from lanescope_collector.derived.deriver import healed
-from lanescope_collector.store import losses
-from lanescope_collector.store.reader import DuckDbReader
-from lanescope_collector.store.store import Store
+from lanescope_collector.reading import connect_for_pages
+from lanescope_collector.store import freshness, losses
+from lanescope_collector.store.store import LAST_REMOVAL
 from lanescope_dashboard import state
+from lanescope_dashboard.answers import Answers
 from lanescope_dashboard.setup import Setup
 
 T = TypeVar("T")
 SKEW = timedelta(days=1)  # A span later than this from now has a wrong clock.
-HOLD_SECONDS = 15  # A busy store commits more often than a large one can be read.
 
 
 class _Shared:
     def __init__(self) -> None:
         setup = Setup.current()
-        embedded = setup.engine in (None, "", "duckdb")
-        self.reader = (
-            DuckDbReader(Store(setup.store), partial=True, may_trail=prepared.MIN_SPANS)
-            if embedded
-            else connect(setup.store, engine=setup.engine)
-        )
-        self._lock, self._version, self.held_until = threading.Lock(), object(), 0.0
+        self.reader = connect_for_pages(setup.store, setup.engine)
+        self.answers = Answers()
+        self.is_large = False
+        self._terms: object = None
 
-    def version(self, *, now: bool = False) -> object:
-        with self._lock:
-            if now or time.monotonic() >= self.held_until:
-                version = self.reader.refresh()
-                if self.reader.damage.of_derived:
-                    version = healed(self.reader).refresh()
-                self._version, self.held_until = f"{version} {prepared.stamp(self.reader)}", 0.0
-            return self._version
+    def version(self) -> object:
+        """To catch a large store up can take minutes, so this is a slow answer too."""
+        return self.answers.get("version", object(), self._refresh, may_be_old=self.is_large).result.result()
+
+    def _refresh(self) -> object:
+        version = self.reader.refresh()
+        store = self.reader.store
+        with store.reaching():
+            self.is_large = not self.reader.damage.faults and freshness.is_large(store)
+            terms = (store.location.read(LAST_REMOVAL), store.models())
+        if terms != self._terms:  # An older answer would be wrong, and not only behind.
+            self._terms = terms
+            self.answers.forget()
+        return version
 
 
 @st.cache_resource(show_spinner=False)
@@ -57,10 +58,9 @@ def reader() -> Reader:
     return _shared().reader
 
 
-def refresh(*, now: bool = False) -> None:
-    state.remember("version", _shared().version(now=now))
-    if not _shared().held_until and inventory()["spans"].sum() >= prepared.MIN_SPANS:
-        _shared().held_until = time.monotonic() + HOLD_SECONDS
+def refresh() -> None:
+    state.remember("version", _shared().version())
+    state.remember("old_answers", [])
 
 
 def warnings() -> list[str]:
@@ -72,22 +72,27 @@ def warnings() -> list[str]:
 
 
 def has_changed() -> bool:
-    return bool(_shared().version() != state.remembered("version"))
+    return bool(state.remembered("old_answers") or _shared().version() != state.remembered("version"))
 
 
-def kept(key: object, work: Callable[[], T]) -> T:
-    """The result of `work`, for as long as the store stays as it is."""
-    result: T = _kept(state.remembered("version"), repr(key), work)
+def oldest_answer() -> datetime | None:
+    """When the oldest of this page's answers was begun, if the store has changed since."""
+    return min(state.remembered("old_answers"), default=None)
+
+
+def kept(key: object, work: Callable[[], T], *, may_be_old: bool = True) -> T:
+    """The result of `work`, which must not draw. On a large store it may be the last one, while the next is worked out."""
+    shared = _shared()
+    version = state.remembered("version")
+    answer = shared.answers.get(repr(key), version, work, may_be_old=may_be_old and shared.is_large)
+    if answer.version != version:
+        state.remembered("old_answers").append(answer.began)
+    result: T = answer.result.result()
     return result
 
 
-@st.cache_resource(max_entries=32, show_spinner=False)
-def _kept(version: object, key: str, _work: Callable[[], T]) -> T:
-    return _work()
-
-
 def inventory() -> pd.DataFrame:
-    return kept("inventory", lambda: read_inventory(reader()))
+    return kept("inventory", partial(read_inventory, reader()), may_be_old=False)
 
 
 def present() -> tuple[pd.DataFrame, int]:
@@ -95,7 +100,7 @@ def present() -> tuple[pd.DataFrame, int]:
     whole, horizon = inventory(), datetime.now(UTC) + SKEW
     if not from_ns(whole["first_ns"].min()) < horizon < from_ns(whole["last_ns"].max()):
         return whole, 0
-    rows = kept("present", lambda: read_inventory(reader(), horizon))
+    rows = kept("present", partial(read_inventory, reader(), horizon))
     return rows, int(whole["spans"].sum() - rows["spans"].sum())
 
 
@@ -104,10 +109,13 @@ def is_empty() -> bool:
 
 
 def traffic(scope: Scope) -> Traffic:
-    answers = kept("prepared", lambda: prepared.load(reader()))
-    return kept(scope, lambda: Traffic(reader(), scope, inventory(), answers))
+    return kept(scope, partial(Traffic, reader(), scope, inventory()), may_be_old=False)
+
+
+def conversation_list(of: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
+    return kept(("conversations", of.scope, search, page), partial(conversations.listed, of, search, page))
 
 
 def findings(scope: Scope) -> list[Finding]:
     with st.spinner("Looking for causes"):
-        return kept(("findings", scope), lambda: examine(traffic(scope)))
+        return kept(("findings", scope), partial(examine, traffic(scope)))

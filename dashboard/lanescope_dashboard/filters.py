@@ -31,6 +31,15 @@ def sidebar() -> Scope:
                 placeholder="All",
                 **state.bound(name, chosen, lambda new, name=name: state.put(**{name: new, "page": None})),  # type: ignore[misc]
             )
+        shadow = state.get("shadow") == "true"
+        if shadow or data.inventory()["shadow"].any():
+            st.toggle(
+                "Shadow",
+                help="Shows what policies in shadow would have done, and not what happened.",
+                **state.bound(
+                    "shadow", shadow, lambda new: state.put(shadow="true" if new else None, page=None)
+                ),
+            )
         live = state.get("live") == "true"
         st.toggle(
             "Live refresh", **state.bound("live", live, lambda new: state.put(live="true" if new else None))
@@ -38,7 +47,7 @@ def sidebar() -> Scope:
         if live:
             _watch()
     services, releases, models = (tuple(state.every(name)) for name in _COLUMNS)
-    return Scope(since=since, until=until, services=services, releases=releases, models=models)
+    return Scope(since=since, until=until, services=services, releases=releases, models=models, shadow=shadow)
 
 
 def checked(scope: Scope) -> Traffic:

@@ -1,34 +1,40 @@
 """Runs the dashboard in a process of its own, so that a heavy page never delays ingest."""
 
-import subprocess
-import sys
+import os
+import signal
+import socket
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-import msgspec
-
+from lanescope_collector.processes import Channel, Child
 from lanescope_collector.server.access import Access
 from lanescope_collector.server.run import listen
 from lanescope_dashboard.setup import Setup
+
+CLOSING_SECONDS = 5
 
 
 @contextmanager
 def in_background(setup: Setup, access: Access, port: int) -> Iterator[None]:
     # The port is bound here, so that a clash is reported at once and an early browser waits in the backlog.
     with listen(access.host, port, "--ui-port") as listener:
-        command = [sys.executable, "-P", "-m", "lanescope_dashboard"]
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
-        )
-        assert process.stdin
-        # Through a pipe, since arguments would show the password to other users.
-        process.stdin.write(msgspec.json.encode([setup, access, listener.fileno()], enc_hook=str) + b"\n")
-        process.stdin.flush()
+        child = Child(_serve, setup, access, listener.fileno(), descriptors=[listener.fileno()])
     try:
         yield
     finally:
-        process.terminate()
-        try:
-            process.wait(5)
-        except subprocess.TimeoutExpired:
-            process.kill()
+        child.close(CLOSING_SECONDS)
+
+
+def _serve(channel: Channel, setup: Setup, access: Access, descriptor: int) -> None:
+    def stop_with_parent() -> None:
+        with suppress(ConnectionError):
+            channel.receive()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    # The web server has no work that must outlast a signal.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    from lanescope_dashboard.server import run
+
+    run(setup, access, socket.socket(fileno=descriptor))

@@ -16,7 +16,7 @@ from lanescope_collector.store.table import from_ms
 from lanescope_dashboard.text import warn
 
 Query = dict[str, list[str]]
-FILTERS = ("range", "since", "until", "from", "to", "service", "release", "model", "live")
+FILTERS = ("range", "since", "until", "from", "to", "service", "release", "model", "shadow", "live")
 MAX_TEXT = 200_000
 EARLIEST, LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(2250, 1, 1, tzinfo=UTC)
 _PACKED, _PACK_FROM = "~", 400

@@ -46,20 +46,22 @@ def heading(title: str, traffic: Traffic) -> None:
         notes.append(f"Simulated data: {', '.join(simulated[:6])}.")
         if recorded := sorted(set(held["service"]) - set(simulated)):
             notes.append(f"Recorded: {', '.join(recorded[:6])}.")
+    if traffic.scope.shadow:
+        notes.append("In shadow: nothing here was cleared or dropped in fact.")
     if held["sampled"].any():
         notes.append("Counts are of sampled traffic.")
-    text(" ".join([*notes, as_of(traffic)]).strip(), "quiet")
-
-
-def as_of(traffic: Traffic) -> str:
-    made = traffic.prepared.as_of
-    return f"Findings, replays and rankings may be as of {made:%H:%M} UTC." if made else ""
+    text(" ".join(notes), "quiet")
 
 
 def needs_allocator(traffic: Traffic, adds: str) -> bool:
     """Says what the allocator would add, if the traffic has none of its spans."""
     if lacking := not (traffic.inventory["kind"] == "allocation").any():
-        st.info(f"This traffic has no spans from lanescope's allocator. With it, you would also see {adds}.")
+        if traffic.hides_shadow:
+            st.info(f"No policy was in force on this traffic. Turn on Shadow, in the sidebar, to see {adds}.")
+        else:
+            st.info(
+                f"This traffic has no spans from lanescope's allocator. With it, you would also see {adds}."
+            )
     return lacking
 
 

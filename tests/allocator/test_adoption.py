@@ -22,7 +22,7 @@ def test_a_shadow_records_its_cuts_and_sends_the_request_unchanged(app, filled):
     assert request == {"messages": messages, "system": "Be brief.", "tools": tools, "max_tokens": 77}
     assert "max_completion_tokens" not in context.openai_chat()
     filled.take(app)
-    for view in ("allocations", "decisions", "drops", "drop_totals", "lane_usage", "calls"):
+    for view in ("allocations", "decisions", "shadow_drops", "shadow_lane_usage", "calls"):
         assert filled.one(f"SELECT bool_and(shadow) FROM {view}"), view
     assert filled.one("SELECT token_error, item_count FROM calls") == (0, 183)
 

@@ -1,10 +1,11 @@
 import io
 import json
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 
-from lanescope import Usage
+from lanescope import LanescopeError, Usage
 from lanescope_collector import analysis
 from lanescope_collector.analysis import Scope
 from lanescope_collector.derived import deriver
@@ -167,14 +168,17 @@ def test_the_order_of_arrival_and_the_size_of_chunks_change_nothing(make_filled,
     pieces.check_sums()
 
 
-def test_calls_show_before_they_are_derived_and_say_that_their_items_trail(filled):
+def test_calls_that_cannot_be_derived_show_without_their_items(filled):
     filled.read(ClaudeCode("old").steps(2).text())
     importer = Importer(filled.store)
     importer.add_stream(io.BytesIO(long_log().text().encode()), "log")
     importer.finish()
-    assert filled.one("SELECT count(*), count(item_count) FROM calls") == (14, 1)
-    assert "not worked out yet" in lag(filled.store)
-    filled.check_sums()
+    with patch.object(
+        deriver.Deriver, "catch_up", side_effect=LanescopeError("store_unavailable", "read only")
+    ):
+        assert filled.one("SELECT count(*), count(item_count) FROM calls") == (14, 1)
+        assert "not worked out yet" in filled.reader.lag
+        filled.check_sums()
     filled.add([])
     assert (filled.one("SELECT count(item_count) FROM calls"), lag(filled.store)) == (13, None)
 

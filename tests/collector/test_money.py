@@ -14,9 +14,10 @@ from lanescope.models.cost import Counts, cost
 from lanescope.models.quotes import quote
 from lanescope.spend import Ledger
 from lanescope_collector import analysis
-from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.ingest.importer import Importer
-from lanescope_collector.server.call_metrics import CallMetrics, changes
+from lanescope_collector.server.call_metrics import CallMetrics
+from lanescope_collector.server.counting import CallCounter
+from lanescope_collector.store.store import Store
 from tests.builders import candidates, policy, reference
 from tests.traces import chat, request, span
 
@@ -190,13 +191,15 @@ def test_cost_is_split_by_user_agent_and_version(filled, attribute, tenant):
 
 def test_the_metrics_of_real_logs_equal_the_views(filled):
     registry, importer = CollectorRegistry(), Importer(filled.store)
-    metrics = CallMetrics(registry)
-    deriver = Deriver(filled.store, lambda *replaced: metrics.count(changes(*replaced)))
+    counter = CallCounter(Store(filled.path), CallMetrics(registry), is_collector=True)
     for path in sorted(reference("agent_logs/pi").iterdir()):
         with path.open("rb") as file:
             importer.add_stream(file, path.name)
         importer.finish()
-        deriver.catch_up()
+        filled.reader.refresh()
+        counter.count()
+    filled.store.compact()
+    counter.count()
     samples = [sample for family in registry.collect() for sample in family.samples]
     for name, query in {
         "calls": "count(*) FROM calls",

@@ -18,6 +18,7 @@ from lanescope_collector.server import upkeep_process
 from lanescope_collector.server.decoding import decode
 from lanescope_collector.server.helpers import Helpers
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.store.reader import DuckDbReader
 from tests.servers import eventually, family, serving
 from tests.traces import chat, fetch, post, request, span
 
@@ -98,12 +99,11 @@ def test_upkeep_is_started_again_if_it_dies_and_derives_the_last_spans(filled, m
     monkeypatch.setattr(upkeep_process, "RETRY_SECONDS", 0)
     monitoring = Monitoring()
     upkeep = upkeep_process.UpkeepProcess(filled.store, monitoring.hear, None)
-    (first := upkeep._process).kill()
+    (first := upkeep._child).process.kill()
     (batch,) = decode(json.dumps(request(span(1, chat(7)))).encode(), True, RowMaker(Settings()))
     filled.store.append(batch.spans)
-    eventually(lambda: upkeep._process is not first)
+    eventually(lambda: upkeep._child is not first)
     upkeep.close()
     counted = samples(monitoring.registry)
     assert counted["lanescope_collector_upkeep_failures_total",][0] == 1
-    assert counted["lanescope_observed_input_tokens_total", "app", "unknown", "unknown"][0] == 7
-    assert filled.one("SELECT count(*) FROM _calls") == 1
+    assert DuckDbReader(filled.store).rows("SELECT input_tokens FROM calls") == [{"input_tokens": 7}]

@@ -23,7 +23,7 @@ HOUR_NS = 3600 * 10**9
 
 @pytest.fixture
 def rolled(demo, tmp_path, monkeypatch):
-    monkeypatch.setattr(rollups, "MIN_SPANS", 0)
+    monkeypatch.setattr("lanescope_collector.store.freshness.LARGE_SPANS", 0)
     monkeypatch.setattr("lanescope_collector.derived.rollups.MAX_SAMPLED", 0.9)
     filled = Filled(shutil.copytree(demo.store.location.uri, tmp_path / "store"))
     update_rollups(filled.reader)
@@ -106,9 +106,9 @@ def test_short_scans_find_the_same_requests_and_findings(rolled, monkeypatch):
         found = analysis.doctor(rolled.reader)
         return listed, {(f.kind, f.subject, f.requests, f.since, f.until, f.example_id) for f in found}
 
-    monkeypatch.setattr(rollups, "MIN_SPANS", 10**9)
+    monkeypatch.setattr("lanescope_collector.store.freshness.LARGE_SPANS", 10**9)
     whole = answers()
-    monkeypatch.setattr(rollups, "MIN_SPANS", 0)
+    monkeypatch.setattr("lanescope_collector.store.freshness.LARGE_SPANS", 0)
     for module in (traffic, finding):
         monkeypatch.setattr(module, "DETAIL_REQUESTS", 20)
     assert len(list(traffic.Traffic(rolled.reader).widening())) > 2

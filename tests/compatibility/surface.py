@@ -26,7 +26,7 @@ MODULES = (
 MADE_FOR_YOU = {"Call", "Context", "Hold", "BudgetExhausted", "RequiredOverflow"}
 PLUMBING = {
     "additive",
-    "trailing",
+    "lag",
     "size_media",
     "count_call",
     "count_result",

@@ -26,11 +26,13 @@ RELEASE = ("policy_release",)
 LANE = (*RELEASE, "lane")
 ROUTE = (*RELEASE, "provider", "model")
 RESERVES = ("output", "protocol", "safety")
+SHADOW = "shadow_"
 Exemplar = dict[str, str]
 Families = dict[str, dict[tuple[str, ...], Any]]  # Each one's children, by label values.
 
 # Name: help, labels and, for a histogram, buckets.
-FAMILIES: dict[str, tuple[str, tuple[str, ...], tuple[float, ...] | None]] = {
+Family = tuple[str, tuple[str, ...], tuple[float, ...] | None]
+_OF_ALLOCATIONS: dict[str, Family] = {
     "allocations_total": ("Allocations, failed ones included. A repair is not counted again.", RELEASE, None),
     "allocation_errors_total": ("Failed allocations, such as required overflow.", (*RELEASE, "code"), None),
     "repairs_total": ("Preflight repairs.", RELEASE, None),
@@ -45,6 +47,13 @@ FAMILIES: dict[str, tuple[str, tuple[str, ...], tuple[float, ...] | None]] = {
     "allocation_duration_seconds": ("Time to allocate.", RELEASE, SECONDS),
     "remaining_tokens": ("Input capacity left unused.", RELEASE, TOKENS),
     "stable_prefix_tokens": ("Length of the stable prefix.", RELEASE, TOKENS),
+}
+FAMILIES: dict[str, Family] = {
+    **_OF_ALLOCATIONS,
+    **{
+        SHADOW + name: (f"`lanescope_{name}`, for policies in shadow.", labels, buckets)
+        for name, (_, labels, buckets) in _OF_ALLOCATIONS.items()
+    },
     "calls_total": ("Model calls, by outcome: ok, context_overflow or error.", (*ROUTE, "outcome"), None),
     "input_tokens_total": ("Input that the provider counted.", ROUTE, None),
     "output_tokens_total": ("Output that the provider counted.", ROUTE, None),
@@ -111,23 +120,23 @@ class Metrics:
             metric = Histogram(name, text, labels, buckets=buckets, **common) if buckets else None
             self._series[name] = _Series(metric or Counter(name, text, labels, **common))
         self._values: dict[str, set[str]] = {label: set() for label in ROUTE}
-        self._started: set[str] = set()
+        self._started: set[tuple[str, bool]] = set()
         for scope in ("run", "tenant"):
             self._series["budget_overshoots_total"][scope,]
             for outcome in ("settled", "refused", "unmetered"):
                 self._series["budget_holds_total"][scope, outcome]
 
-    def release(self, name: str | None) -> str:
+    def release(self, name: str | None, *, shadow: bool) -> str:
         """The label for a release. Its series start at zero, or increase() would miss their first event."""
         release = self._capped("policy_release", name)
-        if release not in self._started:
-            self._started.add(release)
-            series = self._series
+        if (release, shadow) not in self._started:
+            self._started.add((release, shadow))
+            series = _in_shadow(self._series) if shadow else self._series
             for family in ("allocations_total", "repairs_total", "cleared_total", "cleared_tokens_total"):
                 series[family][release,]
             for code in ALLOCATION_ERRORS:
                 series["allocation_errors_total"][release, code]
-            for reserve in RESERVES:
+            for reserve in () if shadow else RESERVES:
                 series["reserve_exhausted_total"][release, reserve]
             for lane in LANES:
                 for family in (
@@ -172,7 +181,7 @@ class Metrics:
     def _observe(self, series: Families, record: Record, seconds: float, trace_id: str | None) -> None:
         exemplar = {"trace_id": trace_id} if trace_id else None
         if isinstance(record, AllocationRecord):
-            self._allocation(series, record, seconds, exemplar)
+            self._allocation(_in_shadow(series) if record.shadow else series, record, seconds, exemplar)
         elif isinstance(record, CallRecord):
             self._call(series, record, exemplar)
         elif isinstance(record, SpendRecord) and record.scope and record.outcome:
@@ -183,7 +192,7 @@ class Metrics:
     def _allocation(
         self, series: Families, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
     ) -> None:
-        release = self.release(record.policy_release)
+        release = self.release(record.policy_release, shadow=record.shadow)
         if record.error in ALLOCATION_ERRORS:
             series["allocation_errors_total"][release, record.error].inc(1, exemplar)
         dropped = dict.fromkeys(LANES, 0)
@@ -217,12 +226,14 @@ class Metrics:
         series["stable_prefix_tokens"][release,].observe(record.stable_prefix_tokens or 0)
 
     def _call(self, series: Families, call: CallRecord, exemplar: Exemplar | None) -> None:
-        release = self.release(call.policy_release)
+        release = self.release(call.policy_release, shadow=call.shadow)
         route = (release, self._capped("provider", call.provider), self._capped("model", call.model))
         outcome = "ok" if not call.error else call.error if call.error == "context_overflow" else "error"
         series["calls_total"][*route, outcome].inc()
         if call.output_tokens is not None:
             series["output_tokens_total"][route].inc(call.output_tokens)
+        # A shadowed call happened, but its policy's reserves and prefix were not in force.
+        if call.output_tokens is not None and not call.shadow:
             _reserve(
                 series,
                 release,
@@ -238,12 +249,12 @@ class Metrics:
         if call.cache_write_tokens:
             series["cache_write_tokens_total"][route].inc(call.cache_write_tokens)
         if call.cache_read_tokens is not None:
-            prefix = call.stable_prefix_tokens or 0
+            prefix = 0 if call.shadow else call.stable_prefix_tokens or 0
             series["cacheable_input_tokens_total"][route].inc(call.input_tokens)
             series["cache_read_tokens_total"][route].inc(call.cache_read_tokens)
             series["prefix_sent_tokens_total"][route].inc(prefix)
             series["prefix_hit_tokens_total"][route].inc(min(prefix, call.cache_read_tokens))
-        if call.accumulated or call.selected_tokens is None:
+        if call.shadow or call.accumulated or call.selected_tokens is None:
             return
         framing = call.input_tokens - call.selected_tokens - (call.correction or 0)
         error = framing - (call.protocol_reserve or 0)
@@ -252,6 +263,10 @@ class Metrics:
         _reserve(series, release, "protocol", max(0, framing), call.protocol_reserve, error > 0, exemplar)
         past_safety = error > (call.safety_reserve or 0)
         _reserve(series, release, "safety", max(0, error), call.safety_reserve, past_safety, exemplar)
+
+
+def _in_shadow(series: Families) -> Families:
+    return {name: series[SHADOW + name] for name in _OF_ALLOCATIONS}
 
 
 def _reserve(

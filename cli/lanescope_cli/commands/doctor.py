@@ -76,6 +76,8 @@ def _summary(traffic: "Traffic", findings: int) -> str:
     summary = f"{found} in {f'{requests:,} requests and ' * bool(requests or not calls)}{calls:,} calls."
     if traffic.inventory["sampled"].any():
         summary += " These are counts of sampled traffic."
+    if traffic.hides_shadow:
+        summary += " Some were only shadowed: --shadow shows what that policy would have done."
     derived, due = traffic.cache["calls"].sum(), traffic.calls["cache_calls"].sum()
     if derived < 0.99 * due:
         summary += f" Cache causes rest on {derived:,} of {due:,} calls: the rest lack items, or are not worked out yet."

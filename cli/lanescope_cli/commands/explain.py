@@ -72,7 +72,10 @@ def explain(
         show_record({name: getattr(found, name) for name in _JSON_FIELDS})
     else:
         lines = [*_describe_request(found), *map(_describe_call, found.calls)]
-        lines += [item.sentence() for item in [found.tool_result(identifier.strip())] if item]
+        if item := found.tool_result(identifier.strip()):
+            lines.append(item.sentence(applied=not found.unapplied))
+        if found.unapplied:
+            lines.append(f"{found.unapplied} Below is what would have been sent.")
         say("\n".join(lines) + "\n", err=form == "csv")
         _show_items(found, form, brief=form == "table" and not everything)
     if found.verified is False:
@@ -108,7 +111,7 @@ def _describe_request(found: "Explanation") -> list[str]:
     if request["simulated"]:
         heading += " (simulated)"
     if request["shadow"]:
-        heading += " (in shadow: the request went out as it was given)"
+        heading += " (in shadow)"
     if request["superseded"]:
         heading += " (superseded by a repair)"
     if request["error"]:

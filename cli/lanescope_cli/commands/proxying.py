@@ -107,7 +107,7 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
         launcher.redirect(launch)
         launchers.keep_off_forward_proxies(launch)
         service = launcher.service or launchers.name_of(command)
-        with _server(flags, ports, service, delivered.add) as relay:
+        with _server(flags, ports, service, delivered.add, stays_up=False) as relay:
             for reason in launch.unrecorded:
                 say(f"lanescope: {reason}", err=True)
             status = run_child(launch.command, launch.environment, guarded)
@@ -136,7 +136,12 @@ def _ports(flags: Flags) -> "Ports":
 
 
 def _server(
-    flags: Flags, ports: "Ports", default_service: str, on_delivery: "OnDelivery" = lambda spans: None
+    flags: Flags,
+    ports: "Ports",
+    default_service: str,
+    on_delivery: "OnDelivery" = lambda spans: None,
+    *,
+    stays_up: bool = True,
 ) -> AbstractContextManager["Relay"]:
     from lanescope import Policy
     from lanescope.spend import Ledger
@@ -157,6 +162,7 @@ def _server(
         collector=flags["collector"],
         token=os.environ.get("LANESCOPE_TOKEN"),
         on_delivery=on_delivery,
+        stays_up=stays_up,
     )
 
 

@@ -29,8 +29,7 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     console exporter; plain, gzip or zstd. A folder's other files are passed over. A bad record in a trace file is
     reported and the rest are kept; the exit status is then 1. A bad line in a log is only reported.
     """
-    from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_all
+    from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.garbage import collect_seldom
     from lanescope_collector.ingest.files import find_files, oldest_first
     from lanescope_collector.ingest.importer import Importer
@@ -49,9 +48,8 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
         importer.add_paths(files, set(paths), partial(bar.advance, task))
         report = importer.finish()
         bar.add_task("Working out costs and cache misses", total=None)
-        Deriver(opened).catch_up()
-        update_all(reader := DuckDbReader(opened, partial=True))
-        importer.settle_count(reader)
+        derive_all(opened)
+        importer.settle_count(reader := DuckDbReader(opened, partial=True))
     for fault in reader.damage.of_sources:
         say(f"warning: the store is damaged: {fault}. Run `lanescope store repair`.", err=True)
     for problem in report.problems:
@@ -118,14 +116,14 @@ def info(store: str, form: str) -> None:
 @options.store()
 def check(store: str) -> None:
     """Read every file against its checksum, and look for lost commits, orphaned files and spans stored twice."""
-    from lanescope_collector import connect
     from lanescope_collector.store import health, losses
+    from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
     opened = Store(store)
     problems = [f"{problem}. Run `lanescope store repair`." for problem in health.check(opened)]
     twice = "SELECT count(*) AS n FROM (SELECT 1 FROM spans GROUP BY trace_id, span_id HAVING count(*) > 1)"
-    if not problems and (count := connect(store).rows(twice)[0]["n"]):
+    if not problems and (count := DuckDbReader(opened).rows(twice)[0]["n"]):
         problems.append(f"{count} pairs of trace and span id are stored twice, with different start times.")
     for problem in problems:
         say(f"error [store_damaged]: {problem}", err=True)
@@ -140,16 +138,13 @@ def check(store: str) -> None:
 @options.store()
 def repair(store: str) -> None:
     """Set damaged files aside, take back intact ones, and say what is gone."""
-    from lanescope_collector import connect
-    from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_all
+    from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.repair import repair
 
     opened, report = repair(store)
     for line in (*report.done, *(loss.in_words() for loss in report.lost)):
         say(line)
-    Deriver(opened).catch_up()
-    update_all(connect(store))
+    derive_all(opened)
     if not report.lost:
         say("No span was lost." if report.done else "Nothing is damaged.")
 
@@ -168,9 +163,7 @@ def prune(
     before: datetime | None, after: datetime | None, services: tuple[str, ...], now: bool, store: str
 ) -> None:
     """Remove the spans that meet every condition given."""
-    from lanescope_collector import connect
-    from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_all
+    from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.rewrite import Removal
     from lanescope_collector.store.store import Store
     from lanescope_collector.store.table import to_ms
@@ -193,22 +186,18 @@ def prune(
     ]
     which = f" of {', '.join(services)}" * bool(services) + f" from {' and '.join(ends)}" * bool(ends)
     say(f"Removed {removed:,} spans{which}.", err=True)
-    Deriver(opened).catch_up()
+    derive_all(opened)
     opened.vacuum(now=now)
-    update_all(connect(store))
 
 
 @store_group.command()
 @options.store()
 def rebuild(store: str) -> None:
     """Derive the calls, items, cache causes, rollups and views.sql again from the spans."""
-    from lanescope_collector import connect
-    from lanescope_collector.derived.deriver import Deriver
-    from lanescope_collector.derived.rollups import update_all
+    from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.store import Store
 
-    Deriver(Store(store)).catch_up(rebuild=True)
-    update_all(connect(store), rebuild=True)
+    derive_all(Store(store), rebuild=True)
     say("Rebuilt.", err=True)
 
 

@@ -21,8 +21,7 @@ def listed(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
     query = render(
         "conversation_list", traffic.scope, search=search.strip(), limit=PAGE, offset=PAGE * (page - 1)
     )
-    # As plain text it reads every file, since a conversation can reach outside the range.
-    frame: pd.DataFrame = traffic.slow_table(str(query)).to_pandas()
+    frame: pd.DataFrame = traffic.reader.table(query).to_pandas()
     return frame
 
 

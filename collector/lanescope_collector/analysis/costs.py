@@ -7,7 +7,6 @@ import pandas as pd
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.store.freshness import lag
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
@@ -77,7 +76,7 @@ def dearest_items(traffic: Traffic) -> pd.DataFrame:
     terms += [f"time >= {literal(scope.since)}"] if scope.since else []
     terms += [f"last_time < {literal(scope.until)}"] if scope.until else []
     query = render("dearest_items", condition=Sql(" AND ".join(terms)), limit=DEAREST_ITEMS)
-    frame: pd.DataFrame = traffic.slow_table(query).to_pandas()
+    frame: pd.DataFrame = traffic.reader.table(query).to_pandas()
     return frame
 
 
@@ -100,8 +99,9 @@ def caveats(traffic: Traffic) -> list[str]:
         notes.append(f"{_calls(count)} a guessed price: that of the model's maker, though another served it.")
     if count := calls["estimated_outputs"].sum():
         notes.append(f"{_calls(count)} an estimated output, since the log holds only a placeholder.")
-    behind = None if traffic.reader.trailing else lag(traffic.reader.store)
-    return [*notes, behind] if behind else notes
+    if lag := traffic.reader.lag:
+        notes.append(f"{lag} Run `lanescope store rebuild` where the store can be written.")
+    return notes
 
 
 def _calls(count: int) -> str:

@@ -40,14 +40,23 @@ class Explanation(Struct, frozen=True, kw_only=True):
     manifest: Manifest | None = None
     other_matches: list[str] = []
     items: list[Held] = []
+    unapplied: str | None = None  # Why the model was not sent this selection, if it was not.
 
     def why(self, candidate_id: str) -> tuple[str, str]:
-        """The candidate's fate (never_offered, rejected, dropped, shortened or sent), and a sentence on it.
+        """The candidate's fate (never_offered, rejected, dropped, cleared, shortened, sent or not_sent), and a sentence on it.
 
         A tool-call id stands for that call's result.
         """
+        fate, sentence = self._decision_on(candidate_id)
+        if not self.unapplied or fate in ("never_offered", "rejected"):
+            return fate, sentence
+        was_refused = fate != "dropped" and not self.request["shadow"]
+        return "not_sent" if was_refused else fate, f"{sentence} {self.unapplied}"
+
+    def _decision_on(self, candidate_id: str) -> tuple[str, str]:
+        applied = not self.unapplied
         if item := self.tool_result(candidate_id):
-            return item.fate, item.sentence()
+            return item.fate, item.sentence(applied=applied)
         if self.items and self.policy is None:
             return (
                 "never_offered",
@@ -59,8 +68,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
             sentence = f"{candidate_id!r} was never offered. Look at retrieval, not at the budget."
             return "never_offered", sentence
         if self.failure:
+            if self.calls:
+                return "sent", f"The request went out as it was given, since {self.failure}"
             return "dropped", f"Nothing was sent: {self.failure}"
-        return describe(policy, offered, self.steps)
+        return describe(policy, offered, self.steps, applied=applied)
 
     def tool_result(self, call_id: str) -> Held | None:
         """Of several forms of it, the largest."""
@@ -177,6 +188,9 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
         calls=calls,
         lanes=reader.rows(query("request_lanes")),
         other_matches=others,
+        unapplied=_why_unapplied(
+            requests[0], calls, reader.rows(render("request_refusals", id=name, **around))
+        ),
     )
     explanation = _allocate_again(explanation, next(read_recorded(reader.table(query("recorded")))))
     if not explanation.steps:
@@ -184,6 +198,22 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
     return replace(
         explanation, items=forgotten.allocated(reader, requests[0], explanation.candidates, explanation.steps)
     )
+
+
+def _why_unapplied(
+    request: dict[str, Any], calls: list[dict[str, Any]], refusals: list[dict[str, Any]]
+) -> str | None:
+    if request["shadow"]:
+        return "The policy was in shadow, so the request went out as it was given."
+    if request["error"]:
+        return None
+    if request["superseded"]:
+        return "Nothing was sent, since another allocation replaced this one."
+    if refusals and not calls:
+        return f"Nothing was sent, since the {refusals[0]['scope']} budget refused the call."
+    if calls and all(call["error"] and call["input_tokens"] is None for call in calls):
+        return f"The call failed with {calls[-1]['error']}, and the model counted none of it."
+    return None
 
 
 def _allocate_again(explanation: Explanation, recorded: Recorded) -> Explanation:

@@ -61,24 +61,28 @@ def list_steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) 
     return steps
 
 
-def describe(policy: Policy, candidate: Candidate, steps: list[Step]) -> tuple[str, str]:
+def describe(policy: Policy, candidate: Candidate, steps: list[Step], *, applied: bool) -> tuple[str, str]:
     """The candidate's fate (rejected, dropped, shortened, cleared or sent), and a sentence on it."""
     step = next(step for step in steps if step.id == candidate.id)
     name, whole = repr(candidate.id), candidate.token_count.tokens
+    was = "was" if applied else "would have been"
     if step.outcome == "sent":
-        return "sent", f"{name} was sent whole ({whole:,} tokens). The model had it."
+        return "sent", f"{name} {was} sent whole ({whole:,} tokens)." + " The model had it." * applied
     if step.outcome == "rejected":
         return "rejected", f"{name} was rejected by the application before selection."
     if step.outcome == "cleared":
         return (
             "cleared",
-            f"{name} ({whole:,} tokens) was cleared: the model had a note of {step.tokens:,} in its place.",
+            f"{name} ({whole:,} tokens) {was} cleared, with a note of {step.tokens:,} in its place.",
         )
     if step.outcome == "shortened":
         cause = _why_shortened(policy, whole, step, steps)
-        return "shortened", f"{name} was shortened from {whole:,} tokens to {step.tokens:,}. {cause}".strip()
+        return (
+            "shortened",
+            f"{name} {was} shortened from {whole:,} tokens to {step.tokens:,}. {cause}".strip(),
+        )
     cause = _why_dropped(policy, candidate, step, steps)
-    return "dropped", f"{name} ({whole:,} tokens) was dropped, {step.outcome}: {cause}".strip()
+    return "dropped", f"{name} ({whole:,} tokens) {was} dropped, {step.outcome}: {cause}".strip()
 
 
 def _why_shortened(policy: Policy, whole: int, step: Step, steps: list[Step]) -> str:

@@ -30,12 +30,14 @@ class Held(Struct, frozen=True):
     since_call: int | None = None  # Counted from 1 in its conversation.
     since: datetime | None = None
 
-    def sentence(self) -> str:
+    def sentence(self, *, applied: bool = True) -> str:
         what = (
             f"The {self.kind.replace('_', ' ')}"
             + f" of {self.tool}" * bool(self.tool)
             + f" ({self.tokens:,} tokens)"
         )
+        if not applied:
+            return f"{what} would have been {'sent whole' if self.fate == 'sent' else self.fate}."
         if self.fate == "sent":
             return f"{what} was sent whole. The model had it."
         when = f" at call {self.since_call:,}, {self.since:%Y-%m-%d %H:%M:%S} UTC" if self.since else ""
@@ -52,7 +54,7 @@ def allocated(
 ) -> list[Held]:
     outcomes, losses = {step.id: step.outcome for step in steps}, {}
     if request["conversation"] and any(outcome != "sent" for outcome in outcomes.values()):
-        names = {name: request[name] for name in ("service", "conversation", "start_ns")}
+        names = {name: request[name] for name in ("service", "conversation", "start_ns", "shadow")}
         rows = reader.rows(
             render("first_losses", first=request["time"] - LOOK_BACK, last=request["time"], **names)
         )

@@ -11,8 +11,8 @@ from msgspec import Struct
 from lanescope_collector.store.reader import RangeQuery
 from lanescope_collector.store.views import SUPERSEDED, literal, many
 
-# These join their range to rows from any other time, such as a score that came days later.
-_FAR_REACHING = {"refusals", "release_scores", "replay_threads", "run_steps", "scores_by_drops"}
+# A query that begins with this line is given only the files near its range. Any other is given them all.
+NEAR = "-- Reads only rows near its range.\n"
 
 
 class Sql(str):
@@ -28,6 +28,7 @@ class Scope(Struct, frozen=True, kw_only=True):
     releases: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     traces: tuple[str, ...] = ()
+    shadow: bool = False  # What policies in shadow would have done, in place of what happened.
 
 
 def conditions(scope: Scope) -> dict[str, Sql]:
@@ -47,9 +48,13 @@ def conditions(scope: Scope) -> dict[str, Sql]:
         "SELECT span_id FROM _spans WHERE kind = 'allocation' AND error IS NOT NULL "
         f"AND service IN (SELECT service FROM _spans WHERE kind = 'call' AND {model}))"
     )
+    final = f"NOT superseded AND coalesce(shadow, FALSE) = {literal(scope.shadow)}"
     return {
+        "shown_calls": Sql(
+            "(SELECT * FROM calls WHERE shadow) AS shadowed" if scope.shadow else "_live_calls"
+        ),
         "calls": Sql(" AND ".join(terms + [model] * bool(scope.models)) or "TRUE"),
-        "requests": Sql(" AND ".join([*terms, "NOT superseded"] + [by_call] * bool(scope.models))),
+        "requests": Sql(" AND ".join([*terms, final] + [by_call] * bool(scope.models))),
     }
 
 
@@ -63,10 +68,13 @@ def names_in(name: str) -> list[str]:
 
 
 def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
-    """A query reads only spans near its scope or, if it is given them, near `first` to `last`."""
+    """A query's range is `first` to `last` if it is given them, or else its scope's."""
     scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
-    query = RangeQuery(_template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted}))
-    query.since, query.until = values.get("first", scope.since), values.get("last", scope.until)
-    query.only_calls = name in _FAR_REACHING
+    text = _template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted})
+    if not text.startswith(NEAR):
+        return text
+    query = RangeQuery(text)
+    query.since = values.get("first", scope.since)
+    query.until = values.get("last", scope.until)
     return query

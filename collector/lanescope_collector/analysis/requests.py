@@ -118,7 +118,13 @@ def _rows(traffic: Traffic, found: list[dict[str, Any]]) -> pd.DataFrame:
     times = [row["time"] for row in found] or [from_ns(0)]
     ids = sorted({row["id"] for row in found if row["id"]}) or [""]
     table = traffic.reader.table(
-        render("request_rows", ids=ids, first=min(times) - CALL_DELAY, last=max(times) + CALL_DELAY)
+        render(
+            "request_rows",
+            traffic.scope,
+            ids=ids,
+            first=min(times) - CALL_DELAY,
+            last=max(times) + CALL_DELAY,
+        )
     )
     details = {
         key: row for row in table.to_pylist() for key in ((row["id"], None), (row["id"], row["call_id"]))

@@ -20,9 +20,9 @@ from lanescope_collector.analysis.queries import Scope, Sql, names_in, render
 from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.store.datafiles import DataFile
 from lanescope_collector.store.reader import REACH, Reader
+from lanescope_collector.store.schema import TABLES
 from lanescope_collector.store.table import from_ms, to_ms
 
-MIN_SPANS = 100_000  # A smaller store is quick without them.
 GRAIN_MS = 900_000
 REACH_MS = round(1000 * REACH.total_seconds())  # A span can change a row this far from it in time.
 ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
@@ -55,14 +55,14 @@ def read(
     """The rows of sql/NAME.sql, in buckets of `width_ns`."""
     # Allocations have no model of their own, so their rollups cannot be narrowed to one.
     fits = width_ns % (GRAIN_MS * 10**6) == 0 and not (scope.models and "requests" in names_in(name))
-    fits = fits and "" not in scope.models and not scope.traces and not reader.damage.faults
+    fits = fits and "" not in scope.models and not (scope.traces or scope.shadow) and not reader.damage.faults
     saved = load(reader, name) if fits else None
     if saved is None or (name == SAMPLE and bound > saved[0].bound):
         return reader.table(query(name, scope, width_ns, bound))
     origin, file = saved
     whole = to_ms(scope.since) if scope.since else 0, to_ms(scope.until) if scope.until else END_MS
     broken_grains = [(end, end + 1) for end in whole if end % GRAIN_MS]
-    stale = _whole_grains([*_changes(reader, name, origin), *broken_grains])
+    stale = _whole_grains([*_changes(reader, origin), *broken_grains])
     gaps = [(max(first, whole[0]), min(last, whole[1])) for first, last in stale]
     gaps = [(first, last) for first, last in gaps if first < last]
     wanted = _during(name, whole)
@@ -95,11 +95,8 @@ def definition(reader: Reader, name: str) -> str:
     return digest([str(query(name, Scope(), GRAIN_MS, EVERY_ID)), reader.snapshot and reader.snapshot.views])
 
 
-def source_files(reader: Reader, name: str) -> list[DataFile]:
-    tables = {"series_cache": ["cache_calls"], "series_parts": ["spans", "calls"]}.get(name, ["spans"])
-    return (
-        [file for table in tables for file in reader.snapshot.files.get(table, ())] if reader.snapshot else []
-    )
+def source_files(reader: Reader) -> list[DataFile]:
+    return [file for table in TABLES if table.by_time for file in reader.damage.files.get(table.name, ())]
 
 
 def load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
@@ -115,8 +112,8 @@ def load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
     return (origin, file) if origin.definition == definition(reader, name) else None
 
 
-def _changes(reader: Reader, name: str, origin: Origin) -> Iterator[Interval]:
-    for file in set(origin.files) ^ set(source_files(reader, name)):
+def _changes(reader: Reader, origin: Origin) -> Iterator[Interval]:
+    for file in set(origin.files) ^ set(source_files(reader)):
         yield file.first_ms - REACH_MS, file.last_ms + REACH_MS
 
 
@@ -134,7 +131,7 @@ def _whole_grains(intervals: list[Interval]) -> list[Interval]:
 
 def pieces_of(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
     cuts, spans = set(interval), 0
-    for file in source_files(reader, "inventory"):
+    for file in reader.damage.files["spans"]:
         if interval[0] < file.last_ms < interval[1] and (spans := spans + file.rows) >= PIECE_SPANS:
             cuts.add(file.last_ms)
             spans = 0

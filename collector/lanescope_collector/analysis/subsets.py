@@ -115,6 +115,7 @@ _SUBSETS = {
         )
     },
 }  # fmt: skip
+_OF_LANES = ("lane_usage", "drop_totals", "drops")
 _WITH_MODEL = {"calls", "_call_parts", "cache_reuse", "cache_misses", "spend"}
 
 
@@ -152,10 +153,12 @@ class Subset(Struct, frozen=True):
     def query(self, name: str, scope: Scope, **values: object) -> str:
         within = conditions(scope)["calls" if self.view in _WITH_MODEL else "requests"]
         fallback = Sql("call_id" if self.of_calls else "CAST(NULL AS VARCHAR)")
+        # The public views hold only what happened, and the scope may ask for the shadow.
+        views = {"calls": conditions(scope)["shown_calls"]} | {each: f"_{each}" for each in _OF_LANES}
         return render(
             name,
             scope,
-            view=Sql(self.view),
+            view=Sql(views.get(self.view, self.view)),
             within=within,
             condition=self.condition,
             fallback_id=fallback,

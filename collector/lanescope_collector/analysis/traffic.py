@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
-from lanescope_collector.analysis.prepared import Prepared
 from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.store import freshness
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
 
@@ -38,16 +37,16 @@ class Traffic:
         reader: Reader,
         scope: Scope | None = None,
         inventory: pd.DataFrame | None = None,
-        prepared: Prepared | None = None,
     ) -> None:
-        self.reader, self.scope, self.prepared = reader, scope or Scope(), prepared or Prepared()
+        self.reader = reader
+        self.scope = scope or Scope()
         self._inventory = read_inventory(reader) if inventory is None else inventory
 
     def narrowed(self, **changes: object) -> "Traffic":
         return self.within(replace(self.scope, **changes))
 
     def within(self, scope: Scope) -> "Traffic":
-        return Traffic(self.reader, scope, self._inventory, self.prepared)
+        return Traffic(self.reader, scope, self._inventory)
 
     @cached_property
     def from_the_start(self) -> "Traffic":
@@ -74,10 +73,15 @@ class Traffic:
         """Whether the store has any span of that kind."""
         return bool((self._inventory["kind"] == kind).any())
 
+    @property
+    def hides_shadow(self) -> bool:
+        """Whether the same filters with `shadow` would show something."""
+        return not self.scope.shadow and not self.narrowed(shadow=True).inventory.empty
+
     def widening(self, *, from_start: bool = False) -> Iterator[Scope]:
         """Ever longer stretches at the scope's end, and lastly all of it. On a small store, only that."""
         rows, (first, last) = self.inventory, self.extent
-        if (spans := rows["spans"].sum()) > rollups.MIN_SPANS:
+        if (spans := rows["spans"].sum()) > freshness.LARGE_SPANS:
             length = (
                 int((rows["last_ns"].max() - rows["first_ns"].min()) * (2 * DETAIL_REQUESTS / spans)) + 10**6
             )
@@ -94,10 +98,6 @@ class Traffic:
                 break
         return rows
 
-    def slow_table(self, query: str) -> pa.Table:
-        """For a query that reads the whole store, whose answer may have been prepared."""
-        return self.prepared.answer(str(query), pa.Table, lambda: self.reader.table(query))
-
     def frame(self, name: str, scope: Scope | None = None, /, **values: object) -> pd.DataFrame:
         frame: pd.DataFrame = self.reader.table(render(name, scope or self.scope, **values)).to_pandas()
         return frame
@@ -106,6 +106,7 @@ class Traffic:
     def inventory(self) -> pd.DataFrame:
         """What the scope may hold. Its counts ignore the time range."""
         rows, scope = self._inventory[self._inventory["kind"] != "other"], self.scope
+        rows = rows[rows["shadow"] if scope.shadow else ~(rows["shadow"] & (rows["kind"] == "allocation"))]
         for column, values in (("service", scope.services), ("policy_release", scope.releases)):
             rows = rows[rows[column].isin(values)] if values else rows
         if scope.models:

@@ -15,7 +15,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models
 from lanescope_collector.derived.chunks import Derived, derive
 from lanescope_collector.derived.queries import render
@@ -23,9 +22,9 @@ from lanescope_collector.derived.reuse import MEMORY_MS
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
-from lanescope_collector.store.reader import REACH, DuckDbReader, Reader
+from lanescope_collector.store.reader import REACH, DuckDbReader
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import Conflict
+from lanescope_collector.store.table import Conflict, from_ms
 from lanescope_collector.workers import cores
 
 # For a DuckDB that shares a process with ingest. Only the joins on other instrumentations' spans come near the limit.
@@ -38,20 +37,19 @@ FOREGROUND: dict[str, Any] = BACKGROUND | {"threads": min(4, cores())}
 CHUNK_CALLS = 20_000
 CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
 _REACH_MS = round(1000 * REACH.total_seconds())
-# Told of each change to `calls` or `cache_calls` that new spans bring: the table's name, the old rows and the new.
-Listener = Callable[[str, pa.Table, pa.Table, Models], None]
 _log = logging.getLogger("lanescope")
 
 
 class Deriver:
-    def __init__(self, store: Store, listener: Listener | None = None, *, background: bool = False) -> None:
+    def __init__(self, store: Store, *, background: bool = False) -> None:
         """In the `background` it keeps to one core."""
         store.upgrade()
-        self._store, self._listener, self._background = store, listener, background
+        self._store = store
+        self._background = background
         self._models: Models | None = None
         self._dirty: list[tuple[int, int]] = []
         self._markers: dict[str, int] = {}
-        self._from_the_start = self._healed = False
+        self._healed = False
 
     @cached_property
     def _reader(self) -> DuckDbReader:
@@ -96,16 +94,17 @@ class Deriver:
         if models != self._models:
             self._models = models
             self._store.publish()
+            with suppress(Damaged):  # It is reported wherever the store is read.
+                self._store.renew_files()
         version, files = spans.snapshot()
         calls.snapshot()
         oldest = min((file.first_ms for file in files), default=0)
         self._markers = {"spans": version, "rules": rules_number(models), "oldest": oldest}
         done = calls.marker("spans")
-        upgraded = done is None and self._store.tables["cache_calls"].marker("spans") is not None
-        self._from_the_start = (
-            rebuild or upgraded or calls.marker("rules") not in (None, self._markers["rules"])
-        )
-        added = None if done is None or self._from_the_start else spans.added_since(done, version)
+        if done is None or rebuild or calls.marker("rules") != self._markers["rules"]:
+            added = None
+        else:
+            added = spans.added_since(done, version)
         ranges = [(file.first_ms, file.last_ms) for file in files] if added is None else added
         if added is not None and (calls.marker("oldest") or oldest) < oldest:
             self._reader.refresh()
@@ -121,7 +120,8 @@ class Deriver:
     def _earliest_call(self, first: int) -> int:
         self._reader.refresh()
         running_ns = (first - CLOCK_SKEW_MS) * 10**6
-        (row,) = self._reader.rows(render("reach", (first - _REACH_MS, first), running_ns=running_ns))
+        near = (first - _REACH_MS, first + _REACH_MS)
+        (row,) = self._reader.rows(render("reach", near, new_from=from_ms(first), running_ns=running_ns))
         return first if row["first_ns"] is None else min(first, int(row["first_ns"]) // 10**6)
 
     def _work(self, deadline: float) -> None:
@@ -185,31 +185,12 @@ class Deriver:
             old = list(filter(may_hold, files))
             if not (old or rows.num_rows or markers):
                 return True
-            removed = [table.schema.empty_table()]
-
-            def keep(group: pa.Table) -> pa.Table:
-                removed.append(group.filter(replaced))
-                return group.filter(~replaced)
-
+            kept = (group.filter(~replaced) for group in rewrite.read_rows(table, old))
             # Kept apart, so that the next round does not rewrite what has settled.
-            written = [
-                table.write(rewrite.row_groups(map(keep, rewrite.read_rows(table, old)))),
-                table.write([rows]),
-            ]
+            written = [table.write(rewrite.row_groups(kept)), table.write([rows])]
             try:
                 table.commit([file for file in written if file], old, markers=markers)
             except Conflict:
                 return False
         self._store.list_files(table)
-        if self._listener and self._models and not self._from_the_start:
-            self._listener(table.name, pa.concat_tables(removed), rows, self._models)
         return True
-
-
-def healed(reader: Reader) -> Reader:
-    """Derive a damaged derived table again, if this process may write. If not, queries that need it say so."""
-    if reader.damage.of_derived and not reader.damage.of_sources:
-        with suppress(LanescopeError):
-            Deriver(reader.store).catch_up()
-        reader.refresh()
-    return reader

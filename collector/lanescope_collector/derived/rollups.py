@@ -2,34 +2,39 @@
 
 import io
 import zlib
-from collections.abc import Sequence
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lanescope_collector.analysis import prepared, rollups
+from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.queries import Scope
-from lanescope_collector.store.reader import Reader
+from lanescope_collector.derived.deriver import Deriver
+from lanescope_collector.store import freshness
+from lanescope_collector.store.reader import DuckDbReader, Reader
+from lanescope_collector.store.store import Store
 
 MAX_SAMPLED = 1 / 16  # The share of calls in the sample,
 SAMPLED_SPANS = 500_000  # and a cap on the spans that it stands on.
 
 
-def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebuild: bool = False) -> None:
+def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
     reader.refresh()
-    assert not reader.trailing, "a rollup must hold every call of the files that it names"
     if reader.damage.faults:
         return
-    location, spans = (
-        reader.store.location,
-        sum(file.rows for file in rollups.source_files(reader, "inventory")),
-    )
-    for name in names:
-        path, saved = f"rollups/{name}.rollup", None if rebuild else rollups.load(reader, name)
-        if spans < rollups.MIN_SPANS and location.read(path) is None:
-            continue
-        if saved and saved[0].files == rollups.source_files(reader, name):
+    location = reader.store.location
+    spans = sum(file.rows for file in reader.damage.files["spans"])
+    with reader.store.reaching():
+        present = {entry.base_name for entry in location.listing("rollups")}
+        for name in present:
+            # Earlier releases kept other files here, and some name conversations that may since have been pruned.
+            if name.endswith((".parquet", "answers")):
+                location.delete(f"rollups/{name}")
+    if not (freshness.is_large(reader.store) or "inventory.rollup" in present):
+        return
+    for name in rollups.NAMES:
+        saved = None if rebuild else rollups.load(reader, name)
+        if saved and saved[0].files == rollups.source_files(reader):
             continue
         bound = min(
             rollups.id_bound(min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))),
@@ -41,24 +46,18 @@ def update_rollups(reader: Reader, names: Sequence[str] = rollups.NAMES, *, rebu
         else:
             pieces = rollups.pieces_of(reader, Scope(), (0, rollups.END_MS))
             rows = pa.concat_tables(reader.table(rollups.query(name, each, width, bound)) for each in pieces)
-        origin = rollups.Origin(rollups.definition(reader, name), bound, rollups.source_files(reader, name))
+        origin = rollups.Origin(rollups.definition(reader, name), bound, rollups.source_files(reader))
         rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
         pq.write_table(rows, sink := io.BytesIO(), compression="zstd")
         with reader.store.reaching():
-            location.replace(path, zlib.crc32(sink.getvalue()).to_bytes(4) + sink.getvalue(), durable=False)
-            location.delete(f"rollups/{name}.parquet")  # As format 1 kept it.
+            location.replace(
+                f"rollups/{name}.rollup",
+                zlib.crc32(sink.getvalue()).to_bytes(4) + sink.getvalue(),
+                durable=False,
+            )
 
 
-def update_answers(reader: Reader, *, rebuild: bool = False) -> None:
-    reader.refresh()
-    if reader.damage.faults or not prepared.is_large(reader):
-        return
-    if rebuild or (saved := prepared.load(reader)) is None or saved.as_of:
-        from lanescope_collector.derived.answers import prepare_answers  # A small store never needs pandas.
-
-        prepare_answers(reader)
-
-
-def update_all(reader: Reader, *, rebuild: bool = False) -> None:
-    update_rollups(reader, rebuild=rebuild)
-    update_answers(reader, rebuild=rebuild)
+def derive_all(store: Store, *, rebuild: bool = False) -> None:
+    """For a command that has written to the store."""
+    Deriver(store).catch_up(rebuild=rebuild)
+    update_rollups(DuckDbReader(store, partial=True), rebuild=rebuild)

@@ -152,6 +152,7 @@ _TENANT = (
     "traceloop.association.properties.user_id",
     "ai.telemetry.metadata.userId",
 )
+_GATEWAY_ID = ("litellm.call_id",)
 _RESPONSE_ID = ("gen_ai.response.id", "ai.response.id")
 _TRUNCATED = re.compile("length|max_tokens|max_output_tokens|model_context_window_exceeded", re.IGNORECASE)
 _CLASS_NAME = re.compile(r"[\w.]{1,80}")
@@ -188,7 +189,12 @@ def read_call(span: Span, tenant_key: str | None = None) -> ModelCall | None:
     call.service_tier = call.service_tier if answer else tier_of(_text(attributes, _TIER))
     call.output_cap = _count(attributes, _CAP) or _cap_in_parameters(attributes)
     call.error = _error(span, counted=call.output_tokens is not None)
-    return ModelCall(dialect.name, call, local=_is_local(_text(attributes, _SERVER)))
+    return ModelCall(
+        dialect.name,
+        call,
+        local=_is_local(_text(attributes, _SERVER)),
+        gateway_id=_text(attributes, _GATEWAY_ID),
+    )
 
 
 def _answer(attributes: Attributes) -> Usage | None:

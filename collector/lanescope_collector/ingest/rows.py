@@ -67,6 +67,7 @@ class Row(Struct, gc=False):
     service_version: str | None = None
     gap: str | None = None
     revision: int | None = None
+    call_id: str | None = None  # A gateway's.
     tip: Node | None = None
     caching: str | None = None
     policy: str | None = None
@@ -171,6 +172,7 @@ def _add_prompt(call: ModelCall, prompt: Prompt | None) -> None:
 def _describe_call(row: Row, call: ModelCall) -> None:
     record = row.record = call.record
     row.dialect, row.tip, row.gap, row.revision = call.dialect, call.tip, call.gap, call.revision
+    row.call_id = call.gateway_id
     row.caching = msgspec.json.encode(call.caching).decode() if call.tip else None
     if record.model:
         # Price tiers start at multiples of 1,000 tokens, and prices change no faster than by the half hour.

@@ -28,6 +28,7 @@ class ModelCall(Struct):
     gap: str | None = None  # What was lost on the way: `attributes_dropped` or `content_cut`.
     local: bool = False  # The server was on the caller's own machine or network.
     revision: int | None = None  # From a log. Of two spans for one call, the higher is kept.
+    gateway_id: str | None = None  # The same in each span that a gateway logs for one request.
 
 
 class Span(Struct, gc=False):

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 
 from aiohttp import web
@@ -44,6 +44,7 @@ def running(
     collector: str | None = None,
     token: str | None = None,
     on_delivery: OnDelivery = lambda spans: None,
+    stays_up: bool = True,
 ) -> Iterator[Relay]:
     """It serves from a thread of its own. With a `collector`, spans go there and not to `store`."""
     with ExitStack() as stack:
@@ -51,7 +52,7 @@ def running(
         if collector:
             sender = Sender(lambda: _Reporting(otlp(collector, token), on_delivery), delay=BATCH_SECONDS)
         else:
-            to_store = stack.enter_context(_storing(store))
+            to_store = stack.enter_context(_storing(store, stays_up))
             served = to_store.registry
             sender = Sender(
                 lambda: _Reporting(to_store, on_delivery), patience=DRAIN_SECONDS, delay=BATCH_SECONDS
@@ -119,9 +120,11 @@ class _ToStore(SpanExporter):
 
 
 @contextmanager
-def _storing(address: str) -> Iterator[_ToStore]:
+def _storing(address: str, stays_up: bool) -> Iterator[_ToStore]:
     """The collector's own path into the store, and its upkeep."""
     store, monitoring = Store(address, create=True), Monitoring()
     intake = Intake(store, monitoring, Settings())
-    with closing(Upkeep(store, monitoring.hear)), closing(intake):
+    # Nobody scrapes the proxy of one run, so it leaves the counting of calls to another process.
+    counting = monitoring.counting_calls(store, is_collector=False) if stays_up else nullcontext()
+    with counting, closing(Upkeep(store, monitoring.hear)), closing(intake):
         yield _ToStore(intake, monitoring.registry)

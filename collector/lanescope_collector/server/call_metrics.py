@@ -44,6 +44,11 @@ _COUNTS = (
     "cache_write_1h_tokens",
     "web_searches",
 )
+_PRICING = ("response_model", "price_model", "price_factor", *PRICES)
+COLUMNS = {
+    "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS],
+    "cache_calls": ["time", *ROUTE, "cause", "lost_tokens", "saving_per_million"],
+}
 Change = tuple[str, tuple[str, ...], float]
 
 
@@ -70,19 +75,16 @@ class CallMetrics:
         return value if value in known else "other"
 
 
-def changes(table: str, old: pa.Table, new: pa.Table, models: Models) -> list[Change]:
-    """What replacing these rows of a derived table adds to each series."""
-    sums: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
-    for rows, sign in ((old, -1), (new, 1)) if table != "items" else ():
-        for name, labels, amount in _calls(rows, models) if table == "calls" else _misses(rows):
-            sums[name, labels] += sign * amount
-    return [(*series, amount) for series, amount in sums.items()]
+def changes(table: str, rows: pa.Table, sign: int, models: Models) -> list[Change]:
+    """What these rows of a derived table add to each series or, with a `sign` of -1, take from it."""
+    found = _calls(rows, models) if table == "calls" else _misses(rows)
+    return [(name, labels, sign * amount) for name, labels, amount in found]
 
 
 def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
     # Cost is linear in the counts, so calls at one price are added up first.
     known = {f"has_{name}": rows[name].is_valid() for name in _COUNTS[:3]}
-    keys = [*ROUTE, "response_model", "price_model", "price_factor", "error", *PRICES]
+    keys = [*ROUTE, "error", *_PRICING]
     groups = pa.table({**{name: rows[name] for name in (*keys, *_COUNTS)}, **known}).group_by([*keys, *known])
     for row in groups.aggregate([*((name, "sum") for name in _COUNTS), ([], "count_all")]).to_pylist():
         route, counts = _route(row), Counts(*(row[f"{name}_sum"] or 0 for name in _COUNTS))
@@ -109,9 +111,8 @@ def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
 
 
 def _misses(rows: pa.Table) -> Iterator[Change]:
-    lost = rows.select([*ROUTE, "cause", "lost_tokens", "saving_per_million"])
     for row in (
-        lost.group_by([*ROUTE, "cause", "saving_per_million"]).aggregate([("lost_tokens", "sum")]).to_pylist()
+        rows.group_by([*ROUTE, "cause", "saving_per_million"]).aggregate([("lost_tokens", "sum")]).to_pylist()
     ):
         if tokens := row["lost_tokens_sum"]:
             labels = (*_route(row), row["cause"])

@@ -2,14 +2,18 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from lanescope.telemetry.metrics import Metrics
 from lanescope_collector.server.call_metrics import CallMetrics
+from lanescope_collector.server.chores import Chore
+from lanescope_collector.server.counting import CallCounter
 from lanescope_collector.server.decoding import Batch
-from lanescope_collector.server.news import Failed, Faults, News, Stock
+from lanescope_collector.server.news import Failed, News, Stock
+from lanescope_collector.store.store import Store
 
 REQUEST_OUTCOMES = ("ok", "invalid", "too_large", "unauthorized", "unavailable")
 _log = logging.getLogger("lanescope")
@@ -64,10 +68,22 @@ class Monitoring:
         elif isinstance(news, Stock):
             self._free_bytes.set(math.inf if news.free_bytes is None else news.free_bytes)
             self._live_files.set(news.live_files)
-        elif isinstance(news, Faults):
+        else:
             self._damaged(news.faults, news.root)
-        elif self._calls:
-            self._calls.count(news.changes)
+
+    @contextmanager
+    def counting_calls(self, store: Store, *, is_collector: bool) -> Iterator[None]:
+        if self._calls is None:
+            yield
+            return
+        # A table's snapshot is shared by all who hold it, and the writer's must not move under it.
+        own = Store(store.location.uri)
+        with closing(CallCounter(own, self._calls, is_collector=is_collector)) as counter:
+            chore = Chore(counter.count, self.hear, rest=4)
+            try:
+                yield
+            finally:
+                chore.stop()
 
     def _damaged(self, faults: list[str], root: str) -> None:
         for fault in set(faults) - set(self.faults):

@@ -74,6 +74,7 @@ def serve(
         # uvicorn raises the signal again once it has stopped, which by default would skip the steps below.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(web, "should_exit", True))
+        stack.enter_context(monitoring.counting_calls(store, is_collector=True))
         stack.callback(UpkeepProcess(store, monitoring.hear, retention).close)
         if follow:
             stack.callback(Chore(follow, monitoring.hear, rest=3).stop)

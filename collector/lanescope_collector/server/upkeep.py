@@ -6,13 +6,11 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
-from lanescope_collector.analysis import prepared
 from lanescope_collector.derived.deriver import BACKGROUND, Deriver
-from lanescope_collector.derived.rollups import update_answers, update_rollups
-from lanescope_collector.server import call_metrics
+from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.server.chores import Chore, attempt
-from lanescope_collector.server.news import Counted, Faults, News, Stock
-from lanescope_collector.store import health
+from lanescope_collector.server.news import Faults, News, Stock
+from lanescope_collector.store import freshness, health
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
@@ -36,11 +34,9 @@ class Upkeep:
         *,
         alone: bool = False,
     ) -> None:
-        """Only when it is `alone` in its process does it prepare answers, and work off a backlog without resting."""
+        """Only when it is `alone` in its process does it work off a backlog without resting."""
         self._store, self._tell, self._retention, self._alone = store, tell, retention, alone
-        self._deriver = Deriver(
-            store, lambda *replaced: tell(Counted(call_metrics.changes(*replaced))), background=True
-        )
+        self._deriver = Deriver(store, background=True)
         self._scrub_due, self._derived_at, self._counted = 0.0, time.monotonic(), (0, time.monotonic())
         self._unread: list[tuple[Table, DataFile]] = []
         sweep_every = min(SWEEP_SECONDS, retention.total_seconds() / 10) if retention else SWEEP_SECONDS
@@ -86,11 +82,9 @@ class Upkeep:
             return sum(file.rows for file in self._store.spans.snapshot()[1])
 
     def _summarise(self) -> None:
-        if self._spans() < prepared.MIN_SPANS and not self._store.location.listing("rollups"):
-            return
-        update_rollups(self._reader)
-        if self._alone:
-            update_answers(self._reader)
+        # A small store is spared the memory of a second DuckDB.
+        if self._spans() >= freshness.LARGE_SPANS or self._store.location.listing("rollups"):
+            update_rollups(self._reader)
 
     def _inspect(self) -> None:
         """Look at every file, and read the next few whole. Resting between rounds, that takes a twentieth of a core."""

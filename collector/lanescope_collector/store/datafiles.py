@@ -45,6 +45,10 @@ def new_name(rows: int, first_ms: int, last_ms: int, crc: int) -> str:
     return f"{uuid.uuid4().hex[:16]}-{first_ms}-{last_ms}-{rows}-{crc:08x}.parquet"
 
 
+def is_of_format_1(file: DataFile) -> bool:
+    return not _NAME(file.name)
+
+
 def from_name(name: str, size: int) -> DataFile | None:
     """None for a file of format 1, whose name says nothing."""
     return (

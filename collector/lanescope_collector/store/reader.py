@@ -6,8 +6,8 @@ import threading
 import uuid
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -18,22 +18,17 @@ import pyarrow as pa
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.store import health, views
-from lanescope_collector.store.datafiles import Damaged, DataFile, fingerprint
+from lanescope_collector.store import freshness, health, views
+from lanescope_collector.store.datafiles import Damaged, DataFile, fingerprint, is_of_format_1
 from lanescope_collector.store.health import Damage
 from lanescope_collector.store.schema import TABLES, Layout
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.table import from_ms, to_ms
+from lanescope_collector.store.table import to_ms
 
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 # DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
 STALE_FOOTERS = 50
 REACH = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
-# A filter on `calls` cannot reach the joins that find foreign calls, so each cursor's variables bound those.
-_NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
-    coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
-MAX_UNSETTLED_RANGES = 20
-TRAIL = timedelta(seconds=60)
 _DAMAGED = "a_damaged_table"
 # The way that this warning advises plans a query twice, and planning takes longer than the copy does.
 warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
@@ -44,12 +39,11 @@ class RangeQuery(str):
 
     since: datetime | None = None
     until: datetime | None = None
-    only_calls: bool = False  # The range holds for `calls`, but it reads other rows from any time.
 
     def needs(self, file: DataFile) -> bool:
         too_early = self.since and file.last_ms < to_ms(self.since - REACH)
         too_late = self.until and file.first_ms > to_ms(self.until + REACH)
-        return self.only_calls or not (too_early or too_late)
+        return not (too_early or too_late)
 
 
 class Snapshot(Struct, frozen=True):
@@ -65,7 +59,7 @@ class Reader(ABC):
     store: Store
     snapshot: Snapshot | None = None  # Unknown where the engine picks the version of each query itself.
     damage = Damage()  # As of the last refresh.
-    trailing = False  # It leaves out the last seconds' calls, which are about to be derived.
+    lag: str | None = None  # What could not be derived, in words.
 
     @abstractmethod
     def refresh(self) -> object:
@@ -94,16 +88,20 @@ class DuckDbReader(Reader):
         *,
         deriving: bool = False,
         partial: bool = False,
-        may_trail: int | None = None,
+        catch_up: Callable[[], None] | None = None,
+        patience: timedelta = timedelta(0),
         **settings: str | int,
     ) -> None:
-        """A reader that is `deriving` settles every call from the spans, whatever has been derived before.
+        """With `catch_up` it sees every span, but for those that `patience` leaves out: see `freshness.lag`.
 
+        Without it, it reads the derived tables as they are or, if it is `deriving` them, resolves calls from the spans.
         A `partial` one leaves damaged files out, where any other refuses to answer. Its user must say so.
-        From `may_trail` spans on, it settles nothing on reading while a deriver is keeping up, which is far quicker.
         """
-        self._may_trail = may_trail
-        self.store, self._deriving, self._partial = store, deriving, partial or deriving
+        self.store = store
+        self._deriving = deriving
+        self._partial = partial or deriving
+        self._catch_up = catch_up
+        self._patience = patience
         self._lock = threading.Lock()
         self._state: object = None
         self._sources: dict[str, Any] = {}
@@ -117,12 +115,15 @@ class DuckDbReader(Reader):
         with self._lock, self.store.reaching():
             self.store.follow_upgrade()
             damage, models = health.look(self.store), self.store.models()
-            self.trailing = self._is_trailing(damage)
-            state = (damage, models, self.trailing)
+            self.lag = None
+            if self._catch_up and not damage.of_sources:
+                damage = self._caught_up(self._catch_up, damage)
+            from_spans = self._deriving or bool(self.lag or damage.faults) or "calls" not in self.store.tables
+            state = (damage, models, from_spans)
             if state != self._state:
                 files = {each.name: damage.files.get(each.name, []) for each in TABLES}
                 self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
-                definitions = views.definitions(models)
+                definitions = views.definitions(models, from_spans=from_spans)
                 tables = {f"_{name}": query for name, (query, _) in self._sources.items()}
                 live = {file.name for listed in files.values() for file in listed}
                 if len(self._seen - live) > len(live) + STALE_FOOTERS:
@@ -134,47 +135,27 @@ class DuckDbReader(Reader):
                         for each in TABLES
                         if each.derived and each.name in damage.faults
                     }
-                self._define(tables | definitions | self._settling(definitions, damage))
+                self._define(tables | definitions)
                 self._state, self.damage, self.snapshot = state, damage, Snapshot(files, definitions)
                 self._token = (
                     damage.versions,
                     damage.faults,
                     fingerprint(file for each in files.values() for file in each),
                     models,
-                    self.trailing,
                 )
             return repr(self._token)
 
-    def _derived_version(self, damage: Damage) -> int | None:
-        calls = self.store.tables.get("calls")
-        return calls.marker("spans") if calls and not (self._deriving or damage.faults) else None
-
-    def _is_trailing(self, damage: Damage) -> bool:
-        if self._may_trail is None or sum(file.rows for file in damage.files["spans"]) < self._may_trail:
-            return False
-        if (done := self._derived_version(damage)) is None or done >= damage.versions["spans"]:
-            return False
-        age = self.store.spans.age_of(done + 1)
-        return age is not None and age < TRAIL
-
-    def _settling(self, definitions: dict[str, str], damage: Damage) -> dict[str, str]:
-        """Only the calls near spans that have not been derived yet are settled on reading."""
-        if self.trailing:
-            return {"_nearby": _NEARBY, "_current_calls": views.settling("", [])}
-        done = self._derived_version(damage)
-        added = None if done is None else self.store.spans.added_since(done, damage.versions["spans"])
-        if added is None:
-            return {"_nearby": _NEARBY}
-        ranges: list[tuple[datetime, datetime]] = []
-        for first, last in ((from_ms(first) - REACH, from_ms(last) + REACH) for first, last in sorted(added)):
-            if ranges and (first <= ranges[-1][1] or len(ranges) == MAX_UNSETTLED_RANGES):
-                ranges[-1] = (ranges[-1][0], max(last, ranges[-1][1]))
-            else:
-                ranges.append((first, last))
-        nearby = _NEARBY
-        if ranges:
-            nearby += f" AND time BETWEEN {views.literal(ranges[0][0] - REACH)} AND {views.literal(ranges[-1][1] + REACH)}"
-        return {"_nearby": nearby, "_current_calls": views.settling(definitions["_current_calls"], ranges)}
+    def _caught_up(self, catch_up: Callable[[], None], damage: Damage) -> Damage:
+        lag = None if damage.faults else freshness.lag(self.store, self._patience)
+        if not (lag or damage.faults):
+            return damage
+        # To read a store of an older format must not upgrade it, since older programs may still write there.
+        if "calls" in self.store.tables:
+            with suppress(LanescopeError):
+                catch_up()
+                return health.look(self.store)
+        self.lag = lag
+        return damage
 
     def _define(self, queries: dict[str, str]) -> None:
         with self._cursor(self._database, None) as cursor:
@@ -192,7 +173,7 @@ class DuckDbReader(Reader):
         if self.store.location.local:
             chosen = f"coalesce(getvariable('{layout.name}_files'), {self._path_list(layout, files)})"
             scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false"
-            if self.store.tables[layout.name].has_older_files:  # This doubles the time to plan a query.
+            if any(map(is_of_format_1, files)):  # They lack columns. This doubles the time to plan a query.
                 return f"{_no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)", None
             return f"{scan})", None
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.

@@ -118,7 +118,7 @@ class _Mending:
         self._location.replace(f"{table.name}/_replaced/before-repair-{time.time_ns()}", gone.encode())
         for entry in self._location.listing(folder):
             self._location.move(f"{folder}/{entry.base_name}", f"{self._aside}/_delta_log/{entry.base_name}")
-        table.create(description="Made by a repair, from files of any format.")
+        table.create()
         self._report.done.append(f"Made a new log for {table.name}. The old one is in {self._aside}.")
 
     def _take(self, file: DataFile, *, copy: bool = False) -> int:

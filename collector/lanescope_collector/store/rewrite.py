@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from lanescope_collector.store.datafiles import Damaged, DataFile
+from lanescope_collector.store.datafiles import Damaged, DataFile, is_of_format_1
 from lanescope_collector.store.table import Conflict, Table
 
 TIERS = (1_500_000, 25_000_000)  # Files under each size are merged with each other.
@@ -51,6 +51,15 @@ def compact(table: Table) -> bool:
             while sum(file.size for file in tier) > MAX_MERGE_BYTES:
                 tier.pop()
             return swap(table, tier, table.write(row_groups(read_rows(table, tier))), data_change=False)
+    return False
+
+
+def renew(table: Table) -> bool:
+    """Write one file of format 1 again, with today's columns."""
+    if not any(map(is_of_format_1, table.snapshot()[1])):
+        return False
+    for file in filter(is_of_format_1, table.sound_files()):
+        return swap(table, [file], table.write(row_groups(read_rows(table, [file]))), data_change=False)
     return False
 
 

@@ -62,7 +62,7 @@ SPANS = pa.schema(
         *_fields(_NUMBER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
         *_fields(_FLAG, "estimated output_truncated accumulated"),
         *_fields(_REAL, " ".join(PRICES[:4])),
-        # Spend and scores
+        # Spend and scores. On another instrumentation's call, `call_id` is a gateway's id for it.
         *_fields(_TEXT, "scope account outcome unit call_id score_name"),
         *_fields(_NUMBER, "budget available held held_output used"),
         *_fields(_REAL, "score"),

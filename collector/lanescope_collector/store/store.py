@@ -5,7 +5,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -31,7 +31,6 @@ from lanescope_collector.store.table import Conflict, Table, to_ms
 MIN_FREE_BYTES = 256 * 2**20
 COMMIT_SECONDS = 5
 SMALL_COMMIT_SPANS = 2048
-PREPARED = "rollups/answers"  # See analysis/prepared.py.
 LAST_REMOVAL = "rollups/removal"  # Changes with each, so that answers from before it are known.
 _OWN_NAMES = {
     MARKER,
@@ -192,13 +191,17 @@ class Store:
             self.list_files(self.tables["nodes"])
 
     def compact(self) -> None:
+        self._rewrite(rewrite.compact)
+
+    def renew_files(self) -> None:
+        """Files of an older format slow every query for as long as they stay."""
+        self._rewrite(rewrite.renew)
+
+    def _rewrite(self, step: Callable[[Table], bool]) -> None:
         self.upgrade()
         with self.reaching():
             for table in self.readable_tables():
-                while (
-                    self.location.free_bytes() > MIN_FREE_BYTES + rewrite.MAX_MERGE_BYTES
-                    and rewrite.compact(table)
-                ):
+                while self.location.free_bytes() > MIN_FREE_BYTES + rewrite.MAX_MERGE_BYTES and step(table):
                     self.list_files(table)
 
     def prune(self, before: datetime, slack: timedelta = timedelta(0)) -> int:
@@ -241,7 +244,6 @@ class Store:
                 self.vacuum(now=True)
             if removed:
                 self.location.replace(LAST_REMOVAL, str(time.time_ns()).encode(), durable=False)
-                self.location.delete(PREPARED)
         return removed
 
     def vacuum(self, *, now: bool = False) -> None:

@@ -18,7 +18,7 @@ from deltalake.transaction import AddAction, RemoveAction
 
 from lanescope_collector.store import logs
 from lanescope_collector.store.datafiles import Damaged, DataFile, checksum, fingerprint, new_name
-from lanescope_collector.store.formats import FORMAT, read_format
+from lanescope_collector.store.formats import read_format
 from lanescope_collector.store.inspector import Inspector
 from lanescope_collector.store.location import Location
 from lanescope_collector.store.schema import Layout
@@ -34,7 +34,6 @@ _CONFIGURATION = {
     "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
 }
 _FILES = "files"
-_MADE_NOW = f"Made in format {FORMAT}."
 _KEEP_LOG = PostCommitHookProperties(
     cleanup_expired_logs=False
 )  # Only `trim_log` knows what is still needed.
@@ -60,13 +59,12 @@ class Table:
         self._thread_lock = threading.RLock()
         self._opened: DeltaTable | None = None
         self._head: logs.Head | None = None
-        self._older = False
         columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in layout.schema]
         self._dictionaries = [column for column in columns if column not in _UNIQUE]
         if create:
             self.create()
 
-    def create(self, description: str = _MADE_NOW) -> None:
+    def create(self) -> None:
         uri, options = f"{self.location.uri}/{self.name}", self.location.delta_options
         if not DeltaTable.is_deltatable(uri, options):
             try:
@@ -74,7 +72,6 @@ class Table:
                     uri,
                     self.schema,
                     "ignore",
-                    description=description,
                     configuration=_CONFIGURATION,
                     storage_options=options,
                 )
@@ -90,8 +87,7 @@ class Table:
             delta = DeltaTable(
                 f"{self.location.uri}/{self.name}", storage_options=self.location.delta_options
             )
-            metadata = delta.metadata()
-            self._id, self._older = str(metadata.id), metadata.description != _MADE_NOW
+            self._id = str(delta.metadata().id)
             self._synced = max(-1, delta.version() - 2 * CHECKPOINT_INTERVAL)
             self._listed: tuple[int, list[DataFile]] = (-1, [])
             self._committed_ms: dict[str, int] = {}
@@ -104,11 +100,6 @@ class Table:
     def identity(self) -> str:
         """It changes when the table is given a new log."""
         return self._id
-
-    @property
-    def has_older_files(self) -> bool:
-        """They lack the newer columns."""
-        return self._older
 
     def path(self, file: DataFile) -> str:
         return f"{self.location.root}/{self.name}/{file.name}"

@@ -13,7 +13,7 @@ import trino
 from sqlglot import exp
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.store import health, views
+from lanescope_collector.store import freshness, health, views
 from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.reader import Reader, timed_out
 from lanescope_collector.store.store import Store
@@ -87,6 +87,7 @@ class TrinoReader(Reader):
         with self.store.reaching():
             self.store.follow_upgrade()
             self.damage = health.look(self.store)
+            self.lag = None if self.damage.faults else freshness.lag(self.store)
             return self.damage.versions, self.damage.faults
 
     def register(self) -> None:
@@ -104,9 +105,7 @@ class TrinoReader(Reader):
                 f"CALL system.register_table({views.literal((schema, f'_{table}', f'{root}/{table}'))})"
             ).fetchall()
         # A view here cannot know which spans are still to be derived, so calls trail ingest as cache causes do.
-        for name, query in (
-            views.definitions(self.store.models()) | {"_current_calls": views.settling("", [])}
-        ).items():
+        for name, query in views.definitions(self.store.models(), from_spans=False).items():
             self._run(f"CREATE OR REPLACE VIEW {name} AS {translate(query)}").fetchall()
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:

@@ -14,9 +14,14 @@ from lanescope_collector.store import formulas, schema
 PUBLIC = (
     "spans", "allocations", "lane_usage", "drop_totals", "decisions", "drops",
     "calls", "cache_reuse", "cache_misses", "items", "conversations", "spend", "scores",
+    "shadow_drops", "shadow_lane_usage",
 )  # fmt: skip
 SUPERSEDED = "span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded"
-_PRIVATE = ("_reported_calls", "_resolved_calls", "_current_calls", "_priced_calls", "_call_parts")
+# A filter on `calls` cannot reach the joins that resolve them, so a reader bounds those with these variables.
+_NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
+    coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
+_RESOLVING = ("_reported_calls", "_sightings", "_resolved_calls", "_current_calls")
+_PRIVATE = ("_priced_calls", "_call_parts", "_lane_usage", "_drop_totals", "_drops")
 
 
 def literal(value: object) -> str:
@@ -42,10 +47,10 @@ def source(name: str) -> str:
     return files(__package__).joinpath(f"views/{name}.sql").read_text(encoding="utf-8")
 
 
-def definitions(models: Models) -> dict[str, str]:
+def definitions(models: Models, *, from_spans: bool) -> dict[str, str]:
     """Each view's query, after those that it reads. The engine supplies the tables, as _NAME.
 
-    These settle every call on reading. An engine that knows what has been derived replaces two: see `settling`.
+    Calls come from the derived table, or else are resolved `from_spans` on each reading, which is far slower.
     """
     names = {
         "lanes": f"[{literal(LANES)}]",
@@ -57,22 +62,18 @@ def definitions(models: Models) -> dict[str, str]:
         "shadow": "coalesce(shadow, FALSE) AS shadow",
         **formulas.FORMULAS,
     }
-    queries = {"_prices": prices(models), "_nearby": "SELECT * FROM _spans"}
-    for name in (*_PRIVATE, *PUBLIC):
+    queries = {"_prices": prices(models)}
+    if from_spans:
+        queries["_nearby"] = _NEARBY
+    else:
+        queries["_current_calls"] = "SELECT * FROM _calls"
+    for name in (*(_RESOLVING if from_spans else ()), *_PRIVATE, *PUBLIC, "_live_calls"):
         template = Template(source(name))
         if "lane" in template.get_identifiers():
             queries[name] = "\nUNION ALL\n".join(template.substitute(names, lane=lane) for lane in LANES)
         else:
             queries[name] = template.substitute(names)
     return queries
-
-
-def settling(current_calls: str, unsettled: list[tuple[datetime, datetime]]) -> str:
-    """_current_calls, read from the derived table except in these ranges of time."""
-    if not unsettled:
-        return "SELECT * FROM _calls"
-    ranges = " OR ".join(f"time BETWEEN {literal(first)} AND {literal(last)}" for first, last in unsettled)
-    return f"SELECT * FROM _calls WHERE NOT ({ranges})\nUNION ALL\nSELECT * FROM (\n{current_calls}) WHERE {ranges}"
 
 
 def prices(models: Models) -> str:
@@ -96,6 +97,7 @@ def script(root: str, models: Models) -> str:
         scan = f"read_parquet(getvariable('{table}_files'), hive_partitioning = false, union_by_name = true)"
         lines.append(f"CREATE OR REPLACE VIEW _{table} AS SELECT * FROM {scan};")
     lines += [
-        f"\nCREATE OR REPLACE VIEW {name} AS\n{query.strip()};" for name, query in definitions(models).items()
+        f"\nCREATE OR REPLACE VIEW {name} AS\n{query.strip()};"
+        for name, query in definitions(models, from_spans=True).items()
     ]
     return "\n".join(lines) + "\n"

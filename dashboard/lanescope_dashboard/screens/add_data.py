@@ -7,7 +7,7 @@ import streamlit as st
 
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.derived.deriver import Deriver
-from lanescope_collector.derived.rollups import update_all
+from lanescope_collector.derived.rollups import derive_all
 from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.ingest.logs.formats import agents_in_words
 from lanescope_collector.store.reader import DuckDbReader
@@ -52,9 +52,8 @@ def show(traffic: Traffic) -> None:
     if submitted and files:
         with st.spinner("Reading"):
             rows = [_upload(traffic.reader.store, setup, file) for file in files]
-            Deriver(traffic.reader.store).catch_up()
-            update_all(DuckDbReader(traffic.reader.store, partial=True))
-        data.refresh(now=True)
+            derive_all(traffic.reader.store)
+        data.refresh()
         whole = all(row["model_calls"] and not row["problems"] for row in rows)
         calls = count(sum(row["model_calls"] for row in rows), "model call")
         (st.success if whole else st.warning)(
@@ -100,6 +99,7 @@ def _upload(store: Store, setup: Setup, file: IO[bytes]) -> dict[str, Any]:
     importer = Importer(store, setup.intake)
     importer.add_stream(file, file.name)
     report = importer.finish()
+    Deriver(store).catch_up()
     importer.settle_count(DuckDbReader(store, partial=True))
     problems = [*report.problems, *report.notices, *["It holds no spans."] * bool(report.without_spans)]
     return {

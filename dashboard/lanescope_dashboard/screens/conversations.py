@@ -6,7 +6,7 @@ import streamlit as st
 from lanescope_collector import wording
 from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import links, state, tables, text, widgets
+from lanescope_dashboard import data, links, state, tables, text, widgets
 
 
 def show(traffic: Traffic) -> None:
@@ -16,9 +16,9 @@ def show(traffic: Traffic) -> None:
         state.search("Search", "q", "Part of an id or a task"),
         state.whole_number("page", 1, 99_999),
     )
-    rows = conversations.listed(traffic, search, page)
+    rows = data.conversation_list(traffic, search, page)
     if rows.empty and page > 1:
-        page, rows = 1, conversations.listed(traffic, search)
+        page, rows = 1, data.conversation_list(traffic, search)
         state.unusable("page", "is past the last, so the first is shown")
     if rows.empty:
         st.info(

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from lanescope_collector import wording
 from lanescope_collector.analysis import costs, figures
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, state, tables, text, widgets
+from lanescope_dashboard import charts, data, state, tables, text, widgets
 from lanescope_dashboard.palette import KIND_COLOURS
 
 MAX_SERIES = len(charts.SERIES_COLOURS)
@@ -85,7 +85,8 @@ def treemap(traffic: Traffic, height: int) -> None:
     measure = _measure(traffic.parts)
     parts = traffic.parts.groupby(["kind", "tool"], dropna=False)[[measure]].sum().reset_index()
     parts = parts[parts[measure] > 0]
-    items = costs.dearest_items(traffic).rename(columns={"tokens": "size", "sent_tokens": "tokens"})
+    items = data.kept(("items", traffic.scope), lambda: costs.dearest_items(traffic))
+    items = items.rename(columns={"tokens": "size", "sent_tokens": "tokens"})
     boxes: list[dict[str, Any]] = []
 
     def box(parent: str, label: str, value: float, kind: str, note: str = "") -> str:

@@ -27,8 +27,6 @@ def show(traffic: Traffic) -> None:
         links.link("overview", "Overview", "arrow_back")
         return
     widgets.finding_summary(finding)
-    if note := widgets.as_of(traffic):
-        text.text(note, "quiet")
     with st.container(border=True, gap="xsmall"):
         st.markdown("**Remedy**")
         text.with_code(finding.remedy)

@@ -2,7 +2,6 @@
 
 import streamlit as st
 
-from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
@@ -41,7 +40,7 @@ def _spending(traffic: Traffic) -> None:
         cost.over_time(traffic, height=300)
     with right:
         cost.treemap(traffic, height=300)
-    if len(dearest := conversations.listed(traffic).head(FIRST_CONVERSATIONS)):
+    if len(dearest := data.conversation_list(traffic).head(FIRST_CONVERSATIONS)):
         st.markdown("**The dearest conversations**")
         listing.table(dearest)
 

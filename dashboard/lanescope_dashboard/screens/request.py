@@ -41,7 +41,7 @@ def show(traffic: Traffic) -> None:
     text.text(" · ".join(part for part in [*parts, facts["simulated"] and "simulated"] if part), "quiet")
     text.lead(_sentence(found))
     if item := found.tool_result(identifier):
-        text.lead(item.sentence())
+        text.lead(item.sentence(applied=not found.unapplied))
     if found.other_matches:
         _others(traffic, identifier)
     _status(found)
@@ -99,13 +99,14 @@ def show(traffic: Traffic) -> None:
 
 
 def _sentence(found: Explanation) -> str:
-    request, said = found.request, []
+    request = found.request
+    said = [found.unapplied] if found.unapplied else []
     if request.get("error"):
         return "The allocation failed" + (
             ", and the request went out as it was given." if found.calls else ", and nothing was sent."
         )
     if request:
-        verb = "In shadow, the policy would have sent" if request["shadow"] else "It was given"
+        verb = "It would have been given" if found.unapplied else "It was given"
         said.append(
             f"{verb} {wording.number(request['selected_tokens'])} of the {wording.number(request['input_capacity'])} tokens "
             f"that it had room for, and lost {wording.count(request['dropped_candidates'] or 0, 'candidate')}."
@@ -141,8 +142,6 @@ def _status(found: Explanation) -> None:
         text.text(f"Verified: allocating again gives manifest {request['manifest_sha256']}", "quiet")
     else:
         st.error("Allocating again does not give the recorded manifest.")
-    if request.get("superseded"):
-        st.info("A preflight repair replaced this allocation.")
 
 
 def _explore(traffic: Traffic, found: Explanation) -> None:

@@ -12,7 +12,6 @@ from tomlkit.exceptions import TOMLKitError
 from lanescope import LanescopeError, Policy
 from lanescope.selection.policy import Clear
 from lanescope_collector import analysis
-from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import policy_text, trials
@@ -41,7 +40,10 @@ def show(traffic: Traffic) -> None:
         )
         traffic = data.traffic(traffic.narrowed(services=(service,)).scope)
         recorded = data.kept(("policy", traffic.scope), lambda: latest_policy(traffic))
-        draft = _Draft(service, policy_text.to_toml(recorded) if recorded else observed_policy(traffic))
+        if recorded:
+            draft = _Draft(service, policy_text.to_toml(recorded))
+        else:
+            draft = _Draft(service, data.kept(("draft", traffic.scope), lambda: observed_policy(traffic)))
         controls = st.container()
         st.text_area("Policy (TOML)", height=380, **state.bound("policy", draft.text, draft.keep))
         with st.container(horizontal=True):
@@ -157,9 +159,7 @@ def _controls(traffic: Traffic, policy: Policy, draft: _Draft) -> None:
 
 
 def _conversation(traffic: Traffic) -> str | None:
-    dearest = data.kept(
-        ("dearest", traffic.scope), lambda: list(conversations.listed(traffic)["conversation"])
-    )
+    dearest = data.conversation_list(traffic)["conversation"]
     chosen = state.get("conversation", WHOLE_SERVICE)
     st.selectbox(
         "Replay",

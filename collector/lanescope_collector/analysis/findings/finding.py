@@ -121,7 +121,7 @@ def report(
     if cost is None and made_calls and calls["priced_calls"].sum():
         cost = found["requests"] * calls["cost_usd"].sum() / calls["priced_calls"].sum()
     traces = (found[key] for key in ("last_trace", "first_trace", "any_trace"))
-    if subset_named(subset).view in _OF_ALLOCATIONS and _in_shadow(traffic, scope):
+    if subset_named(subset).view in _OF_ALLOCATIONS and scope.shadow:
         message += " This was in shadow: the requests went out as they were given."
     return Finding(
         kind=kind.name,
@@ -144,11 +144,6 @@ def report(
         subset=subset,
         example_id=found["last_allocation"],
     )
-
-
-def _in_shadow(traffic: Traffic, scope: Scope) -> bool:
-    requests = within(traffic.requests, scope, traffic)
-    return bool(0 < requests["shadowed"].sum() == requests["requests"].sum())
 
 
 def _summary(traffic: Traffic, subset: Subset, hits: int) -> dict[str, Any]:

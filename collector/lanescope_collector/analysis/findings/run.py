@@ -18,10 +18,6 @@ def doctor(reader: Reader, scope: Scope | None = None) -> list[Finding]:
 
 
 def examine(traffic: Traffic) -> list[Finding]:
-    return traffic.prepared.answer(("findings", traffic.scope), list[Finding], lambda: _run_checks(traffic))
-
-
-def _run_checks(traffic: Traffic) -> list[Finding]:
     found = [finding for module in check_modules() for finding in _dated(traffic, module)]
     causes = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
     for cause in causes:

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Each budget as its latest hold left it. Where a span has no `spent`, the balance also counts holds that were still open.
 SELECT *, count(*) OVER () AS found
 FROM (

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 SELECT
     coalesce(c.allocation_id, c.call_id) AS id, c.call_id, c.time, c.model, c.input_tokens, c.cache_read_tokens,
     c.output_tokens, c.cost_usd, c.compacted, c.error, c.output_estimated, c.price_guessed, c.item_count,

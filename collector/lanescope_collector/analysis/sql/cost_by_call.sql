@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- The bill, split by a column of calls.
 SELECT
     $key AS name, count(*) AS calls, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,

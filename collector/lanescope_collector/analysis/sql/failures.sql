@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 SELECT
     service, coalesce(error_candidate, error) AS subject, error,
     count(*) AS requests, max(shortfall) AS shortfall,

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Allocations first, newest first. A call stands for its allocation, if it had one.
 SELECT
     CASE WHEN kind = 'call' THEN coalesce(allocation_id, span_id) ELSE span_id END AS id,

@@ -1,8 +1,10 @@
+-- Reads only rows near its range.
 -- For each candidate of a conversation, the request from which it has been cleared or dropped without a break.
 WITH requests AS (
     SELECT allocation_id, time, row_number() OVER (ORDER BY start_ns, allocation_id) AS number
     FROM allocations
-    WHERE service = $service AND conversation = $conversation AND NOT superseded AND start_ns <= $start_ns
+    WHERE service = $service AND conversation = $conversation AND NOT superseded AND shadow = $shadow
+        AND start_ns <= $start_ns
 ),
 fates AS (
     SELECT d.candidate_id, r.number, r.time, d.reason IS NOT NULL AS dropped, d.form > 0 AS smaller,

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Calls that read nothing, though they came in time after a slightly shorter one. With no items, that suggests a repeat.
 SELECT count(*) AS calls, sum(shorter * (input_price - cache_read_price)) / 1e6 AS lost_usd
 FROM (

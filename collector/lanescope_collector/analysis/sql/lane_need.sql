@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- How much more the lane would have needed, in the requests where it fell short.
 SELECT
     max(max_tokens) AS max_tokens,
@@ -10,6 +11,6 @@ SELECT
     stddev_pop(remaining_tokens) AS remaining_spread,
     avg(repeated_tokens) AS mean_repeated,
     max(input_capacity) AS input_capacity
-FROM lane_usage
+FROM _lane_usage
 WHERE $requests AND $condition
 HAVING count(*) > 0

@@ -1,6 +1,8 @@
+-- Reads only rows near its range.
 SELECT policy, extras, adapter_release
 FROM (
-    SELECT span_id AS allocation_id, time, start_ns, service, policy_release, policy, extras, adapter_release, $superseded
+    SELECT span_id AS allocation_id, time, start_ns, trace_id, service, policy_release, policy, extras, adapter_release, shadow,
+        $superseded
     FROM _spans
     WHERE kind = 'allocation' AND policy IS NOT NULL
 ) AS a

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- What each model's calls needed, the busiest model first.
 SELECT
     coalesce(response_model, model) AS model, count(*) AS calls, max(input_tokens) AS peak_input,

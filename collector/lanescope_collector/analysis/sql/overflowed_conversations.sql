@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- A refused call is free. What is at stake is the work that led up to it.
 SELECT count(*) AS conversations, sum(cost_usd) AS cost_usd
 FROM (

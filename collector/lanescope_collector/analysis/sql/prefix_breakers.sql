@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 SELECT
     candidate_id, candidate_role AS role, cause, service,
     count(*) AS calls, sum(lost_tokens) AS lost_tokens, sum(lost_usd) AS lost_usd,

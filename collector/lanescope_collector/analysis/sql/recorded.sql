@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- All that is needed to run allocations again.
 SELECT *
 FROM (

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Every figure is a ratio, sum(a) / sum(b). The sums of squares give its interval.
 SELECT $bucket AS bucket, service, figure, policy_release, count(*) AS n,
     sum(a) AS a, sum(b) AS b, sum(a * a) AS aa, sum(a * b) AS ab, sum(b * b) AS bb
@@ -21,7 +22,7 @@ FROM (
             CAST(prefix_hit_tokens AS DOUBLE), output_use, CAST(output_truncated AS DOUBLE), cost_usd
         ]) AS a,
         unnest([1e0, CAST(input_tokens AS DOUBLE), CAST(stable_prefix_tokens AS DOUBLE), 1e0, 1e0, 1e0]) AS b
-    FROM calls
+    FROM $shown_calls
     WHERE $calls
 ) AS measurements
 WHERE a IS NOT NULL AND b IS NOT NULL AND policy_release IS NOT NULL

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- The fields of a Call, in order, and then its rates.
 SELECT
     call_id, allocation_id, service, provider, model, coalesce(response_model, model) AS answered,

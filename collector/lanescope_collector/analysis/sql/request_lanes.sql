@@ -1,4 +1,4 @@
 SELECT lane, max_tokens, candidates, offered_tokens, selected_tokens, stranded_tokens, starved
-FROM lane_usage
+FROM _lane_usage
 WHERE $condition
 ORDER BY lane

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Allocations with each of their calls, and calls that had no allocation.
 SELECT
     coalesce(a.allocation_id, c.id) AS id, c.call_id,
@@ -14,7 +15,7 @@ FULL JOIN (
     SELECT
         coalesce(allocation_id, call_id) AS id, call_id, start_ns, policy_release, model, error, input_tokens, token_error,
         cache_read_tokens, output_tokens, cost_usd, conversation, trace_id, simulated
-    FROM calls
+    FROM $shown_calls
     WHERE time BETWEEN $first AND $last AND coalesce(allocation_id, call_id) IN ($ids)
 ) AS c ON c.id = a.allocation_id
 ORDER BY c.start_ns, 1, 2

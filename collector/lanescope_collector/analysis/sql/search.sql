@@ -1,7 +1,8 @@
+-- Reads only rows near its range.
 -- Requests by part of a candidate's id, with its fate, or by part of their conversation's id. Failed ones are found too.
 WITH offered AS (
     SELECT
-        span_id AS allocation_id, time, start_ns, service, policy_release, $superseded,
+        span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, shadow, $superseded,
         unnest(candidate_id) AS name, unnest(candidate_reason) AS reason, unnest(candidate_form) AS form
     FROM _spans
     WHERE kind = 'allocation'
@@ -14,7 +15,7 @@ matches AS (
     FROM allocations WHERE $requests AND strpos(lower(conversation), $text) > 0
     UNION ALL
     SELECT call_id, time, start_ns, service, NULL, NULL, NULL
-    FROM calls WHERE $calls AND allocation_id IS NULL AND strpos(lower(conversation), $text) > 0
+    FROM $shown_calls WHERE $calls AND allocation_id IS NULL AND strpos(lower(conversation), $text) > 0
 ),
 ranked AS (
     SELECT

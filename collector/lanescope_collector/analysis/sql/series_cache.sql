@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- A history is cut at a different turn each time, so only stable items are told apart by id.
 SELECT
     $bucket AS bucket, service, policy_release, model, cause, candidate_role,

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Each figure comes with the number of calls that it rests on. Estimates are kept apart: they are meant to be high.
 SELECT
     $bucket AS bucket, service, policy_release, provider, model, estimated,
@@ -37,6 +38,6 @@ SELECT
     count(cost_usd) AS priced_calls,
     sum(cost_usd) AS cost_usd,
     sum(cache_savings_usd) AS savings_usd
-FROM calls
+FROM $shown_calls
 WHERE $calls
 GROUP BY 1, 2, 3, 4, 5, 6

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 SELECT
     $bucket AS bucket, service, policy_release, lane,
     count(*) AS requests,
@@ -9,6 +10,6 @@ SELECT
     sum(offered_tokens) AS offered_tokens,
     sum(selected_tokens) AS selected_tokens,
     sum(stranded_tokens) AS stranded_tokens
-FROM lane_usage
+FROM _lane_usage
 WHERE $requests AND offered_tokens > 0
 GROUP BY 1, 2, 3, 4

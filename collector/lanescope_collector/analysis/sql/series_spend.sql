@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 SELECT
     $bucket AS bucket, service, policy_release, scope, unit,
     count(*) AS holds,

@@ -1,3 +1,4 @@
+-- Reads only rows near its range.
 -- Requests that went out as they came, by the error that kept the policy from applying.
 SELECT service, error, count(*) AS requests
 FROM allocations

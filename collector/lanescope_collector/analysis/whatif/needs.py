@@ -23,7 +23,7 @@ def observed_policy(
     clear_when: Literal["pays", "full"] = "pays",
 ) -> str:
     """As TOML. Left out, `model` is the one that took most input."""
-    if not (rows := traffic.slow_table(render("observed_needs", traffic.scope)).to_pylist()):
+    if not (rows := traffic.reader.rows(render("observed_needs", traffic.scope))):
         raise LanescopeError(
             "too_little_data", "there are no model calls to write a policy from. Name a model with --model."
         )

@@ -18,11 +18,7 @@ FIX_ALLOCATIONS = 1000
 def trial(
     traffic: Traffic, policy: Policy, conversation: str | None = None, latest: int = LATEST_REQUESTS
 ) -> Replay:
-    return traffic.prepared.answer(
-        ("replay", traffic.scope, policy, conversation, latest),
-        Replay,
-        lambda: replay(traffic.reader, policy, traffic.scope, latest=latest, conversation=conversation),
-    )
+    return replay(traffic.reader, policy, traffic.scope, latest=latest, conversation=conversation)
 
 
 def affected(traffic: Traffic, finding: Finding) -> Traffic:

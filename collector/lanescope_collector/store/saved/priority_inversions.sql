@@ -6,7 +6,7 @@ FROM (
         min(priority) FILTER (WHERE reason IS NULL) AS lowest_kept,
         max(priority) FILTER (WHERE reason IS NOT NULL) AS highest_dropped
     FROM decisions
-    WHERE NOT superseded AND NOT required
+    WHERE NOT superseded AND NOT shadow AND NOT required
         AND coalesce(reason, '') NOT IN ('rejected', 'duplicate', 'overlap', 'below_min_utility')
     GROUP BY time, trace_id, allocation_id, policy_release
 ) AS requests

@@ -2,6 +2,6 @@
 SELECT policy_release, lane, count(*) AS requests,
     round(100.0 * count(*) FILTER (WHERE starved) / count(*), 1) AS starved_percent
 FROM lane_usage
-WHERE NOT superseded AND offered_tokens > 0
+WHERE offered_tokens > 0
 GROUP BY policy_release, lane
 ORDER BY starved_percent DESC, policy_release, lane

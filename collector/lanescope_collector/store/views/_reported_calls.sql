@@ -1,4 +1,4 @@
--- The real calls among other instrumentations' spans and agents' logs, each once, with the lanescope.call above it if any.
+-- The calls that other instrumentations' spans and agents' logs tell of, with the lanescope.call above it if any.
 WITH links AS (
     SELECT trace_id, span_id, parent_span_id, conversation, tenant, agent
     FROM _nearby
@@ -78,52 +78,34 @@ innermost AS (
         c.price_cache_write, c.price_cache_write_1h, c.price_web_search,
         x.owner_id, x.allocation_id, x.policy_release,
         CASE WHEN c.error IS NOT NULL AND x.overflowed THEN 'context_overflow' ELSE c.error END AS error,
-        coalesce(c.conversation, x.conversation) AS own_conversation,
+        coalesce(c.conversation, x.conversation) AS conversation,
         coalesce(c.tenant, x.tenant) AS tenant,
         coalesce(c.agent, x.agent) AS agent,
         coalesce(c.output_cap, x.output_cap) AS output_cap,
         coalesce(c.cache_read_tokens, x.cache_read_tokens) AS cache_read_tokens,
         coalesce(c.cache_write_tokens, x.cache_write_tokens) AS cache_write_tokens,
         coalesce(c.cache_write_1h_tokens, x.cache_write_1h_tokens) AS cache_write_1h_tokens,
-        coalesce(c.prompt_node, x.prompt_node) AS own_prompt_node,
-        coalesce(c.caching, x.caching) AS own_caching,
-        -- Servers reuse short response ids, so those count only within a trace. A log gives each call a trace.
+        coalesce(c.prompt_node, x.prompt_node) AS prompt_node,
+        coalesce(c.caching, x.caching) AS caching,
+        -- A log gives each call a trace, and tells of it again as it learns more. A gateway can log one request twice.
         CASE
-            WHEN length(c.response_id) >= 16 THEN c.response_id
             WHEN c.revision IS NOT NULL THEN c.trace_id
-            ELSE c.trace_id || coalesce(c.response_id, c.span_id)
-        END AS response
+            ELSE coalesce(c.call_id || ' ' || c.input_tokens || ' ' || c.output_tokens, c.trace_id || c.span_id)
+        END AS account
     FROM _nearby AS c
     LEFT JOIN context AS x ON x.trace_id = c.trace_id AND x.span_id = c.span_id
     WHERE c.kind = 'model_call' AND NOT coalesce(x.repeated, FALSE)
 ),
--- Spans for one response that overlap in time are one call. The fullest comes first, and is the one kept.
-compared AS (
-    SELECT
-        *,
-        (revision IS NOT NULL AND lag(revision) OVER same_response IS NOT NULL) OR (
-            lag(start_ns + duration_ns) OVER same_response > start_ns
-            AND lag(start_ns) OVER same_response < start_ns + duration_ns
-            AND (lag(trace_id) OVER same_response = trace_id OR coalesce(lag(input_tokens) OVER same_response = input_tokens, TRUE))
-        ) AS twin,
-        lead(start_ns + duration_ns) OVER same_response > start_ns
-            AND lead(start_ns) OVER same_response < start_ns + duration_ns AS has_twin,
-        lead(own_prompt_node) OVER same_response AS twins_prompt_node,
-        lead(own_caching) OVER same_response AS twins_caching,
-        lead(own_conversation) OVER same_response AS twins_conversation
-    FROM innermost
-    WINDOW same_response AS (
-        PARTITION BY response
-        ORDER BY input_tokens IS NULL, owner_id IS NULL, cache_read_tokens IS NULL, revision DESC NULLS FIRST, start_ns, span_id
-    )
+fullest AS (
+    SELECT * FROM innermost
+    QUALIFY row_number() OVER (
+        PARTITION BY account
+        ORDER BY input_tokens IS NULL, revision DESC, response_id IS NULL, prompt_node IS NULL, start_ns, span_id
+    ) = 1
 )
 SELECT
     *,
-    coalesce(own_prompt_node, CASE WHEN has_twin THEN twins_prompt_node END) AS prompt_node,
-    coalesce(own_caching, CASE WHEN has_twin THEN twins_caching END) AS caching,
-    coalesce(own_conversation, CASE WHEN has_twin THEN twins_conversation END) AS conversation,
     -- Of several attempts in one lanescope.call, the last is the one that it describes.
     owner_id IS NOT NULL
         AND row_number() OVER (PARTITION BY trace_id, owner_id ORDER BY start_ns DESC, span_id) = 1 AS is_owned
-FROM compared
-WHERE NOT coalesce(twin, FALSE)
+FROM fullest

@@ -1,55 +1,107 @@
--- Each real call once: ours, with what a span beneath adds to them, and then everyone else's.
+-- Each real call once, however many sources saw it. Sightings are one call if they agree on the response and its input.
+WITH sightings AS MATERIALIZED (
+    SELECT
+        *,
+        CASE
+            -- Not every source gives the provider's extra work an id.
+            WHEN server_pass IS NOT NULL THEN conversation || server_pass || output_tokens
+            WHEN response_id IS NOT NULL THEN response_id
+            -- A store can hold a call of pi's under two traces, since releases have named them differently.
+            WHEN dialect = 'pi_log' THEN conversation || start_ns
+        END AS response
+    FROM _sightings
+),
+-- Most calls are seen once, and never come into the windows below.
+repeats AS (
+    SELECT
+        trace_id, call_id, response, start_ns, duration_ns, service, observer, is_logged,
+        -- A log's clock is rough. Servers reuse short ids, so only a long one can do without the time.
+        is_logged AND (response_id IS NULL OR length(response_id) >= 16) AS is_timeless,
+        coalesce(input_tokens, min(input_tokens) OVER (PARTITION BY response)) AS usage,
+        -- The source that knows most comes first: the usage, then the allocation, then the exact request.
+        row_number() OVER (
+            PARTITION BY response
+            ORDER BY
+                input_tokens IS NULL, shadow, allocation_id IS NULL, dialect <> 'lanescope', is_logged,
+                cache_read_tokens IS NULL, start_ns, trace_id, call_id
+        ) AS rank,
+        prompt_node, caching, conversation, parent_conversation, tenant, agent, task, service_version, output_cap,
+        cache_read_tokens, cache_write_tokens, cache_write_1h_tokens
+    FROM sightings
+    WHERE response IN (SELECT response FROM sightings GROUP BY response HAVING count(*) > 1)
+),
+-- A cache or a mock gives one response again later, and that is another call. So sightings must overlap in time.
+gaps AS (
+    SELECT
+        *,
+        start_ns >= max(start_ns + greatest(duration_ns, 1)) OVER (
+            PARTITION BY response, usage, is_timeless ORDER BY start_ns, rank
+            ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        ) AS follows_a_gap
+    FROM repeats
+),
+stretches AS (
+    SELECT
+        *,
+        count(*) FILTER (WHERE follows_a_gap AND NOT is_timeless) OVER (
+            PARTITION BY response, usage, is_timeless ORDER BY start_ns, rank
+        ) AS stretch
+    FROM gaps
+),
+-- Two spans of ours from one observer are two calls. So are two of anyone's that have only a short id in common.
+turns AS (
+    SELECT
+        *,
+        dense_rank() OVER (
+            PARTITION BY response, usage, stretch, observer
+            ORDER BY CASE
+                WHEN observer IN ('wire', 'allocator') THEN call_id
+                WHEN length(response) >= 16 THEN ''
+                WHEN is_logged THEN CAST(start_ns AS VARCHAR)
+                ELSE trace_id
+            END
+        ) AS turn
+    FROM stretches
+),
+merged AS (
+    SELECT
+        trace_id, call_id,
+        rank = min(rank) OVER one_call AS is_kept,
+        conversation IS NULL AS is_unnamed,
+        arg_min(CASE WHEN is_logged THEN service END, rank) OVER one_call AS logged_service,
+        arg_min(prompt_node, rank) OVER one_call AS prompt_node,
+        arg_min(CASE WHEN prompt_node IS NOT NULL THEN caching END, rank) OVER one_call AS caching,
+        arg_min(conversation, rank) OVER one_call AS conversation,
+        arg_min(parent_conversation, rank) OVER one_call AS parent_conversation,
+        arg_min(tenant, rank) OVER one_call AS tenant,
+        arg_min(task, rank) OVER one_call AS task,
+        arg_min(service_version, rank) OVER one_call AS service_version,
+        arg_min(output_cap, rank) OVER one_call AS output_cap,
+        arg_min(cache_read_tokens, rank) OVER one_call AS cache_read_tokens,
+        arg_min(cache_write_tokens, rank) OVER one_call AS cache_write_tokens,
+        arg_min(cache_write_1h_tokens, rank) OVER one_call AS cache_write_1h_tokens,
+        -- A log has a subagent's name, where the proxy knows only that it is one.
+        arg_min(agent, (NOT is_logged, rank)) OVER one_call AS agent
+    FROM turns
+    WINDOW one_call AS (PARTITION BY response, usage, stretch, turn)
+)
 SELECT
-    o.span_id AS call_id, o.allocation_id, o.trace_id, o.time, o.start_ns, o.duration_ns, o.service, o.service_version,
-    o.policy_release, o.provider, o.model, o.conversation, o.parent_conversation, o.tenant, o.task, o.server_pass,
-    'lanescope' AS dialect, o.provider_miss_reason, o.gap, o.accumulated, o.simulated, o.weight,
-    coalesce(o.output_estimated, FALSE) AS output_estimated,
-    o.manifest_sha256, o.stable_prefix_sha256, o.settings_sha256, o.counter_release, o.adapter_release, o.estimated,
-    o.selected_tokens, o.stable_prefix_tokens, o.preflight_tokens, o.protocol_reserve, o.safety_reserve, o.output_cap,
-    o.correction, coalesce(o.shadow, FALSE) AS shadow,
-    coalesce(o.dropped_thinking_blocks, r.dropped_thinking_blocks) AS dropped_thinking_blocks,
-    coalesce(o.error, CASE WHEN o.input_tokens IS NULL THEN r.error END) AS error,
-    coalesce(o.agent, r.agent) AS agent,
-    coalesce(o.prompt_node, r.prompt_node) AS prompt_node,
-    coalesce(o.caching, r.caching) AS caching,
-    coalesce(o.response_id, r.response_id) AS response_id,
-    coalesce(o.response_model, r.response_model) AS response_model,
-    coalesce(o.service_tier, r.service_tier) AS service_tier,
-    coalesce(o.input_tokens, r.input_tokens) AS input_tokens,
-    coalesce(o.output_tokens, r.output_tokens) AS output_tokens,
-    coalesce(o.reasoning_tokens, r.reasoning_tokens) AS reasoning_tokens,
-    coalesce(o.cache_read_tokens, r.cache_read_tokens) AS cache_read_tokens,
-    coalesce(o.cache_write_tokens, r.cache_write_tokens) AS cache_write_tokens,
-    coalesce(o.cache_write_1h_tokens, r.cache_write_1h_tokens) AS cache_write_1h_tokens,
-    coalesce(o.web_searches, r.web_searches) AS web_searches,
-    coalesce(o.output_truncated, r.output_truncated) AS output_truncated,
-    -- The span that saw the answer knows which model gave it, and on which tier.
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_model, o.price_model) AS price_model,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_guessed, o.price_guessed) AS price_guessed,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_factor, o.price_factor) AS price_factor,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_input, o.price_input) AS price_input,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_output, o.price_output) AS price_output,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_cache_read, o.price_cache_read) AS price_cache_read,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_cache_write, o.price_cache_write) AS price_cache_write,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_cache_write_1h, o.price_cache_write_1h) AS price_cache_write_1h,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_web_search, o.price_web_search) AS price_web_search
-FROM _nearby AS o
-LEFT JOIN (SELECT *, price_input IS NOT NULL AS prices_it FROM _reported_calls WHERE is_owned) AS r
-    ON r.trace_id = o.trace_id AND r.owner_id = o.span_id
-WHERE o.kind = 'call'
-UNION ALL
-SELECT
-    span_id, allocation_id, trace_id, time, start_ns, duration_ns, service, service_version,
-    policy_release, provider, model, conversation, parent_conversation, tenant, task, server_pass,
-    dialect, provider_miss_reason, gap, coalesce(accumulated, FALSE), simulated, weight,
-    coalesce(output_estimated, FALSE),
-    NULL, NULL, NULL, NULL, NULL, FALSE,
-    NULL, NULL, NULL, NULL, NULL, output_cap,
-    NULL, FALSE, dropped_thinking_blocks,
-    error, agent, prompt_node, caching, response_id, response_model, service_tier,
-    input_tokens, output_tokens, reasoning_tokens, cache_read_tokens, cache_write_tokens, cache_write_1h_tokens,
-    web_searches, output_truncated,
-    price_model, price_guessed, price_factor, price_input, price_output, price_cache_read,
-    price_cache_write, price_cache_write_1h, price_web_search
-FROM _reported_calls
-WHERE NOT is_owned
+    s.* EXCLUDE (response, observer, is_logged) REPLACE (
+        -- A call that nothing else names belongs with the rest of its log. One that was allocated stays with that.
+        coalesce(CASE WHEN m.is_unnamed AND s.allocation_id IS NULL THEN m.logged_service END, s.service) AS service,
+        coalesce(m.prompt_node, s.prompt_node) AS prompt_node,
+        coalesce(m.caching, s.caching) AS caching,
+        coalesce(m.conversation, s.conversation) AS conversation,
+        coalesce(m.parent_conversation, s.parent_conversation) AS parent_conversation,
+        coalesce(m.tenant, s.tenant) AS tenant,
+        coalesce(m.task, s.task) AS task,
+        coalesce(m.agent, s.agent) AS agent,
+        coalesce(m.service_version, s.service_version) AS service_version,
+        coalesce(m.output_cap, s.output_cap) AS output_cap,
+        coalesce(m.cache_read_tokens, s.cache_read_tokens) AS cache_read_tokens,
+        coalesce(m.cache_write_tokens, s.cache_write_tokens) AS cache_write_tokens,
+        coalesce(m.cache_write_1h_tokens, s.cache_write_1h_tokens) AS cache_write_1h_tokens
+    )
+FROM sightings AS s
+LEFT JOIN merged AS m ON m.trace_id = s.trace_id AND m.call_id = s.call_id
+WHERE coalesce(m.is_kept, TRUE)

@@ -1,11 +1,2 @@
--- The drops for one lane and reason in one allocation. Exact even where the detail was lost.
-SELECT
-    span_id AS allocation_id, trace_id, time, start_ns, service, policy_release,
-    unnest(drop_lane) AS lane,
-    unnest(drop_reason) AS reason,
-    unnest(drop_candidates) AS candidates,
-    unnest(drop_tokens) AS tokens,
-    $superseded,
-    simulated, $shadow
-FROM _spans
-WHERE kind = 'allocation' AND dropped_candidates > 0
+-- The drops for one lane and reason in one allocation that was final and live. Exact even where the detail was lost.
+SELECT * FROM _drop_totals WHERE NOT superseded AND NOT shadow

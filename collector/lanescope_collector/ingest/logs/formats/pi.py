@@ -108,9 +108,8 @@ class PiReader:
             record.error = "context_overflow"
         start_ns = moment(message.get("timestamp"))
         start_ns = sent_at(start_ns, end_ns) if end_ns else start_ns
-        # A branched session copies its parent's entries, times and all. A digest would change with the digest key.
-        last = (prompt.item.tool_call_id, prompt.item.tokens) if prompt else None
-        key = f"{start_ns} {record.model} {total} {last}"
+        # A branched session copies its parent's entries, times and all.
+        key = f"{start_ns} {end_ns} {record.model} {total} {counts.get('output')} {usage.response_id}"
         level = zlib.crc32(self._level.encode(errors="replace"))
         self._calls.append(
             LoggedCall(key=key, start_ns=start_ns, end_ns=end_ns, record=record, tip=prompt, settings=level)

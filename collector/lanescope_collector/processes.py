@@ -1,0 +1,88 @@
+"""Starts a child process, and talks to it.
+
+Each child has a socket of its own, so either side sees the other's death at once. The standard library's way runs the
+parent's main script again, and imports from the current folder.
+"""
+
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from lanescope_collector.garbage import collect_seldom
+
+
+class Channel:
+    """Carries any object that pickles. Both methods raise ConnectionError once the other side has gone."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        with self._sending:
+            self._socket.sendall(len(data).to_bytes(8) + data)
+
+    def receive(self) -> Any:
+        size = int.from_bytes(self._read(8))
+        return pickle.loads(self._read(size))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            # It asks for all of it in one call, since each return must wait for the interpreter.
+            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise ConnectionResetError
+            data += more
+        return data
+
+
+class Child:
+    """Runs `main(channel, *arguments)` in a new interpreter. That must return when its channel closes."""
+
+    def __init__(
+        self, main: Callable[..., object], *arguments: object, descriptors: Sequence[int] = ()
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=theirs.fileno(),
+                pass_fds=descriptors,
+                process_group=0,
+            )
+        self.channel = Channel(ours)
+        with suppress(ConnectionError):  # The next use of the channel reports the child's death.
+            self.channel.send((main, arguments))
+
+    def close(self, seconds: float = 0) -> None:
+        """It has that long to end by itself."""
+        self.channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        self.process.kill()
+        self.process.wait()
+
+
+def _run_as_child() -> None:
+    # A service manager signals every process at once, but the parent has work to finish first.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    collect_seldom()
+    with socket.socket(fileno=0) as end, suppress(ConnectionError):
+        channel = Channel(end)
+        main, arguments = channel.receive()
+        main(channel, *arguments)
+
+
+if __name__ == "__main__":
+    _run_as_child()

@@ -1,0 +1,2 @@
+-- What a policy in shadow would have done with a lane.
+SELECT * FROM _lane_usage WHERE NOT superseded AND shadow
