@@ -76,7 +76,7 @@ class Learning:
             shares_counts=not offer.on_wire,
         )
         learned = Learned(stand_in_tokens=stand_in_tokens)
-        if policy.clear or policy.lanes["conversation"].eviction_step or self._calibrated:
+        if keeps_cuts(policy, calibrated=self._calibrated):
             point = last.cut_point(known.room)
             learned = replace(learned, cut=point.cut, shrunk=point.shrunk)
         model = self.likely_model(origin.model, known)
@@ -145,6 +145,11 @@ class Learning:
     ) -> Policy:
         policy = effective(self._profile(task=task, tenant=tenant), output=output, fitted=fitted)
         return routes.for_route(policy, None, model, cap) if fitted else policy
+
+
+def keeps_cuts(policy: Policy, *, calibrated: bool) -> bool:
+    """Whether a conversation's next call starts from where its last was cut. Sizes alone would not find that again."""
+    return bool(policy.clear or policy.lanes["conversation"].eviction_step or calibrated)
 
 
 def _answers_like(origin: Origin) -> tuple[str | None, ...]:

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from opentelemetry.sdk.trace import ReadableSpan
 
+from lanescope import LanescopeError, Policy
 from lanescope.telemetry.records import CallRecord
 from lanescope_cli.output import say, show
 from lanescope_collector import analysis, connect, wording
@@ -33,7 +34,7 @@ class Delivered:
                 self.services.add(str(span.resource.attributes["service.name"]))
 
 
-def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
+def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: Policy | None) -> None:
     reader = connect(store)
     scope = analysis.Scope(
         since=since, services=tuple(sorted(delivered.services)), traces=tuple(delivered.traces)
@@ -56,8 +57,23 @@ def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
         say()
         for line in costs.caveats(traffic):
             say(line)
+        if shadowed:
+            say(_in_shadow(traffic, shadowed))
         findings = analysis.doctor(reader, scope)
         for finding in findings:
             say(f"{finding.severity.upper()} {finding.kind}: {finding.message} {finding.remedy}")
         command = f"lanescope dashboard --store {shlex.quote(store)}"
         say(f"{wording.count(len(findings), 'finding')}. For more, run: {command}")
+
+
+def _in_shadow(traffic: Traffic, policy: Policy) -> str:
+    opening = f"{policy.release} was in shadow, so every request went out as it was given."
+    try:
+        result = analysis.replay(traffic.reader, policy, traffic.scope)
+    except LanescopeError:
+        return f"{opening} It applies to none of them."
+    if not result.changed:
+        return f"{opening} It would have cleared and dropped nothing."
+    changes = f"It would have changed {result.changed:,} of {wording.count(result.replayed, 'request')}"
+    cleared = f"and cleared {wording.count(result.after['cleared'] or 0, 'item')}."
+    return " ".join([opening, f"{changes}, {cleared}", *result.warnings(), *result.outcome()])

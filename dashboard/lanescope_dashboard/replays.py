@@ -19,6 +19,7 @@ _FIGURES = {
     "truncated_answers": ("Answers cut short", wording.number),
     "over_window": ("Calls whose model has a smaller window", wording.number),
     "drop_rate": ("Candidates dropped", wording.share),
+    "history_drop_rate": ("History dropped, by tokens", wording.share),
     "starved_rate": ("Requests with a starved lane", wording.share),
     "utility": ("Utility a request", wording.number),
     "stranded_tokens": ("Stranded tokens a request", wording.number),

@@ -274,7 +274,7 @@ def test_replay_under_the_recorded_policy_reproduces_every_digest(demo, version)
 
 def test_replay_in_several_processes_gives_the_same_result(demo, monkeypatch):
     arguments = demo, Workload(service="sim-agent").policy({}), Scope(models=("gpt-4.1",))
-    monkeypatch.setattr("lanescope_collector.analysis.whatif.source.WINDOW_REQUESTS", 200)
+    monkeypatch.setattr("lanescope_collector.analysis.whatif.source.BATCH_ALLOCATIONS", 200)
     monkeypatch.setattr("lanescope_collector.analysis.whatif.run.PARALLEL_FROM", 1)
     assert analysis.replay(*arguments, processes=2) == analysis.replay(*arguments)
 

@@ -247,10 +247,10 @@ def test_explain_says_when_an_observed_agent_left_a_result_out(filled):
     assert "was sent whole" in command(filled, "explain", "call_3_0", "--candidate", "call_25_0").stdout
 
 
-def test_tuning_one_conversation_is_refused(filled):
-    observe(filled, [history(steps) for steps in range(40)])
-    with pytest.raises(LanescopeError, match="two conversations"):
-        analysis.tune(filled.reader)
+def test_one_conversation_is_tuned_on_its_earlier_calls_and_checked_on_its_later_ones(filled):
+    observe(filled, [history(steps, size=8000) for steps in range(60)])
+    proposal = analysis.tune(filled.reader)
+    assert (proposal.searched, proposal.holdout.replayed) == (42, 18) and proposal.holdout.saving_usd > 0
     with pytest.raises(LanescopeError, match="no request of the conversation"):
         analysis.replay(filled.reader, policy(), conversation="other")
 

@@ -8,7 +8,7 @@ from lanescope.content.receipts import Counted, Receipts
 from lanescope.content.shorten import Cleared, Edit, Excerpt, Summary
 from lanescope.errors import InvalidInput
 from lanescope.selection.candidate import FormKind
-from lanescope.selection.policy import Policy
+from lanescope.selection.policy import Clear, Policy
 
 EXCERPT_CHARACTERS = (16_000, 4_000, 1_000, 250)
 _SHARES_OF_ROOM = (1, 0.96, 0.92, 0.88, 0.84, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)
@@ -20,10 +20,26 @@ class Smaller(Struct, frozen=True):
     kind: FormKind | None
 
 
+def history_room(policy: Policy) -> int:
+    return min(policy.lanes["conversation"].max_tokens, policy.input_capacity)
+
+
+def is_clearable(clear: Clear | None, tool: str | None, tokens: int, *, is_arguments: bool) -> bool:
+    """Of one tool result, or one call's arguments."""
+    if clear is None or tokens < clear.min_tokens or tool in clear.except_tools:
+        return False
+    return clear.tool_inputs or not is_arguments
+
+
+def excerpt_when_old(room: int, tokens: int) -> Excerpt | None:
+    """For results that would take most of the history's room for as long as they stayed."""
+    return Excerpt(min(EXCERPT_CHARACTERS[0], room // 3)) if 2 * tokens > room else None
+
+
 class FormMaker:
     def __init__(self, receipts: Receipts, policy: Policy, tools_by_call: Mapping[str, str]) -> None:
         self._receipts, self._clear, self._tools = receipts, policy.clear, tools_by_call
-        self._room = min(policy.lanes["conversation"].max_tokens, policy.input_capacity)
+        self._room = history_room(policy)
 
     def when_old(self, data: bytes, whole: Counted, summary: str | None, index: int) -> tuple[Smaller, ...]:
         """At most one. It never depends on what follows the message, so that cuts stay where they are."""
@@ -36,8 +52,8 @@ class FormMaker:
             edit, kind = Summary(summary), "summary"
         elif self._clear and whole.sizes and (calls := self._clearable(whole)):
             edit, kind = Cleared(calls), "cleared"
-        elif whole.results and 2 * whole.receipt.tokens > self._room:
-            edit, kind = Excerpt(min(EXCERPT_CHARACTERS[0], self._room // 3)), "excerpt"
+        elif whole.results and (excerpt := excerpt_when_old(self._room, whole.receipt.tokens)):
+            edit, kind = excerpt, "excerpt"
         else:
             return ()
         counted = self._receipts.edited(data, whole, edit)
@@ -51,10 +67,8 @@ class FormMaker:
         return tuple(Smaller(edit, self._receipts.edited(data, whole, edit), None) for edit in edits)
 
     def _clearable(self, whole: Counted) -> tuple[tuple[str, str], ...]:
-        assert self._clear
-        if whole.calls and not self._clear.tool_inputs:
-            return ()
-        large = [
-            (name, self._tools[name]) for name, size in whole.sizes.items() if size >= self._clear.min_tokens
-        ]
-        return tuple([call for call in large if call[1] not in self._clear.except_tools])
+        return tuple(
+            (name, self._tools[name])
+            for name, size in whole.sizes.items()
+            if is_clearable(self._clear, self._tools[name], size, is_arguments=bool(whole.calls))
+        )

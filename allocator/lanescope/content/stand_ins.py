@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from lanescope import forks
+from lanescope.content.forms import history_room
 from lanescope.content.receipts import Counted, Receipts
 from lanescope.content.selected import Piece, Summarise
 from lanescope.content.shorten import head_and_tail
@@ -28,10 +29,15 @@ def tokens_of(piece: Piece) -> int:
     return piece.counted.receipt.tokens
 
 
+def marks_cuts(policy: Policy) -> bool:
+    """Whether a marker stands in for what is cut."""
+    return bool(policy.keep_first_user or policy.clear)
+
+
 def room_for_stand_in(receipts: Receipts, policy: Policy, summarised: bool) -> int:
-    if not (summarised or policy.keep_first_user or policy.clear):
+    if not (summarised or marks_cuts(policy)):
         return 0
-    most = min(policy.lanes["conversation"].max_tokens, policy.input_capacity) // 8
+    most = history_room(policy) // 8
     return tokens_of(stand_in(receipts)) + summarised * min(SUMMARY_TOKENS, most)
 
 

@@ -1,5 +1,6 @@
 """Compares a call with its baseline: how many tokens the cache lost, the first cause that applies, and the item to blame."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -29,6 +30,14 @@ class Miss(Struct):
     item: Item | None = None
     role: str | None = None  # Of that item: stable, history or variable.
     shortfall: int | None = None
+
+
+class Suspect(Struct, frozen=True, gc=False):
+    """An item or a candidate that may have broken a prefix."""
+
+    digest: int
+    role: str  # stable, history or variable.
+    was_cut: bool = False  # The allocator dropped it from the other prompt, or sent another form of it there.
 
 
 def overlap(call: Sent, window: Window, baseline: Sent) -> Overlap:
@@ -77,7 +86,7 @@ def diagnose(
     behind = shared.tokens - shared.prefix_tokens
     # A cache that keeps every prefix should at least have served what lies before the change.
     if behind and (rule.writes != "everywhere" or 2 * behind >= lost):
-        return _blame(call, window, shared, lost)
+        return _changed_item(call, window, shared, lost)
     if baseline.end_ns > call.start_ns:
         return Miss("write_pending", lost)
     if shared.prefix_tokens < rule.min_tokens:
@@ -107,19 +116,34 @@ def _breakpoint_cause(call: Sent, shared: Overlap, expected: int, slack: int, ru
     return "breakpoint_behind" if reach[-1] > shared.items else None
 
 
-def _blame(call: Sent, window: Window, shared: Overlap, lost: int) -> Miss:
+def blame(before: Sequence[Suspect], now: Sequence[Suspect]) -> tuple[str, Suspect]:
+    """The cause and the culprit, given two prompts from the place where they first differ."""
+    old, new = before[0], now[0]
+    for suspect in (old, new):
+        if suspect.was_cut:
+            return "dropped_by_allocator", suspect
+    old_moved = any(each.digest == old.digest for each in now)
+    new_moved = any(each.digest == new.digest for each in before)
+    if old_moved and new_moved:
+        return "reordered", old if old.role == "variable" else new
+    return "item_changed", new if old_moved else old
+
+
+def _changed_item(call: Sent, window: Window, shared: Overlap, lost: int) -> Miss:
     before = [node.item for node in _after(shared.baseline.tip, shared.items)][::-1]
     now = [node.item for node in _after(call.tip, shared.items)][::-1]
-    old, new = before[0], now[0]
     if window.thinking_dropped_at == shared.items:
-        return Miss("item_changed", lost, new, "history")
-    old_moved = any(item.digest == old.digest for item in now)
-    new_moved = any(item.digest == new.digest for item in before)
-    item = new if old_moved else old
+        return Miss("item_changed", lost, now[0], "history")
     # What follows the last answer is the question and what was retrieved for it, which is meant to change.
-    answered = any(each.kind not in ("user", "media", "other") for each in before)
-    role = "stable" if item.kind in STABLE_KINDS else "history" if answered else "variable"
-    return Miss("reordered" if old_moved and new_moved else "item_changed", lost, item, role)
+    is_answered = any(each.kind not in ("user", "media", "other") for each in before)
+    role = "history" if is_answered else "variable"
+
+    def suspects(items: list[Item]) -> list[Suspect]:
+        return [Suspect(item.digest, "stable" if item.kind in STABLE_KINDS else role) for item in items]
+
+    old, new = suspects(before), suspects(now)
+    cause, culprit = blame(old, new)
+    return Miss(cause, lost, before[0] if culprit is old[0] else now[0], culprit.role)
 
 
 def _after(tip: Node, items: int) -> "islice[Node]":

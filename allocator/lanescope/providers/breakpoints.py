@@ -1,12 +1,15 @@
 """Places cache breakpoints, so that each call reads all that the one before it wrote."""
 
+from collections.abc import Sequence
 from itertools import groupby
+from typing import TypeVar
 
 from msgspec import Struct
 
 from lanescope.content.wire import Json
 from lanescope.providers.anthropic_messages import as_blocks
 
+T = TypeVar("T")
 MOST = 4
 LOOK_BACK = 20
 _ANTHROPIC_TAKES = ("text", "image", "document", "tool_use", "tool_result", "search_result", "compaction")
@@ -19,6 +22,32 @@ class Ends(Struct, frozen=True):
     latest: int | None  # What the very next call will.
     settled: list[int]  # Clearing rewrites what follows these.
     earlier: list[int]  # The history and the demonstrations, the latest first.
+
+
+def ends_of(
+    *,
+    last: int | None,
+    before_notes: list[int],
+    reads_past_notes: bool,
+    settled: list[int],
+    earlier: Sequence[int] = (),
+) -> Ends:
+    """Notes differ with each question, so what follows them is only read again within a tool loop."""
+    latest = before_notes[0] if before_notes else None
+    if reads_past_notes and last is not None:
+        latest = last
+    return Ends(latest, before_notes + settled, list(earlier))
+
+
+def places(ends: Ends, prefix: int, beyond_look_back: int = 0) -> list[int]:
+    """Where `mark_anthropic` marks a prompt that has no markers of its own. Places count from 1, and 0 is none."""
+    ranked = _ranked([ends.latest or 0, beyond_look_back], [], ends.settled, [prefix, *ends.earlier])
+    return list(dict.fromkeys(filter(None, ranked)))[:MOST]
+
+
+def _ranked(needed: list[T], own: list[T], settled: list[T], spare: list[T]) -> list[T]:
+    """Of the application's `own`, the first marks its stable prefix, and later ones cover more than earlier ones."""
+    return [*needed, *own[:1], *settled, *own[:0:-1], *spare]
 
 
 def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> set[int]:
@@ -45,10 +74,11 @@ def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> 
     own = [block for block in _blocks(request, messages if marked else []) if block.get("cache_control")]
     own = [block for block in own if not block.get("defer_loading") or not block.pop("cache_control")]
     needed = last_blocks(None if automatic else ends.latest, _beyond_look_back(messages))
-    # Of the application's, the first marks its stable prefix, and later ones cover more than earlier ones.
-    ranked = [*needed, *own[:1], *last_blocks(*ends.settled), *own[:0:-1]]
+    settled = last_blocks(*ends.settled)
+    spare = []
     if not own and not automatic:
-        ranked += [*filter(None, [_end_of_prefix(request)]), *last_blocks(*ends.earlier)]
+        spare = [*filter(None, [_end_of_prefix(request)]), *last_blocks(*ends.earlier)]
+    ranked = _ranked(needed, own, settled, spare)
     chosen = list({id(block): block for block in ranked})[: MOST - bool(automatic)]
     # Longer lifetimes must come first, so a new marker takes the lifetime of the one after it.
     marker = automatic or (own[-1]["cache_control"] if own else {"type": "ephemeral"})

@@ -11,7 +11,7 @@ from lanescope.errors import LanescopeError
 from lanescope.models.routes import cache_of, limits_of
 from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.providers import settings as request_settings
-from lanescope.providers.breakpoints import Ends, mark_anthropic, mark_openai
+from lanescope.providers.breakpoints import ends_of, mark_anthropic, mark_openai
 from lanescope.providers.translate import Translator
 from lanescope.providers.writers import WRITERS
 
@@ -134,14 +134,11 @@ def _cache_for_anthropic(
         is_too_short = 2 * sum([each.receipt.tokens for each in counted]) < rule.min_tokens
         if rule.writes != "breakpoints" or (is_too_short and not target.cache_lifetime):
             return set()
-    before_notes = layout.before(*layout.notes)
-    # Notes differ with each question, so what follows them is only read again within a tool loop.
-    latest = before_notes[0] if before_notes else None
-    if layout.messages and (not layout.notes or len(layout.current) > 1):
-        latest = len(layout.messages) - 1
-    ends = Ends(
-        latest=latest,
-        settled=before_notes + layout.places(*layout.settled),
+    ends = ends_of(
+        last=len(layout.messages) - 1 if layout.messages else None,
+        before_notes=layout.before(*layout.notes),
+        reads_past_notes=not layout.notes or len(layout.current) > 1,
+        settled=layout.places(*layout.settled),
         earlier=layout.places(*layout.history[-1:], *layout.demonstrations[-1:]),
     )
     return mark_anthropic(request, ends, target.cache_lifetime, any(each.marked for each in counted))

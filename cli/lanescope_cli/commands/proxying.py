@@ -184,7 +184,7 @@ def _report(relay: "Relay", delivered: "Delivered", flags: Flags, began: datetim
         say(f"lanescope sent {sent} to {place}. Its dashboard shows what they cost.", err=True)
     else:
         try:
-            print_summary(flags["store"], delivered, began)
+            print_summary(flags["store"], delivered, began, relay.policy_in_shadow)
         except Exception as error:
             say(f"warning: no summary can be given: {error}", err=True)
     if 0 < delivered.calls < calls:

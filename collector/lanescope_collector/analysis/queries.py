@@ -32,7 +32,10 @@ class Scope(Struct, frozen=True, kw_only=True):
 
 
 def conditions(scope: Scope) -> dict[str, Sql]:
-    """`$calls` is for views that have a model; `$requests` is for those that only reach one through calls."""
+    """`$calls` is for views that have a model; `$requests` is for those that only reach one through calls.
+
+    `$any_requests` also takes in those that were only shadowed. `$shown_calls` is the view of calls to read.
+    """
     terms = [f"time >= {literal(scope.since)}"] if scope.since else []
     terms += [f"time < {literal(scope.until)}"] if scope.until else []
     for column, values in (("service", scope.services), ("policy_release", scope.releases)):
@@ -49,12 +52,14 @@ def conditions(scope: Scope) -> dict[str, Sql]:
         f"AND service IN (SELECT service FROM _spans WHERE kind = 'call' AND {model}))"
     )
     final = f"NOT superseded AND coalesce(shadow, FALSE) = {literal(scope.shadow)}"
+    requests = [*terms, *[by_call] * bool(scope.models)]
     return {
+        "any_requests": Sql(" AND ".join([*requests, final if scope.shadow else "NOT superseded"])),
         "shown_calls": Sql(
             "(SELECT * FROM calls WHERE shadow) AS shadowed" if scope.shadow else "_live_calls"
         ),
         "calls": Sql(" AND ".join(terms + [model] * bool(scope.models)) or "TRUE"),
-        "requests": Sql(" AND ".join([*terms, final] + [by_call] * bool(scope.models))),
+        "requests": Sql(" AND ".join([*requests, final])),
     }
 
 

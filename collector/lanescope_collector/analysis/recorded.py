@@ -26,6 +26,7 @@ class Recorded(Struct, gc=False):
     candidates: list[Candidate]
     extras: Extras
     columns: Columns | None
+    history_tokens: int = 0  # All that the conversation lane was offered.
 
 
 @lru_cache(maxsize=256)
@@ -41,9 +42,9 @@ def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
         if facts["policy"] is not None:
             columns, extras = Columns(*values), _extras(facts["extras"])
             try:
-                yield Recorded(
-                    facts, parse_policy(facts["policy"]), restore(columns, extras), extras, columns
-                )
+                candidates = restore(columns, extras)
+                history = sum([each.token_count.tokens for each in candidates if each.lane == "conversation"])
+                yield Recorded(facts, parse_policy(facts["policy"]), candidates, extras, columns, history)
                 continue
             except (LanescopeError, IndexError):
                 pass  # Not written by our allocator. It counts as not replayable.

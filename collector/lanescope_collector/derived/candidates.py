@@ -6,10 +6,11 @@ import pyarrow as pa
 from msgspec import Struct
 
 from lanescope.prompts.items import Item, Kind
+from lanescope.prompts.misses import Suspect, blame
 from lanescope.prompts.tree import Node
 from lanescope.telemetry.detail import SELECTED
 from lanescope.vocabulary import LANES
-from lanescope_collector.derived.observed import Observed
+from lanescope_collector.calls.record import Call
 from lanescope_collector.derived.queries import render
 from lanescope_collector.store.reader import Reader
 
@@ -33,8 +34,17 @@ class Selection(Struct, gc=False):
     def sent(self) -> list[int]:
         return [index for index, reason in enumerate(self.reasons) if reason == SELECTED]
 
-    def was_cut(self, name: str) -> bool:
-        return name in self.ids and self.reasons[self.ids.index(name)] != SELECTED
+    def suspects(self, indexes: list[int], other: "Selection") -> list[Suspect]:
+        """The first is described by how the `other` selection treated it too."""
+        suspects = [Suspect(self.digests[index], self.role(index)) for index in indexes]
+        first = indexes[0]
+        if self.ids[first] in other.ids:
+            there = other.ids.index(self.ids[first])
+            was_cut = other.reasons[there] != SELECTED or other.forms[there] != self.forms[first]
+            # A question is required when it is asked, and is history from then on.
+            role = "history" if "history" in (self.role(first), other.role(there)) else self.role(first)
+            suspects[0] = Suspect(self.digests[first], role, was_cut)
+        return suspects
 
     def role(self, index: int) -> str:
         if self.stable[index]:
@@ -48,7 +58,7 @@ class Selections:
         self._found: dict[str | None, Selection] = {}
         self._nodes: dict[tuple[int, int], Node] = {}
 
-    def load(self, calls: Iterable[Observed]) -> None:
+    def load(self, calls: Iterable[Call]) -> None:
         wanted = [call for call in calls if call.allocation_id and call.allocation_id not in self._found]
         if not wanted:
             return
@@ -59,7 +69,7 @@ class Selections:
         ):
             self._keep(batch)
 
-    def prompt(self, call: Observed) -> Node | None:
+    def prompt(self, call: Call) -> Node | None:
         """The candidates that were sent, as items. They match by content, since a history's ids are its positions."""
         selection, tip = self._found.get(call.allocation_id), None
         for index in selection.sent() if selection else ():
@@ -74,7 +84,7 @@ class Selections:
             tip = node
         return tip
 
-    def blame(self, call: Observed, baseline: Observed) -> tuple[str, str, str] | None:
+    def culprit(self, call: Call, baseline: Call) -> tuple[str, str, str] | None:
         """The cause, id and role of the first candidate that differs, if both calls have theirs on record."""
         now, before = self._found.get(call.allocation_id), self._found.get(baseline.allocation_id)
         if now is None or before is None:
@@ -85,18 +95,11 @@ class Selections:
             pair := next((each for each in pairs if now.digests[each[0]] != before.digests[each[1]]), None)
         ) is None:
             return None
-        new, old = pair
-        was, became = (before.ids[old], before.role(old)), (now.ids[new], now.role(new))
-        if was[0] in now.ids:
-            was = (was[0], now.role(now.ids.index(was[0])))
-        if now.was_cut(was[0]) or (was[0] == became[0] and now.forms[new] != before.forms[old]):
-            return "dropped_by_allocator", *was
-        if before.was_cut(became[0]):
-            return "dropped_by_allocator", *became
-        old_moved = any(now.digests[index] == before.digests[old] for index in ours)
-        if old_moved and any(before.digests[index] == now.digests[new] for index in theirs):
-            return "reordered", *(was if was[1] == "variable" else became)
-        return "item_changed", *(became if old_moved else was)
+        start = ours.index(pair[0])
+        old = before.suspects(theirs[start:], now)
+        new = now.suspects(ours[start:], before)
+        cause, culprit = blame(old, new)
+        return cause, before.ids[pair[1]] if culprit is old[0] else now.ids[pair[0]], culprit.role
 
     def _keep(self, batch: pa.RecordBatch) -> None:
         for name, *lists in zip(*batch.to_pydict().values(), strict=True):

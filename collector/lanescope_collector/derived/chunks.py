@@ -12,8 +12,8 @@ from msgspec import Struct
 from lanescope.models.cost import bands
 from lanescope.models.rules import Models
 from lanescope.prompts.window import Part, Window
+from lanescope_collector.calls.record import STORED_COLUMNS, Call, read_calls
 from lanescope_collector.derived.candidates import Selections
-from lanescope_collector.derived.observed import STORED_COLUMNS, Observed, observe
 from lanescope_collector.derived.queries import render
 from lanescope_collector.derived.reuse import MEMORY_CALLS, MEMORY_MS, Reuse
 from lanescope_collector.derived.threads import Threads
@@ -38,7 +38,7 @@ def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
     ours, plain = resolved.filter(may_have_items), resolved.filter(pc.invert(may_have_items))
     chunk = _Chunk(reader, models, first, last)
-    calls = observe(ours, models)
+    calls = read_calls(ours, models)
     itemised = chunk.walk(calls)
     columns = [*ours.columns, *_table((itemised.get(call, {}) for call in calls), schema.ITEMISED).columns]
     both = [pa.table(columns, schema.CALLS), plain]
@@ -55,13 +55,13 @@ class _Chunk:
     def __init__(self, reader: Reader, models: Models, first: int, last: int) -> None:
         self._reader, self._models, self._first, self._last = reader, models, first, last
         self.selections, self.reuse = Selections(reader), Reuse(models)
-        self.windows: list[tuple[Window, list[Observed]]] = []  # Each thread's, with its calls.
+        self.windows: list[tuple[Window, list[Call]]] = []  # Each thread's, with its calls.
         self.stale_until = 0
         # A thread that had a call here may have it no longer.
         before = reader.table(render("stored_threads", (first, last)))
         self.threads: set[int] = set(before["thread"].to_pylist())
 
-    def walk(self, calls: list[Observed]) -> dict[Observed, Row]:
+    def walk(self, calls: list[Call]) -> dict[Call, Row]:
         """Returns what their items add to the chunk's own calls."""
         self._find_prompts(calls)
         calls = [call for call in calls if call.tip]
@@ -75,7 +75,7 @@ class _Chunk:
         self.threads.update(call.thread for call in calls if call.thread is not None)
         others = {(call.trace_id, call.call_id): call for call in self._rest_of_threads() + earlier}
         own, windows, itemised = set(calls), dict[int | None, Window](), {}
-        by_thread: dict[int | None, list[Observed]] = {}
+        by_thread: dict[int | None, list[Call]] = {}
         for call in sorted([*others.values(), *calls], key=lambda call: (call.start_ns, call.call_id)):
             if call.thread in self.threads:
                 by_thread.setdefault(call.thread, []).append(call)
@@ -92,18 +92,18 @@ class _Chunk:
         self.windows = [(window, by_thread[thread]) for thread, window in windows.items()]
         return itemised
 
-    def _rest_of_threads(self) -> list[Observed]:
+    def _rest_of_threads(self) -> list[Call]:
         if not self.threads:
             return []
         skipped = {"skip_first": from_ms(self._first), "skip_last": from_ms(self._last)}
         return self._stored(render("threads", None, STORED_COLUMNS, threads=sorted(self.threads), **skipped))
 
-    def _stored(self, query: str) -> list[Observed]:
-        calls = observe(self._reader.table(query), self._models)
+    def _stored(self, query: str) -> list[Call]:
+        calls = read_calls(self._reader.table(query), self._models)
         self._find_prompts(calls)
         return [call for call in calls if call.tip]
 
-    def _find_prompts(self, calls: Sequence[Observed]) -> None:
+    def _find_prompts(self, calls: Sequence[Call]) -> None:
         wanted = [call.prompt_node for call in calls if call.prompt_node is not None]
         nodes = self._reader.store.nodes.load(wanted) if wanted else {}
         self.selections.load(call for call in calls if call.prompt_node is None)
@@ -113,7 +113,7 @@ class _Chunk:
             )
 
 
-def _send(window: Window, call: Observed) -> Row:
+def _send(window: Window, call: Call) -> Row:
     assert call.tip
     row: Row = {
         "thread": call.thread,
@@ -123,7 +123,7 @@ def _send(window: Window, call: Observed) -> Row:
     if call.input_tokens is None:
         return row
     window.send(
-        call.tip, call.input_tokens, call.start_ns, partial=call.asked().partial, exact=not call.accumulated
+        call.tip, call.input_tokens, call.start_ns, partial=call.caching.partial, exact=not call.accumulated
     )
     parts: list[Part] = window.pay(bands(call.counts(), call.rates) if call.rates else None)
     costs = [part.cost_usd for part in parts]
@@ -138,7 +138,7 @@ def _send(window: Window, call: Observed) -> Row:
     }
 
 
-def _item_table(windows: list[tuple[Window, list[Observed]]]) -> pa.Table:
+def _item_table(windows: list[tuple[Window, list[Call]]]) -> pa.Table:
     held = [window.close() for window, _ in windows]
     tallies = [tally for each in held for tally in each]
     threads = [

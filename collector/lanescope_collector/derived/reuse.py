@@ -1,7 +1,6 @@
 """Finds each call's baseline, and gives its row of cache_calls."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -10,14 +9,15 @@ from msgspec import Struct
 from lanescope.models.cost import Counts, Rates, input_cost
 from lanescope.models.prices import write_rates
 from lanescope.models.rules import Cache, Models
-from lanescope.prompts.cache import SECOND, PromptCache, Sent, expected_read, lifetime_of
+from lanescope.prompts.cache import SECOND, Sent
 from lanescope.prompts.items import Item
 from lanescope.prompts.misses import Miss, Overlap, diagnose, overlap
 from lanescope.prompts.prefixes import Prefixes
 from lanescope.prompts.tree import upwards
 from lanescope.prompts.window import Window
+from lanescope_collector.calls.caches import Caches, Prompt, route_of
+from lanescope_collector.calls.record import Call
 from lanescope_collector.derived.candidates import Selections
-from lanescope_collector.derived.observed import Observed
 
 # How far back another conversation's call can be a baseline. A conversation's own previous call always can.
 MEMORY_CALLS = 10_000
@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 
 class _Past(Struct):
-    call: Observed
+    call: Call
     sent: Sent
     number: int
 
@@ -34,8 +34,8 @@ class _Past(Struct):
 class _Route:
     """One service's calls to one model, under one digest key."""
 
-    def __init__(self, rule: Cache) -> None:
-        self.rule, self.cache, self.prefixes = rule, PromptCache(rule), Prefixes[_Past]()
+    def __init__(self) -> None:
+        self.prefixes = Prefixes[_Past]()
         self.latest: _Past | None = None
         self.by_thread: dict[int | None, _Past] = {}
 
@@ -44,35 +44,33 @@ class Reuse:
     """Give it calls in the order that they were sent."""
 
     def __init__(self, models: Models) -> None:
-        self._rule = cache(models.cache_of)
-        self._routes: dict[tuple[object, ...], _Route] = {}
+        self._caches = Caches(models)
+        self._routes: dict[Hashable, _Route] = {}
         self._previous: dict[tuple[int | None, int | None], _Past] = {}
         self._calls = 0
         self._rows: list[Row] = []
-        self._blamed: list[tuple[Row, Observed, Observed]] = []
+        self._blamed: list[tuple[Row, Call, Call]] = []
 
-    def remember(self, call: Observed) -> None:
+    def remember(self, call: Call) -> None:
         """An earlier call, which later ones may be compared with."""
         if call.input_tokens is not None and not call.accumulated:
-            route, now = self._meet(call)
-            route.cache.send(now.sent)
+            route, now, _ = self._send(call, lambda items: 0)
             self._keep(route, now)
 
-    def judge(self, call: Observed, window: Window) -> None:
+    def judge(self, call: Call, window: Window) -> None:
         """`window` holds this call."""
         row = {name: getattr(call, name) for name in _COPIED}
         row |= {"time": call.time_ms * 1000, "conversation": call.known_conversation}
         self._rows.append(row | {"provider_reason": call.provider_miss_reason})
         if call.input_tokens is None or call.accumulated:
             return
-        route, now = self._meet(call)
-        hit = route.cache.send(now.sent)
-        expected = expected_read(now.sent, window.tokens_before, hit, route.rule)
+        route, now, expected = self._send(call, window.tokens_before)
+        rule = self._caches.rule(call)
         baseline, shared = self._baseline(route, now, window)
         other_model = baseline is not None and baseline.call.model != call.model
-        miss = diagnose(now.sent, window, shared, expected, route.rule, other_model=other_model)
+        miss = diagnose(now.sent, window, shared, expected, rule, other_model=other_model)
         row = self._rows[-1]
-        row |= _described(miss) | _money(call, now.sent, shared, miss, route.rule)
+        row |= _described(miss) | _money(call, now.sent, shared, miss, rule)
         row |= {
             "expected_read_tokens": expected,
             "lifetime_seconds": now.sent.lifetime_seconds,
@@ -93,37 +91,20 @@ class Reuse:
         """Where the allocator chose the prompt, it knows best which item differed, and whether that was its own doing."""
         selections.load(call for _, *pair in self._blamed for call in pair)
         for row, call, baseline in self._blamed:
-            if found := selections.blame(call, baseline):
+            if found := selections.culprit(call, baseline):
                 row["cause"], row["candidate_id"], row["candidate_role"] = found
             if row["candidate_role"] == "history" and call.thread != baseline.thread:
                 row["candidate_role"] = "variable"  # Another conversation's history is bound to differ.
         return self._rows
 
-    def _meet(self, call: Observed) -> tuple[_Route, _Past]:
+    def _send(self, call: Call, tokens_before: Callable[[int], int]) -> tuple[_Route, _Past, int]:
+        """The last of these is the tokens that the cache model expects it to read."""
         assert call.tip and call.input_tokens is not None
-        caching = call.asked()
-        key = (call.service, call.provider, call.model, caching.key, bool(call.prompt_node))
-        if (route := self._routes.get(key)) is None:
-            route = self._routes[key] = _Route(self._rule(call.provider, call.response_model or call.model))
+        route = self._routes.get(key := route_of(call)) or self._routes.setdefault(key, _Route())
+        prompt = Prompt(call.tip, call.input_tokens, tokens_before)
+        sent, expected = self._caches.send(call, prompt, call.caching, self._caches.recorded_lifetime(call))
         self._calls += 1
-        own = route.by_thread.get(call.thread)
-        sent = Sent(
-            call.start_ns,
-            call.start_ns + call.duration_ns,
-            call.tip,
-            caching,
-            call.input_tokens,
-            lifetime_of(
-                caching,
-                call.cache_write_tokens or 0,
-                call.cache_write_1h_tokens or 0,
-                route.rule,
-                own.sent.lifetime_seconds if own else None,
-            ),
-            call.cache_read_tokens,
-            call.cache_write_tokens,
-        )
-        return route, _Past(call, sent, self._calls)
+        return route, _Past(call, sent, self._calls), expected
 
     def _keep(self, route: _Route, now: _Past) -> None:
         route.prefixes.add(now.sent.tip, now)
@@ -197,7 +178,7 @@ def _name(item: Item) -> str:
     )
 
 
-def _money(call: Observed, sent: Sent, shared: Overlap | None, miss: Miss, rule: Cache) -> Row:
+def _money(call: Call, sent: Sent, shared: Overlap | None, miss: Miss, rule: Cache) -> Row:
     """The lost tokens come right after those that were read, so they are the first to have been written."""
     counts, lost = call.counts(), miss.lost_tokens or 0
     paid = Counts(lost, 0, 0, min(lost, counts.written), min(lost, counts.written_1h))

@@ -5,27 +5,27 @@ from collections.abc import Iterable
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import STABLE_KINDS
 from lanescope.prompts.tree import Node, upwards
-from lanescope_collector.derived.observed import Observed
+from lanescope_collector.calls.record import Call
 
 MAX_RIVALS = 8  # Of the threads that end in the same words, only the latest are looked at.
 _digest = Digester()
 
 
-def named_thread(call: Observed) -> int | None:
+def named_thread(call: Call) -> int | None:
     return _digest(f"{call.service}\0{call.conversation}") if call.conversation else None
 
 
 class Threads:
     """A call with no conversation id continues the thread whose latest prompt it carries on from."""
 
-    def __init__(self, earlier: Iterable[Observed]) -> None:
-        self._by_last_item: dict[tuple[str, int], list[Observed]] = {}
-        self._latest: dict[int | None, Observed] = {}
+    def __init__(self, earlier: Iterable[Call]) -> None:
+        self._by_last_item: dict[tuple[str, int], list[Call]] = {}
+        self._latest: dict[int | None, Call] = {}
         for call in earlier:
             if call.tip and not call.conversation:
                 self._note(call, call.tip)
 
-    def assign(self, call: Observed) -> None:
+    def assign(self, call: Call) -> None:
         """Give it calls in order."""
         call.thread = named_thread(call)
         if call.thread is None and call.tip:
@@ -39,12 +39,12 @@ class Threads:
                 )
             self._note(call, call.tip)
 
-    def _note(self, call: Observed, tip: Node) -> None:
+    def _note(self, call: Call, tip: Node) -> None:
         self._latest[call.thread] = call
         rivals = self._by_last_item.setdefault((call.service, tip.item.digest), [])
         rivals[:] = [call, *rivals[: MAX_RIVALS - 1]]
 
-    def _continued(self, call: Observed, tip: Node) -> Observed | None:
+    def _continued(self, call: Call, tip: Node) -> Call | None:
         for node in upwards(tip):
             # The same lone question again is another conversation. A longer prompt again is a retry.
             if node is tip and (not tip.parent or tip.parent.item.kind in STABLE_KINDS):

@@ -52,7 +52,7 @@ class Recorder:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._rules = services.rules
+        self.rules = services.rules
         self._readers = ThreadPoolExecutor(WORKERS)
         self._holders = ThreadPoolExecutor(WORKERS)
         self._finishers = ThreadPoolExecutor(WORKERS)
@@ -63,7 +63,7 @@ class Recorder:
 
     @property
     def governs_calls(self) -> bool:
-        return self._rules.enforce or self._rules.ledger is not None
+        return self.rules.enforce or self.rules.ledger is not None
 
     def must_wait(self, call: Incoming) -> bool:
         """Whether the policy or the ledger has a say before the request goes out."""
@@ -126,13 +126,13 @@ class Recorder:
             await self._on_finisher(self._give_up_oldest)
 
     def _is_enforced(self, call: Incoming) -> bool:
-        return self._rules.enforce and call.request.endpoint.fits
+        return self.rules.enforce and call.request.endpoint.fits
 
     def _is_charged(self, call: Incoming) -> bool:
-        return bool(self._rules.ledger and call.request.caller.tenant)
+        return bool(self.rules.ledger and call.request.caller.tenant)
 
     async def _open(self, call: Incoming, with_policy: bool, ending: set[asyncio.Task[None]]) -> Exchange:
-        if ending and self._rules.policy:
+        if ending and self.rules.policy:
             # One of them may be this conversation's last call, whose count decides what fits now.
             await asyncio.wait(ending, timeout=LEARNING_SECONDS)
         loop = asyncio.get_running_loop()

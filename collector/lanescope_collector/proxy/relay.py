@@ -19,6 +19,7 @@ from lanescope.intercept.endpoints import Endpoint, asks_for_a_response, endpoin
 from lanescope.intercept.exchange import Edit
 from lanescope.intercept.requests import WireRequest
 from lanescope.providers.reports import is_overflow
+from lanescope.selection.policy import Policy
 from lanescope.spend import BudgetExhausted
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
 from lanescope_collector.proxy.answers import Answer
@@ -84,6 +85,11 @@ class Relay:
     def calls(self) -> int:
         """The model calls that went out."""
         return self.counts["recorded"] + self.counts["unfitted"] + self.counts["unrecorded"]
+
+    @property
+    def policy_in_shadow(self) -> Policy | None:
+        rules = self._recorder.rules
+        return None if rules.enforce else rules.policy
 
     async def close(self, seconds: float) -> None:
         await self._sessions.close()

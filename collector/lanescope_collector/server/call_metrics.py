@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter
 from lanescope.models.cost import Counts, cost
 from lanescope.models.rules import Models
 from lanescope.telemetry.metrics import MAX_LABEL_VALUES
-from lanescope_collector.derived.observed import rates_of
+from lanescope_collector.calls.record import rates_of
 from lanescope_collector.store.schema import PRICES
 
 ROUTE = ("service", "provider", "model")

@@ -10,8 +10,8 @@ from lanescope.models.rules import Models
 from lanescope.selection.policy import Clear, Policy
 from lanescope_collector.analysis.whatif import policy_text
 from lanescope_collector.analysis.whatif.context_editing import Editing, ProviderEditor
+from lanescope_collector.analysis.whatif.engine import Engine
 from lanescope_collector.analysis.whatif.moves import Move
-from lanescope_collector.analysis.whatif.observed import Conversations
 from lanescope_collector.analysis.whatif.tally import Tally
 
 LEVELS: dict[str, list[dict[str, Any]]] = {
@@ -95,7 +95,7 @@ class Chooser:
         return best
 
 
-def nearest_editing(sample: Conversations, policy: Policy) -> Editing:
+def nearest_editing(sample: Engine, policy: Policy) -> Editing:
     """The settings that cost least, of those that keep as many results as the policy keeps steps."""
     clear = policy.clear or Clear()
     tried = [
@@ -105,5 +105,5 @@ def nearest_editing(sample: Conversations, policy: Policy) -> Editing:
     return min(tried, key=lambda editing: run_editing(sample, policy, editing).cost)
 
 
-def run_editing(sample: Conversations, policy: Policy, editing: Editing) -> Tally:
-    return sample.run(editing.as_policy(policy), lambda: ProviderEditor(editing))
+def run_editing(sample: Engine, policy: Policy, editing: Editing) -> Tally:
+    return sample.run(editing.as_policy(policy), lambda call: ProviderEditor(editing))

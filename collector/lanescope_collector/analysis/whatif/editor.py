@@ -9,8 +9,10 @@ from itertools import accumulate, takewhile
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.content.stand_ins import marks_cuts
 from lanescope.prompts.items import STABLE_KINDS, Item
 from lanescope.prompts.tree import Node
+from lanescope.providers import breakpoints
 from lanescope.selection.policy import Policy
 from lanescope.selection.walk import Walk
 from lanescope_collector.analysis.whatif import layout
@@ -33,19 +35,18 @@ class Place(Struct, gc=False):
     tip: Node | None
     tokens: int
     drops: int
+    dropped_history_tokens: int
     guarded_losses: int
     edits: int
 
 
-_START = Place(None, None, 0, 0, 0, 0)
+_START = Place(None, None, 0, 0, 0, 0, 0)
 
 
 class Editor:
     def __init__(self, must_keep: frozenset[str], model: str | None = None) -> None:
         self.cleared = 0  # Items that the latest call was the first to clear.
-        self.revisits: list[
-            int
-        ] = []  # For each revisit that it was the first to hold, the tokens to read again.
+        self.revisits: list[int] = []  # As in Outcome.
         self.matched: set[str] = set()
         self.prefix_drops: dict[int, str] = {}
         self._must_keep = must_keep
@@ -71,6 +72,10 @@ class Editor:
     @property
     def history_tokens(self) -> int:
         return self.last.tokens - self._at(self._front).tokens
+
+    @property
+    def recorded_history_tokens(self) -> int:
+        return self._ends[-1] - self._ends[self._front]
 
     def send(self, change: Change, policy: Policy) -> Draft | None:
         """None if the required items do not fit."""
@@ -131,9 +136,10 @@ class Editor:
             drops is not None,
             drops or {},
         )
-        marked = bool(policy.clear or policy.keep_first_user)
         self._walk = Walk(
-            policy.clear, policy.lanes["conversation"].eviction_step, layout.STAND_IN.tokens * marked
+            policy.clear,
+            policy.lanes["conversation"].eviction_step,
+            layout.STAND_IN.tokens * marks_cuts(policy),
         )
         self._steps, self._latest, self._stale, self._estimate = [], {}, 0, 0
         self._lay_out()
@@ -177,7 +183,7 @@ class Editor:
 
     @property
     def _scale(self) -> float:
-        return max(0.1, (self._ends[-1] - self._ends[self._front]) / max(1, self._estimate))
+        return max(0.1, self.recorded_history_tokens / max(1, self._estimate))
 
     def _room(self, policy: Policy) -> int:
         left = policy.input_capacity - self._unseen - self._at(self._front).tokens
@@ -237,8 +243,11 @@ class Editor:
         guarded = self._must_keep.intersection((node.item.kind, node.item.tool, node.item.tool_call_id))
         self.matched |= guarded
         losses = last.guarded_losses + bool(edited and guarded)
+        dropped = last.dropped_history_tokens
+        if form is None and place >= self._front:
+            dropped += self._ends[place + 1] - self._ends[place]
         self._places.append(
-            Place(form, tip, tokens, last.drops + (form is None), losses, last.edits + edited)
+            Place(form, tip, tokens, last.drops + (form is None), dropped, losses, last.edits + edited)
         )
         self._depths.append(tip.depth if tip else 0)
 
@@ -261,15 +270,19 @@ class Editor:
             return self._unseen + self._at(bisect_right(self._depths, items) - 1).tokens
 
         unchanged = self._unseen + self._ends[bisect_right(self._places, 0, key=lambda place: place.edits)]
+        ends = breakpoints.ends_of(
+            last=tip.depth, before_notes=[], reads_past_notes=True, settled=self._frontiers()
+        )
+        is_beyond_look_back = tip.depth - self._last_depth >= breakpoints.LOOK_BACK
         # A log omits the system prompt, so the breakpoint that would follow it follows the first item.
-        marks = [
-            self._depths[self._front] or 1,
-            *self._frontiers(),
-            min(self._last_depth, tip.depth),
-            tip.depth,
-        ]
+        prefix = self._depths[self._front] or 1
         return Draft(
-            tip, self._unseen + self.last.tokens, tokens_before, marks, unchanged, not self.last.edits
+            tip=tip,
+            tokens=self._unseen + self.last.tokens,
+            tokens_before=tokens_before,
+            is_recorded=not self.last.edits,
+            marks=breakpoints.places(ends, prefix, self._last_depth if is_beyond_look_back else 0),
+            unchanged=unchanged,
         )
 
     def _frontiers(self) -> list[int]:

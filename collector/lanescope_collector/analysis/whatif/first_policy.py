@@ -5,7 +5,7 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.needs import observed_policy
 from lanescope_collector.analysis.whatif.policy_text import from_toml
 from lanescope_collector.analysis.whatif.run import replay
-from lanescope_collector.analysis.whatif.trials import LATEST_REQUESTS
+from lanescope_collector.analysis.whatif.trials import SAMPLE_REQUESTS
 from lanescope_collector.wording import count, usd
 
 LEAST_SHARE = 0.01  # A smaller saving is within the cache model's own error.
@@ -23,13 +23,15 @@ def first_policy(traffic: Traffic, model: str | None, window: int | None) -> str
             from_toml(saving),
             traffic.scope,
             baseline=from_toml(careful),
-            latest=LATEST_REQUESTS,
+            sample=SAMPLE_REQUESTS,
         )
     except LanescopeError as error:
         if error.code != "not_replayable":
             raise
         return careful
     replayed = f"# In a replay of {count(result.replayed, 'call')}, clearing old results when it pays"
+    if result.scaled:
+        replayed = f"# By a random {result.replayed:,} of {result.requests:,} calls, clearing old results when it pays"
     share = result.share(result.saving_with_rereads_usd) or 0
     if share < LEAST_SHARE:
         return f"{replayed} saved under {LEAST_SHARE:.0%} of the input bill.\n{careful}"

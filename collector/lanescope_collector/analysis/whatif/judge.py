@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis.whatif.allocated import Allocations
+from lanescope_collector.analysis.whatif.engine import Engine
 
 STARVED_WEIGHT = 0.1
 
@@ -27,8 +27,8 @@ class Judge:
     The share of requests that starve, fail or have their answer cut, and the cost are taken off that.
     """
 
-    def __init__(self, sample: Allocations, start: Policy, cost_weight: float) -> None:
-        self.sample, self.requests, self._cost_weight = sample, sample.requests, cost_weight
+    def __init__(self, sample: Engine, start: Policy, cost_weight: float) -> None:
+        self.sample, self.requests, self._cost_weight = sample, sample.allocations, cost_weight
         self._offered = Counter[str]()
         for request in self.requests:
             self._offered.update(_utility(each for each in request.candidates if not each.rejected))

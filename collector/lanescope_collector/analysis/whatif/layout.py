@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope.content.forms import EXCERPT_CHARACTERS
+from lanescope.content.forms import EXCERPT_CHARACTERS, excerpt_when_old, history_room, is_clearable
 from lanescope.content.offer import PRIORITY, UTILITY
 from lanescope.content.shorten import NOTE
 from lanescope.content.stand_ins import MARKER
@@ -15,7 +15,7 @@ from lanescope.errors import LanescopeError
 from lanescope.prompts.items import Item
 from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.greedy import select
-from lanescope.selection.policy import Clear, Policy
+from lanescope.selection.policy import Policy
 from lanescope.selection.walk import StepSize
 from lanescope.vocabulary import Lane
 
@@ -64,7 +64,7 @@ def measure(start: int, items: list[Item], policy: Policy, *, pinned: bool) -> S
     if "tool_result" in kinds:
         size.kind, size.speaks = "tools", "user" in kinds
     whole = squeezed(items, lane.max_item_tokens) if lane.max_item_tokens and not pinned else items
-    room = min(lane.max_tokens, policy.input_capacity)
+    room = history_room(policy)
     small = [
         form if pinned else _when_old(item, form, policy, room)
         for item, form in zip(items, whole, strict=True)
@@ -92,17 +92,14 @@ def cleared_tokens(is_result: bool, tool: str | None, call_id: str | None) -> in
     return _count(text) + TOOL_FRAMING
 
 
-def is_clearable(kind: str, tool: str | None, tokens: int, clear: Clear | None) -> bool:
-    if clear is None or tokens < clear.min_tokens or tool in clear.except_tools:
-        return False
-    return kind == "tool_result" or (kind == "tool_call" and clear.tool_inputs)
-
-
 def _when_old(item: Item, whole: Item, policy: Policy, room: int) -> Item:
-    if is_clearable(item.kind, item.tool, item.tokens, policy.clear):
-        return _smaller(whole, cleared_tokens(item.kind == "tool_result", item.tool, item.tool_call_id))
-    if item.kind == "tool_result" and 2 * item.tokens > room:
-        return _smaller(whole, min(EXCERPT_CHARACTERS[0], room // 3) // CHARACTERS_A_TOKEN + TOOL_FRAMING)
+    is_result = item.kind == "tool_result"
+    if not is_result and item.kind != "tool_call":
+        return whole
+    if is_clearable(policy.clear, item.tool, item.tokens, is_arguments=not is_result):
+        return _smaller(whole, cleared_tokens(is_result, item.tool, item.tool_call_id))
+    if is_result and (excerpt := excerpt_when_old(room, item.tokens)):
+        return _smaller(whole, excerpt.characters // CHARACTERS_A_TOKEN + TOOL_FRAMING)
     return whole
 
 

@@ -14,7 +14,7 @@ from lanescope_collector.analysis.recorded import Recorded
 from lanescope_collector.analysis.tokens.advice import input_advice, output_advice
 from lanescope_collector.analysis.tokens.report import since_last_change
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.outcomes import Rerun
+from lanescope_collector.analysis.whatif.rerun import Rerun
 
 
 class Move(Struct, frozen=True):

@@ -3,12 +3,14 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from lanescope_collector.analysis.traffic import from_ns
 from lanescope_collector.analysis.whatif.tally import Tally, by_lane
 from lanescope_collector.wording import count, usd
 
 MOST_DEARER = 20
+NOTED_SHARE = 0.005  # Of the history, for its loss to lead the result.
 DEARER_BY = 0.005  # A smaller share is within the model's rounding.
 UNKNOWNS = (
     "This is a replay, not an observation. It cannot know the answers' quality, how other answers would have changed "
@@ -16,11 +18,26 @@ UNKNOWNS = (
 )
 
 
+class Coverage(Struct, frozen=True, kw_only=True):
+    """These are Replay's fields of the same names."""
+
+    requests: int
+    replayed: int
+    scaled: bool = False
+    uncovered_usd: float = 0
+    left_out_releases: list[str] = []
+
+
 class Replay(Struct, frozen=True, kw_only=True):
     requests: int  # In the scope.
     replayed: int  # Those with a record of their candidates or items.
+    scaled: bool  # Those were a sample, and the counts and dollars below are estimates for all that could be replayed.
+    uncovered_usd: float  # The input bill of the calls that have no such record.
+    left_out_releases: list[str]  # Other live releases, whose requests are not in the scope.
     changed: int
     new_failures: int
+    mended_failures: int
+    unpriced_mended_failures: int  # Those that had made no call, so that their cost is not known.
     same_policy: int  # Requests for which this is the recorded policy,
     reproduced: int  # and how many of those gave the recorded digest.
     recorded_input_cost_usd: float | None  # What `before` models, unless it is under another policy.
@@ -56,16 +73,49 @@ class Replay(Struct, frozen=True, kw_only=True):
         return [sentence for sentence, number in said.items() if number > 0]
 
     def findings(self) -> list[str]:
+        return [*self.outcome(), *self._coverage()]
+
+    def outcome(self) -> list[str]:
+        """What the model would see comes first, since a saving means little without that."""
         money = [] if self.saving_usd is None else self._money(self.saving_usd)
-        simulated = " (some simulated)" * self.simulated
-        return [
-            *money,
-            f"Replayed {self.replayed:,} of {self.requests:,} requests{simulated}: {self.changed:,} change.",
-        ]
+        return [*self._effects(), *money]
+
+    def _effects(self) -> list[str]:
+        lines = []
+        if self.mended_failures:
+            lines.append(f"{count(self.mended_failures, 'request')} that failed would work.")
+        if self.unpriced_mended_failures and self.saving_usd is not None:
+            lines.append(
+                f"The dollars leave out the {self.unpriced_mended_failures:,} of them that had made no call."
+            )
+        was = self.before["history_drop_rate"] or 0
+        now = self.after["history_drop_rate"] or 0
+        if now > was + NOTED_SHARE:
+            earlier = f", and not {was:.0%}" if was >= NOTED_SHARE else ""
+            lines.append(f"The policy would drop {now:.0%} of the history's tokens{earlier}.")
+        return lines
+
+    def _coverage(self) -> list[str]:
+        replayed = f"Replayed {self.replayed:,} of {self.requests:,} requests"
+        if self.simulated:
+            replayed += " (some simulated)"
+        if self.scaled:
+            lines = [
+                f"{replayed}, in conversations drawn at random, and scaled up: about {self.changed:,} change."
+            ]
+        else:
+            lines = [f"{replayed}: {self.changed:,} change."]
+        if self.uncovered_usd:
+            lines.append(f"Calls whose items are not known cost {usd(self.uncovered_usd)} more.")
+        if releases := ", ".join(self.left_out_releases[:5]):
+            lines.append(f"Requests under {releases} are left out, unless a filter names that release.")
+        return lines
 
     def _money(self, saving: float) -> list[str]:
         before, after = self.before["input_cost_usd"], self.after["input_cost_usd"]
-        lines = [f"Input would cost {usd(after)} and not {usd(before)}: {self._in_words(saving)}."]
+        lines = [
+            f"Input would cost {'about ' * self.scaled}{usd(after)} and not {usd(before)}: {self._in_words(saving)}."
+        ]
         if not saving:
             lines = [f"Input would cost the same, {usd(after)}."]
         if revisits := self.after["revisits"]:
@@ -89,7 +139,7 @@ class Replay(Struct, frozen=True, kw_only=True):
         return f"{usd(abs(saving))} ({abs(self.share(saving) or 0):.1%}) {'less' if saving >= 0 else 'more'}"
 
 
-def result(before: Tally, after: Tally, requests: int, most_changed: list[dict[str, Any]]) -> Replay:
+def result(before: Tally, after: Tally, coverage: Coverage) -> Replay:
     was, now = before.totals, after.totals
     solved, priced = now["solved"], now["priced_calls"]
     dearer = [
@@ -103,10 +153,11 @@ def result(before: Tally, after: Tally, requests: int, most_changed: list[dict[s
         if cost > before.conversations[key] * (1 + DEARER_BY)
     ]
     return Replay(
-        requests=max(requests, now["requests"]),
-        replayed=now["requests"],
+        **asdict(coverage),
         changed=now["changed"],
         new_failures=now["new_failures"],
+        mended_failures=now["mended_failures"],
+        unpriced_mended_failures=now["mended_without_call"],
         same_policy=now["same_policy"],
         reproduced=now["reproduced"],
         recorded_input_cost_usd=was["recorded_usd"] if priced else None,
@@ -117,7 +168,7 @@ def result(before: Tally, after: Tally, requests: int, most_changed: list[dict[s
         before=before.figures(),
         after=after.figures(),
         lanes=list(by_lane(before, after)),
-        most_changed=most_changed,
+        most_changed=[change.row for change in after.most_changed],
         dearer=sorted(dearer, key=lambda row: row["before_usd"] - row["after_usd"])[:MOST_DEARER],
         timeline=_timeline(before, after),
         regret={

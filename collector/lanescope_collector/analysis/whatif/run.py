@@ -1,26 +1,24 @@
 """`replay`: recorded traffic through the real allocator and the cache model."""
 
-import heapq
-from collections.abc import Callable, Collection, Iterator
-from itertools import chain
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
 from lanescope_collector import workers
-from lanescope_collector.analysis.queries import Scope, Sql
+from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif import source
-from lanescope_collector.analysis.whatif.allocated import MOST_CHANGED, Allocations, Changed
-from lanescope_collector.analysis.whatif.calls import read_calls
-from lanescope_collector.analysis.whatif.results import Replay, result
+from lanescope_collector.analysis.whatif.engine import Engine
+from lanescope_collector.analysis.whatif.results import Coverage, Replay, result
+from lanescope_collector.analysis.whatif.source import Batch, Source, Unit, at_random, last_active
 from lanescope_collector.analysis.whatif.tally import Tally, Terms
 from lanescope_collector.store.reader import Reader
-from lanescope_collector.store.views import literal
+from lanescope_collector.store.store import Store
 
 REGRET_SAMPLE = 50
-PARALLEL_FROM = 15_000  # Requests. Below this, starting processes costs more than it saves.
-Part = tuple[Tally, Tally, list[Changed]]
+PARALLEL_FROM = 15_000  # Allocations. Below this, starting processes costs more than it saves.
 Progress = Callable[[int, int], None]
+_opened = cache(Store)
 
 
 def replay(
@@ -30,76 +28,95 @@ def replay(
     *,
     baseline: Policy | None = None,
     latest: int | None = None,
+    sample: int | None = None,
     processes: int = 1,
     progress: Progress = lambda done, total: None,
     conversation: str | None = None,
     must_keep: Collection[str] = (),
 ) -> Replay:
-    """Compare what was recorded, or `baseline`, with `policy`. `latest` keeps about that many of the newest requests.
+    """Compare what was recorded, or `baseline`, with `policy`.
 
+    `latest` keeps about that many of the newest requests. `sample` draws about that many at random, and scales the
+    result to the whole scope. Both take whole conversations.
     `must_keep` names ids, kinds or tools. `must_keep_lost` counts the requests that would not hold them whole.
     """
     traffic = Traffic(reader, scope)
-    terms = Terms(reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4)
-    named, known = (
-        Sql(f"{column} = {literal(conversation)}") if conversation else source.EVERY
-        for column in ("conversation", "coalesce(conversation, inferred_conversation)")
-    )
-    observed = source.observed_services(traffic)
-    threads, time_slots = source.threads(traffic, observed, known), []
-    if traffic.requests["replayable"].any():
-        time_slots = (
-            source.newest(traffic, latest, named)
-            if latest
-            else source.time_slots(reader, traffic.scope, named)
-        )
-    threads = source.last_active(threads, latest) if latest else threads
-    allocations = sum(part.replayable for part in time_slots)
-    requests = _requests(traffic, observed) if not conversation else sum(part.requests for part in time_slots)
-    if not (total := allocations + sum(thread.calls for thread in threads)):
-        what = (
-            f"no request of the conversation {conversation[:80]!r}"
-            if conversation
-            else f"none of the {requests:,} requests"
-        )
+    is_narrowed = baseline or conversation or traffic.scope.releases
+    left_out = [] if is_narrowed else _other_releases(traffic, policy)
+    source = Source(traffic, conversation=conversation, left_out=left_out)
+    if not source.units:
+        what = f"none of the {source.requests:,} requests"
+        if conversation:
+            what = f"no request of the conversation {conversation[:80]!r}"
         raise LanescopeError(
             "not_replayable", f"{what} in this scope has a record of its candidates or items."
         )
+    whole = last_active(source.units, latest) if latest else source.units
+    units = at_random(whole, sample) if sample else whole
+    terms = Terms(reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4)
+    before, after = compare(source, units, terms, policy, baseline, processes, progress)
+    unknown = [name for name in must_keep if not after.totals["matched", name]]
+    if unknown and not after.totals["failures"]:
+        message = f"no replayed request holds an item with the id, kind or tool {unknown[0][:80]!r}."
+        raise LanescopeError("not_found", message)
+    coverage = Coverage(
+        requests=source.requests,
+        replayed=after.totals["requests"],
+        scaled=len(units) < len(whole),
+        uncovered_usd=source.uncovered_usd,
+        left_out_releases=sorted({release for _, release in left_out}),
+    )
+    if coverage.scaled:
+        counts = sum(unit.replayable for unit in whole) / sum(unit.replayable for unit in units)
+        drawn_usd = sum(unit.replayable_usd for unit in units)
+        dollars = sum(unit.replayable_usd for unit in whole) / drawn_usd if drawn_usd else counts
+        before.scale(counts, dollars)
+        after.scale(counts, dollars)
+    return result(before, after, coverage)
+
+
+def compare(
+    source: Source,
+    units: Sequence[Unit],
+    terms: Terms,
+    policy: Policy,
+    baseline: Policy | None,
+    processes: int = 1,
+    progress: Progress = lambda done, total: None,
+) -> tuple[Tally, Tally]:
+    total = sum(unit.replayable for unit in units)
+    allocations = sum(unit.allocations for unit in units)
     stride = max(1, allocations // REGRET_SAMPLE)
-    jobs = (
-        (window, terms, policy, baseline, stride) for window in source.windows(traffic, time_slots, named)
-    )
     processes = min(processes, workers.cores()) if allocations >= PARALLEL_FROM else 1
-    parts: Iterator[Part] = chain(
-        workers.in_order(_replay_window, jobs, processes, ahead=processes),
-        (
-            (*source.conversations(traffic, batch, terms).compare(policy, baseline), [])
-            for batch in source.batches(threads)
-        ),
-    )
-    before, after, changes = Tally(), Tally(), list[Changed]()
-    for old, new, changed in parts:
+    store = source.traffic.reader.store
+    shared = store if processes == 1 else store.location.uri
+    jobs = ((batch, shared, terms, policy, baseline, stride) for batch in source.batches(units))
+    before, after = Tally(), Tally()
+    for old, new in workers.in_order(_compare_batch, jobs, processes, ahead=processes):
         before.update(old)
         after.update(new)
-        changes = heapq.nlargest(MOST_CHANGED, changes + changed, key=lambda change: change[:2])
         progress(after.totals["requests"], total)
-    if not after.totals["failures"] and (
-        unknown := [name for name in must_keep if not after.totals["matched", name]]
-    ):
-        raise LanescopeError(
-            "not_found", f"no replayed request holds an item with the id, kind or tool {unknown[0][:80]!r}."
-        )
-    return result(before, after, requests, [change[2] for change in changes])
+    return before, after
 
 
-def _requests(traffic: Traffic, observed: list[str]) -> int:
-    calls = traffic.calls[traffic.calls["service"].isin(observed)]
-    return int(traffic.requests["requests"].sum() + (calls["calls"] - calls["allocated"]).sum())
+def _compare_batch(
+    batch: Batch, store: Store | str, terms: Terms, policy: Policy, baseline: Policy | None, stride: int
+) -> tuple[Tally, Tally]:
+    """Another process is given the store's address."""
+    requests = batch.requests(_opened(store) if isinstance(store, str) else store, terms.models)
+    return Engine(requests, batch.targets, terms).compare(policy, baseline, stride)
 
 
-def _replay_window(
-    window: source.Window, terms: Terms, policy: Policy, baseline: Policy | None, stride: int
-) -> Part:
-    return Allocations(window.requests(), read_calls(window.calls), window.targets, terms).compare(
-        policy, baseline, stride
-    )
+def _other_releases(traffic: Traffic, policy: Policy) -> list[tuple[str, str]]:
+    """Of a service's live releases, all but the policy's own or else the latest.
+
+    A policy would otherwise take the credit for each change that was made since the oldest of them.
+    """
+    rows = traffic.inventory
+    rows = rows[(rows["kind"] == "allocation") & ~rows["shadow"]]
+    others = []
+    for service, own in rows.groupby("service"):
+        releases = list(own.groupby("policy_release")["last_ns"].max().sort_values().index)
+        kept = policy.release if policy.release in releases or not releases else releases[-1]
+        others += [(str(service), release) for release in releases if release != kept]
+    return others

@@ -2,38 +2,39 @@
 
 import math
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
-import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.tokens.advice import DEFAULT_RISK, check_risk, needed_calls
-from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_collector.analysis.whatif import policy_text, source
+from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.whatif import policy_text
 from lanescope_collector.analysis.whatif.choices import LEVELS, Chooser, Option, nearest_editing, run_editing
 from lanescope_collector.analysis.whatif.climb import Climb
+from lanescope_collector.analysis.whatif.engine import Engine
 from lanescope_collector.analysis.whatif.judge import Judge
 from lanescope_collector.analysis.whatif.moves import reserve_moves, selection_choices
 from lanescope_collector.analysis.whatif.needs import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import value_at
-from lanescope_collector.analysis.whatif.results import Replay, result
-from lanescope_collector.analysis.whatif.run import Progress, replay
-from lanescope_collector.analysis.whatif.tally import Tally, Terms
+from lanescope_collector.analysis.whatif.results import Coverage, Replay, result
+from lanescope_collector.analysis.whatif.run import Progress, compare
+from lanescope_collector.analysis.whatif.source import Source, last_active
+from lanescope_collector.analysis.whatif.split import Part, split
+from lanescope_collector.analysis.whatif.tally import Tally, Terms, token_cost
 from lanescope_collector.store.reader import Reader
-from lanescope_collector.store.table import from_ms
 from lanescope_collector.wording import count
 
-MIN_REQUESTS = 30
-SEARCH_SHARE = 0.7
-SEARCH_REQUESTS, CHECK_REQUESTS = 600, 3_000  # Allocations.
-SEARCH_CALLS, CHECK_CALLS = 6_000, 20_000  # Observed calls.
+# How much of each part is used. An allocation takes far longer to replay than a call that is known by its items.
+SEARCH_REQUESTS = 6_000
+SEARCH_ALLOCATIONS = 600
+CHECK_REQUESTS = 20_000
+CHECK_ALLOCATIONS = 3_000
 STAGES = len(LEVELS) + 3
 NOTHING = "Nothing is better than the current policy."
 
@@ -59,8 +60,15 @@ class Proposal(Struct, frozen=True, kw_only=True):
     context_editing: dict[str, Any] | None = None  # Anthropic's nearest settings, and what they save there.
 
 
+class _Limits(Struct, frozen=True):
+    max_cost_increase: float | None
+    cost_weight: float
+    risk: float
+
+
 class _Task(Struct, frozen=True):
     traffic: Traffic
+    terms: Terms
     start: Policy
     text: str | None
     kept: set[str]
@@ -75,7 +83,7 @@ class _Task(Struct, frozen=True):
     def options(self, run: Callable[[Policy], Tally], best: Policy) -> dict[str, Option]:
         """For each level that finds a saving of its own."""
         chooser, options = (
-            Chooser(run, best, self.kept, self.traffic.reader.store.models()),
+            Chooser(run, best, self.kept, self.terms.models),
             dict[str, Option](),
         )
         for level in LEVELS:
@@ -125,123 +133,133 @@ def tune(
     check_risk(risk)
     if choice not in LEVELS:
         raise LanescopeError("invalid_query", f"the choice must be one of {', '.join(LEVELS)}.")
-    traffic, stages = Traffic(reader, scope), iter(range(1, STAGES + 1))
-    allocating = sorted(set(traffic.requests.loc[traffic.requests["replayable"] > 0, "service"]))
-    services = allocating or source.observed_services(traffic)
-    if len(services) > 1:
-        raise LanescopeError(
-            "invalid_query",
-            f"a policy serves one service. Choose one of {', '.join(services)} with --service.",
-        )
-    traffic = traffic.narrowed(services=tuple(services))
-    given = policy or (policy_text.from_toml(text) if text else None)
-
-    def task(start: Policy, toml: str | None) -> _Task:
-        return _Task(
-            traffic, start, toml, _keys_matching(start, keep), choice, lambda: progress(next(stages), STAGES)
-        )
-
-    if allocating:
-        start = given or latest_policy(traffic)
-        assert start
-        return _tune_allocations(task(start, text), max_cost_increase, cost_weight, risk)
-    threads = source.threads(traffic, services)
-    split = _split([thread.calls for thread in threads], "in two conversations or more")
-    if given is None:
+    source = _one_service(Traffic(reader, scope))
+    traffic = source.traffic
+    earlier, later, moment = split(source)
+    # Without a policy of the user's or a live one to compare with, the comparison is with what was recorded.
+    baseline = policy or (policy_text.from_toml(text) if text else latest_policy(traffic))
+    if baseline is None and any(unit.allocations for unit in source.units):
+        baseline = latest_policy(traffic.narrowed(shadow=True))
+    if baseline is None:
         text = unchanged_policy(traffic)
-    return _tune_observed(
-        task(given or policy_text.from_toml(text or ""), text), threads[:split], threads[split:], given
+    start = baseline or policy_text.from_toml(text or "")
+    stages = iter(range(1, STAGES + 1))
+    terms = Terms(reader.store.models(), bucket_ns=traffic.width_ns)
+    task = _Task(
+        traffic,
+        terms,
+        start,
+        text,
+        _keys_matching(start, keep),
+        choice,
+        lambda: progress(next(stages), STAGES),
     )
-
-
-def _tune_observed(
-    task: _Task, earlier: list[source.Thread], later: list[source.Thread], baseline: Policy | None
-) -> Proposal:
-    traffic, terms = task.traffic, Terms(task.traffic.reader.store.models(), bucket_ns=task.traffic.width_ns)
-    earlier = source.last_active(earlier, SEARCH_CALLS)
-    seen = source.conversations(traffic, earlier, terms)
-    task.advance()
-    options = task.options(seen.run, task.start)
-    unseen = source.conversations(traffic, source.last_active(later, CHECK_CALLS), terms)
 
     def check(policy: Policy) -> Replay:
-        return result(*unseen.compare(policy, baseline), sum(thread.calls for thread in later), [])
+        before, after = compare(
+            later.source, last_active(later.units, CHECK_REQUESTS), terms, policy, baseline
+        )
+        return result(before, after, Coverage(requests=later.requests, replayed=after.totals["requests"]))
 
-    choices = [task.offer(name, option.policy, option.reasons, check) for name, option in options.items()]
-    choices = [each for each in choices if _holds_up(each.holdout)]
+    seen = earlier.held(terms, SEARCH_REQUESTS, SEARCH_ALLOCATIONS)
     task.advance()
-    chosen, editing = task.pick(choices), None
-    if chosen and chosen.policy.clear and "claude" in (task.model or ""):
-        settings = nearest_editing(seen, chosen.policy)
-        outcome = result(unseen.run(None), run_editing(unseen, chosen.policy, settings), 0, [])
-        editing = {
-            "context_management": settings.settings(),
-            "cache_lifetime": chosen.policy.cache_lifetime,
-            "saving": outcome.share(outcome.saving_usd),
-            "saving_with_rereads": outcome.share(outcome.saving_with_rereads_usd),
-            "revisits": outcome.after["revisits"],
-        }
+    best = start
+    reasons: dict[str, str] = {}
+    nothing = f"No {choice} change saves anything on both the earlier and the later traffic."
+    if seen.allocations:
+        limits = _Limits(max_cost_increase, cost_weight, risk)
+        best, reasons, nothing = _lanes_and_reserves(task, source, seen, later, moment, limits)
     task.advance()
-    searched = sum(thread.calls for thread in earlier)
-    message = (
-        f"Searched on {count(searched, 'call')} in {count(len(earlier), 'conversation')} that began before "
-        f"{from_ns(later[0].first_ns):%Y-%m-%d %H:%M:%S} UTC."
+
+    plain = task.offer("", best, reasons, check)
+    least_gain = _gain(plain.holdout) if reasons else 0
+    options = task.options(seen.run, best)
+    choices = [
+        task.offer(name, option.policy, reasons | option.reasons, check) for name, option in options.items()
+    ]
+    choices = [each for each in choices if not each.holdout.new_failures and _gain(each.holdout) > least_gain]
+    chosen = task.pick(choices) or plain
+    editing = None
+    if chosen.policy.clear and chosen.name and not seen.allocations and "claude" in (task.model or ""):
+        editing = _context_editing(seen, later.held(terms, CHECK_REQUESTS, CHECK_ALLOCATIONS), chosen.policy)
+    task.advance()
+
+    began = f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+    searched = f"Searched on {count(seen.requests, 'request')}, of traffic that began before {began}."
+    return Proposal(
+        improved=bool(chosen.changes),
+        message=searched if chosen.changes else nothing,
+        policy=chosen.policy,
+        toml=chosen.toml,
+        changes=chosen.changes,
+        searched=seen.requests,
+        holdout=chosen.holdout,
+        choice=chosen.name or None,
+        choices=choices,
+        context_editing=editing,
     )
-    if chosen is None:
-        message = f"No {task.choice} change saves anything on both the earlier and the later conversations."
-    proposal = _proposal(chosen or task.offer("", task.start, {}, check), message, searched, choices)
-    return replace(proposal, context_editing=editing)
 
 
-def _tune_allocations(
-    task: _Task, max_cost_increase: float | None, cost_weight: float, risk: float
-) -> Proposal:
-    traffic, start = task.traffic, task.start
-    time_slots = [each for each in source.time_slots(traffic.reader, traffic.scope) if each.replayable]
-    split = _split([each.replayable for each in time_slots], "spread over time")
-    moment = from_ms(time_slots[split].first_ms)
-    check = partial(replay, traffic.reader, scope=replace(traffic.scope, since=moment), baseline=start)
+def _one_service(traffic: Traffic) -> Source:
+    """If only one service has allocations, the policy is taken to be that one's."""
+    source = Source(traffic)
+    every = sorted({unit.service for unit in source.units})
+    services = sorted({unit.service for unit in source.units if unit.allocations}) or every
+    if len(services) > 1:
+        message = f"a policy serves one service. Choose one of {', '.join(services)} with --service."
+        raise LanescopeError("invalid_query", message)
+    if not services or tuple(services) == traffic.scope.services:
+        return source
+    return Source(traffic.narrowed(services=tuple(services)))
 
-    earlier = Judge(source.sample(traffic, time_slots[:split], SEARCH_REQUESTS), start, cost_weight)
-    needed, optional = reserve_moves(traffic.narrowed(until=moment), start, risk)
-    climb = Climb(earlier, start, task.kept, max_cost_increase)
+
+def _lanes_and_reserves(
+    task: _Task, source: Source, seen: Engine, later: Part, moment: datetime, limits: _Limits
+) -> tuple[Policy, dict[str, str], str]:
+    """The best policy, why each of its keys changed, and what to say if in the end none does."""
+    start = task.start
+    judge = Judge(seen, start, limits.cost_weight)
+    needed, optional = reserve_moves(task.traffic.narrowed(until=moment), start, limits.risk)
+    climb = Climb(judge, start, task.kept, limits.max_cost_increase)
     for move in needed:
         climb.attempt([move], min_gain=-math.inf)
-    climb.climb([*([move] for move in optional), *selection_choices(earlier.requests, start)])
+    climb.climb([*([move] for move in optional), *selection_choices(judge.requests, start)])
     best, reasons = climb.best, climb.reasons()
-    task.advance()
 
-    later = Judge(source.sample(traffic, time_slots[split:], CHECK_REQUESTS), start, cost_weight)
-    old, new = later.score(start), later.score(best)
-    mends_reserve = any(key in reasons for move in needed for key in move.changes)
-    holds_up = (new.value > old.value or mends_reserve) and new.costs_within(old, max_cost_increase)
-    # The search saw a sample. No request in the whole scope may newly fail.
-    sound = (
-        bool(reasons)
-        and holds_up
-        and not replay(traffic.reader, best, traffic.scope, baseline=start).new_failures
-    )
-    message = NOTHING + " The best change that was found did not hold up on the rest of the traffic." * bool(
-        reasons
-    )
-    best, reasons = (best, reasons) if sound else (start, {})
-    task.advance()
-
-    choices, before = [], later.sample.run(best).cost
-    for name, option in task.options(earlier.sample.run, best).items():
-        if later.sample.run(option.policy).cost < before:
-            choices.append(task.offer(name, option.policy, reasons | option.reasons, check))
-    choices = [each for each in choices if not each.holdout.new_failures]
-    chosen, searched = task.pick(choices) or task.offer("", best, reasons, check), len(earlier.requests)
-    task.advance()
-    if chosen.changes:
-        message = f"Searched on {searched:,} requests before {moment:%Y-%m-%d %H:%M:%S} UTC."
-    elif searched < needed_calls(risk):
-        message += (
-            f" The reserves were left alone: at a risk of {risk:.1%} they need {needed_calls(risk):,} calls, "
-            f"and the search had {searched:,} requests. Record more, or raise the risk."
+    nothing = NOTHING
+    if reasons:
+        nothing += " The best change that was found did not hold up on the rest of the traffic."
+    if len(judge.requests) < needed_calls(limits.risk):
+        nothing += (
+            f" The reserves were left alone: at a risk of {limits.risk:.1%} they need {needed_calls(limits.risk):,} "
+            f"calls, and the search had {len(judge.requests):,} requests. Record more, or raise the risk."
         )
-    return _proposal(chosen, message, searched, choices)
+    if not reasons:
+        return start, {}, nothing
+    unseen = later.held(task.terms, CHECK_REQUESTS, CHECK_ALLOCATIONS)
+    if not unseen.allocations:
+        return start, {}, nothing
+    checker = Judge(unseen, start, limits.cost_weight)
+    old, new = checker.score(start), checker.score(best)
+    mends_reserve = any(key in reasons for move in needed for key in move.changes)
+    holds_up = (new.value > old.value or mends_reserve) and new.costs_within(old, limits.max_cost_increase)
+    # The search saw a sample. No request in the whole scope may newly fail.
+    if holds_up and not compare(source, source.units, task.terms, best, start)[1].totals["new_failures"]:
+        return best, reasons, nothing
+    return start, {}, nothing
+
+
+def _context_editing(seen: Engine, unseen: Engine, policy: Policy) -> dict[str, Any]:
+    settings = nearest_editing(seen, policy)
+    coverage = Coverage(requests=unseen.requests, replayed=unseen.requests)
+    outcome = result(unseen.run(None), run_editing(unseen, policy, settings), coverage)
+    return {
+        "context_management": settings.settings(),
+        "cache_lifetime": policy.cache_lifetime,
+        "saving": outcome.share(outcome.saving_usd),
+        "saving_with_rereads": outcome.share(outcome.saving_with_rereads_usd),
+        "revisits": outcome.after["revisits"],
+    }
 
 
 def choice_rows(proposal: Proposal) -> list[dict[str, Any]]:
@@ -260,32 +278,15 @@ def choice_rows(proposal: Proposal) -> list[dict[str, Any]]:
     return rows
 
 
-def _holds_up(holdout: Replay) -> bool:
-    if holdout.saving_with_rereads_usd is None:
-        return not holdout.new_failures and bool(holdout.changed)
-    return not holdout.new_failures and holdout.saving_with_rereads_usd > 0
-
-
-def _proposal(chosen: Choice, message: str, searched: int, choices: list[Choice]) -> Proposal:
-    return Proposal(
-        improved=bool(chosen.changes),
-        message=message,
-        policy=chosen.policy,
-        toml=chosen.toml,
-        changes=chosen.changes,
-        searched=searched,
-        holdout=chosen.holdout,
-        choice=chosen.name or None,
-        choices=choices,
+def _gain(holdout: Replay) -> float:
+    """In dollars with rereads or, where nothing has a price, in tokens a request."""
+    if holdout.saving_with_rereads_usd is not None:
+        return holdout.saving_with_rereads_usd
+    before, after = (
+        token_cost(tokens := side["selected_tokens"] or 0, tokens * (side["reusable_rate"] or 0))
+        for side in (holdout.before, holdout.after)
     )
-
-
-def _split(counts: list[int], spread: str) -> int:
-    """How many parts to search on. At least one is left to check on."""
-    if len(counts) < 2 or sum(counts) < MIN_REQUESTS:
-        message = f"tuning needs {MIN_REQUESTS} replayable requests, {spread}"
-        raise LanescopeError("too_little_data", f"{message}; this scope has {sum(counts)}.")
-    return min(1 + int(np.searchsorted(np.cumsum(counts), SEARCH_SHARE * sum(counts))), len(counts) - 1)
+    return before - after
 
 
 def _keys_matching(policy: Policy, patterns: Sequence[str]) -> set[str]:

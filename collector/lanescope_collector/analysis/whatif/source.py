@@ -1,200 +1,225 @@
-"""Reads recorded traffic a part at a time, so that memory does not grow with the store."""
+"""Chooses the traffic to replay, in whole conversations, and reads it a part at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.models.rules import Models
 from lanescope.vocabulary import LANES
-from lanescope_collector.analysis.queries import Scope, Sql, conditions, render
-from lanescope_collector.analysis.recorded import Recorded, read_recorded
+from lanescope_collector.analysis.queries import Scope, Sql, render
+from lanescope_collector.analysis.recorded import read_recorded
 from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_collector.analysis.whatif.allocated import Allocations, Targets
-from lanescope_collector.analysis.whatif.calls import read_calls
-from lanescope_collector.analysis.whatif.observed import Conversations
+from lanescope_collector.analysis.whatif.engine import Engine, Request
+from lanescope_collector.analysis.whatif.from_candidates import Targets
 from lanescope_collector.analysis.whatif.tally import Terms
-from lanescope_collector.store.reader import Reader
-from lanescope_collector.store.table import from_ms
-from lanescope_collector.store.views import literal
+from lanescope_collector.calls.record import STORED_COLUMNS, Call, read_calls
+from lanescope_collector.store.reader import REACH
+from lanescope_collector.store.store import Store
+from lanescope_collector.store.views import literal, many
 
-WINDOW_REQUESTS, WINDOW_BYTES = 5_000, 64 * 2**20
-BATCH_CALLS = 20_000
-SAMPLE_CANDIDATES = 60_000
-EVERY = Sql("TRUE")
-_CALL_DELAY = timedelta(seconds=10)
+# The most that is read at a time. Only a conversation with more than BATCH_BYTES of candidates is split.
+BATCH_REQUESTS = 20_000
+BATCH_ALLOCATIONS = 5_000
+BATCH_BYTES = 64 * 2**20
+HELD_CANDIDATES = 60_000
+TIME_SLOTS = 20_000
+WARM_UP = timedelta(days=1)  # No cache lasts longer.
 _TOTALS = Sql(
     f", {', '.join(f'{lane}_starved' for lane in LANES)}, "
     f"{' + '.join(f'{lane}_stranded_tokens' for lane in LANES)} AS stranded_by_lanes"
 )
 
 
-class TimeSlot(Struct, frozen=True):
-    """A stretch of time, and the allocations in it."""
+class Unit(Struct, frozen=True):
+    """What is replayed whole or not at all: a conversation, or a stretch of time's requests that have none."""
 
-    first_ms: int
-    last_ms: int
+    name: str  # A digest, so the order of names is a random one that never changes.
+    service: str
+    conversation: str | None
     requests: int
     replayable: int
-
-
-class Thread(Struct, frozen=True):
-    """A conversation that is known by its items. `calls` counts those in the scope."""
-
-    thread: int
-    calls: int
+    allocations: int  # Those of the replayable that are known by their candidates.
+    replayable_usd: float
+    other_usd: float
     first_ns: int
     last_ns: int
 
 
-class Window(Struct, frozen=True):
-    """Stored allocations and their calls, in a form that another process can be sent."""
+class Batch(Struct, frozen=True):
+    """Stored rows, in a form that another process can be sent."""
 
-    rows: pa.Table
     calls: pa.Table
+    allocations: pa.Table | None
+    members: dict[
+        str, str | None
+    ]  # The keys of the calls in the scope, each with the allocation that it is replayed from.
+    without_call: frozenset[str]
     targets: Targets
 
-    def requests(self) -> Iterator[Recorded]:
-        return (each for batch in self.rows.to_batches(100) for each in read_recorded(batch) if each.policy)
+    def requests(self, store: Store, models: Models) -> Iterator[Request]:
+        """In time order. Candidates are decoded as they are reached."""
+        by_allocation: dict[str, list[Call]] = {}
+        by_items = []
+        for call in read_calls(self.calls, models):
+            if allocation_id := self.members.get(call.key):
+                by_allocation.setdefault(allocation_id, []).append(call)
+            elif call.prompt_node is not None:
+                by_items.append(call)
+        nodes = store.nodes.load(call.prompt_node or 0 for call in by_items) if by_items else {}
+        waiting = []
+        for call in by_items:
+            call.tip = nodes.get(call.prompt_node or 0)
+            if call.tip:
+                waiting.append(Request(call, counted=call.key in self.members))
+        waiting.reverse()
+        for part in self.allocations.to_batches(100) if self.allocations else ():
+            for recorded in (each for each in read_recorded(part) if each.policy):
+                while waiting and waiting[-1].call and waiting[-1].call.start_ns < recorded.facts["start_ns"]:
+                    yield waiting.pop()
+                if recorded.facts["allocation_id"] in self.without_call:
+                    yield Request(None, recorded)
+                for call in by_allocation.get(recorded.facts["allocation_id"], ()):
+                    yield Request(call, recorded)
+        yield from reversed(waiting)
 
 
-def observed_services(traffic: Traffic) -> list[str]:
-    """A service that has allocations with their detail is replayed from those, and any other from its calls' items."""
-    requests = traffic.requests
-    return sorted(set(traffic.calls["service"]) - set(requests.loc[requests["replayable"] > 0, "service"]))
+class Source:
+    """The requests in a scope, but for those under the live releases that are `left_out`."""
 
+    def __init__(
+        self,
+        traffic: Traffic,
+        *,
+        conversation: str | None = None,
+        left_out: Sequence[tuple[str, str]] = (),
+        by_time: bool = False,
+    ) -> None:
+        """`left_out` has services and their releases. `by_time` makes a unit of each stretch of time instead."""
+        self.traffic = traffic
+        first, last = traffic.extent
+        others = [
+            f"service = {literal(service)} AND policy_release = {literal(name)}" for service, name in left_out
+        ]
+        self._values = {
+            "slot_ns": ((last - first) // TIME_SLOTS // 10**6 + 1) * 10**6,
+            "by_time": by_time,
+            "included": Sql(f"NOT coalesce(NOT shadow AND ({' OR '.join(others) or 'FALSE'}), FALSE)"),
+            "condition": Sql(f"conversation = {literal(conversation)}" if conversation else "TRUE"),
+        }
+        found = [Unit(**row) for row in traffic.reader.rows(self._query("replay_units", traffic.scope))]
+        self.requests = sum(unit.requests for unit in found)
+        self.uncovered_usd = sum(unit.other_usd for unit in found)
+        self.units = [unit for unit in found if unit.replayable]  # In the order that they began.
 
-def time_slots(reader: Reader, scope: Scope, condition: Sql = EVERY) -> list[TimeSlot]:
-    """The scope's requests, counted in up to 5,000 equal stretches of time."""
-    if not (
-        whole := reader.rows(
-            render("request_counts", scope, bucket=Sql("start_ns - start_ns"), condition=condition)
+    def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
+        start = requests = allocations = 0
+        for end, unit in enumerate(units, 1):
+            requests += unit.replayable
+            allocations += unit.allocations
+            if requests >= BATCH_REQUESTS or allocations >= BATCH_ALLOCATIONS or end == len(units):
+                yield from self._read(units[start:end])
+                start, requests, allocations = end, 0, 0
+
+    def held(self, units: Sequence[Unit], terms: Terms, most_allocations: int) -> Engine:
+        """To be replayed many times. Of the allocations it keeps the latest, and fewer if they are large."""
+        store = self.traffic.reader.store
+        requests: list[Request] = []
+        sizes: dict[
+            int, int
+        ] = {}  # The candidates of each allocation that is kept, by its place in `requests`.
+        candidates = 0
+        targets = Targets()
+        for batch in self.batches(units):
+            targets |= batch.targets
+            for request in batch.requests(store, terms.models):
+                if request.recorded:
+                    sizes[len(requests)] = len(request.recorded.candidates)
+                    candidates += len(request.recorded.candidates)
+                requests.append(request)
+                while len(sizes) > most_allocations or (candidates > HELD_CANDIDATES and len(sizes) > 1):
+                    oldest = next(iter(sizes))
+                    candidates -= sizes.pop(oldest)
+                    requests[oldest] = Request(None)
+        return Engine([each for each in requests if each.call or each.recorded], targets, terms)
+
+    def _query(self, name: str, scope: Scope, **values: object) -> str:
+        requests = Sql(render("replay_requests", scope, **self._values))
+        return render(name, scope, requests_query=requests, **values)
+
+    def _read(self, units: Sequence[Unit]) -> Iterator[Batch]:
+        reader, scope = self.traffic.reader, self.traffic.scope
+        first = from_ns(min(unit.first_ns for unit in units))
+        last = from_ns(max(unit.last_ns for unit in units))
+        names = Sql(many(unit.name for unit in units))
+        # An allocation and its call must be seen together, or each would pass for a request.
+        near = replace(
+            scope,
+            since=max(filter(None, (first - REACH, scope.since))),
+            until=min(filter(None, (last + REACH, scope.until))),
         )
-    ):
-        return []
-    width = ((whole[0]["last_ns"] - whole[0]["first_ns"]) // 10**6 // 5000 + 1) * 10**6
-    rows = reader.rows(
-        render("request_counts", scope, bucket=Sql(f"start_ns - start_ns % {width}"), condition=condition)
-    )
-    return [
-        TimeSlot(row["first_ns"] // 10**6, row["last_ns"] // 10**6, row["requests"], row["replayable"])
-        for row in rows
-    ]
-
-
-def newest(traffic: Traffic, requests: int, condition: Sql = EVERY) -> list[TimeSlot]:
-    """Like `latest`, without counting the older traffic first."""
-    for scope in traffic.widening():
-        parts = time_slots(traffic.reader, scope, condition)
-        if sum(part.replayable for part in parts) >= requests:
-            break
-    return latest(parts, requests)
-
-
-def latest(parts: list[TimeSlot], requests: int) -> list[TimeSlot]:
-    count = 0
-    for index in reversed(range(len(parts))):
-        if (count := count + parts[index].replayable) >= requests:
-            return parts[index:]
-    return parts
-
-
-def windows(traffic: Traffic, parts: list[TimeSlot], condition: Sql = EVERY) -> Iterator[Window]:
-    reader, start, count = traffic.reader, 0, 0
-    for index, part in enumerate(parts):
-        count += part.replayable
-        if count and (count >= WINDOW_REQUESTS or index == len(parts) - 1):
-            first, last = from_ms(parts[start].first_ms), from_ms(part.last_ms + 1)
-            in_scope = conditions(replace(traffic.scope, since=first, until=last))["requests"]
-            ours = Sql("dialect = 'lanescope'")
-            calls = reader.table(
-                render(
-                    "replay_calls",
-                    first=first - _CALL_DELAY,
-                    last=last + _CALL_DELAY,
-                    condition=ours,
-                    counted=EVERY,
-                )
+        rows = reader.rows(self._query("replay_members", near, units=names))
+        members = {row["call_key"]: row["allocation_id"] for row in rows if row["call_key"]}
+        without_call = frozenset(row["allocation_id"] for row in rows if not row["call_key"])
+        calls = reader.table(
+            render(
+                "replay_calls",
+                columns=Sql(", ".join(STORED_COLUMNS)),
+                keys=Sql(many(members)),
+                units=names,
+                first=first - WARM_UP,
+                last=last,
             )
-            found = reader.rows(
-                render(
-                    "replay_targets",
-                    since=first,
-                    until=last,
-                    services=sorted(set(traffic.requests["service"])),
+        )
+        if not (ids := {row["allocation_id"] for row in rows} - {None}):
+            yield Batch(calls, None, members, without_call, {})
+            return
+        services = sorted({unit.service for unit in units})
+        found = reader.rows(render("replay_targets", since=first, until=last, services=services))
+        targets = {(row["conversation"], row["tool_call_id"]): row["target"] for row in found}
+        wanted = Sql(f"time BETWEEN {literal(first)} AND {literal(last)} AND allocation_id IN {many(ids)}")
+        query = render("recorded", condition=wanted, more=_TOTALS, first=first, last=last)
+        pending: list[pa.RecordBatch] = []
+        for part in reader.batches(query, 200):
+            if sum(each.nbytes for each in pending) > BATCH_BYTES:
+                earlier = _sent_before(calls, members, pending, part["start_ns"][0].as_py())
+                yield Batch(
+                    calls.filter(earlier), pa.Table.from_batches(pending), members, without_call, targets
                 )
-            )
-            targets = {(row["conversation"], row["tool_call_id"]): row["target"] for row in found}
-            wanted = Sql(f"{in_scope} AND {condition} AND policy IS NOT NULL")
-            pending: list[pa.RecordBatch] = []
-            for batch in reader.batches(
-                render("recorded", condition=wanted, more=_TOTALS, first=first, last=last), 200
-            ):
-                pending.append(batch)
-                # A burst can put very many in one slice, and an agent's requests are large.
-                if (
-                    sum(map(len, pending)) >= 2 * WINDOW_REQUESTS
-                    or sum(each.nbytes for each in pending) > WINDOW_BYTES
-                ):
-                    yield Window(pa.Table.from_batches(pending), calls, targets)
-                    pending = []
-            if pending:
-                yield Window(pa.Table.from_batches(pending), calls, targets)
-            start, count = index + 1, 0
+                calls, pending = calls.filter(pc.invert(earlier)), []
+            pending.append(part)
+        yield Batch(calls, pa.Table.from_batches(pending), members, without_call, targets)
 
 
-def sample(traffic: Traffic, parts: list[TimeSlot], count: int) -> Allocations:
-    """The latest `count` requests in `parts`, or fewer if they are large, to be replayed many times."""
-    requests, calls, targets, size = list[Recorded](), [], Targets(), 0
-    for window in windows(traffic, latest(parts, count)):
-        for request in window.requests():
-            requests.append(request)
-            size += len(request.candidates)
-            while len(requests) > count or (size > SAMPLE_CANDIDATES and len(requests) > 1):
-                size -= len(requests.pop(0).candidates)
-        calls += read_calls(window.calls)
-        targets |= window.targets
-    return Allocations(requests, calls, targets, Terms(traffic.reader.store.models()))
-
-
-def threads(traffic: Traffic, services: Sequence[str], condition: Sql = EVERY) -> list[Thread]:
-    if not services:
-        return []
-    query = render(
-        "replay_threads",
-        replace(traffic.scope, services=tuple(services)),
-        services=services,
-        condition=condition,
+def _sent_before(
+    calls: pa.Table, members: dict[str, str | None], allocations: Iterable[pa.RecordBatch], end_ns: int
+) -> pa.Array:
+    """For each call, whether it goes with these allocations, and not with later ones."""
+    ids = {name for part in allocations for name in part["allocation_id"].to_pylist()}
+    keys = pc.binary_join_element_wise(calls["trace_id"], calls["call_id"], "").to_pylist()
+    starts = zip(keys, calls["start_ns"].to_pylist(), strict=True)
+    return pa.array(
+        [members[name] in ids if members.get(name) else at < end_ns for name, at in starts], pa.bool_()
     )
-    return [Thread(**row) for row in traffic.reader.rows(query)]
 
 
-def last_active(found: list[Thread], calls: int) -> list[Thread]:
-    """The conversations that ended last, up to about that many calls."""
+def last_active(units: Iterable[Unit], requests: int) -> list[Unit]:
+    """Those that ended last, up to about that many requests."""
+    return _enough(sorted(units, key=lambda unit: -unit.last_ns), requests)
+
+
+def at_random(units: Iterable[Unit], requests: int) -> list[Unit]:
+    """About that many requests. Every reader of the same traffic draws the same ones."""
+    return _enough(sorted(units, key=lambda unit: unit.name), requests)
+
+
+def _enough(units: Iterable[Unit], requests: int) -> list[Unit]:
     kept = []
-    for thread in sorted(found, key=lambda thread: -thread.last_ns):
-        kept.append(thread)
-        if (calls := calls - thread.calls) <= 0:
+    for unit in units:
+        kept.append(unit)
+        if (requests := requests - unit.replayable) <= 0:
             break
-    return sorted(kept, key=lambda thread: (thread.first_ns, thread.thread))
-
-
-def batches(found: list[Thread]) -> Iterator[list[Thread]]:
-    start, count = 0, 0
-    for end, thread in enumerate(found, 1):
-        if (count := count + thread.calls) >= BATCH_CALLS or end == len(found):
-            yield found[start:end]
-            start, count = end, 0
-
-
-def conversations(traffic: Traffic, found: list[Thread], terms: Terms) -> Conversations:
-    first, last = from_ns(min(each.first_ns for each in found)), from_ns(max(each.last_ns for each in found))
-    wanted = Sql(f"thread IN ({literal([each.thread for each in found])}) AND prompt_node IS NOT NULL")
-    query = render(
-        "replay_calls", first=first, last=last, condition=wanted, counted=conditions(traffic.scope)["calls"]
-    )
-    calls = read_calls(traffic.reader.table(query))
-    return Conversations(
-        calls, traffic.reader.store.nodes.load(call.prompt_node or 0 for call in calls), terms
-    )
+    return sorted(kept, key=lambda unit: (unit.first_ns, unit.name))

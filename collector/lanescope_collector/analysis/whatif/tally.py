@@ -1,9 +1,10 @@
 """Adds up what happened under one policy."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
@@ -11,9 +12,13 @@ from lanescope.models.rules import Models
 from lanescope.selection.policy import Policy
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.analysis.whatif.bills import Bill
-from lanescope_collector.analysis.whatif.calls import Call
+from lanescope_collector.calls.record import Call
 
 Sums = Any  # A Counter, whose type does not allow for dollars.
+MOST_CHANGED = 10
+_DOLLARS = ("usd", "recorded_usd", "reread_usd")
+# These tell of the requests that were looked at, and are never scaled.
+_AS_FOUND = ("same_policy", "reproduced", "solved", "too_large", "regret", "with_regret")
 
 
 class Terms(Struct, frozen=True):
@@ -24,14 +29,35 @@ class Terms(Struct, frozen=True):
     bucket_ns: int = 2**62  # Of the timeline.
 
 
+class Changed(NamedTuple):
+    moved_tokens: int
+    allocation_id: str
+    row: dict[str, Any]
+
+
 class Tally(Struct):
     totals: Sums = field(default_factory=Counter)
     conversations: Sums = field(default_factory=Counter)  # Dollars.
     timeline: Sums = field(default_factory=Counter)
+    most_changed: list[Changed] = []
 
     def update(self, other: "Tally") -> None:
-        for name in self.__struct_fields__:
-            getattr(self, name).update(getattr(other, name))
+        self.totals.update(other.totals)
+        self.conversations.update(other.conversations)
+        self.timeline.update(other.timeline)
+        both = self.most_changed + other.most_changed
+        self.most_changed = heapq.nlargest(MOST_CHANGED, both, key=lambda each: each[:2])
+
+    def scale(self, counts: float, dollars: float) -> None:
+        """From a sample to all that it was drawn from."""
+        for name, value in self.totals.items():
+            if name in _DOLLARS:
+                self.totals[name] = value * dollars
+            elif name not in _AS_FOUND:
+                self.totals[name] = round(value * counts)
+        for bucket, name in self.timeline:
+            if name == "usd":
+                self.timeline[bucket, name] *= dollars
 
     def charge(self, call: Call, bill: Bill, bucket_ns: int) -> None:
         totals, bucket = self.totals, call.start_ns - call.start_ns % bucket_ns
@@ -46,8 +72,8 @@ class Tally(Struct):
             totals["usd"] += bill.usd
             totals["recorded_usd"] += call.input_cost_usd or 0
             self.timeline[bucket, "usd"] += bill.usd
-            if call.conversation:
-                self.conversations[call.service, call.conversation] += bill.usd
+            if call.known_conversation:
+                self.conversations[call.service, call.known_conversation] += bill.usd
 
     def revisit(self, bill: Bill | None, sizes: list[int]) -> None:
         self.totals["revisits"] += len(sizes)
@@ -56,11 +82,11 @@ class Tally(Struct):
 
     @property
     def cost(self) -> float:
-        """With rereads. Where nothing has a price, tokens stand in, and one that is read counts for a tenth."""
+        """With rereads. Where nothing has a price, tokens stand in."""
         totals = self.totals
         if totals["priced_calls"]:
             return float(totals["usd"] + totals["reread_usd"])
-        return float(totals["selected_tokens"] - 0.9 * totals["reusable_tokens"])
+        return token_cost(totals["selected_tokens"], totals["reusable_tokens"])
 
     def figures(self) -> dict[str, float | None]:
         totals = self.totals
@@ -75,6 +101,7 @@ class Tally(Struct):
             "reusable_rate": ratio("reusable_tokens", "selected_tokens"),
             **{name: totals[name] for name in _COUNTS},
             "drop_rate": ratio("drops", "candidates"),
+            "history_drop_rate": ratio("dropped_history_tokens", "history_tokens"),
             "starved_rate": totals["starved"] / served
             if (served := totals["requests"] - totals["failures"])
             else None,
@@ -84,6 +111,11 @@ class Tally(Struct):
 
 
 _COUNTS = ("cleared", "revisits", "failures", "truncated_answers", "over_window", "must_keep_lost", "drops")
+
+
+def token_cost(tokens: float, reusable: float) -> float:
+    """A token that can be read from the cache counts for a tenth."""
+    return tokens - 0.9 * reusable
 
 
 class Windows:

@@ -1,4 +1,4 @@
-"""The quick replays that a page shows: of the latest requests only."""
+"""The quick replays that a page shows. Of much traffic, they take a sample."""
 
 from datetime import timedelta
 
@@ -11,14 +11,14 @@ from lanescope_collector.analysis.whatif.needs import current_policy
 from lanescope_collector.analysis.whatif.results import Replay
 from lanescope_collector.analysis.whatif.run import replay
 
-LATEST_REQUESTS = 5000
+SAMPLE_REQUESTS = 5000
 FIX_ALLOCATIONS = 1000
 
 
 def trial(
-    traffic: Traffic, policy: Policy, conversation: str | None = None, latest: int = LATEST_REQUESTS
+    traffic: Traffic, policy: Policy, conversation: str | None = None, sample: int = SAMPLE_REQUESTS
 ) -> Replay:
-    return replay(traffic.reader, policy, traffic.scope, latest=latest, conversation=conversation)
+    return replay(traffic.reader, policy, traffic.scope, sample=sample, conversation=conversation)
 
 
 def affected(traffic: Traffic, finding: Finding) -> Traffic:
@@ -35,7 +35,7 @@ def affected(traffic: Traffic, finding: Finding) -> Traffic:
 def tested_fix(during: Traffic, finding: Finding) -> tuple[Policy, Replay]:
     current, recorded = current_policy(during)
     fixed = current.override(finding.fix | {"release": f"{current.release[:190]}-fix"})
-    return fixed, trial(during, fixed, latest=FIX_ALLOCATIONS if recorded else LATEST_REQUESTS)
+    return fixed, trial(during, fixed, sample=FIX_ALLOCATIONS if recorded else SAMPLE_REQUESTS)
 
 
 def dearest_first(traffic: Traffic) -> list[str]:

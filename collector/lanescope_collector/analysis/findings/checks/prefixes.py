@@ -11,7 +11,8 @@ from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif import source
+from lanescope_collector.analysis.whatif.source import Source, last_active
+from lanescope_collector.analysis.whatif.tally import Terms
 
 PREFIX_BREAK = Kind(
     name="prefix_break",
@@ -130,7 +131,9 @@ def _better_eviction_step(traffic: Traffic, period: FaultyPeriod) -> int | None:
     during = traffic.within(period.scope)
     if (policy := latest_policy(during)) is None:
         return None
-    sample = source.sample(during, source.newest(during, TRIED_REQUESTS), TRIED_REQUESTS)
+    source = Source(during)
+    units = last_active([unit for unit in source.units if unit.allocations], TRIED_REQUESTS)
+    sample = source.held(units, Terms(traffic.reader.store.models()), TRIED_REQUESTS)
     lanes = within(traffic.lanes, period.scope, traffic).query("lane == 'conversation'")
     held = lanes["selected_tokens"].sum() / max(1, lanes["requests"].sum())
     steps = {min(round_up(held * share), policy.lanes["conversation"].max_tokens) for share in (0.25, 0.5)}

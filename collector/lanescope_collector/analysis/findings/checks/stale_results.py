@@ -18,7 +18,7 @@ STALE_RESULTS = Kind(
     name="stale_results",
     severity="warning",
     subject="service",
-    when="In a replay of its latest 5,000 calls or so, clearing old tool results saves a tenth of the input bill",
+    when="In a replay of its calls, or of about 5,000 drawn at random, clearing old tool results saves a tenth of the input bill",
     subset=Rows("calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"),
     chart=Chart("Cost", ("cost",)),
 )
@@ -43,8 +43,8 @@ def _replayed(traffic: Traffic, service: str) -> Iterator[Finding]:
         if policy.clear and policy.clear.when == "pays":
             return
         # Against the same policy without it, so that no other change takes the credit.
-        latest = ALLOCATIONS if recorded else OBSERVED_CALLS
-        result = replay(traffic.reader, policy.override(FIX), traffic.scope, baseline=policy, latest=latest)
+        sample = ALLOCATIONS if recorded else OBSERVED_CALLS
+        result = replay(traffic.reader, policy.override(FIX), traffic.scope, baseline=policy, sample=sample)
     except LanescopeError:
         return
     share, with_rereads = (
@@ -54,13 +54,16 @@ def _replayed(traffic: Traffic, service: str) -> Iterator[Finding]:
     if share < WORTH_SHARE or with_rereads <= 0 or (result.saving_usd or 0) < WORTH_USD:
         return
     revisits = result.after["revisits"] or 0
+    basis = f"in a replay of {count(result.replayed, 'call')}"
+    if result.scaled:
+        basis = f"as estimated by replaying a random {result.replayed:,} of {result.requests:,} calls"
     yield report(
         traffic,
         traffic.scope,
         STALE_RESULTS,
         service,
-        message=f"Clearing old tool results would have saved {usd(result.saving_usd)}, {share:.0%} of the input bill, in a "
-        f"replay of {count(result.replayed, 'call')}. The agent went back to a cleared one {count(revisits, 'time')}"
+        message=f"Clearing old tool results would have saved {usd(result.saving_usd)}, {share:.0%} of the input bill, "
+        f"{basis}. The agent went back to a cleared one {count(revisits, 'time')}"
         + f"; with rereads the saving is {with_rereads:.0%}" * bool(revisits)
         + ". A replay says nothing of the answers' quality.",
         remedy='Add [clear] with when = "pays" to the policy.'

@@ -1,4 +1,4 @@
-"""What becomes of a recorded allocation's candidates under a policy."""
+"""Runs the allocator again on a recorded allocation's candidates."""
 
 from collections.abc import Hashable
 from functools import lru_cache
@@ -6,7 +6,10 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.content.forms import is_clearable
+from lanescope.content.stand_ins import marks_cuts
 from lanescope.errors import LanescopeError
+from lanescope.learning import keeps_cuts
 from lanescope.models.routes import for_route
 from lanescope.selection.allocation import check_set, decide, remove
 from lanescope.selection.candidate import Candidate, Form
@@ -19,10 +22,10 @@ from lanescope.telemetry.detail import SELECTED
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.analysis.recorded import Recorded
 from lanescope_collector.analysis.whatif import layout
-from lanescope_collector.analysis.whatif.calls import Call
+from lanescope_collector.calls.record import Call
 
 
-class Outcome(Struct, gc=False):
+class Decisions(Struct, gc=False):
     policy: Policy
     reasons: list[str | None] = []  # By position. Empty if the allocation failed.
     tokens: list[int] = []
@@ -30,23 +33,25 @@ class Outcome(Struct, gc=False):
     starved: list[str] = []
     stranded: int = 0
     error: str | None = None
-    as_given: bool = False  # In shadow, the request goes out as the application made it.
+    as_given: bool = False  # In shadow or after a failure, the request goes out as the application made it.
 
 
-def as_recorded(request: Recorded, call: Call | None = None) -> Outcome:
+def as_recorded(request: Recorded, *, was_sent: bool) -> Decisions:
     facts, columns = request.facts, request.columns
     assert request.policy and columns
-    if facts["shadow"]:
+    if facts["shadow"] or (facts["error"] and was_sent):
         reasons: list[str | None] = ["rejected" if each.rejected else None for each in request.candidates]
-        return Outcome(
-            request.policy, reasons, [each.token_count.tokens for each in request.candidates], as_given=True
-        )
+        tokens = [each.token_count.tokens for each in request.candidates]
+        error = None if facts["shadow"] else facts["error"]
+        return Decisions(request.policy, reasons, tokens, error=error, as_given=True)
     if facts["error"]:
-        return Outcome(request.policy, error=facts["error"])
+        return Decisions(request.policy, error=facts["error"])
     reasons = [None if reason == SELECTED else REASONS[reason] for reason in columns.reason]
     starved: list[str] = [lane for lane in LANES if facts[f"{lane}_starved"]]
     cleared = list(map(bool, columns.cleared)) if columns.cleared and any(columns.cleared) else []
-    return Outcome(request.policy, reasons, columns.tokens, cleared, starved, facts["stranded_by_lanes"] or 0)
+    return Decisions(
+        request.policy, reasons, columns.tokens, cleared, starved, facts["stranded_by_lanes"] or 0
+    )
 
 
 class Rerun:
@@ -60,10 +65,12 @@ class Rerun:
         self._variants: dict[Hashable, Policy] = {}
         self._cuts: dict[Hashable, tuple[int, HistoryCut]] = {}
 
-    def __call__(self, request: Recorded, call: Call | None = None) -> Outcome:
+    def __call__(self, request: Recorded, call: Call | None = None) -> Decisions:
         recorded, error, removed = request.policy, request.facts["error"], request.extras.removed
         assert recorded
         policy = self._policy
+        if error and not request.candidates:  # It failed before any policy had a say.
+            return Decisions(policy, error=error)
         try:
             policy, candidates = self._variant(request, recorded), request.candidates
             steps = [each for each in candidates if each.step]
@@ -76,23 +83,23 @@ class Rerun:
             # Preflight needs the content, so its verdict is carried over while the limits that it checked stay.
             same_limits = bool(removed or error) and _limits(policy) == _limits(recorded)
             if error == "preflight_failed" and same_limits:
-                return Outcome(policy, error=error)
+                return Decisions(policy, error=error)
             if call and policy.output_cap != recorded.output_cap and call.is_refused_at(policy.output_cap):
-                return Outcome(policy, error="output_below_thinking_budget")
+                return Decisions(policy, error="output_below_thinking_budget")
             if error:
                 check_set(candidates)
             units, cut = select(policy, candidates)
             if same_limits:
                 remove(units, set(removed))
         except LanescopeError as failure:
-            return Outcome(policy, error=failure.code)
+            return Decisions(policy, error=failure.code)
         if cut and request.facts["conversation"]:
             self._cuts[thread] = (len(steps), cut)
         decisions = decide(candidates, units)
         remaining = policy.input_capacity - sum([each.tokens for each in decisions if each.reason is None])
         lanes = lane_totals(policy, candidates, decisions, remaining)
         cleared = [each.cleared for each in decisions] if policy.clear else []
-        return Outcome(
+        return Decisions(
             policy,
             [each.reason for each in decisions],
             [each.tokens for each in decisions],
@@ -108,9 +115,8 @@ class Rerun:
         key = (task, tenant, output, fitted, extras.model, extras.output_cap)
         if key not in self._variants:
             policy = effective(self._policy.resolve(task=task, tenant=tenant), output=output, fitted=fitted)
-            policy = replace(
-                policy, keep_first_user=bool(policy.keep_first_user)
-            )  # As recorded ones are read.
+            # Recorded policies are read in the same way, so that the two can be equal.
+            policy = replace(policy, keep_first_user=bool(policy.keep_first_user))
             self._variants[key] = (
                 for_route(policy, None, extras.model, extras.output_cap) if fitted else policy
             )
@@ -119,12 +125,8 @@ class Rerun:
     def _with_learned(self, policy: Policy, recorded: Policy, thread: Hashable, messages: int) -> Policy:
         was = recorded.learned or Learned()
         correction = was.correction * policy.input_limit // recorded.input_limit
-        stand_in = was.stand_in_tokens or layout.STAND_IN.tokens * bool(
-            messages and (policy.clear or policy.keep_first_user)
-        )
-        steady = (
-            policy.clear or policy.lanes["conversation"].eviction_step or policy.counter or was.correction
-        )
+        stand_in = was.stand_in_tokens or layout.STAND_IN.tokens * bool(messages and marks_cuts(policy))
+        steady = keeps_cuts(policy, calibrated=bool(policy.counter or was.correction))
         earlier, cut = self._cuts.get(thread, (0, None))
         marks = (cut.cut, cut.shrunk) if steady and cut and earlier <= messages else (0, 0)
         most, recorded_most = (each.lanes["conversation"].max_tokens for each in (policy, recorded))
@@ -166,7 +168,7 @@ def _reformed(candidate: Candidate, clear: Clear | None) -> Candidate:
     tokens = count.tokens - sum(
         max(0, each - layout.cleared_tokens(step.kind == "tool_result", tool, name))
         for tool, name in zip(step.tools, step.call_ids, strict=False)
-        if layout.is_clearable(step.kind, tool, each, clear)
+        if is_clearable(clear, tool, each, is_arguments=step.kind == "tool_call")
     )
     others = candidate.fallbacks[:-1] if step.when_old else candidate.fallbacks
     if tokens == count.tokens:

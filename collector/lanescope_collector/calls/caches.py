@@ -1,0 +1,68 @@
+"""Feeds calls to the cache model: one cache for each route, and each conversation's lifetime."""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+
+from msgspec import Struct
+
+from lanescope.models.rules import Cache, Models
+from lanescope.prompts.cache import PromptCache, Sent, expected_read, lifetime_of
+from lanescope.prompts.items import Caching
+from lanescope.prompts.tree import Node
+from lanescope_collector.calls.record import Call
+
+
+class Prompt(Struct):
+    """What a call sent, or would send. Sizes are in the provider's tokens."""
+
+    tip: Node
+    tokens: int
+    tokens_before: Callable[[int], int]  # Its first so many items.
+    is_recorded: bool = True
+
+
+def route_of(call: Call) -> Hashable:
+    """Calls can share a prefix only within one service and model, and only if their items were digested alike."""
+    return call.service, call.provider, call.model, call.caching.key, call.prompt_node is None
+
+
+class Caches:
+    """Give it calls in the order that they were sent."""
+
+    def __init__(self, models: Models) -> None:
+        self._rules = cache(models.cache_of)
+        self._caches: dict[Hashable, PromptCache] = {}
+        self._lifetimes: dict[Hashable, int] = {}
+
+    def rule(self, call: Call) -> Cache:
+        return self._rules(call.provider, call.answered)
+
+    def recorded_lifetime(self, call: Call) -> int:
+        """In seconds. A call that wrote nothing is taken to have that of the call before it."""
+        thread = (route_of(call), call.thread or call.key)
+        written = call.cache_write_tokens or 0
+        written_1h = call.cache_write_1h_tokens or 0
+        seconds = lifetime_of(call.caching, written, written_1h, self.rule(call), self._lifetimes.get(thread))
+        self._lifetimes[thread] = seconds
+        return seconds
+
+    def send(
+        self, call: Call, prompt: Prompt, caching: Caching, seconds: int, grace_seconds: int = 0
+    ) -> tuple[Sent, int]:
+        """The call as the cache sees it, and the tokens that the model expects it to read."""
+        rule = self.rule(call)
+        route = route_of(call)
+        if route not in self._caches:
+            self._caches[route] = PromptCache(rule)
+        sent = Sent(
+            start_ns=call.start_ns,
+            end_ns=call.start_ns + call.duration_ns,
+            tip=prompt.tip,
+            caching=caching,
+            input_tokens=prompt.tokens,
+            lifetime_seconds=seconds,
+            read_tokens=call.cache_read_tokens if prompt.is_recorded else None,
+            written_tokens=call.cache_write_tokens if prompt.is_recorded else None,
+            grace_seconds=grace_seconds,
+        )
+        return sent, expected_read(sent, prompt.tokens_before, self._caches[route].send(sent), rule)

@@ -1,0 +1,128 @@
+"""A row of the derived table of calls, as Python works on it."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import repeat
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct
+
+from lanescope.models.cost import Counts, Rates
+from lanescope.models.prices import all_rates
+from lanescope.models.rules import Models
+from lanescope.prompts.items import Caching
+from lanescope.prompts.tree import Node
+from lanescope_collector.store.schema import CALLS, PRICES
+
+
+class Call(Struct, eq=False):
+    """Up to `caching`, each field is the column of that name, and is None if the query did not give it."""
+
+    call_id: str
+    trace_id: str
+    allocation_id: str | None
+    start_ns: int
+    duration_ns: int
+    service: str
+    policy_release: str | None
+    provider: str | None
+    model: str | None
+    response_model: str | None
+    price_model: str | None
+    price_factor: float | None
+    conversation: str | None
+    inferred_conversation: str | None
+    thread: int | None
+    task: str | None
+    tenant: str | None
+    error: str | None
+    prompt_node: int | None
+    input_tokens: int | None
+    unseen_tokens: int | None
+    output_tokens: int | None
+    output_truncated: bool | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    cache_write_1h_tokens: int | None
+    input_cost_usd: float | None
+    accumulated: bool | None
+    simulated: bool
+    provider_miss_reason: str | None
+    caching: Caching = Caching()
+    rates: Rates | None = None
+    tip: Node | None = None  # The prompt's last item, once that has been loaded.
+
+    @property
+    def key(self) -> str:
+        """Another instrumentation's span id need only be unique within its trace."""
+        return self.trace_id + self.call_id
+
+    @property
+    def time_ms(self) -> int:
+        return self.start_ns // 10**6
+
+    @property
+    def known_conversation(self) -> str | None:
+        return self.conversation or self.inferred_conversation
+
+    @property
+    def answered(self) -> str | None:
+        """The model that answered or, if that is not known, the one that was asked for."""
+        return self.response_model or self.model
+
+    def counts(self) -> Counts:
+        cached = (self.cache_read_tokens, self.cache_write_tokens, self.cache_write_1h_tokens)
+        return Counts(self.input_tokens or 0, 0, *(count or 0 for count in cached))
+
+    def is_cut_at(self, cap: int) -> bool:
+        """An answer that was cut wanted more than it got."""
+        return (self.output_tokens or 0) + bool(self.output_truncated) > cap
+
+    def is_refused_at(self, cap: int) -> bool:
+        """A provider wants the output cap to be above the thinking budget."""
+        return cap <= (self.caching.thinking_budget or 0)
+
+
+_PLAIN_FIELDS = Call.__struct_fields__[: Call.__struct_fields__.index("caching")]
+STORED_COLUMNS = [
+    *(name for name in _PLAIN_FIELDS if name in CALLS.names),
+    "caching",
+    "settings_sha256",
+    *PRICES,
+]
+
+
+def read_calls(rows: pa.Table, models: Models) -> list[Call]:
+    calls = [Call(*row) for row in _tuples(rows, _PLAIN_FIELDS)]
+    extras = _tuples(rows, ("caching", "settings_sha256", *PRICES))
+    for call, (caching, settings, *listed) in zip(calls, extras, strict=True):
+        if call.response_model in models.prices:
+            call.price_model = call.response_model
+        call.rates = rates_of(models, call.price_model or call.model, call.price_factor, tuple(listed))
+        call.caching = _read_caching(caching, None if caching else settings)
+    return calls
+
+
+def rates_of(models: Models, name: str | None, factor: float | None, listed: tuple[Any, ...]) -> Rates | None:
+    """A price in models.toml comes before the list price, as in the views."""
+    if own := models.prices.get(name or ""):
+        *tokens, search = map(float, all_rates(own))
+        return Rates._make([*(rate * (factor or 1) for rate in tokens), search])
+    if listed[0] is None:
+        return None
+    rates = Rates._make(listed)
+    return rates._replace(cache_write_1h=rates.cache_write, web_search=0) if listed[-1] is None else rates
+
+
+@lru_cache(maxsize=4096)
+def _read_caching(text: str | None, settings: str | None) -> Caching:
+    """A call that is known only by its candidates has only its settings."""
+    return msgspec.json.decode(text, type=Caching) if text else Caching(settings=hash(settings))
+
+
+def _tuples(rows: pa.Table, names: Iterable[str]) -> "zip[tuple[Any, ...]]":
+    given = set(rows.schema.names)
+    columns = (rows[name].to_pylist() if name in given else repeat(None, len(rows)) for name in names)
+    return zip(*columns, strict=True)
