@@ -1,6 +1,6 @@
 """Each dashboard page in Chromium, during ingest: python -m benchmarks.pages FOLDER [ROUNDS]
 
-benchmarks.stores makes the folder. The dashboard is made to hold no snapshot, so that every commit empties its cache.
+benchmarks.stores makes the folder.
 """
 
 import statistics

@@ -24,16 +24,19 @@ POLICIES = {
 
 
 def run_sealed(folder, store, agent, steps, *flags):
-    """The provider's bill, and each request that it got."""
+    """The provider's bill, and each request that it got. With no `store`, the agent runs without lanescope."""
     tools = reference("../tools")
     need("ip")
     need("npm")
     provider = shlex.join(map(str, [tools / "scripted-provider", 9000, folder / "bill.jsonl", steps]))
-    command = shlex.join(map(str, [*LANESCOPE, "run", "--store", store, *flags, "--", *AGENTS[agent]]))
-    script = f"python3 {provider} & {command}; status=$?; kill $!; exit $status"
+    proxy = [*LANESCOPE, "run", "--store", store, *flags, "--"] if store else []
+    command = shlex.join(map(str, [*proxy, *AGENTS[agent]]))
+    listening = "until (: </dev/tcp/127.0.0.1/9000) 2>/dev/null; do sleep 0.1; done"
+    script = f"python3 {provider} & {listening}; {command}; status=$?; kill $!; exit $status"
     sealed = ["bash", tools / "sealed", folder, "bash", "-c", script]
     ran = subprocess.run(sealed, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300)
     assert ran.returncode == 0 and "Done." in ran.stdout, ran.stderr[-2000:]
+    (folder / "stderr").write_text(ran.stderr)
     bill = [json.loads(line) for line in (folder / "bill.jsonl").read_text().splitlines()]
     return bill, [json.loads(path.read_text()) for path in sorted(folder.glob("bill.*.json"))]
 

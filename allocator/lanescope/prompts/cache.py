@@ -40,6 +40,16 @@ class _Entry(Struct):
     used_ns: int
 
 
+class _Landmarks(Struct):
+    """Some nodes of one prompt. The next prompt takes them over, and need not walk back to its start."""
+
+    by_depth: dict[int, Node] = {}
+    system: Node | None = None  # The last of its tools and instructions.
+
+
+Marks = list[tuple[Node, int]]  # Breakpoints with their lifetimes, the last first.
+
+
 class PromptCache:
     """Give it calls in the order that they were sent."""
 
@@ -47,7 +57,8 @@ class PromptCache:
         self._rule = rule
         self._prefixes = Prefixes[Sent]()
         self._entries: dict[int, _Entry] = {}
-        self._running: list[tuple[int, int, Sent]] = []
+        self._running: list[tuple[int, int, Sent, Marks]] = []
+        self._landmarks: dict[int, _Landmarks] = {}  # By the id of a prompt's last node.
         self._order = count()
         # Agents' logs omit the system prompt and tools, which stay cached between conversations.
         self._unseen_start: _Entry | None = None
@@ -55,28 +66,31 @@ class PromptCache:
     def send(self, call: Sent) -> Hit | None:
         """What the call reads."""
         while self._running and self._running[0][0] <= call.start_ns:
-            self._write(heapq.heappop(self._running)[2])
+            self._write(*heapq.heappop(self._running)[2:])
         if call.input_tokens < self._rule.min_tokens:
             return None
-        heapq.heappush(self._running, (call.end_ns, next(self._order), call))
+        marks = [] if self._rule.writes == "everywhere" else self._breakpoints(call)
+        heapq.heappush(self._running, (call.end_ns, next(self._order), call, marks))
         if self._rule.writes != "everywhere":
-            return self._read_partial(call) if call.caching.partial else self._read_entries(call)
+            return (
+                self._read_partial(call, marks) if call.caching.partial else self._read_entries(call, marks)
+            )
         for items, writer in self._prefixes.users(call.tip):
             if _is_live(writer, writer.start_ns, writer.lifetime_seconds, call):
                 return _hit(items, writer)
         return None
 
-    def _write(self, call: Sent) -> None:
+    def _write(self, call: Sent, marks: Marks) -> None:
         if self._rule.writes == "everywhere":
             self._prefixes.add(call.tip, call)
             return
-        for node, seconds in self._breakpoints(call):
+        for node, seconds in marks:
             self._entries[node.id] = _Entry(call, seconds, call.start_ns)
 
-    def _read_entries(self, call: Sent) -> Hit | None:
+    def _read_entries(self, call: Sent, marks: Marks) -> Hit | None:
         # Where the breakpoints are not known, neither is how far back they reach.
         reach = None if call.caching.breakpoints is None else self._rule.look_back
-        for mark, _ in self._breakpoints(call):
+        for mark, _ in marks:
             for node in (node for run in islice(positions(mark), reach) for node in run):
                 entry = self._entries.get(node.id)
                 if entry and _is_live(entry.writer, entry.used_ns, entry.seconds, call):
@@ -84,8 +98,8 @@ class PromptCache:
                     return _hit(node.depth, entry.writer)
         return None
 
-    def _read_partial(self, call: Sent) -> Hit | None:
-        hit, start = self._read_entries(call), self._unseen_start
+    def _read_partial(self, call: Sent, marks: Marks) -> Hit | None:
+        hit, start = self._read_entries(call, marks), self._unseen_start
         if start and not _is_live(call, start.used_ns, start.seconds, call):
             start = None
         if hit is None:
@@ -98,8 +112,8 @@ class PromptCache:
         self._unseen_start = start or self._unseen_start
         return hit
 
-    def _breakpoints(self, call: Sent) -> list[tuple[Node, int]]:
-        """With their lifetimes, the last first. If they are not known, the usual ones: at the end, and after the system."""
+    def _breakpoints(self, call: Sent) -> Marks:
+        """If they are not known, the usual ones: at the end, and after the system."""
         tip, given = call.tip, call.caching.breakpoints
         seconds = {
             mark.items: mark.seconds or call.caching.seconds or self._rule.lifetime_seconds
@@ -107,11 +121,33 @@ class PromptCache:
         }
         if given is None or self._rule.writes == "end":
             seconds.setdefault(tip.depth, call.lifetime_seconds)
-        if given is None and not call.caching.partial and self._rule.writes == "breakpoints":
-            system = next((node for node in upwards(tip) if node.item.kind in STABLE_KINDS), tip)
-            seconds.setdefault(system.depth, call.lifetime_seconds)
-        nodes = islice(upwards(tip), tip.depth - min(seconds, default=tip.depth) + 1)
-        return [(node, seconds[node.depth]) for node in nodes if node.depth in seconds]
+        found = self._find(tip, set(seconds))
+        marks = [(node, seconds[depth]) for depth, node in found.by_depth.items()]
+        is_usual = given is None and not call.caching.partial and self._rule.writes == "breakpoints"
+        if is_usual and found.system and found.system is not tip:
+            marks.append((found.system, call.lifetime_seconds))
+        return sorted(marks, key=lambda mark: -mark[0].depth)
+
+    def _find(self, tip: Node, depths: set[int]) -> _Landmarks:
+        found = _Landmarks()
+        missing = {depth for depth in depths if 0 < depth <= tip.depth}
+        knows_system = False
+        for node in upwards(tip):
+            if node.depth in missing:
+                found.by_depth[node.depth] = node
+                missing.remove(node.depth)
+            if not knows_system and node.item.kind in STABLE_KINDS:
+                found.system, knows_system = node, True
+            if earlier := self._landmarks.pop(node.id, None):
+                found.by_depth |= {
+                    depth: earlier.by_depth[depth] for depth in missing & earlier.by_depth.keys()
+                }
+                missing -= earlier.by_depth.keys()
+                found.system, knows_system = found.system or earlier.system, True
+            if knows_system and not missing:
+                break
+        self._landmarks[tip.id] = found
+        return found
 
 
 def expected_read(call: Sent, tokens_before: Callable[[int], int], hit: Hit | None, rule: Cache) -> int:

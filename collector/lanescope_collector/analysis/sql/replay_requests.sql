@@ -8,7 +8,7 @@ FROM (
         coalesce(c.service, a.service) AS service,
         CASE WHEN NOT $by_time THEN coalesce(c.known_conversation, a.conversation) END AS conversation,
         coalesce(c.start_ns, a.start_ns) AS start_ns,
-        coalesce(a.start_ns, c.start_ns) AS asked_ns,
+        coalesce(a.start_ns, c.start_ns) AS allocated_ns,
         -- A proxy in shadow sent all that it was given, so its calls are replayed like those that it only observed.
         coalesce(a.replayable AND NOT (a.is_on_wire AND a.shadow AND coalesce(c.has_items, FALSE)), FALSE) AS by_candidates,
         coalesce(c.has_items, FALSE) AS has_items

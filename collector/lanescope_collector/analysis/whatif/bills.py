@@ -16,6 +16,8 @@ from lanescope_collector.calls.record import Call
 
 # A lifetime is the least that a provider promises. A call that found the cache this much later does so in replay too.
 GRACE_SECONDS = 60
+# Where the allocator changed a prompt, the size of what stayed is only estimated. To fall short by less is no miss.
+ALLOCATED_TOLERANCE = 0.2
 
 
 class Draft(Prompt, kw_only=True):
@@ -51,7 +53,7 @@ class Biller:
 
     def __init__(self, models: Models) -> None:
         self._caches = Caches(models)
-        self._sources: dict[Hashable, Hashable] = {}
+        self._latest: dict[Hashable, tuple[Hashable, int]] = {}  # Each conversation's source, and its input.
         self._serves: dict[Hashable, bool] = {}
 
     def as_recorded(self, call: Call, draft: Draft, source: Hashable) -> tuple[Seen, Bill]:
@@ -61,13 +63,15 @@ class Biller:
         read = call.cache_read_tokens or 0
         seconds = self._caches.recorded_lifetime(call)
         expected = self._expected_read(call, draft, seconds, is_usual=True)
-        missed = read < expected - max(rule.block_tokens, TOLERANCE * expected)
+        thread = (call.service, call.provider, call.model, call.thread or call.key)
+        earlier, earlier_tokens = self._latest.get(thread, (None, 0))
+        self._latest[thread] = ((route, source), draft.tokens)
+        is_inside_a_prompt = expected < earlier_tokens - rule.block_tokens
+        tolerance = ALLOCATED_TOLERANCE if call.allocation_id and is_inside_a_prompt else TOLERANCE
+        missed = read < expected - max(rule.block_tokens, tolerance * expected)
         if read or missed:
             self._serves[route] = bool(read) or self._serves.get(route, False)
         is_dead = call.cache_read_tokens is None or not self._serves.get(route, True)
-        thread = (call.service, call.provider, call.model, call.thread or call.key)
-        earlier = self._sources.get(thread)
-        self._sources[thread] = (route, source)
         seen = Seen(
             seconds=seconds,
             most=read if missed or is_dead else None,

@@ -171,12 +171,18 @@ class Editor:
     def _call(self, policy: Policy, history: int) -> None:
         """`history` is the provider's count of what would be sent if nothing more were done."""
         walk = self._walk
-        cut, self._shrunk_before = walk.cut, walk.shrunk
+        cut, anchors, self._shrunk_before = walk.cut, walk.kept_behind_cut(), walk.shrunk
         self._advance(history, walk.tokens() + int((self._room(policy) - history) / self._scale))
+        self._note_moves(cut, anchors, self._shrunk_before)
+
+    def _note_moves(self, cut: int, anchors: tuple[int, ...], shrunk: int) -> None:
+        """These are the walk's marks as they were. What had been dropped before them need not be laid out again."""
+        walk = self._walk
         if walk.cut != cut:
-            self._stale = min(self._stale, self._front)
-        elif walk.shrunk != self._shrunk_before:
-            self._stale = min(self._stale, self._steps[self._shrunk_before].start)
+            first = min({cut, *set(anchors).symmetric_difference(walk.kept_behind_cut())})
+            self._stale = min(self._stale, self._steps[first].start)
+        elif walk.shrunk != shrunk:
+            self._stale = min(self._stale, self._steps[shrunk].start)
 
     def _advance(self, history: int, room: int) -> None:
         self._walk.call(room)
@@ -193,11 +199,11 @@ class Editor:
         """Sizes can change after the walk is given them. What is still over is taken from older steps, then the last."""
         walk, last = self._walk, len(self._steps) - 1
         while (over := self.history_tokens - self._room(policy)) > 0 and walk.cut < last:
-            marks = walk.cut, walk.shrunk
+            cut, anchors, shrunk = walk.cut, walk.kept_behind_cut(), walk.shrunk
             walk.fit(walk.tokens() - 1)
-            if marks == (walk.cut, walk.shrunk):
+            if (cut, shrunk) == (walk.cut, walk.shrunk):
                 break
-            self._stale = self._front
+            self._note_moves(cut, anchors, shrunk)
             self._lay_out()
         if over > 0 and self._steps:
             step = self._steps[-1]

@@ -15,11 +15,9 @@ from lanescope_collector.analysis.recorded import Recorded
 from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.rerun import Decisions, Rerun, as_recorded
+from lanescope_collector.analysis.whatif.sizes import Form, Sizes, measure
 from lanescope_collector.calls.record import Call
 
-# What the provider counted beyond this multiple of our own count is taken to be a fixed addition, of up to this size.
-USUAL_SCALE = 1.35
-MOST_ADDED = 1000
 Targets = dict[tuple[str | None, str], int]  # By conversation and tool-call id.
 _STABLE = Item("system", 0, 0)
 _VARIABLE = Item("user", 0, 0)
@@ -29,7 +27,8 @@ class Selection(Struct):
     """The candidates that are sent."""
 
     nodes: list[Node]
-    ends: list[int]
+    forms: list[Form]
+    ends: list[int]  # By our own count.
     marks: list[int]
     utility: int
 
@@ -40,6 +39,7 @@ class Allocation(Struct):
     recorded: Recorded
     decisions: Decisions
     selection: Selection
+    sizes: Sizes
 
 
 class Candidates:
@@ -49,15 +49,23 @@ class Candidates:
         self.targets = targets
         self.must_keep = must_keep
         self._nodes: dict[Hashable, Node] = {}
+        self._sizes: dict[Hashable, Sizes] = {}
 
     def read(self, recorded: Recorded, call: Call | None) -> Allocation:
         decisions = as_recorded(recorded, was_sent=call is not None)
-        return Allocation(recorded, decisions, self.select(recorded, decisions, call))
+        selection = self.select(recorded, decisions, call)
+        if call is None or not selection.forms:
+            return Allocation(recorded, decisions, selection, Sizes(0, 1, {}))
+        conversation = (call.service, call.known_conversation, call.answered)
+        sizes = measure(selection.forms, call.input_tokens or 0, self._sizes.get(conversation))
+        if call.known_conversation and not call.accumulated:
+            self._sizes[conversation] = sizes
+        return Allocation(recorded, decisions, selection, sizes)
 
     def select(self, recorded: Recorded, decisions: Decisions, call: Call | None) -> Selection:
         thread = call and call.thread
         nodes: list[Node] = []
-        sizes = []
+        forms: list[Form] = []
         tip: Node | None = None
         prefix = frontier = first_note = utility = 0
         fates = zip(recorded.candidates, decisions.reasons, decisions.tokens, strict=False)
@@ -65,14 +73,15 @@ class Candidates:
             if reason is not None:
                 continue
             # A message's digest changes when the application moves its cache marker, so its place stands in for it.
-            key = (tip, (thread, each.id) if thread and each.step else each.content_sha256, tokens)
+            form = ((thread, each.id) if thread and each.step else each.content_sha256, tokens)
+            key = (tip, form)
             is_stable = each.placement == "stable_prefix"
             if (tip := self._nodes.get(key)) is None:
                 tip = self._nodes[key] = Node(
                     key[0], _STABLE if is_stable else _VARIABLE, len(self._nodes) + 1
                 )
             nodes.append(tip)
-            sizes.append(tokens)
+            forms.append(form)
             utility += each.utility_microunits
             if is_stable:
                 prefix = tip.depth
@@ -87,7 +96,13 @@ class Candidates:
             reads_past_notes=not first_note or bool(last_step and last_step.tools),
             settled=[frontier],
         )
-        return Selection(nodes, [0, *accumulate(sizes)], breakpoints.places(ends, prefix), utility)
+        return Selection(
+            nodes=nodes,
+            forms=forms,
+            ends=[0, *accumulate([tokens for _, tokens in forms])],
+            marks=breakpoints.places(ends, prefix),
+            utility=utility,
+        )
 
 
 class Reallocated:
@@ -117,7 +132,7 @@ class Reallocated:
         return Outcome(
             policy=policy,
             error=decisions.error,
-            draft=_draft(call, allocation, decisions, chosen) if chosen.nodes else None,
+            draft=_draft(allocation, decisions, chosen) if chosen.nodes else None,
             identity=identity,
             selected=chosen.ends.__getitem__,
             counts=self._counts(recorded, decisions, chosen),
@@ -186,15 +201,12 @@ class Reallocated:
         return sizes
 
 
-def _draft(call: Call | None, allocation: Allocation, decisions: Decisions, chosen: Selection) -> Draft:
+def _draft(allocation: Allocation, decisions: Decisions, chosen: Selection) -> Draft:
     sent = allocation.selection
-    ours = sent.ends[-1]
-    theirs = (call.input_tokens or 0) if call else ours
-    scale = max(min(theirs, USUAL_SCALE * ours), theirs - MOST_ADDED) / ours if ours else 1
-    front = theirs - scale * ours
+    ends = allocation.sizes.ends(chosen.forms)
 
     def tokens_before(items: int) -> int:
-        return round(front + scale * chosen.ends[items])
+        return round(ends[items])
 
     same = len(chosen.nodes)
     if chosen is not sent:

@@ -22,7 +22,7 @@ repeats AS (
         row_number() OVER (
             PARTITION BY response
             ORDER BY
-                input_tokens IS NULL, shadow, allocation_id IS NULL, dialect <> 'lanescope', is_logged,
+                input_tokens IS NULL, allocation_id IS NULL, shadow, dialect <> 'lanescope', is_logged,
                 cache_read_tokens IS NULL, start_ns, trace_id, call_id
         ) AS rank,
         prompt_node, caching, conversation, parent_conversation, tenant, agent, task, service_version, output_cap,
