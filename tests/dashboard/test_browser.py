@@ -146,7 +146,7 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     edit = editor.input_value().replace("max_tokens = 1100", "max_tokens = 5000")
     editor.fill(edit)
     assert download(page, "Download the TOML") == edit and "5000" in edit
-    expect(main).to_contain_text("of 1,300 requests")
+    expect(main).to_contain_text("of 520 requests")
     settled(page)
     click_first_row(page.locator("[data-testid=stDataFrame]").last)
     settled(page, "Request")
