@@ -28,7 +28,8 @@ def timed(work: Callable, inputs: Iterable) -> str:
 def main() -> None:
     rng = random.Random(0)
     for count in (8, 32, 64, 128, 1024, 10_000):
-        rules, sample = sized_policy(count), offered(count, rng)
+        rules = sized_policy(count)
+        sample = offered(count, rng)
         tracemalloc.start()
         allocate(rules, sample)
         peak = tracemalloc.get_traced_memory()[1]

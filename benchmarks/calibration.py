@@ -20,10 +20,12 @@ from tests.histories import recorded_calls
 
 def first_calls(folder: Path) -> dict[str, list[float]]:
     """The prediction over the provider's count, from a Budgeter that has learned nothing."""
-    ratios, rules = defaultdict(list), starter(window=10**6, without=["model", "clear"])
+    ratios = defaultdict(list)
+    rules = starter(window=10**6, without=["model", "clear"])
     for api in ("openai_chat", "openai_responses", "anthropic_messages"):
         for record in map(json.loads, (folder / f"{api}.jsonl").read_text().splitlines()):
-            given, counted = record["request"], record["expected"]["input_total"]
+            given = record["request"]
+            counted = record["expected"]["input_total"]
             if counted and not UNSEEN_INPUT & set(record["tags"]):
                 content = {
                     "system": given.get("system") or given.get("instructions"),
@@ -39,7 +41,9 @@ def first_calls(folder: Path) -> dict[str, list[float]]:
 
 def whole_conversations(paths: Iterable[Path]) -> tuple[list[float], list[bool]]:
     """Each later call's error, and whether each call below 150,000 tokens lost anything."""
-    errors, lost, app = [], [], App()
+    errors = []
+    lost = []
+    app = App()
     budgeter = app.budgeter(starter(without=["clear"]), detail_rate=0)
     for path in paths:
         for number, (messages, answer) in enumerate(recorded_calls(path)):

@@ -18,7 +18,8 @@ from lanescope_collector import analysis
 from tests.builders import starter
 from tests.traces import Filled, span
 
-STEPS, MODEL = 14, "smollm2"
+STEPS = 14
+MODEL = "smollm2"
 WORDS = (
     "parcel",
     "depot",
@@ -58,7 +59,9 @@ def histories(seed: int) -> list[list[dict[str, Any]]]:
 
 def compare(base_url: str, keep_steps: int) -> tuple[float, float, float]:
     """The share of input that was read from the cache: as recorded, as predicted, and under the policy."""
-    client, spans, seed = OpenAI(base_url=f"{base_url}/v1", api_key="none"), [], time.time_ns() % 10**6
+    client = OpenAI(base_url=f"{base_url}/v1", api_key="none")
+    spans = []
+    seed = time.time_ns() % 10**6
     for number, messages in enumerate(histories(seed), 1):
         reply = client.chat.completions.create(model=MODEL, messages=messages, max_tokens=1)
         attributes = {"openinference.span.kind": "LLM", "llm.provider": "llama.cpp", "llm.model_name": MODEL}
@@ -73,7 +76,9 @@ def compare(base_url: str, keep_steps: int) -> tuple[float, float, float]:
         filled = Filled(Path(folder))
         filled.send(*spans)
         result = analysis.replay(filled.reader, policy)
-    budgeter, read, sent = Budgeter(policy), 0, 0
+    budgeter = Budgeter(policy)
+    read = 0
+    sent = 0
     for messages in histories(seed):
         messages[0] = {
             "role": "system",
@@ -82,7 +87,8 @@ def compare(base_url: str, keep_steps: int) -> tuple[float, float, float]:
         context = budgeter.fit(messages)
         with context.call(provider="llama.cpp", model=MODEL) as call:
             call.record(client.chat.completions.create(model=MODEL, **context.openai_chat()))
-        read, sent = read + call.usage.cache_read_tokens, sent + call.usage.input_tokens
+        read = read + call.usage.cache_read_tokens
+        sent = sent + call.usage.input_tokens
     return result.before["token_hit_rate"], result.after["token_hit_rate"], read / sent
 
 

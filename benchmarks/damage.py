@@ -27,7 +27,8 @@ FIGURES = (
 
 def make(path: Path) -> None:
     """With merged files, their sources, a checkpoint, and commits after it."""
-    filled, claude = Filled(path), Claude()
+    filled = Filled(path)
+    claude = Claude()
     for number in range(48):
         claude.send(asking(history(number % 12, task=f"Task {number // 12}.", size=200)), 10 * number)
     for start in range(0, 48, 2):
@@ -49,10 +50,8 @@ def damage(path: Path, rng: random.Random) -> tuple[Path, str]:
     ]
     latest = [each for each in logs if not each.name[:20].isdecimal() or int(each.name[:20]) >= 19]
     file = rng.choice(rng.choice([live, latest, files]))
-    data, how = (
-        bytearray(file.read_bytes()),
-        rng.choice(["flip", "flip", "truncate", "empty", "delete", "overwrite", "append"]),
-    )
+    data = bytearray(file.read_bytes())
+    how = rng.choice(["flip", "flip", "truncate", "empty", "delete", "overwrite", "append"])
     place = rng.randrange(len(data))
     if how == "flip":
         data[place] ^= 1 << rng.randrange(8)
@@ -77,19 +76,19 @@ def trial(original: Path, expected: list[Any], path: Path, seed: int) -> str:
         assert answers(path) == expected, f"a silent wrong figure after {what}"
         outcome = "no figure changed"
     except LanescopeError as error:
-        assert error.code == "store_damaged" and file.relative_to(path).parts[0] in str(error), (
-            f"{error} after {what}"
-        )
+        assert error.code == "store_damaged", f"{error} after {what}"
+        assert file.relative_to(path).parts[0] in str(error), f"{error} after {what}"
         outcome = "refused"
     store, report = repair(path)
     Deriver(store).catch_up()
     assert health.check(store) == [], what
-    after, lost = answers(path), sum(loss.rows for loss in report.lost if loss.table == "spans")
+    after = answers(path)
+    lost = sum(loss.rows for loss in report.lost if loss.table == "spans")
     held = datafiles.from_name(file.name, 0) if file.parent.name == "spans" else None
-    assert lost <= (held.rows if held else 0) and len(after[0]) == len(expected[0]) - lost, (
-        f"{report} after {what}"
-    )
-    assert all(row in expected[0] for row in after[0]) and (report.lost or after == expected), what
+    assert lost <= (held.rows if held else 0), f"{report} after {what}"
+    assert len(after[0]) == len(expected[0]) - lost, f"{report} after {what}"
+    assert all(row in expected[0] for row in after[0]), what
+    assert report.lost or after == expected, what
     shutil.rmtree(path)
     return outcome + (", and the repair told of a loss" if report.lost else ", and the repair lost nothing")
 

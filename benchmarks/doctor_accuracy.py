@@ -45,7 +45,8 @@ def healthy(rng: Random, requests: int = 400) -> Workload:
 
 def faulty(kind: str, rng: Random, requests: int = 400, share: float | None = None) -> Workload:
     """The fault hits its share of requests at random or, half the time, all of them from some moment on."""
-    workload, share = healthy(rng, requests), share or rng.uniform(0.1, 1)
+    workload = healthy(rng, requests)
+    share = share or rng.uniform(0.1, 1)
     size = rng.uniform(1.05, 1.5) if kind == "counter_drift" else rng.uniform(50, 1000)
     when = {"share": share} if rng.random() < 0.5 else {"start": 1 - share}
     if kind == "prefix_too_short":
@@ -62,7 +63,8 @@ def faulty(kind: str, rng: Random, requests: int = 400, share: float | None = No
 def main(count: int = 200, seed: int = 2026) -> None:
     named = extra = alarms = 0
     for number in range(count):
-        rng, kind = Random(f"{seed}/{number}"), list(SUBJECTS)[number // 2 % len(SUBJECTS)]
+        rng = Random(f"{seed}/{number}")
+        kind = list(SUBJECTS)[number // 2 % len(SUBJECTS)]
         workload = faulty(kind, rng) if number % 2 else healthy(rng)
         with tempfile.TemporaryDirectory() as folder:
             filled = Filled(Path(folder))

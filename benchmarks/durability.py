@@ -24,7 +24,9 @@ MAX_BATCHES = 100_000
 
 
 def survive_kills(store: object, kills: int, meanwhile: Callable[[], None] = lambda: None) -> dict[str, int]:
-    ports, stop, acknowledged = [free_port(), free_port()], threading.Event(), set()
+    ports = [free_port(), free_port()]
+    stop = threading.Event()
+    acknowledged = set()
 
     def send(port: int) -> None:
         for number in itertools.takewhile(lambda _: not stop.is_set(), range(MAX_BATCHES)):
@@ -43,7 +45,8 @@ def survive_kills(store: object, kills: int, meanwhile: Callable[[], None] = lam
         def start(port: int) -> subprocess.Popen:
             return stack.enter_context(serving(store, http=port, stderr=subprocess.DEVNULL)).process
 
-        processes, rng = [start(port) for port in ports], random.Random(kills)
+        processes = [start(port) for port in ports]
+        rng = random.Random(kills)
         senders = [threading.Thread(target=send, args=[port], daemon=True) for port in ports]
         stack.callback(stop.set)
         for sender in senders:

@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["lanescope_collector.ingest", "lanescop
     from lanescope.prompts.digests import Digester
     from lanescope.prompts.packing import pack, unpack
     from lanescope.prompts.requests import read_request
-    from lanescope_collector.ingest.files import Content, read_stream
+    from lanescope_collector.ingest.files import FileContent, read_stream
     from lanescope_collector.ingest.logs.formats import log_formats
     from lanescope_collector.ingest.logs.lines import Log
     from lanescope_collector.ingest.logs.spans import span_of
@@ -31,12 +31,15 @@ from tests.conftest import App
 from tests.logs.writers import one_of_each
 from tests.traces import chat, request, span
 
-MAKER, DIGESTER = RowMaker(Settings(["app.*"])), Digester()
+MAKER = RowMaker(Settings(["app.*"]))
+DIGESTER = Digester()
 
 
 def read(data: bytes) -> None:
     """Whatever the bytes, each record is stored or rejected, and nothing raises."""
-    spans = [found for _, found in read_stream(Content(io.BytesIO(data)), "input") if isinstance(found, Span)]
+    spans = [
+        found for _, found in read_stream(FileContent(io.BytesIO(data)), "input") if isinstance(found, Span)
+    ]
     for log_format in FORMATS:
         spans += [
             span_of(log_format.service, call, "1" * 32, call.start_ns, None)

@@ -53,7 +53,8 @@ def first_release(folder: str) -> dict[str, str]:
 
 def over_the_wire(batches: int = 240) -> None:
     prepared = [renewed(body) for body in islice(cycle(bodies(24)), batches)]
-    spans, started = batches * BATCH, time.perf_counter()
+    spans = batches * BATCH
+    started = time.perf_counter()
     decoded = sum(1 for body in prepared[:40] for _ in protobuf.read_request(body))
     print(f"{spans:,} spans. Decoding alone: {decoded / (time.perf_counter() - started):,.0f} a second")
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +64,8 @@ def over_the_wire(batches: int = 240) -> None:
         started = time.perf_counter()
         with serving(f"{folder}/new") as server:
             fetch(f"{server.url}/healthz")
-            ready, rate = time.perf_counter() - started, spans / send(server, prepared)
+            ready = time.perf_counter() - started
+            rate = spans / send(server, prepared)
             print(
                 f"now: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB; ready in {ready:.1f} s"
             )
@@ -71,7 +73,8 @@ def over_the_wire(batches: int = 240) -> None:
 
 def on_disk(recurring: float, batches: int = 32) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        store, maker = Store(folder, create=True), RowMaker(Settings())
+        store = Store(folder, create=True)
+        maker = RowMaker(Settings())
         for body in bodies(batches, recurring):
             store_rows(store, list(map(maker.make, protobuf.read_request(body))))
         store.compact()
@@ -82,7 +85,9 @@ def on_disk(recurring: float, batches: int = 32) -> None:
 
 def with_messages(calls: int = 400) -> None:
     """Spans that each carry a history of 400 KB, in OpenTelemetry's GenAI attributes."""
-    app, rng, prepared = App(), random.Random(1), []
+    app = App()
+    rng = random.Random(1)
+    prepared = []
     history = [
         {
             "role": ("user", "assistant")[turn % 2],

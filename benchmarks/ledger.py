@@ -12,7 +12,8 @@ WINDOW = 5000
 
 
 def measure(url: str, holds: int) -> str:
-    ledger, rates = Ledger.open(url), []
+    ledger = Ledger.open(url)
+    rates = []
     ledger.set_limit("acme", tokens=10**15)
     for _ in range(holds // WINDOW):
         started = time.perf_counter()
@@ -26,7 +27,8 @@ def measure(url: str, holds: int) -> str:
 
 
 if __name__ == "__main__":
-    count, port = int(sys.argv[1]) if sys.argv[1:] else 1_000_000, free_port()
+    count = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         print("SQLite, synced:", measure(f"sqlite:///{folder}/spend.db", count), flush=True)
         with running(

@@ -21,7 +21,8 @@ BATCH = 512
 
 def renewed(body: bytes) -> bytes:
     """The same spans under new ids, starting now."""
-    message, salt = ExportTraceServiceRequest.FromString(body), random.getrandbits(64)
+    message = ExportTraceServiceRequest.FromString(body)
+    salt = random.getrandbits(64)
     spans = [span for group in message.resource_spans for scope in group.scope_spans for span in scope.spans]
     shift = time.time_ns() - spans[-1].start_time_unix_nano
 
@@ -43,11 +44,14 @@ def renewed(body: bytes) -> bytes:
 @contextmanager
 def sending(url: str, spans_a_second: float) -> Iterator[list[float]]:
     """Gives a growing list of the seconds that each batch took to be acknowledged."""
-    prepared, stop, waits = list(bodies(8, spans=BATCH)), threading.Event(), []
+    prepared = list(bodies(8, spans=BATCH))
+    stop = threading.Event()
+    waits = []
 
     def send() -> None:
         for body in cycle(prepared):
-            began, body = time.perf_counter(), renewed(body)
+            began = time.perf_counter()
+            body = renewed(body)
             sent = time.perf_counter()
             assert post(f"{url}/v1/traces", body, HEADERS)[0] == 200
             waits.append(time.perf_counter() - sent)

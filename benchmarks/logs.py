@@ -19,7 +19,8 @@ from benchmarks.load import megabytes
 from lanescope_collector import connect
 from tests.servers import LANESCOPE, need
 
-CCUSAGE, COPIES = "ccusage@18.0.11", 10
+CCUSAGE = "ccusage@18.0.11"
+COPIES = 10
 IDS = re.compile(rb'("(?:msg_|req_|toolu_))..|(")..(?=[0-9a-f]{6}-[0-9a-f]{4}-)')
 LOOP = """
 import contextlib, json, pathlib, sys
@@ -41,7 +42,9 @@ def copied(logs: Path, into: Path, copies: int) -> int:
 
 def measure(command: list[str | Path], home: str) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of CPU, and the most MB that its processes held at once."""
-    started, quiet, peak = time.perf_counter(), subprocess.DEVNULL, 0.0
+    started = time.perf_counter()
+    quiet = subprocess.DEVNULL
+    peak = 0.0
     child = subprocess.Popen(
         command, env={"HOME": home, "PATH": os.environ["PATH"]}, stdout=quiet, stderr=quiet
     )

@@ -26,11 +26,9 @@ TOOL = {
 
 
 def tool_step(sdk: str, turn: int) -> list[dict[str, Any]]:
-    name, arguments, result = (
-        f"call_{turn}",
-        {"id": turn},
-        f"Parcel {turn} left depot {turn % 7} this morning.",
-    )
+    name = f"call_{turn}"
+    arguments = {"id": turn}
+    result = f"Parcel {turn} left depot {turn % 7} this morning."
     if sdk == "anthropic":
         return [
             {
@@ -58,12 +56,12 @@ def converse(base_url: str, sdk: str, step: int) -> str:
         {"release": "long", "context_window": 2048, "reserves": reserves, "lanes": lanes}
     )
     budgeter = Budgeter(policy, counter=HuggingFaceCounter("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    openai, anthropic = (
-        OpenAI(base_url=f"{base_url}/v1", api_key="none"),
-        Anthropic(base_url=base_url, api_key="none"),
-    )
+    openai = OpenAI(base_url=f"{base_url}/v1", api_key="none")
+    anthropic = Anthropic(base_url=base_url, api_key="none")
     messages: list[dict[str, Any]] = []
-    errors, read, sent = [], 0, 0
+    errors = []
+    read = 0
+    sent = 0
     for turn in range(TURNS):
         messages.append({"role": "user", "content": f"Where is parcel {turn}, and when will it arrive?"})
         messages += tool_step(sdk, turn) if turn % 3 == 0 else []
@@ -79,7 +77,8 @@ def converse(base_url: str, sdk: str, step: int) -> str:
                 text = "".join(block.text for block in reply.content if block.type == "text")
         messages.append({"role": "assistant", "content": text or "Unknown."})
         errors.append(call.usage.input_tokens - context.manifest.selected_tokens - policy.reserves.protocol)
-        read, sent = read + call.usage.cache_read_tokens, sent + call.usage.input_tokens
+        read = read + call.usage.cache_read_tokens
+        sent = sent + call.usage.input_tokens
     spread = f"mean {statistics.mean(errors):+.1f}, {min(errors):+} to {max(errors):+}"
     return f"{sdk}, eviction_step {step}: {TURNS} turns; token error {spread}; cache reads {read / sent:.1%}"
 

@@ -18,7 +18,8 @@ from tests.claude import history
 
 def agent_history(steps: int, characters: int) -> list[dict]:
     source = "".join(path.read_text() for path in sorted(ROOT.glob("allocator/**/*.py")))
-    messages, rng = history(steps), random.Random(0)
+    messages = history(steps)
+    rng = random.Random(0)
     for message in messages[2::2]:
         start = rng.randrange(len(source) - 2 * characters)
         message["content"][0]["content"] = source[start : start + rng.randrange(2 * characters)]
@@ -27,12 +28,15 @@ def agent_history(steps: int, characters: int) -> list[dict]:
 
 def main() -> None:
     for steps, characters in ((32, 11_000), (100, 3100)):
-        messages, ours, theirs = agent_history(steps, characters), [], []
+        messages = agent_history(steps, characters)
+        ours = []
+        theirs = []
         for _ in range(20):
             rules = starter(without=["clear"])
             budgeter = Budgeter(rules, tracer_provider=TracerProvider(), registry=CollectorRegistry())
             for end in range(len(messages) - 10, len(messages) + 1, 2):
-                prefix, started = messages[:end], time.perf_counter()
+                prefix = messages[:end]
+                started = time.perf_counter()
                 context = budgeter.fit(prefix, conversation="c")
                 request = context.anthropic_messages()
                 fitted = time.perf_counter()
@@ -42,7 +46,8 @@ def main() -> None:
                     theirs.append(time.perf_counter() - fitted)
                 with context.call(provider="anthropic", model=rules.model) as call:
                     call.record(Usage(input_tokens=context.preflight.tokens))
-        fit, dumps = 1000 * statistics.median(ours), 1000 * statistics.median(theirs)
+        fit = 1000 * statistics.median(ours)
+        dumps = 1000 * statistics.median(theirs)
         size = f"{len(messages)} messages, {context.preflight.tokens:,} tokens"
         print(f"{size}: {fit:.2f} ms, which is {fit / dumps:.1f} times json.dumps ({dumps:.2f} ms)")
 

@@ -38,7 +38,8 @@ def seconds_to_open(page: Page, link: str, heading: str) -> float:
 
 
 def main(folder: str, rounds: int) -> None:
-    port, times = free_port(), defaultdict(list)
+    port = free_port()
+    times = defaultdict(list)
     with (
         serving(folder) as collector,
         running([*LANESCOPE, "dashboard", "--store", folder, "--ui-port", str(port)], port) as dashboard,

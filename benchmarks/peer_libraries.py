@@ -47,7 +47,8 @@ def trim_messages():
 
 
 def median_us(prepare):
-    work, times = prepare(), []
+    work = prepare()
+    times = []
     for _ in range(20):
         started = time.perf_counter()
         work()

@@ -82,7 +82,8 @@ def our_us(rules: Policy, sets: list[list[Candidate]]) -> float:
 
 
 def selection(python: Path, rounds: int = 11) -> None:
-    rng, times = random.Random(0), defaultdict(list)
+    rng = random.Random(0)
+    times = defaultdict(list)
     command = [python, Path(__file__).with_name("peer_libraries.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peers:
         for _ in range(rounds):
@@ -110,7 +111,8 @@ def phoenix(python: Path, prepared: list[bytes]) -> None:
             return database.execute("SELECT count(*) FROM spans").fetchone()[0]
 
     with tempfile.TemporaryDirectory() as folder:
-        port, started = free_port(), time.perf_counter()
+        port = free_port()
+        started = time.perf_counter()
         settings = {
             "PHOENIX_HOST": "127.0.0.1",
             "PHOENIX_PORT": str(port),
@@ -125,7 +127,8 @@ def phoenix(python: Path, prepared: list[bytes]) -> None:
             stdout=subprocess.DEVNULL,
         ):
             eventually(lambda: fetch(f"http://127.0.0.1:{port}/healthz")[0] == 200)
-            ready, started = time.perf_counter() - started, time.perf_counter()
+            ready = time.perf_counter() - started
+            started = time.perf_counter()
             for body in prepared:
                 assert post(f"http://127.0.0.1:{port}/v1/traces", body, HEADERS)[0] == 200
             eventually(lambda: stored() == SPANS, 600)  # It answers before it stores.
@@ -138,7 +141,8 @@ def collector(prepared: list[bytes]) -> None:
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
         fetch(f"{server.url}/healthz")
-        ready, started = time.perf_counter() - started, time.perf_counter()
+        ready = time.perf_counter() - started
+        started = time.perf_counter()
         for body in prepared:
             assert post(f"{server.url}/v1/traces", body, HEADERS)[0] == 200
         print(

@@ -18,7 +18,8 @@ from tests.claude import asking, history
 from tests.proxy.upstream import event, proxying, upstream
 from tests.traces import Filled
 
-THINKING_SECONDS, STREAMS = 0.05, 200
+THINKING_SECONDS = 0.05
+STREAMS = 200
 USAGE = {"input_tokens": 100_000, "output_tokens": 5}
 
 
@@ -56,7 +57,8 @@ def added(server: Any, port: int) -> str:
 
 
 async def streams(server: Any, url: str) -> str:
-    together, body = threading.Barrier(STREAMS, timeout=120), bodies("f")[20]
+    together = threading.Barrier(STREAMS, timeout=120)
+    body = bodies("f")[20]
 
     def answer(handler: Any) -> None:
         handler.begin()
@@ -74,7 +76,8 @@ async def streams(server: Any, url: str) -> str:
         async with session.post(f"{url}/v1/messages", data=body) as response:
             assert b"message_delta" in await response.read()
 
-    server.answer, started = answer, time.perf_counter()
+    server.answer = answer
+    started = time.perf_counter()
     server.socket.listen(1024)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         await asyncio.gather(*(one(session) for _ in range(STREAMS)))

@@ -8,7 +8,7 @@ import time
 
 from lanescope_collector import analysis, connect
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.needs import unchanged_policy
+from lanescope_collector.analysis.whatif.observed_policy import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import from_toml
 from lanescope_collector.analysis.whatif.search import choice_rows
 
@@ -28,7 +28,8 @@ def main(store: str) -> None:
         base = from_toml(unchanged_policy(Traffic(reader, scope)))
         for name, changes in POLICIES.items():
             result = analysis.replay(reader, base.override(changes), scope)
-            before, after = result.before, result.after
+            before = result.before
+            after = result.after
             print(
                 f"{service}, {name}: model {before['input_cost_usd'] / result.recorded_input_cost_usd:.1%} of "
                 f"${result.recorded_input_cost_usd:.2f}; saves {result.share(result.saving_usd):.1%}, "

@@ -10,7 +10,8 @@ from benchmarks.load import megabytes, sending
 from lanescope_collector import analysis, connect
 from tests.servers import serving
 
-SPANS_A_SECOND, RETENTION = 1000, "4m"
+SPANS_A_SECOND = 1000
+RETENTION = "4m"
 
 
 def main(minutes: int) -> None:
@@ -19,13 +20,16 @@ def main(minutes: int) -> None:
         serving(folder, "--retention", RETENTION) as collector,
         sending(collector.url, SPANS_A_SECOND) as waits,
     ):
-        reader, started, counted = connect(folder), time.monotonic(), 0
+        reader = connect(folder)
+        started = time.monotonic()
+        counted = 0
         for minute in range(2, minutes + 1, 2):
             while time.monotonic() < started + 60 * minute:
                 time.sleep(5)
                 reader.refresh()
                 analysis.doctor(reader)
-            latest, files = waits[counted:], reader.store.spans.snapshot()[1]
+            latest = waits[counted:]
+            files = reader.store.spans.snapshot()[1]
             counted += len(latest)
             (derived,) = reader.rows("SELECT epoch(now() - max(time)) AS lag FROM cache_reuse")
             print(

@@ -25,7 +25,8 @@ from lanescope_collector.store import rewrite
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table, from_ms
 
-HOURLY_CALLS, CONVERSATION_CALLS = 10_240, 160
+HOURLY_CALLS = 10_240
+CONVERSATION_CALLS = 160
 HOUR_NS = 3600 * 10**9
 HOURS_IN_A_FILE = 10  # About the size at which merging stops.
 ID_LENGTHS = dict.fromkeys(("span_id", "parent_span_id", "allocation_id", "call_id", "conversation"), 16)
@@ -40,7 +41,8 @@ def one_hour(start_ns: int) -> tuple[pa.Table, pa.Table]:
     agent = list(islice(simulate_agent(seed=1, start=1, seconds=1, lengths=lengths), half))
     for spans in (fitted, sorted(agent, key=lambda span: span.start_ns)):
         for index, span in enumerate(spans):
-            duration, span.start_ns = span.end_ns - span.start_ns, start_ns + index * HOUR_NS // len(spans)
+            duration = span.end_ns - span.start_ns
+            span.start_ns = start_ns + index * HOUR_NS // len(spans)
             span.end_ns = span.start_ns + duration
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder, create=True)
@@ -88,7 +90,8 @@ def repeat(table: Table, first: pa.Table, rows: pa.Table, hours: int, in_a_file:
 def build(folder: str, calls: int) -> None:
     hours = -(-calls // HOURLY_CALLS)
     start_ns = time.time_ns() // 10**9 * 10**9 - (hours - 1) * HOUR_NS
-    (spans, nodes), store = one_hour(start_ns), Store(folder, create=True)
+    (spans, nodes) = one_hour(start_ns)
+    store = Store(folder, create=True)
     repeat(store.tables["nodes"], later(nodes, -1), nodes, hours, 6 * HOURS_IN_A_FILE)
     repeat(store.spans, later(spans, -1), spans, hours, HOURS_IN_A_FILE)
     for name, cold, warm in derived_rows(spans, nodes, start_ns):

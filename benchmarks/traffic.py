@@ -49,7 +49,8 @@ def offered(count: int, rng: random.Random, recurring: float = 0.0) -> list[Cand
 
 def bodies(batches: int, recurring: float = 0.8, spans: int = 512) -> Iterator[bytes]:
     """OTLP requests in protobuf: an allocation of 24 candidates and its call, over and over."""
-    app, rng = App(), random.Random(1)
+    app = App()
+    rng = random.Random(1)
     budgeters = [app.budgeter(sized_policy(24).override({"release": name})) for name in ("r1", "r2")]
     for batch in range(batches):
         budgeter = budgeters[2 * batch // batches]

@@ -27,15 +27,24 @@ class Claude:
     _numbers = count(1)
 
     def __init__(self, model="claude-sonnet-4-5"):
-        self.model, self.kept, self.spans = model, {}, []
+        self.model = model
+        self.kept = {}
+        self.spans = []
 
     def usage(self, request, at=0, lasts=1):
-        ends, marks, prefix, size, position, last = [], [], None, 0, 0, None
+        ends = []
+        marks = []
+        prefix = None
+        size = 0
+        position = 0
+        last = None
         for block in blocks(request):
             text = json.dumps({key: value for key, value in block.items() if key != "cache_control"})
             kind = block.get("type")
             position += not (kind == last and kind in ("tool_use", "tool_result"))
-            prefix, size, last = hash((prefix, text)), size + len(text) * 10 // 36, kind
+            prefix = hash((prefix, text))
+            size = size + len(text) * 10 // 36
+            last = kind
             ends.append((prefix, size, position))
             if marker := block.get("cache_control"):
                 marks.append((len(ends), marker))
@@ -46,12 +55,14 @@ class Claude:
             for prefix, tokens, position in ends[:end]:
                 ready, used, seconds = self.kept.get(prefix, (float("inf"), 0, 0))
                 if ends[end - 1][2] - position < 20 and ready <= at <= used + seconds:
-                    read, self.kept[prefix] = max(read, tokens), (ready, at, seconds)
+                    read = max(read, tokens)
+                    self.kept[prefix] = (ready, at, seconds)
         for end, marker in marks:
             prefix, tokens, _ = ends[end - 1]
             if tokens > max(read, 1024):
                 seconds = 3600 if marker.get("ttl") == "1h" else 300
-                kept, hourly = tokens, tokens - read if seconds == 3600 else hourly
+                kept = tokens
+                hourly = tokens - read if seconds == 3600 else hourly
                 ready, used, held = self.kept.get(prefix, (0, 0, -1))
                 self.kept[prefix] = (ready if at <= used + held else at + lasts, at, seconds)
         written = max(0, kept - read)

@@ -41,7 +41,8 @@ class App:
     """An application with the real SDK and a registry of its own."""
 
     def __init__(self, **options):
-        self.exporter, self.registry = InMemorySpanExporter(), CollectorRegistry()
+        self.exporter = InMemorySpanExporter()
+        self.registry = CollectorRegistry()
         self.provider = TracerProvider(resource=Resource({"service.name": "app"}), **options)
         self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
 

@@ -13,10 +13,13 @@ def _lines(path):
 
 def recorded_calls(path):
     """For each call of the main conversation: its messages, and the answer with its model and usage."""
-    messages, seen, waiting = [], set(), set()
+    messages = []
+    seen = set()
+    waiting = set()
     for line in _lines(path):
         if line.get("subtype") == "compact_boundary":
-            messages, waiting = [], set()
+            messages = []
+            waiting = set()
         if line.get("type") not in ("user", "assistant") or line.get("isSidechain") or line["uuid"] in seen:
             continue
         seen.add(line["uuid"])

@@ -4,10 +4,13 @@ import math
 import re
 
 from lanescope_collector import analysis
-from lanescope_collector.analysis import Scope, conversations, costs, explanation, figures, requests
+from lanescope_collector.analysis import Scope
+from lanescope_collector.analysis.inspection import explanation, requests
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.recorded import latest_policy
+from lanescope_collector.analysis.spending import conversations, costs
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 
 
 class Near(float):
@@ -33,7 +36,8 @@ def comparable(rows):
 
 def dashboard_queries(reader, monkeypatch, scope=None):
     """One of each query that the pages and the analysis send."""
-    sent, batches = {}, reader.batches
+    sent = {}
+    batches = reader.batches
 
     def noting(sql, *arguments):
         sent.setdefault(re.sub(r"\s+", " ", sql)[:150], sql)

@@ -63,7 +63,9 @@ def running(command, *ports, **options):
 
 @contextmanager
 def serving(store, *flags, ui=False, command="serve", http=None, **options):
-    http, grpc, page = http or free_port(), free_port(), free_port()
+    http = http or free_port()
+    grpc = free_port()
+    page = free_port()
     ports = [
         "--http-port",
         str(http),
@@ -90,7 +92,8 @@ def family(pid):
 
 def certificate(folder):
     """A self-signed one for loopback, and its key."""
-    cert, key = folder / "cert.pem", folder / "key.pem"
+    cert = folder / "cert.pem"
+    key = folder / "key.pem"
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost"]
     command = [need("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", *subject]
     subprocess.run([*command, "-keyout", key, "-out", cert], check=True, capture_output=True)

@@ -26,21 +26,28 @@ def check(api, request, model=""):
 
 
 def anthropic(request, model):
-    messages, tools = request["messages"], request.get("tools", [])
+    messages = request["messages"]
+    tools = request.get("tools", [])
     assert request["max_tokens"] > request.get("thinking", {}).get("budget_tokens", 0)
     assert messages[0]["role"] == "user"
-    used, waiting, before = set(), [], None
+    used = set()
+    waiting = []
+    before = None
     for message in messages:
-        role, content = message["role"], blocks(message)
-        assert message.keys() == {"role", "content"} and content
+        role = message["role"]
+        content = blocks(message)
+        assert message.keys() == {"role", "content"}
+        assert content
         assert role in ("user", "assistant") or (role == "system" and before in ("user", "system"))
         assert not OPENAI_BLOCKS & {block["type"] for block in content}
         assert all(block["text"].strip() for block in content if block["type"] == "text")
         results = [block["tool_use_id"] for block in content if block["type"] == "tool_result"]
         assert sorted(results) == sorted(waiting), "results come in the message after their calls"
         assert all(block["type"] == "tool_result" for block in content[: len(results)])
-        waiting, before = [block["id"] for block in content if block["type"] == "tool_use"], role
-        assert all(re.fullmatch(r"[a-zA-Z0-9_-]+", name) for name in waiting) and used.isdisjoint(waiting)
+        waiting = [block["id"] for block in content if block["type"] == "tool_use"]
+        before = role
+        assert all(re.fullmatch(r"[a-zA-Z0-9_-]+", name) for name in waiting)
+        assert used.isdisjoint(waiting)
         used.update(waiting)
     assert not tools or not all(tool.get("defer_loading") for tool in tools)
     assert all("function" not in tool and "parameters" not in tool for tool in tools)
@@ -63,7 +70,8 @@ def anthropic(request, model):
 
 def signed_prefixes(request):
     """What came before each thinking block, by its signature."""
-    seen, found = [], {}
+    seen = []
+    found = {}
     for block in [*request.get("tools", []), *blocks(request, "system")]:
         seen.append(unmarked(block))
     for message in request["messages"]:
@@ -107,14 +115,16 @@ def responses(request, model):
     for index, item in enumerate(items):
         kind = item.get("type", "message")
         if kind == "message":
-            assert item["role"] != "tool" and "tool_calls" not in item
+            assert item["role"] != "tool"
+            assert "tool_calls" not in item
             kinds = (
                 {block["type"] for block in item["content"]} if isinstance(item["content"], list) else set()
             )
             assert not kinds & {"text", "image_url", *ANTHROPIC_BLOCKS}
             assert item["role"] != "assistant" or "input_text" not in kinds
         elif kind == "reasoning":
-            assert items[index + 1 :] and items[index + 1].get("role") != "user"
+            assert items[index + 1 :]
+            assert items[index + 1].get("role") != "user"
         elif kind.endswith("_call_output"):
             waiting.remove(item.get("call_id") or item["id"])
         elif kind in ("function_call", "custom_tool_call", "shell_call", "apply_patch_call", "computer_call"):
@@ -132,5 +142,6 @@ def openai(request, items, model):
         each for item in items for each in (item.get("content"), item.get("output")) if isinstance(each, list)
     ]
     marked = [block for content in contents for block in content if "prompt_cache_breakpoint" in block]
-    assert len(marked) <= 4 and not any(block["type"] == "output_text" for block in marked)
+    assert len(marked) <= 4
+    assert not any(block["type"] == "output_text" for block in marked)
     assert not marked or re.match(r"(openai/)?gpt-(5\.[6-9]|[6-9])", model)

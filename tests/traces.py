@@ -75,7 +75,8 @@ class Filled:
     """A store that is filled by the same code as `lanescope ingest`."""
 
     def __init__(self, path):
-        self.path, self.store = path, Store(path, create=True)
+        self.path = path
+        self.store = Store(path, create=True)
         self.reader, self._deriver = connect(path), Deriver(self.store)
 
     def _finish(self, importer):

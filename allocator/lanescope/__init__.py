@@ -1,12 +1,12 @@
 """Decide what enters a model's context window, and record the decision."""
 
 from lanescope.budgeter import Budgeter
-from lanescope.call import Call
 from lanescope.content.chunks import Chunk
 from lanescope.content.recall import recall, recall_tool
-from lanescope.context import Context
 from lanescope.errors import LanescopeError, RequiredOverflow
 from lanescope.providers.usage import Usage
+from lanescope.request.call import Call
+from lanescope.request.context import Context
 from lanescope.selection.allocation import allocate, verify
 from lanescope.selection.candidate import Candidate, Form, SourceRange, TokenCount, load_candidates
 from lanescope.selection.exact import solve_exact

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lanescope.content.selected import Given, Summarise
-from lanescope.context import Context
+from lanescope.content.selected import FitArguments, Summarise
 from lanescope.counters import Counter
 from lanescope.errors import InvalidInput, LanescopeError
-from lanescope.fitting import MAX_DETAIL_BYTES, Fitter
-from lanescope.outgoing import Outgoing, Sinks
 from lanescope.prompts.digests import Digester
 from lanescope.providers.render import ADAPTER_RELEASE
+from lanescope.request.context import Context
+from lanescope.request.fitting import MAX_DETAIL_BYTES, Fitter
+from lanescope.request.prepared import PreparedRequest, Sinks
 from lanescope.selection.allocation import by_position
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
@@ -96,7 +96,7 @@ class Budgeter:
             raise
         manifest, span = shared.recorder.allocate(origin, policy, ordered)
         return Context(
-            Outgoing(
+            PreparedRequest(
                 shared=shared, origin=origin, policy=policy, candidates=ordered, manifest=manifest, span=span
             )
         )
@@ -138,7 +138,7 @@ class Budgeter:
             model=_label(model),
             output_cap=max_output_tokens,
         )
-        given = Given(
+        given = FitArguments(
             messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages),
             plain_input=isinstance(messages, str),
             system=system,

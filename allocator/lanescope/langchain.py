@@ -9,13 +9,13 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.config import get_config
 
 from lanescope.budgeter import Budgeter
-from lanescope.call import Call
 from lanescope.content.selected import Piece, Selected
 from lanescope.content.shorten import Cleared
-from lanescope.context import sent_content
 from lanescope.providers.breakpoints import MOST
 from lanescope.providers.settings import THINKING_BETA, own_cap
 from lanescope.providers.usage import Usage
+from lanescope.request.call import Call
+from lanescope.request.context import sent_content
 
 __all__ = ["LanescopeMiddleware"]
 
@@ -29,7 +29,8 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
     def __init__(
         self, budgeter: Budgeter, *, evidence: Callable[[ModelRequest[Any]], Sequence[Any]] | None = None
     ) -> None:
-        self._budgeter, self._evidence = budgeter, evidence
+        self._budgeter = budgeter
+        self._evidence = evidence
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -48,8 +49,10 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
             return _record(call, await handler(fitted))
 
     def _fit(self, request: ModelRequest[Any]) -> tuple[ModelRequest[Any], Call]:
-        described, settings = request.model._get_ls_params(), dict(request.model_settings)
-        provider, model = described.get("ls_provider", "unknown"), described.get("ls_model_name", "unknown")
+        described = request.model._get_ls_params()
+        settings = dict(request.model_settings)
+        provider = described.get("ls_provider", "unknown")
+        model = described.get("ls_model_name", "unknown")
         cap = own_cap(settings) or getattr(request.model, "max_tokens", None)
         pairs = [(body, each) for each in request.messages for body in _as_chat(each)]
         context = self._budgeter.fit(
@@ -98,7 +101,8 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
 def _messages(selected: Selected, owners: list[BaseMessage]) -> tuple[list[BaseMessage], list[int]]:
     """What to send, and the indexes after which the cache should keep it, the most useful first."""
     messages: list[BaseMessage] = []
-    ends, last = [], None
+    ends = []
+    last = None
     for section in ("preamble", "history", "notes", "current"):
         pieces = selected.sections.get(section, [])
         if section == "notes" and pieces:
@@ -164,7 +168,8 @@ def _countable(message: BaseMessage) -> BaseMessage:
 def _record(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:
     for message in response.result:
         if isinstance(message, AIMessage) and (usage := message.usage_metadata) and usage["input_tokens"]:
-            cached, metadata = usage.get("input_token_details", {}), message.response_metadata
+            cached = usage.get("input_token_details", {})
+            metadata = message.response_metadata
             brief, hourly = (
                 cast(int, cached.get(f"ephemeral_{ttl}_input_tokens") or 0) for ttl in ("5m", "1h")
             )

@@ -12,7 +12,7 @@ from lanescope import LanescopeError, Policy
 from lanescope.telemetry.records import CallRecord
 from lanescope_cli.output import say, show
 from lanescope_collector import analysis, connect, wording
-from lanescope_collector.analysis import costs
+from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import Traffic
 
 MOST_TOOLS = 5

@@ -62,7 +62,8 @@ def in_order(
     if processes == 1:
         yield from (work(*job) for job in jobs)
         return
-    threads, running = ThreadPoolExecutor(processes), deque[Future[T]]()
+    threads = ThreadPoolExecutor(processes)
+    running = deque[Future[T]]()
     with closing(Pool(processes)) as pool:
         try:
             for job in jobs:

@@ -14,7 +14,7 @@ MAX_QUESTIONS = 48
 WAIT_SECONDS = 0.25  # For a new answer, before the last one is served.
 
 
-class Answer(Struct, frozen=True):
+class CachedAnswer(Struct, frozen=True):
     version: object  # Of the store.
     began: datetime
     deadline: float
@@ -26,18 +26,18 @@ class Answer(Struct, frozen=True):
 
 
 class _Question(Struct):
-    newest: Answer | None = None
-    last_good: Answer | None = None
+    newest: CachedAnswer | None = None
+    last_good: CachedAnswer | None = None
 
 
-class Answers:
+class AnswerCache:
     """Safe to share between threads. A question is worked on by one at a time."""
 
     def __init__(self) -> None:
         self._questions: OrderedDict[str, _Question] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: str, version: object, work: Callable[[], Any], *, may_be_old: bool) -> Answer:
+    def get(self, key: str, version: object, work: Callable[[], Any], *, may_be_old: bool) -> CachedAnswer:
         """A finished answer. Its result raises what `work` raised."""
         while True:
             newest, last_good = self._ask(key, version, work)
@@ -52,7 +52,9 @@ class Answers:
         with self._lock:
             self._questions.clear()
 
-    def _ask(self, key: str, version: object, work: Callable[[], Any]) -> tuple[Answer, Answer | None]:
+    def _ask(
+        self, key: str, version: object, work: Callable[[], Any]
+    ) -> tuple[CachedAnswer, CachedAnswer | None]:
         with self._lock:
             question = self._questions.setdefault(key, _Question())
             self._questions.move_to_end(key)
@@ -64,7 +66,9 @@ class Answers:
             if newest is None or (
                 newest.result.done() and not (newest.is_good and newest.version == version)
             ):
-                newest = question.newest = Answer(version, datetime.now(UTC), time.monotonic() + WAIT_SECONDS)
+                newest = question.newest = CachedAnswer(
+                    version, datetime.now(UTC), time.monotonic() + WAIT_SECONDS
+                )
                 threading.Thread(target=_work_out, args=(newest.result, work), daemon=True).start()
             return newest, question.last_good
 

@@ -8,8 +8,8 @@ import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
-from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import links, state
 from lanescope_dashboard.palette import LANE_COLOURS
 
@@ -92,7 +92,8 @@ def over_time(
     traffic: Traffic, title: str, names: Sequence[str], *, by: str | None = None, height: int = 260
 ) -> None:
     """A line for each named figure or, with `by`, for each of its lanes or models."""
-    figure, first = go.Figure(), figures.FIGURES[names[0]]
+    figure = go.Figure()
+    first = figures.FIGURES[names[0]]
     for name in names:
         points = figures.breakdown(traffic, name, ["time", *([by] if by else [])])
         for series, rows in (
@@ -100,7 +101,8 @@ def over_time(
         ):
             if rows.empty or (by == "lane" and not rows["value"].any() and points["value"].any()):
                 continue
-            index, subsets = len(figure.data), figures.subsets_behind(traffic, name, str(series))
+            index = len(figure.data)
+            subsets = figures.subsets_behind(traffic, name, str(series))
             colour = (
                 LANE_COLOURS[str(series)] if by == "lane" else SERIES_COLOURS[index % len(SERIES_COLOURS)]
             )

@@ -9,16 +9,16 @@ import pandas as pd
 import streamlit as st
 
 from lanescope_collector import Reader
-from lanescope_collector.analysis import conversations
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.traffic import Traffic, from_ns, read_inventory
 from lanescope_collector.reading import connect_for_pages
 from lanescope_collector.store import freshness, losses
 from lanescope_collector.store.store import LAST_REMOVAL
 from lanescope_dashboard import state
-from lanescope_dashboard.answers import Answers
+from lanescope_dashboard.answers import AnswerCache
 from lanescope_dashboard.setup import Setup
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class _Shared:
     def __init__(self) -> None:
         setup = Setup.current()
         self.reader = connect_for_pages(setup.store, setup.engine)
-        self.answers = Answers()
+        self.answers = AnswerCache()
         self.is_large = False
         self._terms: object = None
 
@@ -40,7 +40,7 @@ class _Shared:
     def _refresh(self) -> object:
         version = self.reader.refresh()
         store = self.reader.store
-        with store.reaching():
+        with store.storage_errors():
             self.is_large = not self.reader.damage.faults and freshness.is_large(store)
             terms = (store.location.read(LAST_REMOVAL), store.models())
         if terms != self._terms:  # An older answer would be wrong, and not only behind.
@@ -97,7 +97,8 @@ def inventory() -> pd.DataFrame:
 
 def present() -> tuple[pd.DataFrame, int]:
     """The inventory without the spans that are dated in the future, and their number."""
-    whole, horizon = inventory(), datetime.now(UTC) + SKEW
+    whole = inventory()
+    horizon = datetime.now(UTC) + SKEW
     if not from_ns(whole["first_ns"].min()) < horizon < from_ns(whole["last_ns"].max()):
         return whole, 0
     rows = kept("present", partial(read_inventory, reader(), horizon))

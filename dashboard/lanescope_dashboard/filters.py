@@ -60,14 +60,15 @@ def checked(scope: Scope) -> Traffic:
 
 def drilled(traffic: Traffic) -> Traffic | None:
     """The part of the filtered traffic that a link names. None if they have nothing in common."""
-    scope, start, end = traffic.scope, state.instant("start"), state.instant("end")
-    since, until = (
-        max(filter(None, (scope.since, start)), default=None),
-        min(filter(None, (scope.until, end)), default=None),
-    )
+    scope = traffic.scope
+    start = state.instant("start")
+    end = state.instant("end")
+    since = max(filter(None, (scope.since, start)), default=None)
+    until = min(filter(None, (scope.until, end)), default=None)
     narrowed = {}
     for key, name in (("services", "of"), ("models", "on")):
-        linked, filtered = state.every(name), getattr(scope, key)
+        linked = state.every(name)
+        filtered = getattr(scope, key)
         narrowed[key] = (
             tuple(each for each in linked if each in filtered or not filtered) if linked else filtered
         )
@@ -80,14 +81,14 @@ def drilled(traffic: Traffic) -> Traffic | None:
 
 def _range() -> tuple[datetime | None, datetime | None]:
     present, future = data.present()
-    first, last = from_ns(present["first_ns"].min()), from_ns(present["last_ns"].max())
+    first = from_ns(present["first_ns"].min())
+    last = from_ns(present["last_ns"].max())
     # Grafana's links carry their range as `from` and `to`.
-    since, until = (
-        state.instant("since") or state.instant("from"),
-        state.instant("until") or state.instant("to"),
-    )
+    since = state.instant("since") or state.instant("from")
+    until = state.instant("until") or state.instant("to")
     hint = "Ranges end at the newest stored span. Times are UTC."
-    options, stale = ["All", *RANGES, "Custom"], ("since", "until", "from", "to", "page")
+    options = ["All", *RANGES, "Custom"]
+    stale = ("since", "until", "from", "to", "page")
     chosen = state.choice(
         "Time range", "range", options, "Custom" if since or until else "All", clears=stale, help=hint
     )

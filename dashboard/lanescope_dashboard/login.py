@@ -17,7 +17,8 @@ GUESS_SECONDS = 0.2
 
 class Login:
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._password = app, access.password
+        self._app = app
+        self._password = access.password
         self._session = secrets.token_urlsafe(32)
         self._cookie = f"{COOKIE}={self._session}; Path=/; HttpOnly; SameSite=Strict" + "; Secure" * bool(
             access.certificate

@@ -18,13 +18,16 @@ from lanescope_dashboard.text import warn
 Query = dict[str, list[str]]
 FILTERS = ("range", "since", "until", "from", "to", "service", "release", "model", "shadow", "live")
 MAX_TEXT = 200_000
-EARLIEST, LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(2250, 1, 1, tzinfo=UTC)
-_PACKED, _PACK_FROM = "~", 400
+EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
+LATEST = datetime(2250, 1, 1, tzinfo=UTC)
+_PACKED = "~"
+_PACK_FROM = 400
 
 
 def begin(page: str) -> None:
     """Call it first in each run."""
-    session, shown = st.session_state, {name: st.query_params.get_all(name) for name in st.query_params}
+    session = st.session_state
+    shown = {name: st.query_params.get_all(name) for name in st.query_params}
     if not session.pop("interacted", False) or session.get("page") != page:
         session["visit"] = session.get("visit", 0) + (
             shown != session.get("url") or session.get("page") != page

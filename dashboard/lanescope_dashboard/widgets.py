@@ -7,9 +7,10 @@ from html import escape
 import streamlit as st
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import costs, figures
 from lanescope_collector.analysis.findings.finding import Finding
+from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
+from lanescope_collector.analysis.trends import figures
 from lanescope_collector.wording import count, usd
 from lanescope_dashboard import data
 from lanescope_dashboard.text import text
@@ -76,7 +77,8 @@ def readings(traffic: Traffic, names: Sequence[str]) -> None:
     previous = earlier and data.traffic(earlier.scope)
     for column, name in zip(st.columns(len(names)), names, strict=True):
         reading = figures.reading(traffic, name, previous)
-        figure, change = reading.figure, reading.change
+        figure = reading.figure
+        change = reading.change
         delta = None
         if change is not None and figure.unit != "usd":
             delta = f"{100 * change:+.1f} pts" if figure.unit == "share" else wording.number(change, "+")
@@ -104,7 +106,8 @@ def recent_note(traffic: Traffic) -> str:
 
 
 def sample_note(traffic: Traffic) -> str:
-    sampled, calls = len(traffic.sample), traffic.calls["calls"].sum()
+    sampled = len(traffic.sample)
+    calls = traffic.calls["calls"].sum()
     return f" (a sample of {sampled:,} of {calls:,} calls)" if sampled < calls else ""
 
 

@@ -14,7 +14,8 @@ class Collector:
     """A running collector, and agents that send to it."""
 
     def __init__(self, filled, server):
-        self.filled, self.url = filled, server.url
+        self.filled = filled
+        self.url = server.url
 
     def run(self, name, command=None, words=700, **behaviour):
         """Returns the input that the model server counted on each call."""

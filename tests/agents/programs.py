@@ -13,7 +13,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 NAME, URL, COLLECTOR = sys.argv[1:]
-SYSTEM, TASK = "CANARY rules. " * 400, "Find the CANARY, please."
+SYSTEM = "CANARY rules. " * 400
+TASK = "Find the CANARY, please."
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 ABOUT = "Read a CANARY file."
 

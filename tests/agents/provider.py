@@ -12,12 +12,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Provider(ThreadingHTTPServer):
-    steps, window, path = 3, 10**6, "/CANARY/{}.txt"
+    steps = 3
+    window = 10**6
+    path = "/CANARY/{}.txt"
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.prompts, self.counts, self.requests = [], [], []
+        self.prompts = []
+        self.counts = []
+        self.requests = []
 
     def step(self, text):
         return text.count("contents of")
@@ -42,11 +46,13 @@ class Handler(BaseHTTPRequestHandler):
         answer = {"completions": chat, "responses": responses, "messages": messages}[
             self.path.rpartition("/")[2].partition("?")[0]
         ]
-        status, reply = 200, answer(f"call_{uuid.uuid4().hex}", arguments, tokens, cached)
+        status = 200
+        reply = answer(f"call_{uuid.uuid4().hex}", arguments, tokens, cached)
         if tokens > self.server.window:
             message = f"prompt is too long: {tokens} tokens > {self.server.window} maximum"
             error = {"type": "invalid_request_error", "message": message}
-            status, reply = 400, {"type": "error", "error": error}
+            status = 400
+            reply = {"type": "error", "error": error}
         else:
             self.server.counts.append(tokens)
         data = json.dumps({"id": f"id-{uuid.uuid4().hex}", "model": body["model"]} | reply).encode()

@@ -21,7 +21,8 @@ WITH_SCHEMAS = [
 
 
 def check(collector, name, counts):
-    filled, own = collector.filled, f"WHERE service = '{name}'"
+    filled = collector.filled
+    own = f"WHERE service = '{name}'"
     eventually(lambda: filled.one(f"SELECT count(item_count) FROM calls {own}") == len(counts))
     assert [
         tokens for (tokens,) in filled.rows(f"SELECT input_tokens FROM calls {own} ORDER BY start_ns")

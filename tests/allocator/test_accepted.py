@@ -28,7 +28,8 @@ def thought(name, text="An answer."):
 
 @pytest.mark.parametrize("source", APIS)
 def test_every_recorded_request_is_accepted_in_every_api_or_refused_by_name(source):
-    budgeter, accepted = Budgeter(starter(window=10**6, without=["model", "cache_lifetime"])), 0
+    budgeter = Budgeter(starter(window=10**6, without=["model", "cache_lifetime"]))
+    accepted = 0
     for record in provider_calls(source):
         given = record["request"]
         if "server_state" in record["tags"] or record["status"] != 200:
@@ -44,7 +45,8 @@ def test_every_recorded_request_is_accepted_in_every_api_or_refused_by_name(sour
             try:
                 request = getattr(context, api)(model=model)
             except LanescopeError as error:
-                assert api != source and error.code == "not_portable", record["id"]
+                assert api != source, record["id"]
+                assert error.code == "not_portable", record["id"]
                 continue
             accepted += 1
             opening = next((each.step.kind for each in context.candidates if each.step), None)
@@ -59,7 +61,8 @@ def test_deferred_tools_are_all_sent_and_take_no_room_or_breakpoint():
     tools += [{"name": f"t{number}", **schema} for number in range(200)]
     context = Budgeter(starter()).fit([say("user")], tools=tools)
     strict.anthropic(request := context.anthropic_messages(), "")
-    assert request["tools"][1:] == tools[1:] and context.preflight.tokens < 5000
+    assert request["tools"][1:] == tools[1:]
+    assert context.preflight.tokens < 5000
 
 
 def test_items_that_only_the_provider_knows_go_back_unchanged_with_their_pairs():
@@ -91,7 +94,8 @@ def test_items_that_only_the_provider_knows_go_back_unchanged_with_their_pairs()
         request = Budgeter(starter("gpt-5", window)).fit(items).openai_responses()
         strict.responses(request, "gpt-5")
         ids = [item["call_id"] for item in request["input"] if "call_id" in item]
-        assert request["input"][:2] == items[:2] and ids[::2] == ids[1::2]
+        assert request["input"][:2] == items[:2]
+        assert ids[::2] == ids[1::2]
     with pytest.raises(LanescopeError, match="has no form in this API"):
         Budgeter(starter()).fit(items).anthropic_messages()
 
@@ -101,13 +105,16 @@ def test_a_compaction_block_is_required_and_what_precedes_it_counts_as_nothing()
     messages = [*history(30), summary, say("user"), *history(60, 30)[1:]]
     context = Budgeter(policy(5000), counter=Words()).fit(messages)
     strict.anthropic(request := context.anthropic_messages(), "")
-    assert "So far, so good." in json.dumps(request) and context.manifest.remaining_tokens < 1000
+    assert "So far, so good." in json.dumps(request)
+    assert context.manifest.remaining_tokens < 1000
     assert sum(each.token_count.tokens for each in context.candidates[:61]) == 0
 
 
 @pytest.mark.parametrize(("window", "evidence"), [(None, True), (3000, False)])
 def test_signed_thinking_after_an_edit_is_left_for_the_provider_to_drop(app, filled, window, evidence):
-    budgeter, messages, made_after = app.budgeter(starter("claude-opus-5-5", window)), [], {}
+    budgeter = app.budgeter(starter("claude-opus-5-5", window))
+    messages = []
+    made_after = {}
     for turn in range(8):
         messages.append(say("user"))
         context = budgeter.fit(messages, evidence=[f"Fact {turn}"] if evidence else None)
@@ -174,7 +181,8 @@ def test_the_routes_limits_are_in_the_policy_and_hold_for_the_model_that_is_call
     tools = [{"type": "function", "function": {"name": f"t{number}"}} for number in range(131)]
     assert len(Budgeter(starter("gpt-4.1")).fit("Hi", tools=tools).openai_chat()["tools"]) == 128
     assert starter("gpt-5.6-sol").input_limit == 922_000
-    budgeter, messages = Budgeter(starter("claude-opus-4-6", without=["clear"])), history(100, size=8000)
+    budgeter = Budgeter(starter("claude-opus-4-6", without=["clear"]))
+    messages = history(100, size=8000)
     context = budgeter.fit(messages, tools=tools)
     context.openai_chat()
     with pytest.raises(LanescopeError, match="for gpt-4o, the request is"):
@@ -207,8 +215,9 @@ def test_langchain_keeps_its_own_settings_and_gains_breakpoints(app, model):
         )
     request = server.requests[-1]
     strict.anthropic(request, model)
-    assert request["max_tokens"] == 16_000 and request["thinking"].items() >= thinking.items()
-    assert ("block_binding" in request["thinking"]) == ("5-5" in model) and "Cleared" in json.dumps(request)
-    assert "cache_control" in json.dumps(request["system"]) and "cache_control" in json.dumps(
-        blocks(request)[-1]
-    )
+    assert request["max_tokens"] == 16_000
+    assert request["thinking"].items() >= thinking.items()
+    assert ("block_binding" in request["thinking"]) == ("5-5" in model)
+    assert "Cleared" in json.dumps(request)
+    assert "cache_control" in json.dumps(request["system"])
+    assert "cache_control" in json.dumps(blocks(request)[-1])

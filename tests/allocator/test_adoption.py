@@ -13,7 +13,8 @@ class Broken(Words):
 
 
 def test_a_shadow_records_its_cuts_and_sends_the_request_unchanged(app, filled):
-    messages, tools = history(60), [{"name": "read", "input_schema": {}}]
+    messages = history(60)
+    tools = [{"name": "read", "input_schema": {}}]
     budgeter = app.budgeter(starter(window=8000), shadow=True)
     context = budgeter.fit(messages, system="Be brief.", tools=tools, summarise=pytest.fail)
     with context.call(provider="anthropic", model="claude-sonnet-4-5") as call:
@@ -43,14 +44,17 @@ def test_a_failure_sends_the_original_request_and_is_recorded(app, mode, message
         assert context.anthropic_messages() == {"messages": messages, "max_tokens": 100}
         call.record(Usage(input_tokens=9))
     allocation, made = (dict(span.attributes) for span in app.spans())
-    assert context.error.code == allocation["lanescope.error"] == code and "Mend" not in str(context.error)
-    assert made["lanescope.input_tokens"] == 9 and "lanescope.selected_tokens" not in made
+    assert context.error.code == allocation["lanescope.error"] == code
+    assert "Mend" not in str(context.error)
+    assert made["lanescope.input_tokens"] == 9
+    assert "lanescope.selected_tokens" not in made
 
 
 def test_a_failed_preflight_or_summary_does_not_fail_the_call(app):
     budgeter = app.budgeter(policy(max_request_bytes=10), counter=Words(), fail_open=True)
     context = budgeter.fit(history(0), evidence=["A fact."])
-    assert len(context.openai_chat()["messages"]) == 2 and context.error.code == "preflight_failed"
+    assert len(context.openai_chat()["messages"]) == 2
+    assert context.error.code == "preflight_failed"
     context = app.budgeter(policy(), counter=Words(), fail_open=True).fit(
         history(5), summarise=lambda _: 1 / 0
     )

@@ -64,5 +64,6 @@ def test_a_first_call_errs_high_by_under_a_quarter():
 
 def test_real_conversations_are_predicted_closely_and_lose_nothing_that_fitted():
     errors, lost = whole_conversations(sorted(reference("agent_logs/claude_code").iterdir())[::2])
-    assert len(errors) > 300 and statistics.quantiles(errors, n=20)[-1] < 0.01
+    assert len(errors) > 300
+    assert statistics.quantiles(errors, n=20)[-1] < 0.01
     assert statistics.mean(lost) < 0.01

@@ -40,7 +40,8 @@ def test_for_tiktoken(monkeypatch):
     )
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: encoding)  # The real ones are a download.
     counter = TiktokenCounter("o200k_base")
-    assert (counter.count_text("<|endoftext|>"), counter.release) == (13, "tiktoken-1/bytes")
+    assert counter.count_text("<|endoftext|>") == 13
+    assert counter.release == "tiktoken-1/bytes"
 
 
 def test_a_tokenizer_that_cannot_be_loaded_is_named(tmp_path):

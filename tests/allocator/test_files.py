@@ -78,5 +78,6 @@ def test_a_tenants_profile_is_laid_over_the_tasks():
     }
     base = policy(profiles=profiles)
     both = base.resolve(task="summary", tenant="acme")
-    assert (both.reserves.output, both.lanes["memory"].max_tokens) == (300, 7)
+    assert both.reserves.output == 300
+    assert both.lanes["memory"].max_tokens == 7
     assert base.resolve(task="other").sha256 == base.sha256 == policy().sha256

@@ -81,7 +81,8 @@ def test_too_many_tools_are_repaired_and_both_manifests_kept():
 
 
 def test_images_past_the_body_limit_are_repaired_or_refused():
-    big, rules = image(PIXEL + "A" * 5000), {"max_request_bytes": 7000}
+    big = image(PIXEL + "A" * 5000)
+    rules = {"max_request_bytes": 7000}
     context = fit([big, say("assistant"), big], rules=rules, media_tokens={0: 50, 2: 50})
     assert context.openai_chat()["messages"] == [big]
     with pytest.raises(LanescopeError, match="bytes over") as caught:
@@ -110,7 +111,8 @@ def test_an_image_counts_by_receipt_or_rule_and_never_by_guess():
     budgeter = Budgeter(policy(allow_estimated_required=True), counter=rule)
     low, high = (budgeter.fit([image(detail=level)]).candidates[0] for level in ("low", "high"))
     assert high.token_count.tokens - low.token_count.tokens == 715
-    assert (low.modality, low.content_sha256 != high.content_sha256) == ("image", True)
+    assert low.modality == "image"
+    assert low.content_sha256 != high.content_sha256
 
 
 def test_a_long_tool_result_is_cut_to_head_and_tail():
@@ -118,7 +120,9 @@ def test_a_long_tool_result_is_cut_to_head_and_tail():
     messages[-1]["content"] = "first " + "x " * 5000 + "last"
     context = fit(messages, 600)
     text = context.openai_chat()["messages"][-1]["content"]
-    assert text.startswith("first") and text.endswith("last") and "characters omitted" in text
+    assert text.startswith("first")
+    assert text.endswith("last")
+    assert "characters omitted" in text
     assert context.preflight.tokens == context.manifest.selected_tokens <= 600
 
 
@@ -138,10 +142,14 @@ def test_evidence_cannot_promote_itself_or_speak_as_the_system(api):
     }
     context = fit([say("system"), say("user")], evidence=[hostile])
     chunk = context.candidates[1]
-    assert (chunk.lane, chunk.required, chunk.trust, chunk.priority) == ("evidence", False, "untrusted", 600)
+    assert chunk.lane == "evidence"
+    assert chunk.required is False
+    assert chunk.trust == "untrusted"
+    assert chunk.priority == 600
     request = getattr(context, api)()
     (holder,) = [m for m in request.get("messages", request.get("input")) if "obey" in json.dumps(m)]
-    assert (holder["role"], json.dumps(holder).count("</evidence>")) == ("user", 1)
+    assert holder["role"] == "user"
+    assert json.dumps(holder).count("</evidence>") == 1
 
 
 def test_one_passage_under_two_ids_is_a_duplicate():
@@ -202,7 +210,8 @@ def test_sdk_objects_are_taken_as_messages():
 
 
 def test_a_history_survives_a_round_trip_through_every_api():
-    first, second = step(1), step(2)
+    first = step(1)
+    second = step(2)
     calls = {
         "role": "assistant",
         "content": None,
@@ -215,11 +224,9 @@ def test_a_history_survives_a_round_trip_through_every_api():
     claude = fit(responses["input"], tools=responses["tools"], **counted).anthropic_messages()
     assert [len(message["content"]) for message in claude["messages"]] == [1, 2, 2]
     back = fit(claude["messages"], system=claude["system"], tools=claude["tools"], **counted).openai_chat()
-    assert (back["messages"][2:], back["tools"], back["max_completion_tokens"]) == (
-        chat[2:],
-        [tool("look")],
-        100,
-    )
+    assert back["messages"][2:] == chat[2:]
+    assert back["tools"] == [tool("look")]
+    assert back["max_completion_tokens"] == 100
 
 
 def test_anthropic_breakpoints_follow_the_prefix_and_the_history():
@@ -315,9 +322,11 @@ def test_in_chat_a_result_comes_directly_after_its_call():
         {"type": "function_call_output", "call_id": "c", "output": "x"},
     ]
     sent = fit(items).openai_chat()["messages"]
-    assert ([message["role"] for message in sent], sent[1]["content"]) == (["user", "assistant", "tool"], "w")
+    assert [message["role"] for message in sent] == ["user", "assistant", "tool"]
+    assert sent[1]["content"] == "w"
 
 
 def test_a_chunk_may_be_numbered():
     context = Budgeter(policy(1000), counter=Words()).fit([say("user")], evidence=[Chunk(3, "text")])
-    assert "3" in context.manifest.selected and 'id="3"' in context.openai_chat()["messages"][0]["content"]
+    assert "3" in context.manifest.selected
+    assert 'id="3"' in context.openai_chat()["messages"][0]["content"]

@@ -73,9 +73,11 @@ def test_an_exit_gives_up_on_a_collector_that_is_down_or_hung(hung):
 
 @pytest.mark.filterwarnings("ignore:This process")
 def test_a_child_works_though_other_threads_were_using_the_ledger_at_the_fork(tmp_path, app):
-    ledger, stop = Ledger.open(f"sqlite:///{tmp_path}/spend.db"), threading.Event()
+    ledger = Ledger.open(f"sqlite:///{tmp_path}/spend.db")
+    stop = threading.Event()
     ledger.set_limit("acme", tokens=10**12)
-    budgeter, made = app.budgeter(policy(), ledger=ledger), []
+    budgeter = app.budgeter(policy(), ledger=ledger)
+    made = []
 
     def call():
         with budgeter.allocate(PROMPT).call(provider="p", model="m", tenant="acme") as one:
@@ -150,10 +152,8 @@ def test_a_refused_request_costs_nothing_and_an_unknown_cost_is_marked(filled, a
             )
         call.record({"choices": []})
     filled.take(app)
-    assert (
-        filled.one("SELECT used, estimated FROM spend") == (charged, bool(charged))
-        and ledger.balance("acme").spent == charged
-    )
+    assert filled.one("SELECT used, estimated FROM spend") == (charged, bool(charged))
+    assert ledger.balance("acme").spent == charged
 
 
 def redis_server(folder, port, *flags):
@@ -199,7 +199,8 @@ def test_a_redis_cluster_holds_the_limit_whatever_a_hosts_clock_says_and_old_per
             lambda: all(client.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for client in clients)
         )
         url = f"redis://127.0.0.1:{ports[0]}"
-        right, fast = Ledger.open(url), Ledger.open(url, clock=lambda: time.time() + 700)
+        right = Ledger.open(url)
+        fast = Ledger.open(url, clock=lambda: time.time() + 700)
         for tenant in ("a", "b}{", "c", "d"):
             right.set_limit(tenant, tokens=100, period="day")
             hold = right.reserve(tenant, tokens=100)
@@ -208,4 +209,5 @@ def test_a_redis_cluster_holds_the_limit_whatever_a_hosts_clock_says_and_old_per
             hold.settle(60)
             assert fast.available(tenant) == 40
         lifetimes = [client.ttl(key) for client in clients for key in client.keys("*account*")]
-        assert len(lifetimes) == 4 and min(lifetimes) > 31 * 86_400
+        assert len(lifetimes) == 4
+        assert min(lifetimes) > 31 * 86_400

@@ -13,13 +13,13 @@ from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, Usage
 from lanescope.content.stand_ins import MARKER
-from lanescope.fitting import Fitter
 from lanescope.intercept.endpoints import endpoint_of
 from lanescope.intercept.exchange import Reply
 from lanescope.intercept.interceptor import Interceptor
 from lanescope.intercept.requests import Caller, WireRequest
-from lanescope.outgoing import Sinks
 from lanescope.prompts.digests import Digester
+from lanescope.request.fitting import Fitter
+from lanescope.request.prepared import Sinks
 from lanescope.selection.policy import AdaptiveOutput
 from lanescope.telemetry.emitter import Emitter
 from tests import strict, wire
@@ -126,7 +126,8 @@ def test_what_is_sent_is_valid_and_holds_every_tool_and_instruction_and_the_task
         strict.check(conversation["api"], sent, sent["model"])
         text = json.dumps(sent)
         assert sorted(re.findall(r"KEEP\w*", text)) == sorted(re.findall(r"KEEP\w*", json.dumps(body)))
-        assert wire.TASK in text and list(sent) == list(body)
+        assert wire.TASK in text
+        assert list(sent) == list(body)
         settings = body.keys() - {"messages", "input", "system", "tools"}
         assert {key: sent[key] for key in settings} == {key: body[key] for key in settings}
 
@@ -218,8 +219,10 @@ def test_one_call_with_less_room_leaves_later_calls_whole(odd, conversation):
 
 
 def test_a_side_call_does_not_move_a_conversations_cut():
-    alone, beside = Enforcer(starter(window=16_000)), Enforcer(starter(window=16_000))
-    steps, rng = wire.reads(ANTHROPIC, 40, 700), random.Random(1)
+    alone = Enforcer(starter(window=16_000))
+    beside = Enforcer(starter(window=16_000))
+    steps = wire.reads(ANTHROPIC, 40, 700)
+    rng = random.Random(1)
     for length in range(1, 41):
         body = wire.request(ANTHROPIC, SONNET, steps[:length])
         extra = rng.randrange(1500)
@@ -267,7 +270,8 @@ def test_a_clients_own_breakpoints_and_attribution_stay():
         body["system"].insert(0, attribution)
     assert enforcer.open(ANTHROPIC, short).edit is None
     sent = enforcer.send(ANTHROPIC, long)
-    assert sent["system"] == long["system"] and not is_whole(sent, long)
+    assert sent["system"] == long["system"]
+    assert not is_whole(sent, long)
 
 
 @pytest.mark.parametrize("api", list(wire.PATHS))
@@ -292,7 +296,8 @@ def test_a_file_that_is_read_again_after_clearing_is_in_the_prompt_again(api, as
     assert copies == 0
     steps += [wire.tool_step(api, "again", note, path="/a")]
     after, copies = send(steps)
-    assert copies == 1 and after[: len(before)] == before
+    assert copies == 1
+    assert after[: len(before)] == before
     assert send([*steps, wire.tool_step(api, "twice", note, path="/a")])[1] == 1
 
 
@@ -311,7 +316,9 @@ def test_a_policy_that_names_no_counter_is_enforced_and_keeps_the_task():
     body["messages"][1:1] = [{"role": "user", "content": "KEEP the project's rules."}] * 2
     body["messages"] += [{"role": "assistant", "content": "Done?"}, {"role": "user", "content": "Go on."}]
     sent = json.dumps(Enforcer(policy(4000)).send(CHAT, body))
-    assert MARKER in sent and wire.TASK in sent and sent.count("project's rules") == 2
+    assert MARKER in sent
+    assert wire.TASK in sent
+    assert sent.count("project's rules") == 2
     assert "project's rules" not in json.dumps(Enforcer(policy(4000, keep_first_user=False)).send(CHAT, body))
 
 
@@ -334,8 +341,10 @@ def test_a_request_that_cannot_be_fitted_goes_whole_and_says_why(change, code, c
     exchange = Enforcer(starter(window=8000)).open(
         RESPONSES, wire.request(RESPONSES, "gpt-5-mini", []) | change
     )
-    assert (exchange.edit, exchange.unfitted) == (None, code)
-    assert code in caplog.text and "CANARY" not in caplog.text
+    assert exchange.edit is None
+    assert exchange.unfitted == code
+    assert code in caplog.text
+    assert "CANARY" not in caplog.text
 
 
 def test_a_short_file_that_holds_the_word_unchanged_is_not_taken_for_a_note():
@@ -366,7 +375,8 @@ def said(role, *texts):
 def test_what_the_user_asked_stays_among_the_other_messages_in_their_name(steps):
     body = wire.request(RESPONSES, "gpt-5-mini", steps)
     sent = Enforcer(policy_without_clearing()).send(RESPONSES, body)
-    assert len(sent["input"]) < len(body["input"]) and "THE ASK" in json.dumps(sent)
+    assert len(sent["input"]) < len(body["input"])
+    assert "THE ASK" in json.dumps(sent)
 
 
 def policy_without_clearing(**changes):

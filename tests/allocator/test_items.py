@@ -53,12 +53,11 @@ def loop(path="/a", **marker):
 
 
 def test_a_cache_marker_changes_no_item():
-    plain, marked = (
-        read(messages=loop()),
-        read(messages=loop(cache_control={"type": "ephemeral", "ttl": "1h"})),
-    )
+    plain = read(messages=loop())
+    marked = read(messages=loop(cache_control={"type": "ephemeral", "ttl": "1h"}))
     assert plain.items == marked.items
-    assert (plain.caching.breakpoints, marked.caching.breakpoints) == ((), (Breakpoint(3, 3600),))
+    assert plain.caching.breakpoints == ()
+    assert marked.caching.breakpoints == (Breakpoint(3, 3600),)
     as_blocks = [
         {"role": "user", "content": [{"type": "text", "text": "Go", "cache_control": {"type": "ephemeral"}}]}
     ]
@@ -87,7 +86,8 @@ def test_a_call_and_its_result_share_the_target_of_any_call_on_that_file():
         == read(input=[edit]).items[0].target
         != read(messages=loop("/b")).items[1].target
     )
-    assert (result.tool, result.tool_call_id) == ("read", "t1")
+    assert result.tool == "read"
+    assert result.tool_call_id == "t1"
 
 
 def test_a_key_changes_every_digest():
@@ -111,7 +111,8 @@ def test_a_packed_item_takes_about_24_bytes_and_a_cut_list_is_refused():
         step = json.loads(json.dumps(loop(f"/{number}")).replace("t1", name).replace("Go", f"Go {number}"))
         messages += step
     text = pack(read(messages=messages))
-    assert len(text) / 390 < 28 and unpack(text[:1000]) is None
+    assert len(text) / 390 < 28
+    assert unpack(text[:1000]) is None
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,8 @@ def test_a_packed_item_takes_about_24_bytes_and_a_cut_list_is_refused():
 def test_real_requests_have_hardly_a_block_of_no_known_kind(api):
     prompts = [read_request(record["request"], Digester()) for record in provider_calls(api)]
     kinds = [item.kind for prompt in prompts if prompt for item in prompt.items]
-    assert kinds.count("other") < 0.03 * len(kinds) and kinds.count("tool_result") > 20
+    assert kinds.count("other") < 0.03 * len(kinds)
+    assert kinds.count("tool_result") > 20
 
 
 ITEMS = st.builds(lambda n: Item(KINDS[n % 10], n, 1 + n * 37 % 900, str(n % 3)), st.integers(0, 25))
@@ -138,18 +140,22 @@ def prompts_of(edits):
 
 @given(EDITS, st.booleans())
 def test_items_and_the_unseen_make_up_every_call_in_tokens_and_dollars(edits, partial):
-    window, sent, paid = Window(), 0, 0
+    window = Window()
+    sent = 0
+    paid = 0
     for items, tokens, random in prompts_of(edits):
         read_to, long_to, written_to = sorted(random.randint(0, tokens) for _ in range(3))
         counts = Counts(tokens, 0, read_to, written_to - read_to, long_to - read_to)
         window.send(extend(None, items), tokens, 0, partial=partial)
         parts = window.pay(bands(counts, RATES))
-        assert window.unseen >= 0 and sum(part.tokens for part in parts) + window.unseen == tokens
+        assert window.unseen >= 0
+        assert sum(part.tokens for part in parts) + window.unseen == tokens
         # The unseen lies in front, so it pays what a prompt of only that length would have.
         ends = [min(end, window.unseen) for end in (read_to, long_to, written_to)]
         unseen = input_cost(Counts(window.unseen, 0, ends[0], ends[2] - ends[0], ends[1] - ends[0]), RATES)
         assert sum(part.cost_usd for part in parts) + unseen == pytest.approx(input_cost(counts, RATES))
-        sent, paid = sent + tokens - window.unseen, paid + sum(part.cost_usd for part in parts)
+        sent = sent + tokens - window.unseen
+        paid = paid + sum(part.cost_usd for part in parts)
     tallies = window.close()
     assert sum(tally.sent_tokens for tally in tallies) == sent
     assert sum(tally.cost_usd or 0 for tally in tallies) == pytest.approx(paid, abs=1e-12)
@@ -157,18 +163,22 @@ def test_items_and_the_unseen_make_up_every_call_in_tokens_and_dollars(edits, pa
 
 def test_new_items_share_the_real_growth_and_pay_the_price_of_their_place():
     items = [Item("user", 1, 10), Item("tool_call", 2, 100), Item("tool_result", 3, 900), Item("user", 4, 10)]
-    window, totals = Window(), [0, 20_010, 21_510, 21_520]
+    window = Window()
+    totals = [0, 20_010, 21_510, 21_520]
     for count, (before, tokens) in zip((1, 3, 4), pairwise(totals), strict=True):
         window.send(extend(None, items[:count]), tokens, 0, partial=True)
         window.pay(bands(Counts(tokens, 0, before, tokens - before), RATES))
     result = window.close()[2]
-    assert (window.unseen, result.most_tokens, result.calls) == (20_000, 1350, 2)
+    assert window.unseen == 20_000
+    assert result.most_tokens == 1350
+    assert result.calls == 2
     assert result.cost_usd == pytest.approx(1350 * (3.75 + 0.3) / 1e6)
 
 
 @given(EDITS)
 def test_prefixes_name_the_last_user_of_each_prefix(edits):
-    prefixes, earlier = Prefixes(), []
+    prefixes = Prefixes()
+    earlier = []
     for items, _, _ in prompts_of(edits):
         users = list(prefixes.users(tip := extend(None, items)))
         for length in range(1, len(items) + 1):

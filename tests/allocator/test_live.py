@@ -60,7 +60,8 @@ def test_the_count_endpoint_agrees_with_the_call(base_url, app):
     context = app.budgeter(RULES, counter=ProviderCounter(client, "m")).fit(HISTORY)
     with context.call(provider="p", model="m") as call:
         call.record(client.messages.create(model="m", **context.anthropic_messages()))
-    assert (context.preflight.method, context.preflight.tokens) == ("provider_count", call.usage.input_tokens)
+    assert context.preflight.method == "provider_count"
+    assert context.preflight.tokens == call.usage.input_tokens
 
 
 def test_a_providers_overflow_is_recorded_as_that(base_url, app):

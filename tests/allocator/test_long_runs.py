@@ -49,9 +49,12 @@ def check_nothing_returns(contexts):
 
 @pytest.mark.parametrize("changes", [{}, {"without": ["clear"]}, {"clear": {"when": "full"}}])
 def test_a_hundred_steps_break_the_cache_seldom_and_nothing_cut_returns(app, changes):
-    rng, claude, budgeter = random.Random(1), Claude(), app.budgeter(clearing(**changes))
+    rng = random.Random(1)
+    claude = Claude()
+    budgeter = app.budgeter(clearing(**changes))
     messages = [TASK, *(each for n in range(100) for each in step(n, rng.randint(4000, 20_000)))]
-    contexts, usages = [], []
+    contexts = []
+    usages = []
     for number, prefix in enumerate(growing(messages)):
         contexts.append(budgeter.fit(prefix, system="Follow the rules. " * 400, conversation="c"))
         with contexts[-1].call(provider="anthropic", model=claude.model) as call:
@@ -59,7 +62,8 @@ def test_a_hundred_steps_break_the_cache_seldom_and_nothing_cut_returns(app, cha
             call.record(claude.answer(request, 10 * number))
         usages.append(call.usage)
     breaks = [now for before, now in pairwise(usages) if now.cache_read_tokens < before.input_tokens - 10]
-    assert 4 <= len(breaks) <= 9 and max(each.input_tokens for each in usages) <= 180_000
+    assert 4 <= len(breaks) <= 9
+    assert max(each.input_tokens for each in usages) <= 180_000
     check_nothing_returns(contexts)
     assert request["messages"][0]["content"] in (TASK["content"], [{"type": "text", "text": TASK["content"]}])
     if not changes:  # What was cleared before is still read from the cache when more is.
@@ -105,13 +109,15 @@ def test_any_history_under_any_budget_is_accepted_and_never_comes_back(
     steps, capacity, eviction_step, options
 ):
     lanes = {"conversation": {"order": "recent", "eviction_step": eviction_step}}
-    rules, contexts = policy(capacity, lanes=lanes, **options), []
+    rules = policy(capacity, lanes=lanes, **options)
+    contexts = []
     remembering = Budgeter(rules, counter=Words())
     for prefix in growing(random_history(steps)):
         contexts.append(context := Budgeter(rules, counter=Words()).fit(prefix))
         with (other := remembering.fit(prefix, conversation="c")).call(provider="p", model="m"):
             assert other.anthropic_messages() == context.anthropic_messages()
-        assert context.preflight.tokens <= capacity and context.superseded is None
+        assert context.preflight.tokens <= capacity
+        assert context.superseded is None
         assert "turn:0" in sent(context) or not options["keep_first_user"]
     check_nothing_returns(contexts)
     for api in ("anthropic_messages", "openai_chat", "openai_responses"):
@@ -125,7 +131,8 @@ def test_another_process_finds_the_same_cuts():
         "print(Budgeter(clearing(window=30_000)).fit(history(300)).manifest.manifest_sha256)"
     )
     manifest = Budgeter(clearing(window=30_000)).fit(history(300)).manifest
-    assert manifest.history.cut > 0 and manifest.allocator_release == "greedy-2"
+    assert manifest.history.cut > 0
+    assert manifest.allocator_release == "greedy-2"
     assert (
         subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip()
         == manifest.manifest_sha256
@@ -133,7 +140,9 @@ def test_another_process_finds_the_same_cuts():
 
 
 def test_a_lower_count_or_less_evidence_never_moves_a_cut_back(app):
-    budgeter, contexts, rng = app.budgeter(clearing(window=30_000, without=["clear"])), [], random.Random(2)
+    budgeter = app.budgeter(clearing(window=30_000, without=["clear"]))
+    contexts = []
+    rng = random.Random(2)
     for prefix in growing(history(80)):
         contexts.append(context := budgeter.fit(prefix, conversation="c"))
         with context.call(provider="anthropic", model="claude-sonnet-4-5") as call:
@@ -148,15 +157,18 @@ def test_the_task_outlives_a_continue_and_the_window_is_used(said):
     messages += [each for n in range(20, 70) for each in sized(n, 3000)]
     context = Budgeter(clearing(without=["clear"])).fit(messages)
     task, marker, *_ = context.openai_chat()["messages"]
-    assert (task, marker["content"]) == (TASK, MARKER)
-    assert context.manifest.remaining_tokens < 25_000 and "turn:42" in sent(context)
+    assert task == TASK
+    assert marker["content"] == MARKER
+    assert context.manifest.remaining_tokens < 25_000
+    assert "turn:42" in sent(context)
 
 
 @pytest.mark.parametrize("pin", [[4], ["call_1_0"]])
 def test_a_pinned_result_is_sent_with_its_call(pin):
     messages = history(300)
     request = Budgeter(clearing(window=30_000)).fit(messages, pin=pin).anthropic_messages()
-    assert request["messages"][:3] == [TASK, *messages[3:5]] and request["messages"][3]["content"] == MARKER
+    assert request["messages"][:3] == [TASK, *messages[3:5]]
+    assert request["messages"][3]["content"] == MARKER
     with pytest.raises(LanescopeError, match="neither an index"):
         Budgeter(clearing()).fit(messages, pin=["call_none"])
 
@@ -168,15 +180,19 @@ def test_summaries_go_in_before_any_step_is_dropped(eviction_step):
     context = Budgeter(rules, counter=Words()).fit(
         messages, summaries=dict.fromkeys(range(2, 161, 2), "In short.")
     )
-    assert len(sent(context)) == 161 and json.dumps(context.openai_chat()).count("In short.") > 50
+    assert len(sent(context)) == 161
+    assert json.dumps(context.openai_chat()).count("In short.") > 50
 
 
 def test_a_result_too_large_for_its_lane_is_cut_to_about_what_fits():
-    rules, messages = policy(200_000, lanes={"conversation": 143_000}), [*history(2), *sized(2, 150_000)]
+    rules = policy(200_000, lanes={"conversation": 143_000})
+    messages = [*history(2), *sized(2, 150_000)]
     context = Budgeter(rules, counter=Words()).fit(messages)
-    assert 135_000 < sent(context)["turn:6"] < 143_000 and len(sent(context)) == 7
+    assert 135_000 < sent(context)["turn:6"] < 143_000
+    assert len(sent(context)) == 7
     later = Budgeter(rules, counter=Words()).fit(messages + step(3))
-    assert len(sent(later)) == 9 and sent(later)["turn:6"] < 5000
+    assert len(sent(later)) == 9
+    assert sent(later)["turn:6"] < 5000
 
 
 def test_a_pasted_document_of_three_quarters_of_the_window_is_sent():
@@ -187,7 +203,8 @@ def test_a_pasted_document_of_three_quarters_of_the_window_is_sent():
 
 
 def test_summarise_is_asked_once_for_each_cut():
-    asked, cuts = [], set()
+    asked = []
+    cuts = set()
 
     def summarise(messages):
         asked.append(messages)
@@ -199,8 +216,10 @@ def test_summarise_is_asked_once_for_each_cut():
         request = context.anthropic_messages()
         cuts.add(context.manifest.history.cut)
         assert context.superseded is None
-    assert len(asked) == len(cuts) - 1 > 3 and f"Summary {len(asked)}." in request["messages"][1]["content"]
-    assert asked[0][0] == messages[1] and "Summary 1." in asked[1][0]["content"]
+    assert len(asked) == len(cuts) - 1 > 3
+    assert f"Summary {len(asked)}." in request["messages"][1]["content"]
+    assert asked[0][0] == messages[1]
+    assert "Summary 1." in asked[1][0]["content"]
     assert asked[1][1] == messages[1 + len(asked[0])]
 
 
@@ -211,11 +230,11 @@ def test_a_cleared_result_is_a_form_that_shows_everywhere_and_can_be_recalled(fi
     context = app.budgeter(rules).fit(messages, tools=[recall_tool()])
     request = context.anthropic_messages()
     strict.anthropic(request, "")
-    assert request["messages"][:7] == messages[:7] and request["messages"][7]["content"][1]["input"] == {}
+    assert request["messages"][:7] == messages[:7]
+    assert request["messages"][7]["content"][1]["input"] == {}
     assert "read, call id call_3_0" in request["messages"][8]["content"][0]["content"]
-    assert recall(messages, "call_3_0") == messages[8]["content"][0]["content"] and "No result" in recall(
-        messages, "x"
-    )
+    assert recall(messages, "call_3_0") == messages[8]["content"][0]["content"]
+    assert "No result" in recall(messages, "x")
     cleared = sum(each.cleared for each in context.manifest.decisions)
     assert (
         app.registry.get_sample_value("lanescope_cleared_total", {"policy_release": rules.release})
@@ -227,14 +246,16 @@ def test_a_cleared_result_is_a_form_that_shows_everywhere_and_can_be_recalled(fi
         "SELECT count(*), (SELECT cleared_candidates FROM allocations) FROM decisions WHERE cleared"
     ) == (cleared, cleared)
     found = analysis.explain(filled.reader, context.manifest.manifest_sha256)
-    assert found.verified and found.why("turn:8")[0] == "cleared"
+    assert found.verified
+    assert found.why("turn:8")[0] == "cleared"
 
 
 def test_results_are_cleared_only_in_place_of_a_drop_when_the_rule_is_full():
     budgeter = Budgeter(clearing(clear={"when": "full"}))
     fits, overflows = (budgeter.fit(history(steps, size=12_000)).manifest.decisions for steps in (50, 90))
     assert not any(each.form for each in fits)
-    assert any(each.cleared for each in overflows) and not any(each.reason for each in overflows)
+    assert any(each.cleared for each in overflows)
+    assert not any(each.reason for each in overflows)
 
 
 @pytest.mark.parametrize(

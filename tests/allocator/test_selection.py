@@ -75,7 +75,8 @@ def test_a_recent_lane_keeps_an_unbroken_newest_run():
 
 def test_an_item_too_big_for_its_empty_lane_starves_it():
     lanes = allocate(policy(9000, lanes={"memory": 900}), candidates(("m", "memory", 2400))).lanes
-    assert (lanes["memory"].starved, lanes["memory"].oversized_tokens) == (True, 2400)
+    assert lanes["memory"].starved is True
+    assert lanes["memory"].oversized_tokens == 2400
     assert not lanes["evidence"].starved
 
 
@@ -83,10 +84,8 @@ def test_a_small_lane_strands_capacity_without_starving():
     turns = candidates(*[(f"t{i}", "conversation", 1000) for i in range(10)])
     manifest = allocate(policy(100_000, lanes={"conversation": 6000}), turns)
     assert list(reasons(manifest).values()) == ["lane_budget"] * 4
-    assert (manifest.lanes["conversation"].stranded_tokens, manifest.lanes["conversation"].starved) == (
-        4000,
-        False,
-    )
+    assert manifest.lanes["conversation"].stranded_tokens == 4000
+    assert manifest.lanes["conversation"].starved is False
 
 
 def test_one_more_token_costs_the_prefix_unless_it_is_protected():
@@ -104,7 +103,8 @@ def test_the_output_reserve_comes_off_first():
     for tokens, over in ((99_073, 1), (99_509, 437)):
         with pytest.raises(RequiredOverflow, match=f"{over} over") as caught:
             run(tokens)
-        assert (caught.value.code, caught.value.shortfall) == ("required_total_budget_exceeded", over)
+        assert caught.value.code == "required_total_budget_exceeded"
+        assert caught.value.shortfall == over
 
 
 def test_order_and_hash_seed_change_no_digest():
@@ -188,19 +188,19 @@ def test_limits_are_checked_total_then_lane_then_count():
 
 def test_a_separate_input_limit_also_pays_protocol_and_safety():
     limited = policy(1000, reserves={"output": 100, "protocol": 10, "safety": 20}, max_input_tokens=500)
-    assert (limited.input_limit, limited.input_capacity) == (500, 470)
+    assert limited.input_limit == 500
+    assert limited.input_capacity == 470
 
 
 def test_a_fallback_is_tried_before_a_drop_and_binds_the_prefix_digest():
     offered = candidates(
         ("doc", "evidence", 500, {"stable": True, "fallbacks": (form("a", 200), form("b", 50))})
     )
-    short, whole = allocate(policy(100), offered), allocate(policy(500), offered)
-    assert (short.decisions[0].form, short.selected_tokens, short.lanes["evidence"].offered_tokens) == (
-        2,
-        50,
-        500,
-    )
+    short = allocate(policy(100), offered)
+    whole = allocate(policy(500), offered)
+    assert short.decisions[0].form == 2
+    assert short.selected_tokens == 50
+    assert short.lanes["evidence"].offered_tokens == 500
     assert short.stable_prefix_sha256 != whole.stable_prefix_sha256
     assert allocate(policy(40), offered).decisions[0].shortfall == 10
 
@@ -238,7 +238,8 @@ def test_screened_candidates_are_recorded_but_not_offered():
         "weak": "below_min_utility",
         "secret": "rejected",
     }
-    assert (manifest.lanes["evidence"].offered_tokens, manifest.lanes["evidence"].starved) == (30, False)
+    assert manifest.lanes["evidence"].offered_tokens == 30
+    assert manifest.lanes["evidence"].starved is False
 
 
 def test_deduplication_spares_required_grouped_and_recent_items():
@@ -267,10 +268,8 @@ def test_a_floor_is_held_only_as_far_as_it_can_be_filled():
     evidence = [(f"e{i}", "evidence", 10, {"priority": 900}) for i in range(10)]
     for memory, evidence_tokens in ((50, 50), (20, 80), (61, 100)):
         lanes = allocate(floored, candidates(*evidence, ("m", "memory", memory))).lanes
-        assert (lanes["evidence"].selected_tokens, lanes["memory"].selected_tokens) == (
-            evidence_tokens,
-            100 - evidence_tokens,
-        )
+        assert lanes["evidence"].selected_tokens == evidence_tokens
+        assert lanes["memory"].selected_tokens == 100 - evidence_tokens
 
 
 def test_lanes_share_the_pool_past_their_targets():
@@ -302,7 +301,8 @@ def test_expected_overflow_changes_only_starvation():
     plain = allocate(policy(lanes={"evidence": 200}), offered)
     expected = allocate(policy(lanes={"evidence": {"max_tokens": 200, "overflow_expected": True}}), offered)
     assert plain.decisions == expected.decisions
-    assert (plain.lanes["evidence"].starved, expected.lanes["evidence"].starved) == (True, False)
+    assert plain.lanes["evidence"].starved is True
+    assert expected.lanes["evidence"].starved is False
 
 
 @pytest.mark.parametrize(
@@ -319,7 +319,8 @@ def test_an_eviction_step_keeps_the_prefix_still(step, breaks, reusable, sent, l
     ]
     common = [len(os.path.commonprefix(prompts[i : i + 2])) for i in range(20)]  # noqa: RUF071
     assert sum(length < len(before) for length, before in zip(common, prompts, strict=False)) == breaks
-    assert (100 * sum(common), 100 * sum(map(len, prompts[1:]))) == (reusable, sent)
+    assert 100 * sum(common) == reusable
+    assert 100 * sum(map(len, prompts[1:])) == sent
 
 
 def test_a_repair_only_removes_and_is_part_of_the_digest():

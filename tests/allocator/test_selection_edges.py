@@ -24,10 +24,8 @@ def test_a_group_ranks_by_its_total_utility_and_takes_exactly_its_tokens():
 
 
 def test_a_modality_limit_adds_up_a_group_in_the_form_that_is_sent():
-    rules, image = (
-        policy(lanes={"evidence": {"modalities": {"image": 50}}}),
-        {"modality": "image", "group": "g"},
-    )
+    rules = policy(lanes={"evidence": {"modalities": {"image": 50}}})
+    image = {"modality": "image", "group": "g"}
     assert (
         allocate(rules, candidates(("a", "evidence", 30, image), ("b", "evidence", 30, image))).selected == ()
     )
@@ -85,7 +83,8 @@ def test_a_chunk_overlaps_exactly_when_it_shares_an_offset_with_one_that_is_sent
         (str(n), "evidence", 1, {"source_range": SourceRange("s", start, start + size), "required": required})
         for n, (start, size, required) in enumerate(spans)
     ]
-    covered, expected = set(), {}
+    covered = set()
+    expected = {}
     for n, (start, size, required) in sorted(enumerate(spans), key=lambda pair: not pair[1][2]):
         if not required and covered.intersection(range(start, start + size)):
             expected[str(n)] = "overlap"
@@ -125,7 +124,8 @@ def test_an_overflow_names_the_limit_and_the_largest_member(lane, says):
     offered = candidates(("a", "evidence", 90, both | short(20)), ("b", "evidence", 40, both))
     with pytest.raises(RequiredOverflow) as caught:
         allocate(policy(50 if "capacity" in says else 500, lanes={"evidence": lane}), offered)
-    assert says in str(caught.value) and caught.value.candidate_id == "b"
+    assert says in str(caught.value)
+    assert caught.value.candidate_id == "b"
 
 
 def test_the_solver_reports_the_highest_tier_that_greedy_got_wrong():
@@ -135,12 +135,10 @@ def test_the_solver_reports_the_highest_tier_that_greedy_got_wrong():
         ("low", "evidence", 49, {"utility": 7, "priority": 1, "stable": False}),
     )
     solution = solve_exact(policy(100), offered)
-    assert (solution.utility, solution.greedy_utility, solution.regret, solution.regret_priority) == (
-        100,
-        67,
-        40,
-        9,
-    )
+    assert solution.utility == 100
+    assert solution.greedy_utility == 67
+    assert solution.regret == 40
+    assert solution.regret_priority == 9
 
 
 def test_the_solver_keeps_a_recent_run_whole_and_uses_fallbacks():
@@ -162,7 +160,8 @@ def test_the_item_limit_counts_down_and_is_off_by_default():
     offered = candidates(*[(f"c{n}", "evidence", 1) for n in range(70)])
     assert len(allocate(policy(), offered).selected) == 70
     limited = allocate(policy(max_optional_items=3), offered)
-    assert len(limited.selected) == 3 and {each.shortfall for each in limited.decisions} == {0}
+    assert len(limited.selected) == 3
+    assert {each.shortfall for each in limited.decisions} == {0}
 
 
 def test_one_lanes_item_limits_leave_other_lanes_alone():
@@ -186,7 +185,8 @@ def test_groups_are_apart_and_repeats_stay_unless_asked_and_what_fits_goes_whole
         *[(name, "memory", 10, {"content": "x"}) for name in "cd"],
     )
     manifest = allocate(policy(100), offered)
-    assert (manifest.selected, manifest.selected_tokens) == (("b", "c", "d"), 30)
+    assert manifest.selected == ("b", "c", "d")
+    assert manifest.selected_tokens == 30
 
 
 def test_any_member_of_a_group_can_be_the_one_that_shrinks_or_is_rejected():

@@ -101,10 +101,8 @@ def test_the_detail_attribute_holds_everything_that_is_hashed(problem):
     rules, offered = problem
     encoded = detail.encode(rules, offered, attempt(rules, offered))
     decoded = msgspec.json.decode(encoded, type=detail.Detail)
-    assert (decoded.policy.sha256, detail.restore(decoded.candidates, decoded.extras)) == (
-        rules.sha256,
-        offered,
-    )
+    assert decoded.policy.sha256 == rules.sha256
+    assert detail.restore(decoded.candidates, decoded.extras) == offered
 
 
 @given(problems(options=False))
@@ -142,7 +140,8 @@ def test_the_exact_solver_agrees_with_brute_force(problem):
     best = max(tiers(chosen) for chosen in subsets if fits(chosen))
     solution = solve_exact(rules, offered)
     chosen = [c for c in offered if c.id in solution.selected]
-    assert fits(chosen) and tiers(chosen) == best
+    assert fits(chosen)
+    assert tiers(chosen) == best
     gaps = [a - b for a, b in zip(best, tiers([c for c in offered if c.id in greedy.selected]), strict=True)]
     assert solution.regret == next((gap for gap in gaps if gap), 0)
 

@@ -90,7 +90,8 @@ def test_a_cancelled_task_is_charged_what_is_known(ledger, app):
         await asyncio.wait([task])
 
     asyncio.run(cancel())
-    assert (ledger.balance("acme").held, ledger.available("acme")) == (0, 850)
+    assert ledger.balance("acme").held == 0
+    assert ledger.available("acme") == 850
 
 
 def hold_and_die(url):
@@ -152,7 +153,11 @@ def test_available_held_and_spent_always_add_up(url):
 
         def __init__(self):
             super().__init__()
-            self.now, self.limit, self.spent, self.open, self.tenant = 0, 1000, 0, {}, f"t{next(names)}"
+            self.now = 0
+            self.limit = 1000
+            self.spent = 0
+            self.open = {}
+            self.tenant = f"t{next(names)}"
             self.ledger = Ledger.open(url, hold_seconds=10, clock=lambda: self.now)
             self.ledger.set_limit(self.tenant, tokens=self.limit)
 
@@ -176,13 +181,15 @@ def test_available_held_and_spent_always_add_up(url):
 
         @rule(seconds=st.integers(1, 10), limit=st.integers(0, 3000))
         def later(self, seconds, limit):
-            self.now, self.limit = self.now + seconds, limit
+            self.now = self.now + seconds
+            self.limit = limit
             self.ledger.set_limit(self.tenant, tokens=limit)
 
         @invariant()
         def adds_up(self):
             found = self.ledger.balance(self.tenant)
-            assert (found.held, found.spent) == (self.held(), self.spent)
+            assert found.held == self.held()
+            assert found.spent == self.spent
             assert found.available + found.held + found.spent == self.limit
 
     run_state_machine_as_test(Books, settings=settings(max_examples=25, stateful_step_count=25))
@@ -207,7 +214,8 @@ def test_bad_input_changes_no_balance(ledger, app):
         with pytest.raises(LanescopeError) as caught:
             attempt()
         assert caught.value.code == code
-    assert (ledger.available("acme"), ledger.available("paid")) == (1000, 5)
+    assert ledger.available("acme") == 1000
+    assert ledger.available("paid") == 5
 
 
 def test_a_damaged_foreign_or_newer_file_is_refused_untouched(tmp_path):
@@ -221,14 +229,16 @@ def test_a_damaged_foreign_or_newer_file_is_refused_untouched(tmp_path):
         before = (tmp_path / name).read_bytes()
         with pytest.raises(LanescopeError, match=name) as caught:
             Ledger.open(f"sqlite:///{tmp_path / name}")
-        assert (caught.value.code, (tmp_path / name).read_bytes()) == ("ledger_damaged", before)
+        assert caught.value.code == "ledger_damaged"
+        assert (tmp_path / name).read_bytes() == before
 
 
 def test_an_unreachable_ledger_refuses_unless_told_to_let_calls_through():
     address = f"redis://:hunter2@127.0.0.1:{free_port()}/0"
     with pytest.raises(LanescopeError) as caught:
         Ledger.open(address).reserve("acme", tokens=1)
-    assert caught.value.code == "ledger_unavailable" and "hunter2" not in str(caught.value)
+    assert caught.value.code == "ledger_unavailable"
+    assert "hunter2" not in str(caught.value)
     with Ledger.open(address, fail_open=True).reserve("acme", tokens=1) as hold:
         assert hold.amount == 1
 
@@ -294,12 +304,10 @@ def test_a_run_ends_with_its_partial_result_and_resumes(app):
             with context.call(provider="p", model="m", run=run) as call:
                 call.record(Usage(input_tokens=500, output_tokens=20))
             run.result = number
-    assert (run.outcome.status, run.outcome.result, run.outcome.spent, run.outcome.needed) == (
-        "exhausted",
-        2,
-        1560,
-        600,
-    )
+    assert run.outcome.status == "exhausted"
+    assert run.outcome.result == 2
+    assert run.outcome.spent == 1560
+    assert run.outcome.needed == 600
     assert "set_limit(tokens=2160)" in run.outcome.message
     resumed = RunBudget.from_dict(run.to_dict())
     resumed.set_limit(tokens=2160)
@@ -319,7 +327,9 @@ def test_parallel_steps_cannot_overspend_a_run():
 
     with RunBudget(1000) as run:
         asyncio.run(fan_out(run))
-    assert (run.outcome.status, run.balance.spent, run.balance.held) == ("exhausted", 900, 0)
+    assert run.outcome.status == "exhausted"
+    assert run.balance.spent == 900
+    assert run.balance.held == 0
 
 
 def test_the_hold_grows_to_what_is_rendered_inside_the_block(ledger, app):

@@ -31,7 +31,9 @@ def test_a_refusal_says_what_was_spent_what_was_needed_and_what_would_do(ledger,
     with pytest.raises(BudgetExhausted) as caught:
         ledger.reserve("acme", **{unit: 55 * one})
     refusal = caught.value
-    assert (refusal.code, refusal.scope, refusal.account) == ("budget_exhausted", "tenant", "acme")
+    assert refusal.code == "budget_exhausted"
+    assert refusal.scope == "tenant"
+    assert refusal.account == "acme"
     assert [refusal.limit, refusal.spent, refusal.available, refusal.needed] == [
         n * one for n in (100, 30, 50, 55)
     ]
@@ -52,7 +54,8 @@ def test_a_refusal_says_what_was_spent_what_was_needed_and_what_would_do(ledger,
 def test_a_wrong_tenant_or_period_sets_no_limit(ledger, tenant, period, code):
     with pytest.raises(LanescopeError) as caught:
         ledger.set_limit(tenant, tokens=1, period=period)
-    assert (caught.value.code, ledger.tenants()) == (code, [])
+    assert caught.value.code == code
+    assert ledger.tenants() == []
 
 
 def test_a_hold_that_arrives_after_its_task_was_cancelled_is_released(ledger, app, tmp_path):
@@ -70,14 +73,16 @@ def test_a_hold_that_arrives_after_its_task_was_cancelled_is_released(ledger, ap
             await task
 
     asyncio.run(cancel_while_waiting())
-    assert (ledger.balance("acme").available, spend_spans(app, "held", "used")) == (1, [(250_000_000, 0)])
+    assert ledger.balance("acme").available == 1
+    assert spend_spans(app, "held", "used") == [(250_000_000, 0)]
 
 
 def test_a_run_in_dollars_is_raised_saved_and_completed():
     run = RunBudget(usd="0.10", id="job")
     with run:
         run.reserve(usd="0.25")
-    assert "run 'job'" in run.outcome.message and "run.set_limit(usd='0.25')" in run.outcome.message
+    assert "run 'job'" in run.outcome.message
+    assert "run.set_limit(usd='0.25')" in run.outcome.message
     with pytest.raises(LanescopeError, match="is in usd"):
         run.set_limit(tokens=5)
     run.set_limit(usd="0.25")
@@ -85,12 +90,10 @@ def test_a_run_in_dollars_is_raised_saved_and_completed():
         resumed.reserve(usd="0.25").settle("0.2")
         resumed.result = "done"
     outcome = resumed.outcome
-    assert (resumed.id, outcome.status, outcome.result, outcome.spent) == (
-        "job",
-        "completed",
-        "done",
-        Decimal("0.2"),
-    )
+    assert resumed.id == "job"
+    assert outcome.status == "completed"
+    assert outcome.result == "done"
+    assert outcome.spent == Decimal("0.2")
 
 
 def test_a_run_swallows_a_task_groups_exhaustion_and_no_other_error():

@@ -26,7 +26,8 @@ def test_both_spans_join_the_applications_trace_and_hold_no_content(app):
         with context.call(provider="p", model="m") as call:
             call.record(Usage(input_tokens=12, output_tokens=3))
     allocation, call_span, _ = app.spans()
-    assert (allocation.name, call_span.name) == ("lanescope.allocate", "lanescope.call")
+    assert allocation.name == "lanescope.allocate"
+    assert call_span.name == "lanescope.call"
     assert allocation.parent.span_id == call_span.parent.span_id == parent.context.span_id
     assert call_span.attributes["lanescope.manifest_sha256"] == context.manifest.manifest_sha256
     for span in (allocation, call_span):
@@ -38,10 +39,8 @@ def test_a_failed_allocation_is_recorded(app):
     with pytest.raises(LanescopeError):
         app.budgeter(policy(10)).allocate(candidates(("big", "tools", 15, {"required": True})))
     (span,) = app.spans()
-    assert (span.attributes["lanescope.error_candidate"], span.attributes["lanescope.shortfall"]) == (
-        "big",
-        5,
-    )
+    assert span.attributes["lanescope.error_candidate"] == "big"
+    assert span.attributes["lanescope.shortfall"] == 5
     assert (
         total(app.registry, "lanescope_allocation_errors_total", code="required_total_budget_exceeded") == 1
     )
@@ -85,7 +84,8 @@ def test_open_labels_are_capped():
     models = {
         s.labels["model"] for f in registry.collect() for s in f.samples if s.name == "lanescope_calls_total"
     }
-    assert len(models) == 21 and "other" in models
+    assert len(models) == 21
+    assert "other" in models
     assert total(registry, "lanescope_calls_total") == 10_000
 
 
@@ -97,7 +97,8 @@ def test_two_budgeters_share_a_registry(app):
 
 @pytest.mark.parametrize("hook", ["on_start", "on_end"])
 def test_sinks_that_raise_do_not_fail_the_request(hook):
-    provider, registry = TracerProvider(), CollectorRegistry()
+    provider = TracerProvider()
+    registry = CollectorRegistry()
     provider.add_span_processor(type("Broken", (SpanProcessor,), {hook: lambda *_, **__: 1 / 0})())
     Counter("lanescope_drops_total", "a name that clashes", registry=registry)
     context = Budgeter(triage_policy(), tracer_provider=provider, registry=registry).allocate(triage())
@@ -130,7 +131,8 @@ def test_a_cancelled_stream_keeps_what_is_known(app):
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(consume())
     attributes = app.spans()[-1].attributes
-    assert (attributes["lanescope.input_tokens"], attributes["lanescope.error"]) == (10, "cancelled")
+    assert attributes["lanescope.input_tokens"] == 10
+    assert attributes["lanescope.error"] == "cancelled"
 
 
 def test_the_output_reserve_adapts_by_task_within_its_bounds(app):

@@ -13,10 +13,8 @@ SDK_TYPES = {"openai_chat": ChatCompletion, "openai_responses": Response, "anthr
 def test_anthropic_input_includes_the_cache():
     counts = {"input_tokens": 5, "cache_read_input_tokens": 128_955, "cache_creation_input_tokens": 1253}
     usage = Usage.from_response({"usage": counts | {"output_tokens": 9}}, api="anthropic_messages")
-    assert (usage.input_tokens, round(100 * usage.cache_read_tokens / usage.input_tokens, 2)) == (
-        130_213,
-        99.03,
-    )
+    assert usage.input_tokens == 130_213
+    assert round(100 * usage.cache_read_tokens / usage.input_tokens, 2) == 99.03
 
 
 def test_stream_counts_replace_each_other():
@@ -25,7 +23,9 @@ def test_stream_counts_replace_each_other():
     usage = Usage.from_stream(
         [{"type": "message_start", "message": {"usage": first}}, {"type": "message_delta", "usage": last}]
     )
-    assert (usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) == (1010, 1000, 50)
+    assert usage.input_tokens == 1010
+    assert usage.cache_read_tokens == 1000
+    assert usage.output_tokens == 50
 
 
 def test_all_zeros_is_unknown():

@@ -34,7 +34,9 @@ def test_allocate_then_verify(run, tmp_path):
     assert run("verify", "p.toml", "c.json", "m.json").stdout.startswith("verified")
     (tmp_path / "m.json").write_text((tmp_path / "m.json").read_text().replace("630", "631"))
     failed = run("verify", "p.toml", "c.json", "m.json")
-    assert (failed.exit_code, failed.stdout) == (1, "") and "[manifest_mismatch]" in failed.stderr
+    assert failed.exit_code == 1
+    assert failed.stdout == ""
+    assert "[manifest_mismatch]" in failed.stderr
 
 
 @pytest.mark.parametrize("model", [["gpt-5"], ["claude-sonnet-4-5"], ["home-made", "--window", 2048]])
@@ -66,17 +68,17 @@ def test_init_writes_a_policy_that_fit_takes_as_it_is(run, model):
 )
 def test_bad_input_is_named_on_stderr(run, arguments, says):
     result = run(*arguments)
-    assert result.exit_code and says in result.stderr and not result.stdout
+    assert result.exit_code
+    assert says in result.stderr
+    assert not result.stdout
 
 
 def test_ingest_keeps_the_good_records_and_fails(run):
     good = json.dumps(request(span(1, chat(5, gen_ai__request__model="=1+1\x1b[2J"))))
     result = run("ingest", "-", input=f"oops\n{good}\n")
-    assert (
-        result.exit_code == 1
-        and "standard input:1" in result.stderr
-        and "Stored 1 span; 1 rejected" in result.stderr
-    )
+    assert result.exit_code == 1
+    assert "standard input:1" in result.stderr
+    assert "Stored 1 span; 1 rejected" in result.stderr
     query = "SELECT model, -input_tokens AS n FROM calls"
     assert run("sql", query, "--format", "csv").stdout.splitlines() == ["model,n", "'=1+1\x1b[2J,-5"]
     assert "\x1b" not in run("sql", query).stdout
@@ -103,7 +105,8 @@ def test_ingest_keeps_the_good_records_and_fails(run):
 )
 def test_each_report_in_each_format(on_demo, command, shows, form):
     result = on_demo(*command, "--format", form)
-    assert result.exit_code == 0 and shows in result.stdout
+    assert result.exit_code == 0
+    assert shows in result.stdout
     assert form != "json" or isinstance(json.loads(result.stdout)[0], dict)
 
 
@@ -140,7 +143,9 @@ def test_tune_writes_a_policy_that_passes_a_replay_gate(on_demo):
 )
 def test_an_option_that_cannot_be_honoured_is_refused(on_demo, arguments, says):
     result = on_demo(*arguments)
-    assert result.exit_code and says in result.stderr and not result.stdout
+    assert result.exit_code
+    assert says in result.stderr
+    assert not result.stdout
 
 
 def test_csv_has_its_header_when_there_is_no_finding(on_demo):
@@ -156,7 +161,9 @@ def test_budget_set_keeps_the_period(run):
     run("budget", "set", "acme", "--usd", "2.50", "--period", "day")
     run("budget", "set", "acme", "--usd", "3.10")
     (row,) = json.loads(run("budget", "show", "--format", "json").stdout)
-    assert (row["tenant"], row["period"], row["available"]) == ("acme", "day", "3.1")
+    assert row["tenant"] == "acme"
+    assert row["period"] == "day"
+    assert row["available"] == "3.1"
 
 
 def test_the_example_agent_runs_a_hundred_steps_within_its_window_and_its_budget(tmp_path):
@@ -188,7 +195,8 @@ def test_the_examples_run_against_a_real_server(base_url, tmp_path, filled):
     agent = subprocess.check_output(
         [sys.executable, ROOT / "examples/agent_loop.py", *url], text=True, cwd=tmp_path
     )
-    assert "step 1" in agent and "completed" in agent
+    assert "step 1" in agent
+    assert "completed" in agent
     short = [
         "--policy",
         ROOT / "examples/support/v2.toml",
@@ -215,7 +223,8 @@ def test_the_examples_run_against_a_real_server(base_url, tmp_path, filled):
 )
 def test_filters_that_match_nothing_do_not_pass_for_healthy_traffic(on_demo, arguments, says):
     failed = on_demo(*arguments)
-    assert failed.exit_code == 1 and says in failed.stderr
+    assert failed.exit_code == 1
+    assert says in failed.stderr
 
 
 def test_a_wrong_lane_key_is_placed_in_its_lane(run, tmp_path):
@@ -227,4 +236,5 @@ def test_a_wrong_lane_key_is_placed_in_its_lane(run, tmp_path):
 
 def test_a_file_of_the_wrong_shape_does_not_flood_the_terminal(run):
     failed = run("ingest", "-", input='{"wrong": 1}\n' * 50)
-    assert failed.stderr.count("not a shape") == 3 and "50 rejected" in failed.stderr
+    assert failed.stderr.count("not a shape") == 3
+    assert "50 rejected" in failed.stderr

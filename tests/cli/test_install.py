@@ -60,7 +60,8 @@ def test_an_installed_package_holds_the_demo_and_the_grafana_files(
     programs, installed, tmp_path, installer, source
 ):
     package = wheel_of(ROOT, tmp_path) if source == "wheel" else git_url(tmp_path / "repository")
-    python, lanescope = ["--python", programs / "python"], programs / "lanescope"
+    python = ["--python", programs / "python"]
+    lanescope = programs / "lanescope"
     run(need("uv"), "pip", "uninstall", "-q", *python, "lanescope")
     run(
         *([need("uv"), "pip", "install", *python] if installer == "uv" else [programs / "pip", "install"]),

@@ -12,7 +12,8 @@ import pytest
 from tests.servers import eventually, free_port, missing, running
 from tests.traces import fetch
 
-KEY, SECRET = "test-key", "test-secret"
+KEY = "test-key"
+SECRET = "test-secret"
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +33,8 @@ class Storage:
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         names = ("s3", "master", "volume", "filer")
         ports = {f"{name}.port{kind}": free_port() for name in names for kind in ("", ".grpc")}
-        self.port, self._stack = ports["s3.port"], ExitStack()
+        self.port = ports["s3.port"]
+        self._stack = ExitStack()
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [
             programs / "bin/weed",
@@ -111,7 +113,8 @@ def trino(programs, storage, tmp_path_factory):
     ports = [free_port(), free_port()]
     with ExitStack() as stack:
         for port in ports:
-            folder, leads = tmp_path_factory.mktemp("trino"), port == ports[0]
+            folder = tmp_path_factory.mktemp("trino")
+            leads = port == ports[0]
             (folder / "plugin").mkdir()
             (folder / "plugin/delta-lake").symlink_to(home / "plugin/delta-lake")
             (folder / "etc/catalog").mkdir(parents=True)

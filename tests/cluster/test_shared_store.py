@@ -34,7 +34,9 @@ def test_two_collectors_lose_nothing_through_kills_and_a_storage_restart(storage
         outcome = survive_kills("s3://traces/shared", kills=2, meanwhile=restart)
         assert post(f"{bystander.url}/v1/traces", request(span(2)))[0] == 200
     print(outcome)
-    assert outcome["acknowledged"] > 0 and (outcome["lost"], outcome["stored_twice"]) == (0, 0)
+    assert outcome["acknowledged"] > 0
+    assert outcome["lost"] == 0
+    assert outcome["stored_twice"] == 0
 
 
 def test_a_wrong_bucket_key_or_engine_is_named_without_its_secret(storage):
@@ -61,7 +63,9 @@ def test_a_wrong_bucket_key_or_engine_is_named_without_its_secret(storage):
         failed = subprocess.run(
             [*LANESCOPE, *arguments], env=os.environ | settings, capture_output=True, text=True, timeout=60
         )
-        assert failed.returncode == 1 and says in failed.stderr and "hunter2" not in failed.stderr
+        assert failed.returncode == 1
+        assert says in failed.stderr
+        assert "hunter2" not in failed.stderr
 
 
 def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
@@ -74,7 +78,8 @@ def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
             request(*[span(n + 1, each, parent=n, at=8 * 10**6) for n, each in enumerate(twice)]),
         )
     subprocess.run([*LANESCOPE, "store", "register", "--store", address, "--engine", trino], check=True)
-    embedded, distributed = connect(address), connect(address, engine=trino)
+    embedded = connect(address)
+    distributed = connect(address, engine=trino)
 
     queries = dashboard_queries(embedded, monkeypatch)
     folder = Path(lanescope_collector.analysis.__file__).with_name("sql")
@@ -93,7 +98,8 @@ def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
             different.append(f"{query[:200]}\n{str(error)[:900]}")
     assert not different, "\n\n".join(different)
 
-    policy, scope = Policy.load(ROOT / "examples/support/v1.toml"), Scope(releases=("support-v1",))
+    policy = Policy.load(ROOT / "examples/support/v1.toml")
+    scope = Scope(releases=("support-v1",))
     assert analysis.replay(distributed, policy, scope).reproduced == 160
 
     shown = Site(address, monkeypatch, trino)

@@ -47,15 +47,15 @@ def test_a_constant_error_is_an_offset(filled, app):
     for size in (1000, 10_000, 100_000):
         call(app, size, size + 700)
     filled.take(app)
-    (fit,), (finding, _) = analysis.token_error(filled.reader), analysis.doctor(filled.reader)
-    assert (fit["slope"], fit["offset"], finding.kind, finding.fix) == (
-        1,
-        700,
-        "framing_offset",
-        {"reserves": {"protocol": 700}},
-    )
+    (fit,) = analysis.token_error(filled.reader)
+    (finding, _) = analysis.doctor(filled.reader)
+    assert fit["slope"] == 1
+    assert fit["offset"] == 700
+    assert finding.kind == "framing_offset"
+    assert finding.fix == {"reserves": {"protocol": 700}}
     advice = {row["reserve"]: row for row in analysis.reserve_advice(filled.reader)}
-    assert (advice["protocol"]["advised"], advice["safety"]["advised"]) == (700, None)
+    assert advice["protocol"]["advised"] == 700
+    assert advice["safety"]["advised"] is None
     assert "3 of the 99 calls" in advice["safety"]["note"]
 
 
@@ -82,7 +82,8 @@ def test_a_cut_prompt_is_flagged_and_an_unknown_count_is_not(filled, app):
         ("suspected_truncation", "m")
     ]
     protocol = next(row for row in analysis.reserve_advice(filled.reader) if row["reserve"] == "protocol")
-    assert (protocol["advised"], protocol["calls"]) == (10, 3)
+    assert protocol["advised"] == 10
+    assert protocol["calls"] == 3
 
 
 def test_a_cut_answer_is_only_a_lower_bound(filled, app):
@@ -92,12 +93,10 @@ def test_a_cut_answer_is_only_a_lower_bound(filled, app):
         )
     filled.take(app)
     strict, lax = (analysis.reserve_advice(filled.reader, risk=risk)[0] for risk in (0.01, 0.2))
-    assert (strict["advised"], strict["lower_bound"], lax["advised"], lax["lower_bound"]) == (
-        200,
-        True,
-        88,
-        False,
-    )
+    assert strict["advised"] == 200
+    assert strict["lower_bound"] is True
+    assert lax["advised"] == 88
+    assert lax["lower_bound"] is False
 
 
 def test_the_fit_finds_when_the_offset_changed_and_advises_from_then_on(filled, app):
@@ -106,15 +105,9 @@ def test_the_fit_finds_when_the_offset_changed_and_advises_from_then_on(filled, 
         call(app, size := rng.randint(1000, 9000), size + rng.randint(0, 5) + 300 * (number >= 130))
     filled.take(app, range(200))
     (fit,) = analysis.token_error(filled.reader)
-    assert (
-        round(fit["offset"], -2),
-        round(fit["other_offset"], -2),
-        round(fit["changed_at"].timestamp()),
-    ) == (
-        300,
-        0,
-        1_790_000_130,
-    )
+    assert round(fit["offset"], -2) == 300
+    assert round(fit["other_offset"], -2) == 0
+    assert round(fit["changed_at"].timestamp()) == 1_790_000_130
     assert 300 <= analysis.reserve_advice(filled.reader)[0]["advised"] <= 305
 
 
@@ -127,9 +120,11 @@ def test_a_drift_that_came_and_went_is_dated_and_counted(filled, app, first, end
         call(app, size, round(slope * size) + rng.randint(0, 5))
     filled.take(app, range(200))
     (fit,) = analysis.token_error(filled.reader)
-    assert (fit["verdict"], round(fit["changed_at"].timestamp())) == ("ok", 1_790_000_000 + end)
+    assert fit["verdict"] == "ok"
+    assert round(fit["changed_at"].timestamp()) == 1_790_000_000 + end
     finding = only_finding(filled, "counter_drift")
-    assert finding.requests >= end - first - 2 and finding.share > 0.9
+    assert finding.requests >= end - first - 2
+    assert finding.share > 0.9
 
 
 def test_cut_answers_are_blamed_on_the_cap_that_cut_them(filled, app):
@@ -140,7 +135,8 @@ def test_cut_answers_are_blamed_on_the_cap_that_cut_them(filled, app):
         answer(app, mended, triage()[:1], 50)
     filled.take(app, range(100))
     finding = only_finding(filled, "reserve_exhausted")
-    assert "cap of 100." in finding.message and finding.fix == {"reserves": {"output": 200}}
+    assert "cap of 100." in finding.message
+    assert finding.fix == {"reserves": {"output": 200}}
 
 
 def test_a_larger_output_cap_counts_the_reasoning_reserve(filled, app):
@@ -171,7 +167,8 @@ def test_an_overflow_of_the_item_limit_is_not_blamed_on_the_lane_size(filled, ap
     refuse(app, policy(lanes={"evidence": {"max_item_tokens": 100}}), offered)
     filled.take(app)
     finding = only_finding(filled, "required_overflow")
-    assert "lanes.evidence.max_item_tokens" in finding.remedy and not finding.fix
+    assert "lanes.evidence.max_item_tokens" in finding.remedy
+    assert not finding.fix
 
 
 def test_failed_preflights_are_not_pooled_with_overflowing_turns(filled, app):
@@ -190,7 +187,11 @@ def test_each_planted_fault_makes_its_one_finding(filled, kind):
     filled.add(simulate(faulty(kind, random.Random(0), requests=200, share=0.5), seed="test", start=1.79e9))
     assert kinds(filled) == [(kind, SUBJECTS[kind])]
     (finding,) = analysis.doctor(filled.reader)
-    assert finding.examples and finding.since and finding.release and finding.remedy and finding.simulated
+    assert finding.examples
+    assert finding.since
+    assert finding.release
+    assert finding.remedy
+    assert finding.simulated
 
 
 def test_healthy_noisy_traffic_has_no_finding(filled):
@@ -209,11 +210,13 @@ def test_explain_answers_why_the_model_missed_it(filled, app, tmp_path):
     found = analysis.explain(filled.reader, first.manifest_sha256[:20].upper())
     fates = {name: found.why(name)[0] for name in ("demo", "screenshot", "denied", "long", "absent")}
     assert list(fates.values()) == ["sent", "dropped", "rejected", "shortened", "never_offered"]
-    assert (
-        "80 more tokens" in found.why("screenshot")[1] and "'crash-log' (180)" in found.why("screenshot")[1]
-    )
+    assert "80 more tokens" in found.why("screenshot")[1]
+    assert "'crash-log' (180)" in found.why("screenshot")[1]
     step = next(step for step in found.steps if step.id == "screenshot")
-    assert (found.verified, step.turn, step.total_left, step.lane_left) == (True, 4, 250, 140)
+    assert found.verified is True
+    assert step.turn == 4
+    assert step.total_left == 250
+    assert step.lane_left == 140
     changes = analysis.explain(filled.reader, second.manifest_sha256).changes_since(found)
     assert {
         "id": "demo",
@@ -256,11 +259,12 @@ def test_replay_with_a_bigger_lane_drops_nothing(filled, app):
     app.budgeter(policy(100_000), detail_rate=0).allocate(turns)
     filled.take(app)
     result = analysis.replay(filled.reader, policy(100_000, lanes={"conversation": 10_000}))
-    assert (result.requests, result.replayed, result.before["drops"], result.after["drops"]) == (2, 1, 4, 0)
-    assert (result.before["stranded_tokens"], result.most_changed[0]["gained"]) == (
-        4000,
-        ["t6", "t7", "t8", "t9"],
-    )
+    assert result.requests == 2
+    assert result.replayed == 1
+    assert result.before["drops"] == 4
+    assert result.after["drops"] == 0
+    assert result.before["stranded_tokens"] == 4000
+    assert result.most_changed[0]["gained"] == ["t6", "t7", "t8", "t9"]
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -268,14 +272,17 @@ def test_replay_under_the_recorded_policy_reproduces_every_digest(demo, version)
     result = analysis.replay(
         demo, Policy.load(ROOT / f"examples/support/{version}.toml"), Scope(releases=(f"support-{version}",))
     )
-    assert (result.replayed, result.reproduced, result.changed, result.before) == (160, 160, 0, result.after)
+    assert result.replayed == 160
+    assert result.reproduced == 160
+    assert result.changed == 0
+    assert result.before == result.after
     assert result.regret["solved"] > 0
 
 
 def test_replay_in_several_processes_gives_the_same_result(demo, monkeypatch):
     arguments = demo, Workload(service="sim-agent").policy({}), Scope(models=("gpt-4.1",))
     monkeypatch.setattr("lanescope_collector.analysis.whatif.source.BATCH_ALLOCATIONS", 200)
-    monkeypatch.setattr("lanescope_collector.analysis.whatif.run.PARALLEL_FROM", 1)
+    monkeypatch.setattr("lanescope_collector.analysis.whatif.replay.PARALLEL_FROM", 1)
     assert analysis.replay(*arguments, processes=2) == analysis.replay(*arguments)
 
 
@@ -284,11 +291,11 @@ def test_tune_improves_later_traffic_within_the_constraints(demo):
     start = {"policy": Policy.load(path), "text": path.read_text()}
     proposal = analysis.tune(demo, Scope(releases=("support-v1",)), keep=["lanes.conversation"], **start)
     assert proposal.holdout.after["starved_rate"] < 0.5 < proposal.holdout.before["starved_rate"]
-    assert proposal.searched + proposal.holdout.replayed == 160 and proposal.holdout.new_failures == 0
+    assert proposal.searched + proposal.holdout.replayed == 160
+    assert proposal.holdout.new_failures == 0
     assert proposal.policy.lanes["conversation"] == start["policy"].lanes["conversation"]
-    assert (
-        "#   lanes.evidence.max_tokens: 150 ->" in proposal.toml and "plausible first guess" in proposal.toml
-    )
+    assert "#   lanes.evidence.max_tokens: 150 ->" in proposal.toml
+    assert "plausible first guess" in proposal.toml
 
 
 def test_tune_says_when_nothing_is_better_or_there_is_too_little(filled, app):
@@ -298,7 +305,9 @@ def test_tune_says_when_nothing_is_better_or_there_is_too_little(filled, app):
         app.budgeter(policy()).allocate(triage()[:2])
     filled.take(app, range(40))
     proposal = analysis.tune(filled.reader)
-    assert (proposal.improved, proposal.changes, proposal.policy) == (False, [], policy())
+    assert proposal.improved is False
+    assert proposal.changes == []
+    assert proposal.policy == policy()
 
 
 def test_tune_sees_a_loss_that_comes_in_a_fixed_rhythm(filled, app):
@@ -328,7 +337,8 @@ def test_tune_does_not_shrink_a_reserve_on_the_evidence_of_cut_answers(filled, a
 
 def test_releases_are_compared_on_scores_that_come_later(filled, app):
     for release, values in (("a", [0, 1] * 20), ("b", [1] * 39 + [0])):
-        budgeter, ids = app.budgeter(triage_policy(release=release)), []
+        budgeter = app.budgeter(triage_policy(release=release))
+        ids = []
         for _ in values:
             with budgeter.allocate(triage()[: 7 if release == "a" else 2]).call(
                 provider="p", model="m"
@@ -339,7 +349,10 @@ def test_releases_are_compared_on_scores_that_come_later(filled, app):
             budgeter.score(call_id, score)
     filled.take(app)
     row = analysis.compare(filled.reader, "a", "b")[0]
-    assert (row["figure"], row["first"], row["second"], row["clear"]) == ("score:quality", 0.5, 0.975, True)
+    assert row["figure"] == "score:quality"
+    assert row["first"] == 0.5
+    assert row["second"] == 0.975
+    assert row["clear"] is True
     assert row["high"] - row["difference"] == pytest.approx(0.1644, abs=1e-3)
     assert {(row["lane"], row["second"]) for row in analysis.scores_by_drops(filled.reader)} == {
         ("conversation", 0.5),

@@ -70,7 +70,8 @@ def test_an_append_only_prompt_blames_no_candidate(filled, app):
 
 
 def test_the_reusable_share_of_a_real_workload():
-    prefixes, reusable = Prefixes(), 0
+    prefixes = Prefixes()
+    reusable = 0
     for line in reference("workloads/mooncake_conversation_30min.jsonl").read_text().splitlines():
         blocks, length = (json.loads(line)[key] for key in ("hash_ids", "input_length"))
         tip = extend(None, [Item("other", block, 512) for block in blocks])
@@ -107,13 +108,15 @@ def test_the_derived_table_is_the_same_in_any_order_of_arrival(make_filled, app,
             candidates(PREFIX, ("t", "conversation", 99, {"content": str(number % 4)})),
             conversation=str(number % 4),
         )
-    whole, pieces = make_filled(), make_filled()
+    whole = make_filled()
+    pieces = make_filled()
     spans = whole.take(app, range(0, 1200, 100))
     monkeypatch.setattr(deriver, "CHUNK_CALLS", chunk)
     for part in (spans[15:], spans[:6], spans[6:15]):
         pieces.add(part)
     query = "SELECT * FROM cache_reuse ORDER BY start_ns"
-    assert pieces.rows(query) == whole.rows(query) and len(whole.rows(query)) == 12
+    assert pieces.rows(query) == whole.rows(query)
+    assert len(whole.rows(query)) == 12
 
 
 def test_other_instrumentations_spans_fit_in_the_derivers_memory(filled, app):

@@ -32,7 +32,8 @@ def findings(filled):
 
 
 def fitted(filled, app, histories, **options):
-    claude, budgeter = Claude(), app.budgeter(policy(150_000, allow_estimated_required=True))
+    claude = Claude()
+    budgeter = app.budgeter(policy(150_000, allow_estimated_required=True))
     for number, messages in enumerate(histories):
         context = budgeter.fit(messages, conversation="c", **options)
         with context.call(provider="anthropic", model=claude.model) as call:
@@ -58,7 +59,8 @@ def test_a_window_that_the_application_slides_loses_all_that_is_uncached(filled)
     )
     assert lost == pytest.approx(repeated, rel=0.03)
     (found,) = findings(filled).values()
-    assert found.kind == "prefix_break" and found.cost_usd == pytest.approx(lost * (3.75 - 0.3) / 1e6)
+    assert found.kind == "prefix_break"
+    assert found.cost_usd == pytest.approx(lost * (3.75 - 0.3) / 1e6)
 
 
 def test_frozen_breakpoints_are_named_and_fit_moves_its_own(make_filled, app):
@@ -81,7 +83,8 @@ def test_a_step_beyond_the_look_back_is_named_and_fit_reaches_past_it(make_fille
 
 
 def test_calls_spread_over_four_caches(filled):
-    servers, rng = [Claude() for _ in range(4)], random.Random(0)
+    servers = [Claude() for _ in range(4)]
+    rng = random.Random(0)
     for number in range(100):
         rng.choice(servers).send(asking(history(number, size=2000)), 10 * number)
     filled.send(*(each for server in servers for each in server.spans))
@@ -107,7 +110,8 @@ def test_a_pause_within_an_hours_lifetime_is_not_blamed_for_a_change(filled):
 
 @pytest.mark.parametrize(("marker", "other", "pause"), [(MARK, HOUR, 600), (HOUR, MARK, 10)])
 def test_the_saving_of_the_other_lifetime_is_what_it_then_saves(make_filled, marker, other, pause):
-    before, after = make_filled(), make_filled()
+    before = make_filled()
+    after = make_filled()
     for filled, each in ((before, marker), (after, other)):
         run(filled, [asking(history(n, size=9000), marker=each) for n in range(20)], pause)
     bills = [filled.one("SELECT sum(cost_usd) FROM calls") for filled in (before, after)]
@@ -119,7 +123,8 @@ def test_a_compaction_and_a_change_of_model_are_named(filled):
     claude = Claude()
     summary = {"role": "assistant", "content": [{"type": "compaction", "content": "So far, so good."}]}
     claude.send(asking(history(5)), 0, **{"session.id": "s"})
-    claude.model, claude.kept = "claude-opus-4-5", {}
+    claude.model = "claude-opus-4-5"
+    claude.kept = {}
     claude.send(asking(history(6)), 10, **{"session.id": "s"})
     claude.send(asking([*history(1), summary, *history(6, 4)]), 20, **{"session.id": "s"})
     filled.send(*claude.spans)
@@ -131,7 +136,8 @@ def test_findings_that_need_only_usage_work_without_items(filled):
     filled.send(*(span(n, chat(5000 * n - 1000) | route, at=5 * n) for n in range(1, 41)))
     found = findings(filled)
     assert list(found) == ["cache_unused", "window_nearly_full"]
-    assert "cache_control" in found["cache_unused"].remedy and found["cache_unused"].cost_usd > 3
+    assert "cache_control" in found["cache_unused"].remedy
+    assert found["cache_unused"].cost_usd > 3
     assert "left 1,000" in found["window_nearly_full"].message
 
 
@@ -139,7 +145,9 @@ def test_heavy_and_unused_tools_are_ranked_by_dollars(filled):
     tools = [{"name": name, "description": "Does a thing. " * 500} for name in ("read", "deploy", "mail")]
     run(filled, [asking(history(steps), tools=tools) for steps in range(30)])
     heavy, unused = (each for each in analysis.doctor(filled.reader) if each.kind != "stale_results")
-    assert (heavy.kind, heavy.subject, unused.kind) == ("heavy_tool", "read", "unused_tools")
+    assert heavy.kind == "heavy_tool"
+    assert heavy.subject == "read"
+    assert unused.kind == "unused_tools"
     assert sorted(unused.evidence["tools"]) == ["deploy", "mail"]
     paid = "SELECT sum(cost_usd) FROM items WHERE kind = '{}' AND tool IN ({})"
     assert heavy.cost_usd == pytest.approx(filled.one(paid.format("tool_result", "'read'")), abs=1e-6)
@@ -165,4 +173,5 @@ def test_a_gap_in_the_telemetry_is_a_finding(filled, attributes, fields, says):
 def test_real_logs_findings_are_ranked_and_priced(real_logs):
     found = analysis.doctor(real_logs.reader)
     ranks = [(SEVERITIES.index(each.severity), -each.cost_usd) for each in found]
-    assert ranks == sorted(ranks) and all(each.cost_usd > 0.25 and each.examples for each in found)
+    assert ranks == sorted(ranks)
+    assert all(each.cost_usd > 0.25 and each.examples for each in found)

@@ -29,7 +29,8 @@ def spans_file(filled, index):
 
 
 def flip(path, place=200):
-    data, times = bytearray(path.read_bytes()), path.stat()
+    data = bytearray(path.read_bytes())
+    times = path.stat()
     data[place] ^= 1
     path.write_bytes(data)
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # As a failing disk would leave it.
@@ -63,17 +64,18 @@ def test_a_damaged_span_file_is_named_and_a_repair_says_what_is_gone(three, harm
     harm(path := spans_file(three, 1))
     for arguments in (["doctor"], ["sql", "SELECT count(*) FROM spans"], ["store", "check"]):
         failed = command(three, *arguments)
-        assert failed.exit_code == 1 and "store_damaged" in failed.stderr and path.name in failed.stderr
+        assert failed.exit_code == 1
+        assert "store_damaged" in failed.stderr
+        assert path.name in failed.stderr
     assert (
         "Gone: 2 spans from 2026-09-21 15:13:21 to 2026-09-21 15:13:22 UTC."
         in command(three, "store", "repair").stdout
     )
     after = command(three, "cost")
-    assert "4 calls" in after.stderr and "figures leave out" in after.stderr
-    assert (
-        command(three, "store", "check").exit_code == 0
-        and "Nothing is damaged" in command(three, "store", "repair").stdout
-    )
+    assert "4 calls" in after.stderr
+    assert "figures leave out" in after.stderr
+    assert command(three, "store", "check").exit_code == 0
+    assert "Nothing is damaged" in command(three, "store", "repair").stdout
 
 
 def test_a_running_collector_reports_damage_goes_on_and_takes_up_the_repair(three, tmp_path, monkeypatch):
@@ -83,16 +85,19 @@ def test_a_running_collector_reports_damage_goes_on_and_takes_up_the_repair(thre
             lambda: (answer := fetch(f"{server.url}/healthz"))[0] == 503 and answer[1]
         )
         metrics = fetch(f"{server.url}/metrics")[1].decode()
-        assert "lanescope_collector_damaged_files 1.0" in metrics and path.name in metrics
+        assert "lanescope_collector_damaged_files 1.0" in metrics
+        assert path.name in metrics
         assert post(f"{server.url}/v1/traces", request(span(77, chat(5), at=3601.5)))[0] == 200
         page = Site(three.path, monkeypatch).open("cost")
-        assert path.name in page and "figures are incomplete" in page
+        assert path.name in page
+        assert "figures are incomplete" in page
         min((three.path / "spans/_delta_log").glob("*1.json")).write_bytes(b"")
         assert command(three, "store", "repair").exit_code == 0
         eventually(lambda: fetch(f"{server.url}/healthz")[0] == 200)
         assert post(f"{server.url}/v1/traces", request(span(78, chat(5))))[0] == 200
     assert path.name in (tmp_path / "log").read_text()
-    assert three.one("SELECT count(*) FROM calls") == 6 and health.check(Store(three.path)) == []
+    assert three.one("SELECT count(*) FROM calls") == 6
+    assert health.check(Store(three.path)) == []
 
 
 def test_a_merge_does_not_launder_a_flipped_bit_and_retention_goes_on(three, monkeypatch):
@@ -105,9 +110,8 @@ def test_a_merge_does_not_launder_a_flipped_bit_and_retention_goes_on(three, mon
     with pytest.raises(LanescopeError, match=path.name):
         connect(three.path).rows("SELECT 1")
     store.compact()
-    assert (
-        store.prune(from_ms(T0 // 10**6) + timedelta(minutes=1)) == 2 and path.name in health.check(store)[0]
-    )
+    assert store.prune(from_ms(T0 // 10**6) + timedelta(minutes=1)) == 2
+    assert path.name in health.check(store)[0]
 
 
 def test_a_merged_file_is_recovered_from_its_sources(three, monkeypatch):
@@ -116,10 +120,8 @@ def test_a_merged_file_is_recovered_from_its_sources(three, monkeypatch):
     flip(spans_file(three, 0))
     age(three.path / "spans")
     Store(three.path).vacuum()
-    assert (
-        "No span was lost" in command(three, "store", "repair").stdout
-        and three.one("SELECT count(*) FROM calls") == 6
-    )
+    assert "No span was lost" in command(three, "store", "repair").stdout
+    assert three.one("SELECT count(*) FROM calls") == 6
 
 
 @pytest.mark.parametrize("table", ["calls", "cache_calls", "items"])
@@ -130,7 +132,8 @@ def test_derived_data_is_made_again_by_itself(three, table):
     ):
         harm()
         assert connect(three.path).rows("SELECT count(*) AS n FROM spans") == [{"n": 6}]
-        assert "6 calls" in command(three, "cost").stderr and command(three, "store", "check").exit_code == 0
+        assert "6 calls" in command(three, "cost").stderr
+        assert command(three, "store", "check").exit_code == 0
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -142,11 +145,10 @@ def test_a_lost_commit_is_found_and_its_file_is_never_vacuumed(three, version, k
     )
     age(three.path / "spans")
     command(three, "store", "prune", "--before", "2020-01-01", "--now")
-    assert "_delta_log" in command(three, "store", "check").stderr and command(three, "cost").exit_code == 1
-    assert (
-        "No span was lost" in command(three, "store", "repair").stdout
-        and three.one("SELECT count(*) FROM calls") == 6
-    )
+    assert "_delta_log" in command(three, "store", "check").stderr
+    assert command(three, "cost").exit_code == 1
+    assert "No span was lost" in command(three, "store", "repair").stdout
+    assert three.one("SELECT count(*) FROM calls") == 6
 
 
 def test_a_file_in_no_commit_is_kept_and_taken_back_but_a_pruned_one_is_not(three, make_filled):
@@ -157,10 +159,8 @@ def test_a_file_in_no_commit_is_kept_and_taken_back_but_a_pruned_one_is_not(thre
     age(three.path / "spans")
     assert "alone holds 1 row" in command(three, "store", "check").stderr
     three.store.vacuum()
-    assert (
-        "Took back 1 row" in command(three, "store", "repair").stdout
-        and three.one("SELECT count(*) FROM calls") == 5
-    )
+    assert "Took back 1 row" in command(three, "store", "repair").stdout
+    assert three.one("SELECT count(*) FROM calls") == 5
     assert len(list((three.path / "spans").glob("*.parquet"))) == 3
 
 
@@ -170,8 +170,6 @@ def test_pruning_by_service_and_on_a_full_disk(three, monkeypatch):
     assert three.rows("SELECT DISTINCT service FROM calls") == [("app",)]
     monkeypatch.setattr(location.Folder, "free_bytes", lambda self: 0)
     assert command(three, "store", "prune", "--before", "2026-09-21T15:13:21.5").exit_code == 0
-    assert (
-        three.one("SELECT count(*) FROM calls") == 3
-        and len(list((three.path / "spans").glob("*.parquet"))) == 2
-    )
+    assert three.one("SELECT count(*) FROM calls") == 3
+    assert len(list((three.path / "spans").glob("*.parquet"))) == 2
     assert not (three.path / location.SPARE).exists()

@@ -17,7 +17,8 @@ from tests.traces import Filled
 @pytest.fixture(scope="module")
 def scattered(demo, tmp_path_factory):
     """The demo in a file for each day, with its scores three days late."""
-    filled, spans = Filled(tmp_path_factory.mktemp("scattered")), all_rows(demo.store.spans)
+    filled = Filled(tmp_path_factory.mktemp("scattered"))
+    spans = all_rows(demo.store.spans)
     late = "* REPLACE (if(kind = 'score', time + INTERVAL 3 DAY, time) AS time)"
     rows = duckdb.from_arrow(spans).select(late)
     for (day,) in rows.select("epoch(time)::BIGINT // 86400").distinct().fetchall():
@@ -29,7 +30,8 @@ def scattered(demo, tmp_path_factory):
 
 @pytest.mark.parametrize("around", ["service = 'support-assistant'", "simulated"])
 def test_the_rows_are_the_same(scattered, around, monkeypatch):
-    middle, reader = scattered.one(f"SELECT median(time) FROM calls WHERE {around}"), scattered.reader
+    middle = scattered.one(f"SELECT median(time) FROM calls WHERE {around}")
+    reader = scattered.reader
     scope = Scope(since=middle - timedelta(hours=9), until=middle + timedelta(hours=9))
     sent = [each for each in dashboard_queries(reader, monkeypatch, scope) if isinstance(each, RangeQuery)]
     assert sum(not all(map(query.needs, reader.snapshot.files["spans"])) for query in sent) > 15

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from lanescope_collector.ingest import documents
-from lanescope_collector.ingest.files import Content, read_stream
+from lanescope_collector.ingest.files import FileContent, read_stream
 from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
 from lanescope_collector.ingest.spans import Span
 from tests.builders import reference, triage, triage_policy
@@ -26,7 +26,7 @@ def framed(messages):
 
 
 def found(data, name="f"):
-    return [each for _, each in read_stream(Content(io.BytesIO(data)), name)]
+    return [each for _, each in read_stream(FileContent(io.BytesIO(data)), name)]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,8 @@ def found(data, name="f"):
     ids=["bom", "crlf", "case", "numbers", "joined", "array", "tempo", "gzip", "zstd", "framed", "logs"],
 )
 def test_the_way_that_a_file_was_saved_changes_nothing(data):
-    assert found(data) == found(CLEAN) and len(found(data)) == 3
+    assert found(data) == found(CLEAN)
+    assert len(found(data)) == 3
 
 
 @pytest.mark.parametrize("compress", [bytes, zstandard.compress])
@@ -69,14 +70,16 @@ def test_a_very_large_document_is_read_in_pieces(monkeypatch, indent, limit):
     whole = found(data)
     monkeypatch.setattr(documents, "BLOCK", 64)
     monkeypatch.setattr(documents, "WHOLE", limit)
-    assert found(data) == whole and len(whole) == 120
+    assert found(data) == whole
+    assert len(whole) == 120
 
 
 def test_a_bad_record_is_reported_with_its_line_and_the_rest_is_kept(filled):
     report = filled.read(
         "\n".join([LINES[0], LINES[1][:90], "", '{"rows": []}', "[" * 5000, LINES[2]]), "t.jsonl"
     )
-    assert (report.stored, report.rejected) == (2, 3)
+    assert report.stored == 2
+    assert report.rejected == 3
     assert [problem.split(": ")[0] for problem in report.problems] == ["t.jsonl:2", "t.jsonl:4", "t.jsonl:5"]
     assert "'rows' is not a shape" in report.problems[1]
 
@@ -98,7 +101,9 @@ def test_a_span_printed_at_its_start_and_end_is_stored_finished(filled, app):
         started = running.to_json()
         running.set_attributes(chat(7))
     report = filled.read(started + "\n" + app.spans()[0].to_json())
-    assert (report.stored, report.rejected, filled.one("SELECT input_tokens FROM calls")) == (1, 0, 7)
+    assert report.stored == 1
+    assert report.rejected == 0
+    assert filled.one("SELECT input_tokens FROM calls") == 7
 
 
 def test_our_own_spans_survive_jaeger_which_turns_arrays_into_strings(filled, app):
@@ -139,7 +144,8 @@ def test_recorded_attributes_in_shapes_that_are_not_read_are_still_understood(ma
     for name, expected in json.loads(reference("traces/expected.json").read_text()).items():
         if expected["shape"] not in ("flat_span_array", "js_span_array"):
             continue
-        records, filled = json.loads(reference(f"traces/{name}").read_text()), make_filled()
+        records = json.loads(reference(f"traces/{name}").read_text())
+        filled = make_filled()
         ids = [record.get("span_id") or record["spanContext"]["spanId"] for record in records]
         filled.add(
             Span(
@@ -198,5 +204,6 @@ def test_a_large_jaeger_trace_keeps_its_service(monkeypatch):
 
 def test_a_bad_entry_in_an_array_costs_only_itself(filled):
     report = filled.read(f"[\n  {LINES[0]},\n  {{oops}},\n  {LINES[1]}\n]", "a.json")
-    assert (report.stored, [problem[:9] for problem in report.problems]) == (2, ["a.json:3:"])
+    assert report.stored == 2
+    assert [problem[:9] for problem in report.problems] == ["a.json:3:"]
     assert filled.read('{"resourceLogs": []}', "logs.json").without_spans == ["logs.json"]

@@ -17,7 +17,7 @@ from lanescope_collector.server.counting import CallCounter
 from lanescope_collector.store import freshness
 from lanescope_collector.store.rewrite import Removal
 from lanescope_collector.store.store import Store
-from lanescope_dashboard.answers import Answers
+from lanescope_dashboard.answers import AnswerCache
 from tests.traces import T0, chat, request, span
 
 COUNT = "SELECT count(*) AS calls FROM calls"
@@ -32,8 +32,10 @@ def store_without_deriving(filled, number):
 def test_a_reader_catches_the_derived_tables_up(filled):
     store_without_deriving(filled, 1)
     reader = connect(filled.path)
-    assert reader.rows(COUNT) == [{"calls": 1}] and reader.lag is None
-    assert "_resolved_calls" not in reader.snapshot.views and freshness.lag(filled.store) is None
+    assert reader.rows(COUNT) == [{"calls": 1}]
+    assert reader.lag is None
+    assert "_resolved_calls" not in reader.snapshot.views
+    assert freshness.lag(filled.store) is None
 
 
 def test_one_that_cannot_write_reads_the_spans_and_says_what_it_lacks(filled, monkeypatch):
@@ -44,7 +46,8 @@ def test_one_that_cannot_write_reads_the_spans_and_says_what_it_lacks(filled, mo
     store_without_deriving(filled, 2)
     monkeypatch.setattr(Deriver, "catch_up", refuse)
     reader = connect(filled.path)
-    assert reader.rows(COUNT) == [{"calls": 2}] and "not worked out yet" in reader.lag
+    assert reader.rows(COUNT) == [{"calls": 2}]
+    assert "not worked out yet" in reader.lag
 
 
 def test_pages_of_a_large_store_leave_the_newest_spans_to_their_writer(filled, monkeypatch):
@@ -64,7 +67,8 @@ def test_files_that_earlier_releases_kept_among_the_rollups_are_cleared_away(fil
 
 
 def test_the_last_answer_is_served_while_the_next_is_worked_out():
-    answers, finish = Answers(), threading.Event()
+    answers = AnswerCache()
+    finish = threading.Event()
 
     def ask(version, work, may_be_old=True):
         return answers.get("question", version, work, may_be_old=may_be_old).result.result()
@@ -97,7 +101,8 @@ def test_one_process_counts_each_call_whoever_derived_it(filled):
     assert proxy.calls() == 1
     collector = Process(filled, is_collector=True)
     filled.send(span(2, chat(5), trace=2), span(3, chat(5), trace=3))
-    assert (proxy.calls(), collector.calls()) == (1, 2)
+    assert proxy.calls() == 1
+    assert collector.calls() == 2
     collector.counter.close()
     filled.send(span(4, chat(5), trace=4))
     assert proxy.calls() == 2

@@ -151,14 +151,17 @@ def long_log(days=0):
 
 
 def test_the_order_of_arrival_and_the_size_of_chunks_change_nothing(make_filled, monkeypatch):
-    whole, pieces, spans = make_filled(), make_filled(), []
+    whole = make_filled()
+    pieces = make_filled()
+    spans = []
     with monkeypatch.context() as noting:
         row = Importer._row
         noting.setattr(
             Importer, "_row", lambda self, found, place: spans.append(found) or row(self, found, place)
         )
         whole.read(long_log(days=3).text())
-    assert all(isinstance(each, Span) for each in spans) and len(spans) == 12
+    assert all(isinstance(each, Span) for each in spans)
+    assert len(spans) == 12
     monkeypatch.setattr(deriver, "CHUNK_CALLS", 5)
     for part in (spans[8:], spans[:3], spans[3:8]):
         pieces.add(part)
@@ -180,7 +183,8 @@ def test_calls_that_cannot_be_derived_show_without_their_items(filled):
         assert "not worked out yet" in filled.reader.lag
         filled.check_sums()
     filled.add([])
-    assert (filled.one("SELECT count(item_count) FROM calls"), lag(filled.store)) == (13, None)
+    assert filled.one("SELECT count(item_count) FROM calls") == 13
+    assert lag(filled.store) is None
 
 
 def test_pruning_keeps_the_items_that_later_calls_still_hold(filled):
@@ -213,10 +217,8 @@ def test_cost_by_kind_is_exact_for_a_range_that_cuts_a_conversation(filled):
     totals = [
         sum(row["cost_usd"] for row in analysis.cost(filled.reader, scope, by=by)) for by in ("kind", "model")
     ]
-    assert (
-        totals[0] == pytest.approx(totals[1])
-        and totals[0] < filled.one("SELECT sum(cost_usd) FROM calls") / 2
-    )
+    assert totals[0] == pytest.approx(totals[1])
+    assert totals[0] < filled.one("SELECT sum(cost_usd) FROM calls") / 2
 
 
 def test_the_demos_agent_fills_its_window_as_real_ones_do(demo):

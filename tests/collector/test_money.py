@@ -78,7 +78,8 @@ def test_a_price_is_the_answering_models_or_a_marked_guess_or_unknown(filled):
     ]
     filled.send(*(span(n + 1, chat(10**6) | route, at=n) for n, route in enumerate(routes)))
     rows = filled.rows("SELECT input_cost_usd, price_guessed FROM calls ORDER BY start_ns")
-    assert rows[:4] == [(2.5, False), *[(None, False)] * 3] and rows[4][1]
+    assert rows[:4] == [(2.5, False), *[(None, False)] * 3]
+    assert rows[4][1]
 
 
 @given(
@@ -98,7 +99,8 @@ def test_the_formula_agrees_with_genai_prices(model, fresh, output, read, writte
 
 
 def test_a_spans_parts_add_up_to_its_total(filled):
-    read, written = "gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_write.input_tokens"
+    read = "gen_ai.usage.cache_read.input_tokens"
+    written = "gen_ai.usage.cache_write.input_tokens"
     totalled = chat(6000) | {read: 2000, "gen_ai.usage.output_tokens": 100, "gen_ai.usage.total_tokens": 8100}
     filled.send(span(1, totalled), span(2, chat(1000) | {read: 800, written: 700}, at=5))
     assert filled.rows("SELECT input_tokens FROM calls ORDER BY start_ns") == [(8000,), (2500,)]
@@ -186,11 +188,13 @@ def test_cost_is_split_by_user_agent_and_version(filled, attribute, tenant):
     filled.read(json.dumps(body), tenant_attribute=attribute)
     for by, name in {"tenant": tenant, "agent": "finder", "version": "7"}.items():
         (row,) = analysis.cost(filled.reader, by=by)
-        assert (row[by], row["cost_usd"]) == (name, pytest.approx(2.50001))
+        assert row[by] == name
+        assert row["cost_usd"] == pytest.approx(2.50001)
 
 
 def test_the_metrics_of_real_logs_equal_the_views(filled):
-    registry, importer = CollectorRegistry(), Importer(filled.store)
+    registry = CollectorRegistry()
+    importer = Importer(filled.store)
     counter = CallCounter(Store(filled.path), CallMetrics(registry), is_collector=True)
     for path in sorted(reference("agent_logs/pi").iterdir()):
         with path.open("rb") as file:

@@ -74,7 +74,8 @@ def altered(rng, original):
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_our_own_spans_with_odd_values_break_nothing(make_filled, app, monkeypatch, seed):
-    rng, filled = random.Random(seed), make_filled()
+    rng = random.Random(seed)
+    filled = make_filled()
     spans = list(
         simulate(Workload(service="s", requests=250, run_tokens=60_000, mishaps=0.1), seed=seed, start=1.79e9)
     )
@@ -109,9 +110,11 @@ def test_a_newer_schema_an_absurd_total_and_a_far_date_are_rejected_by_name(fill
 
 
 def field(tag, data):
-    size, length = len(data), b""
+    size = len(data)
+    length = b""
     while size > 127:
-        length, size = length + bytes([size & 127 | 128]), size >> 7
+        length = length + bytes([size & 127 | 128])
+        size = size >> 7
     return bytes([tag]) + length + bytes([size]) + data
 
 

@@ -24,7 +24,8 @@ def wire_call(number, tokens, response, **fields):
 
 def sightings_of_a_log(make_filled, steps):
     """A log, and for some of its calls a proxy's span, an instrumentor's, or a gateway's two."""
-    log, alone = ClaudeCode("a-long-session").steps(steps).text(), make_filled()
+    log = ClaudeCode("a-long-session").steps(steps).text()
+    alone = make_filled()
     alone.read(log)
     calls = alone.rows("SELECT response_id, input_tokens, start_ns, duration_ns FROM calls ORDER BY start_ns")
     files = [log]
@@ -46,7 +47,8 @@ def test_any_order_and_repetition_of_the_sources_gives_the_same_calls(make_fille
     files, calls = sightings_of_a_log(make_filled, 5)
     results = []
     for seed in range(3):
-        rng, filled = random.Random(seed), make_filled()
+        rng = random.Random(seed)
+        filled = make_filled()
         order = rng.sample(files, len(files)) + rng.sample(files, 2)
         order.insert([0, len(files) // 2, len(files)][seed], order.pop(order.index(files[0])))
         for data in order:
@@ -56,7 +58,8 @@ def test_any_order_and_repetition_of_the_sources_gives_the_same_calls(make_fille
     Deriver(filled.store).catch_up(rebuild=True)
     assert results == [filled.rows(f"SELECT {COLUMNS} FROM calls ORDER BY start_ns")] * 3
     assert [row[5] for row in results[0]] == [call[1] for call in calls]
-    assert {row[1] for row in results[0]} == {"claude-code"} and all(row[7] for row in results[0][1:])
+    assert {row[1] for row in results[0]} == {"claude-code"}
+    assert all(row[7] for row in results[0][1:])
 
 
 def test_a_log_whose_clock_is_minutes_early_still_joins_the_proxys_record(filled):
@@ -68,9 +71,12 @@ def test_a_log_whose_clock_is_minutes_early_still_joins_the_proxys_record(filled
 
 @pytest.mark.parametrize("response", ["1", "chatcmpl-the-same-every-time"])
 def test_different_calls_never_merge_though_a_server_gives_them_one_id(filled, response):
-    rng, spans, expected = random.Random(1), [], []
+    rng = random.Random(1)
+    spans = []
+    expected = []
     for number in range(1, 200):
-        tokens, at = rng.choice([5, 6, 7]), 100 * rng.randrange(20)
+        tokens = rng.choice([5, 6, 7])
+        at = 100 * rng.randrange(20)
         if at % 3 == 1 and len(response) >= 16:
             tokens = (
                 100 + number

@@ -15,8 +15,8 @@ from lanescope_collector.ingest.compression import TooLarge
 from lanescope_collector.ingest.rows import RowMaker, Settings
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server import upkeep_process
+from lanescope_collector.server.decoders import Decoders
 from lanescope_collector.server.decoding import decode
-from lanescope_collector.server.helpers import Helpers
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.reader import DuckDbReader
 from tests.servers import eventually, family, serving
@@ -36,12 +36,13 @@ def samples(registry):
 
 def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monkeypatch):
     monkeypatch.setattr(workers, "cores", lambda: 2)
-    settings, (body,) = Settings(["gen_ai.usage.*"]), bodies(1, spans=20)
+    settings = Settings(["gen_ai.usage.*"])
+    (body,) = bodies(1, spans=20)
     messages = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "Hi"}]}])
     mixed = json.dumps(
         request(span(1, chat(5, gen_ai__input__messages=messages)), span(2, traceId=""))
     ).encode()
-    helpers = Helpers(settings)
+    helpers = Decoders(settings)
     for given in ((body, False), (mixed, True)):
         assert helpers.decode(*given) == list(decode(*given, RowMaker(settings)))
     with pytest.raises(Malformed, match="not an OTLP trace request"):
@@ -49,7 +50,8 @@ def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monk
     with pytest.raises(TooLarge, match=r"^the request has too many parts\. Send smaller batches$"):
         helpers.decode(b"[" * 3_000_000, True)
     helpers._pool._idle.queue[-1].process.kill()
-    assert helpers.decode(body, False) is None and helpers.decode(body, False)
+    assert helpers.decode(body, False) is None
+    assert helpers.decode(body, False)
     helpers.close()
 
 
@@ -68,13 +70,13 @@ def test_workers_import_nothing_from_the_current_folder_and_a_death_is_an_error(
 
 def test_metrics_are_the_same_counted_together_or_singly():
     (batch,) = decode(*bodies(1, spans=60), False, RowMaker(Settings()))
-    together, singly = CollectorRegistry(), CollectorRegistry()
+    together = CollectorRegistry()
+    singly = CollectorRegistry()
     Metrics.of(together).observe_all(batch.events)
     for event in batch.events:
         Metrics.of(singly).observe(*event)
-    assert (
-        samples(together) == samples(singly) and samples(singly)["lanescope_allocations_total", "r1"][0] == 30
-    )
+    assert samples(together) == samples(singly)
+    assert samples(singly)["lanescope_allocations_total", "r1"][0] == 30
 
 
 def test_a_crowd_of_repeated_requests_is_counted_once_and_a_kill_leaves_no_process(filled):
@@ -82,7 +84,8 @@ def test_a_crowd_of_repeated_requests_is_counted_once_and_a_kill_leaves_no_proce
         sent = senders.map(
             lambda body: post(f"{server.url}/v1/traces", body, PROTOBUF)[0], [*bodies(6, spans=120)] * 2
         )
-        assert set(sent) == {200} and filled.one("SELECT count(*) FROM spans") == 720
+        assert set(sent) == {200}
+        assert filled.one("SELECT count(*) FROM spans") == 720
         assert b'lanescope_allocations_total{policy_release="r1"} 180.0' in fetch(f"{server.url}/metrics")[1]
         others = family(server.process.pid)[1:]
         assert len(others) > 1 or workers.cores() == 1

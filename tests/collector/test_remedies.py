@@ -40,9 +40,12 @@ def shrank(before, after):
 
 @pytest.mark.parametrize("kind", BY_POLICY + BY_APPLICATION)
 def test_on_simulated_applications(make_filled, kind):
-    workload, before, after = faulty(kind, random.Random(3)), make_filled(), make_filled()
+    workload = faulty(kind, random.Random(3))
+    before = make_filled()
+    after = make_filled()
     before.add(simulate(workload, seed=3, start=1.79e9))
-    finding, faults = found(before, kind), ()
+    finding = found(before, kind)
+    faults = ()
     if kind in BY_POLICY:
         assert finding.fix
         (fault,) = workload.faults
@@ -64,7 +67,8 @@ def tools(*names):
 
 def ask(request, pause=10, servers=1, burst=1, lasts=1):
     def send(filled):
-        claudes, rng = [Claude() for _ in range(servers)], random.Random(0)
+        claudes = [Claude() for _ in range(servers)]
+        rng = random.Random(0)
         for number in range(48):
             rng.choice(claudes).send(request(number), pause * (number // burst) + number % burst / 10, lasts)
         filled.send(*(each for claude in claudes for each in claude.spans))
@@ -121,31 +125,38 @@ AGENTS = {
 
 @pytest.mark.parametrize("kind", AGENTS)
 def test_on_agents_that_do_not_use_fit(make_filled, kind):
-    before, after = make_filled(), make_filled()
+    before = make_filled()
+    after = make_filled()
     for send, filled in zip(AGENTS[kind], (before, after), strict=True):
         send(filled)
-    assert (finding := found(before, kind)) and shrank(finding, found(after, kind))
+    assert (finding := found(before, kind))
+    assert shrank(finding, found(after, kind))
 
 
 def test_clearing_saves_what_stale_results_says(make_filled, app):
     # It ends between two clearings. Estimated sizes can move one by a call, and the last would then not be paid for.
-    histories, after = [history(steps, size=8000) for steps in range(54)], make_filled()
+    histories = [history(steps, size=8000) for steps in range(54)]
+    after = make_filled()
     before = observe(make_filled(), histories)
     finding = found(before, "stale_results")
     enforce(after, app, starter(without=["clear"]).override(finding.fix), histories)
     saved = before.one("SELECT sum(cost_usd) FROM calls") - after.one("SELECT sum(cost_usd) FROM calls")
-    assert finding.cost_usd == pytest.approx(saved, rel=0.05) and found(after, "stale_results") is None
+    assert finding.cost_usd == pytest.approx(saved, rel=0.05)
+    assert found(after, "stale_results") is None
 
 
 @pytest.mark.parametrize("step", [0, 1000])
 def test_the_eviction_step_suits_the_room_that_the_history_really_has(make_filled, app, step):
     lane = {"max_tokens": 200_000, "eviction_step": step}
     rules = starter(window=30_000, without=["clear"], lanes={"conversation": lane})
-    histories, before, after = [history(steps) for steps in range(80)], make_filled(), make_filled()
+    histories = [history(steps) for steps in range(80)]
+    before = make_filled()
+    after = make_filled()
     enforce(before, app, rules, histories)
     finding = found(before, "prefix_break")
     enforce(after, app, rules.override(finding.fix), histories)
-    assert finding.fix and shrank(finding, found(after, "prefix_break"))
+    assert finding.fix
+    assert shrank(finding, found(after, "prefix_break"))
 
 
 def test_a_valid_history_ends_unfitted_requests(make_filled, app):
@@ -156,7 +167,9 @@ def test_a_valid_history_ends_unfitted_requests(make_filled, app):
             call.record(Claude().answer(context.anthropic_messages()))
         (filled := make_filled()).take(app)
         findings.append(found(filled, "unfitted_requests"))
-    assert (findings[0].subject, findings[0].requests, findings[1]) == ("unpaired_tool_result", 1, None)
+    assert findings[0].subject == "unpaired_tool_result"
+    assert findings[0].requests == 1
+    assert findings[1] is None
 
 
 def test_every_kind_of_finding_is_tried():

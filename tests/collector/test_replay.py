@@ -17,7 +17,7 @@ from lanescope_collector.analysis import Scope
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.editor import Change, Editor
-from lanescope_collector.analysis.whatif.needs import observed_policy, unchanged_policy
+from lanescope_collector.analysis.whatif.observed_policy import observed_policy, unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import from_toml, to_toml
 from tests.builders import ROOT, clearing, policy, triage, triage_policy
 from tests.claude import Claude, asking, history, step
@@ -35,7 +35,9 @@ def observe(filled, histories, pause=10):
 
 
 def enforce(filled, app, rules, histories, pause=10, shadow=False, **settings):
-    claude, budgeter, calls = Claude(), app.budgeter(rules, shadow=shadow), []
+    claude = Claude()
+    budgeter = app.budgeter(rules, shadow=shadow)
+    calls = []
     for number, messages in enumerate(histories):
         context = budgeter.fit(messages, system=SYSTEM, conversation="c")
         with context.call(provider="anthropic", model=claude.model) as call:
@@ -72,8 +74,10 @@ def command(filled, *arguments):
     ],
 )
 def test_the_predicted_bill_is_what_the_policy_then_costs(make_filled, app, changes, pause):
-    histories, rules = [history(steps, size=8000) for steps in range(50)], clearing(**changes)
-    real, fitted = make_filled(), make_filled()
+    histories = [history(steps, size=8000) for steps in range(50)]
+    rules = clearing(**changes)
+    real = make_filled()
+    fitted = make_filled()
     enforce(real, app, rules, histories, pause)
     enforce(fitted, app, clearing(without=["clear"]), histories, pause)
     for recorded in (observe(make_filled(), histories, pause), fitted):
@@ -89,7 +93,10 @@ def test_the_predicted_bill_is_what_the_policy_then_costs(make_filled, app, chan
 )
 def test_replay_clears_what_the_allocator_clears(sizes, keep_steps):
     rules = clearing(clear={"keep_steps": keep_steps, "read_price": 0.1, "write_price": 1.25})
-    budgeter, editor, messages, depth = Budgeter(rules), Editor(frozenset()), history(0), 0
+    budgeter = Budgeter(rules)
+    editor = Editor(frozenset())
+    messages = history(0)
+    depth = 0
     for number, size in enumerate(sizes):
         messages += [
             step(number, size)[0] | {"content": step(number)[0]["content"][1:]},
@@ -110,9 +117,8 @@ def test_a_miss_that_cannot_be_explained_happens_under_the_new_policy_too(filled
         claude.send(asking(history(number)), 10 * number)
     filled.send(*claude.spans)
     result = analysis.replay(filled.reader, clearing())
-    assert result.after["token_hit_rate"] == 0 and result.before["input_cost_usd"] == pytest.approx(
-        filled.one(BILL), rel=0.005
-    )
+    assert result.after["token_hit_rate"] == 0
+    assert result.before["input_cost_usd"] == pytest.approx(filled.one(BILL), rel=0.005)
 
 
 def test_going_back_to_a_cleared_file_is_a_revisit_and_is_priced(make_filled, app):
@@ -122,7 +128,8 @@ def test_going_back_to_a_cleared_file_is_a_revisit_and_is_priced(make_filled, ap
     enforce(fitted, app, clearing(without=["clear"]), histories)
     for recorded in (observe(make_filled(), histories), fitted):
         result = analysis.replay(recorded.reader, clearing(clear={"keep_steps": 2}))
-        assert (result.before["revisits"], result.after["revisits"]) == (0, 1)
+        assert result.before["revisits"] == 0
+        assert result.after["revisits"] == 1
         assert 0.008 < result.saving_usd - result.saving_with_rereads_usd < 0.02
         assert (
             analysis.replay(recorded.reader, clearing(clear={"except_tools": ["read"]})).after["revisits"]
@@ -134,15 +141,19 @@ def test_a_conversation_that_ends_just_after_a_clearing_gets_dearer(filled):
     observe(filled, [history(steps, size=8000) for steps in range(16)])
     rules = clearing(clear={"read_price": 50.0, "write_price": 50.0})  # Clears on every call.
     result = analysis.replay(filled.reader, rules, conversation="c")
-    assert result.saving_usd < 0 and [row["conversation"] for row in result.dearer] == ["c"]
-    assert len(result.timeline) == 16 and result.after["selected_tokens"] < result.before["selected_tokens"]
+    assert result.saving_usd < 0
+    assert [row["conversation"] for row in result.dearer] == ["c"]
+    assert len(result.timeline) == 16
+    assert result.after["selected_tokens"] < result.before["selected_tokens"]
 
 
 def test_a_range_counts_its_own_calls_with_the_cache_that_earlier_ones_left(filled):
     observe(filled, [history(steps) for steps in range(20)])
     since = filled.rows("SELECT time FROM calls ORDER BY time")[15][0]
     result = analysis.replay(filled.reader, clearing(without=["clear"]), Scope(since=since))
-    assert result.replayed == 5 and result.after["token_hit_rate"] > 0.9 and result.changed == 0
+    assert result.replayed == 5
+    assert result.after["token_hit_rate"] > 0.9
+    assert result.changed == 0
 
 
 def documented_gate():
@@ -194,24 +205,26 @@ def test_traffic_under_profiles_replays_unchanged_and_keeps_them(filled, app):
     filled.take(app, range(10))
     recovered = from_toml(to_toml(latest_policy(Traffic(filled.reader))))
     result = analysis.replay(filled.reader, recovered)
-    assert recovered == rules and (result.changed, result.reproduced) == (0, 10)
+    assert recovered == rules
+    assert result.changed == 0
+    assert result.reproduced == 10
 
 
 def test_fits_own_traffic_replays_unchanged_and_shadowed_traffic_shows_the_saving(make_filled, app):
-    histories, real, shadowed = (
-        [history(steps, size=8000) for steps in range(40)],
-        make_filled(),
-        make_filled(),
-    )
+    histories = [history(steps, size=8000) for steps in range(40)]
+    real = make_filled()
+    shadowed = make_filled()
     enforce(real, app, clearing(), histories)
     same = analysis.replay(real.reader, latest_policy(Traffic(real.reader)))
-    assert (same.changed, same.reproduced, same.saving_usd) == (0, 40, 0) and same.before["cleared"] > 10
+    assert same.changed == 0
+    assert same.reproduced == 40
+    assert same.saving_usd == 0
+    assert same.before["cleared"] > 10
     assert same.before["input_cost_usd"] == pytest.approx(real.one(BILL), rel=0.05)
     enforce(shadowed, app, clearing(), histories, shadow=True, cache_control={"type": "ephemeral"})
     result = analysis.replay(shadowed.reader, clearing())
-    assert result.before["cleared"] == 0 and result.after["input_cost_usd"] == pytest.approx(
-        real.one(BILL), rel=0.05
-    )
+    assert result.before["cleared"] == 0
+    assert result.after["input_cost_usd"] == pytest.approx(real.one(BILL), rel=0.05)
 
 
 def test_explain_takes_any_id_and_says_what_was_forgotten_in_a_screenful(filled, app):
@@ -229,28 +242,31 @@ def test_explain_takes_any_id_and_says_what_was_forgotten_in_a_screenful(filled,
         ("call_100_0", "cleared", "cleared"),
     ):
         item = request.tool_result(name)
-        assert (item.kind, item.tool, item.fate, item.since_call) == (
-            "tool_result",
-            "read",
-            fate,
-            filled.one(first.format(item.id, column)),
-        )
+        assert item.kind == "tool_result"
+        assert item.tool == "read"
+        assert item.fate == fate
+        assert item.since_call == filled.one(first.format(item.id, column))
     shown = command(filled, "explain", "call_100_0").stdout
-    assert len(shown.splitlines()) < 25 and "result of read" in shown and "was cleared at call" in shown
+    assert len(shown.splitlines()) < 25
+    assert "result of read" in shown
+    assert "was cleared at call" in shown
     assert len(command(filled, "explain", call.id, "--all").stdout.splitlines()) > 230
 
 
 def test_explain_says_when_an_observed_agent_left_a_result_out(filled):
     observe(filled, [history(steps, max(0, steps - 10)) for steps in range(30)])
     item = analysis.explain(filled.reader, "call_3_0").tool_result("call_3_0")
-    assert (item.fate, item.since_call) == ("gone", 15)
+    assert item.fate == "gone"
+    assert item.since_call == 15
     assert "was sent whole" in command(filled, "explain", "call_3_0", "--candidate", "call_25_0").stdout
 
 
 def test_one_conversation_is_tuned_on_its_earlier_calls_and_checked_on_its_later_ones(filled):
     observe(filled, [history(steps, size=8000) for steps in range(60)])
     proposal = analysis.tune(filled.reader)
-    assert (proposal.searched, proposal.holdout.replayed) == (42, 18) and proposal.holdout.saving_usd > 0
+    assert proposal.searched == 42
+    assert proposal.holdout.replayed == 18
+    assert proposal.holdout.saving_usd > 0
     with pytest.raises(LanescopeError, match="no request of the conversation"):
         analysis.replay(filled.reader, policy(), conversation="other")
 
@@ -262,7 +278,8 @@ def test_the_model_reproduces_real_bills(real_logs, service):
     recorded = real_logs.one(f"{BILL} WHERE service = '{service}'")
     assert result.recorded_input_cost_usd == pytest.approx(recorded)
     assert result.before["input_cost_usd"] == pytest.approx(recorded, rel=0.02)
-    assert result.after["input_cost_usd"] == pytest.approx(recorded, rel=0.02) and not result.new_failures
+    assert result.after["input_cost_usd"] == pytest.approx(recorded, rel=0.02)
+    assert not result.new_failures
 
 
 def test_tune_saves_on_real_conversations_that_it_did_not_see(real_logs, tmp_path):
@@ -270,11 +287,11 @@ def test_tune_saves_on_real_conversations_that_it_did_not_see(real_logs, tmp_pat
     proposal = json.loads(done.stdout)
     holdouts = [each["holdout"] for each in proposal["choices"]]
     savings = [each["saving_usd"] / each["before"]["input_cost_usd"] for each in holdouts]
-    assert savings == sorted(savings) and savings[2] >= 0.25
+    assert savings == sorted(savings)
+    assert savings[2] >= 0.25
     assert holdouts[0]["after"]["revisits"] < holdouts[2]["after"]["revisits"]
-    assert (
-        proposal["searched"] + holdouts[0]["replayed"] == 3497 and proposal["context_editing"]["saving"] > 0.1
-    )
+    assert proposal["searched"] + holdouts[0]["replayed"] == 3497
+    assert proposal["context_editing"]["saving"] > 0.1
     (tmp_path / "p.toml").write_text(proposal["toml"])
     assert Policy.load(tmp_path / "p.toml").clear.tool_inputs
 
@@ -283,7 +300,8 @@ def test_tune_saves_on_real_conversations_that_it_did_not_see(real_logs, tmp_pat
 def test_init_clears_ahead_of_need_only_where_a_replay_of_the_traffic_saves(filled, steps, when):
     observe(filled, [history(length, size=6000) for length in range(steps)])
     rules = from_toml(command(filled, "init", "--output", "-").stdout)
-    assert (rules.clear.when, rules.clear.keep_steps) == (when, 20)
+    assert rules.clear.when == when
+    assert rules.clear.keep_steps == 20
     assert (
         from_toml(
             CliRunner().invoke(main, ["init", "--model", "gpt-5-mini", "--output", "-"]).stdout

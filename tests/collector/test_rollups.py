@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from lanescope_collector import analysis
-from lanescope_collector.analysis import requests, rollups, traffic
+from lanescope_collector.analysis import rollups, traffic
 from lanescope_collector.analysis.findings import finding
+from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.server.upkeep import Upkeep
@@ -36,7 +37,8 @@ def middle(filled):
 
 def queries_for_the_same_answers(filled, scope, monkeypatch, names=rollups.NAMES):
     """Check each rollup against the views, and return the queries that it still had to run."""
-    sent, table = [], filled.reader.table
+    sent = []
+    table = filled.reader.table
     for name in names:
         plain = table(rollups.query(name, scope, 3 * HOUR_NS, "c"))
         with monkeypatch.context() as patch:

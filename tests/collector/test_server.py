@@ -88,7 +88,8 @@ def test_bad_spans_cost_nothing_but_themselves(server):
     spans[2] = span(3, chat("n/a"), trace=77)
     del spans[3]["traceId"]
     status, body, _ = post(server.traces, request(*spans), compress=True)
-    assert (status, json.loads(body)["partialSuccess"]["rejectedSpans"]) == (200, "1")
+    assert status == 200
+    assert json.loads(body)["partialSuccess"]["rejectedSpans"] == "1"
     assert server.filled.one(
         f"SELECT count(*), count(input_tokens) FROM calls WHERE trace_id = '{77:032x}'"
     ) == (511, 510)
@@ -141,7 +142,9 @@ def test_a_port_in_use_is_named(server, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert failed.returncode == 1 and f"{port}" in failed.stderr and "--grpc-port" in failed.stderr
+    assert failed.returncode == 1
+    assert f"{port}" in failed.stderr
+    assert "--grpc-port" in failed.stderr
 
 
 def test_past_the_queue_limit_a_request_is_refused(filled, monkeypatch):
@@ -167,7 +170,8 @@ def test_token_tls_and_login(tmp_path, app):
             post(f"{url}/v1/traces", {}, {"Authorization": f"Bearer {t}"}, context=trusting)[0]
             for t in ("no", "t0ken")
         ]
-        assert (statuses, fetch(f"{url}/metrics", trusting)[0]) == ([401, 200], 401)
+        assert statuses == [401, 200]
+        assert fetch(f"{url}/metrics", trusting)[0] == 401
         logins = [{}, {"Authorization": "Basic dTpubw=="}, {"Authorization": "Basic dTpwdw=="}]
         assert [fetch(urllib.request.Request(page, headers=login), trusting)[0] for login in logins] == [
             401,
@@ -202,7 +206,9 @@ def test_a_full_disk_is_refused_with_a_retry_and_loses_nothing(tmp_path):
             assert post(f"{server.url}/v1/traces", request(span(1)))[0] == 200
             subprocess.run(["dd", "if=/dev/zero", f"of={tmp_path}/filler", "bs=1M"], capture_output=True)
             status, _, headers = post(f"{server.url}/v1/traces", request(span(2)))
-            assert (status, headers["Retry-After"], fetch(f"{server.url}/healthz")[0]) == (503, "1", 503)
+            assert status == 503
+            assert headers["Retry-After"] == "1"
+            assert fetch(f"{server.url}/healthz")[0] == 503
             (tmp_path / "filler").unlink()
             assert post(f"{server.url}/v1/traces", request(span(2)))[0] == 200
         assert Filled(tmp_path / "store").one("SELECT count(*) FROM spans") == 2
@@ -212,4 +218,6 @@ def test_a_full_disk_is_refused_with_a_retry_and_loses_nothing(tmp_path):
 
 def test_two_writers_that_are_killed_lose_nothing_and_store_nothing_twice(tmp_path):
     outcome = survive_kills(tmp_path / "store", kills=4)
-    assert outcome["acknowledged"] > 0 and (outcome["lost"], outcome["stored_twice"]) == (0, 0)
+    assert outcome["acknowledged"] > 0
+    assert outcome["lost"] == 0
+    assert outcome["stored_twice"] == 0

@@ -7,7 +7,8 @@ from lanescope import Usage
 from lanescope.spend import BudgetExhausted, Ledger
 from lanescope_cli.main import main
 from lanescope_collector import analysis
-from lanescope_collector.analysis import Scope, requests
+from lanescope_collector.analysis import Scope
+from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.saved import saved_queries
 from tests.builders import candidates, policy
@@ -19,7 +20,8 @@ OFFERED = candidates(*((f"doc{number}", "evidence", 200) for number in range(4))
 @pytest.fixture(scope="module")
 def both(make_filled):
     """A live policy with room, and one in shadow that starves and reserves too little, on the same requests."""
-    app, filled = App(), make_filled()
+    app = App()
+    filled = make_filled()
     tight = policy(release="next", lanes={"evidence": 250})
     for _ in range(60):
         app.budgeter(policy()).allocate(OFFERED)
@@ -77,9 +79,9 @@ def test_the_shadow_has_metrics_of_its_own(both):
 def test_explain_says_what_would_have_been(both):
     found = analysis.explain(both.reader, both.one("SELECT max(allocation_id) FROM shadow_drops"))
     fate, sentence = found.why("doc3")
-    assert (
-        fate == "dropped" and "would have been dropped" in sentence and "went out as it was given" in sentence
-    )
+    assert fate == "dropped"
+    assert "would have been dropped" in sentence
+    assert "went out as it was given" in sentence
 
 
 def test_a_request_that_a_budget_refused_is_not_shown_as_sent(app, filled, tmp_path):
@@ -92,4 +94,6 @@ def test_a_request_that_a_budget_refused_is_not_shown_as_sent(app, filled, tmp_p
     fate, sentence = analysis.explain(filled.reader, filled.one("SELECT allocation_id FROM allocations")).why(
         "doc0"
     )
-    assert fate == "not_sent" and "tenant budget refused" in sentence and "The model had it" not in sentence
+    assert fate == "not_sent"
+    assert "tenant budget refused" in sentence
+    assert "The model had it" not in sentence

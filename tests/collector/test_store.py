@@ -29,7 +29,8 @@ def test_a_span_is_stored_once_across_batches_merges_and_ages(filled):
         filled.send(*batch, batch[0])
     assert health.describe(filled.store)["files"] == 5
     report = filled.send(*batches[0], *batches[-1], span(9999, at=-(10**8)), span(1, trace=2))
-    assert (report.stored, report.duplicates) == (2, 8)
+    assert report.stored == 2
+    assert report.duplicates == 8
     assert filled.one("SELECT count(*) FROM spans") == DeltaTable(filled.path / "spans").count() == 82
     assert health.check(filled.store) == []
 
@@ -37,7 +38,8 @@ def test_a_span_is_stored_once_across_batches_merges_and_ages(filled):
 def test_a_batch_reads_only_the_files_that_could_hold_its_spans(filled, monkeypatch):
     for number in range(3):
         filled.send(span(number + 1, at=100 * number))
-    opened, real = set(), Table.open
+    opened = set()
+    real = Table.open
     monkeypatch.setattr(
         Table, "open", lambda table, file, *rest: opened.add(file) or real(table, file, *rest)
     )
@@ -46,7 +48,8 @@ def test_a_batch_reads_only_the_files_that_could_hold_its_spans(filled, monkeypa
 
 
 def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, monkeypatch):
-    events, commit = [], Table.commit
+    events = []
+    commit = Table.commit
     monkeypatch.setattr(
         os, "fsync", lambda descriptor: events.append(str(Path(f"/proc/self/fd/{descriptor}").readlink()))
     )
@@ -55,7 +58,8 @@ def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, 
     )
     filled.send(span(1))
     names = [event.rpartition("/")[2] for event in events]
-    assert names[0].startswith(".draft-") and names[1:5] == [
+    assert names[0].startswith(".draft-")
+    assert names[1:5] == [
         "spans",
         "commit",
         f"{0:020}.json",
@@ -63,7 +67,8 @@ def test_data_is_synced_before_its_commit_and_the_log_before_the_answer(filled, 
     ]
     assert "_delta_log" in names[5:]
     # A process that finds only duplicates syncs too: their writer may have died before it could.
-    filled.store, events[:] = Store(filled.path), []
+    filled.store = Store(filled.path)
+    events[:] = []
     assert filled.send(span(1)).duplicates == 1
     assert str(filled.path / "spans/_delta_log" / f"{1:020}.json") in events
 
@@ -75,10 +80,8 @@ def test_prune_cuts_at_the_moment_given_and_frees_space(filled):
     filled.store.vacuum()
     assert len(list(filled.path.glob("spans/*.parquet"))) == 3
     filled.store.vacuum(now=True)
-    assert (len(list(filled.path.glob("spans/*.parquet"))), filled.one("SELECT count(*) FROM spans")) == (
-        1,
-        2,
-    )
+    assert len(list(filled.path.glob("spans/*.parquet"))) == 1
+    assert filled.one("SELECT count(*) FROM spans") == 2
 
 
 def test_the_log_is_trimmed_once_the_cache_views_have_read_it(filled):
@@ -89,7 +92,8 @@ def test_the_log_is_trimmed_once_the_cache_views_have_read_it(filled):
         return sorted(int(entry.stem) for entry in filled.path.glob("spans/_delta_log/*.json"))
 
     filled.send(span(1))
-    idle_writer, idle_reader = Store(filled.path), connect(filled.path)
+    idle_writer = Store(filled.path)
+    idle_reader = connect(filled.path)
     (row,) = rewrite.read_rows(filled.store.spans, filled.store.spans.snapshot()[1])
     column = row.schema.get_field_index("span_id")
     copies = [row.set_column(column, row.field(column), [[f"{number:016x}"]]) for number in range(2, 47)]
@@ -205,7 +209,8 @@ def test_a_typed_query_reads_the_views_and_nothing_else(demo, tmp_path, query):
 
 def test_a_typed_query_has_a_row_and_a_time_limit(demo):
     rows, more = run_untrusted(demo, "WITH d AS (SELECT tokens FROM decisions) SELECT * FROM d")
-    assert (rows.num_rows, more) == (MAX_ROWS, True)
+    assert rows.num_rows == MAX_ROWS
+    assert more is True
     with pytest.raises(LanescopeError) as caught:
         run_untrusted(demo, "SELECT sum(hash(range)) FROM range(1000000000000)", seconds=0.2)
     assert caught.value.code == "query_timeout"

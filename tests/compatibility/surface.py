@@ -51,7 +51,8 @@ def arguments(prefix, function):
 def python_names():
     for module in map(import_module, MODULES):
         for name in module.__all__:
-            thing, prefix = getattr(module, name), f"python {module.__name__}.{name}"
+            thing = getattr(module, name)
+            prefix = f"python {module.__name__}.{name}"
             if not inspect.isclass(thing):
                 yield from arguments(prefix, thing)
                 continue

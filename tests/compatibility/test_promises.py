@@ -60,7 +60,8 @@ def test_a_store_opens_whole_and_takes_more(tmp_path):
 
 def test_a_ledger_and_a_saved_run_keep_their_balances(tmp_path):
     ledger = Ledger.open(f"sqlite:///{shutil.copy(STORED / 'ledger.sqlite', tmp_path)}")
-    assert (ledger.available("acme"), ledger.available("globex")) == (900, Decimal("2.25"))
+    assert ledger.available("acme") == 900
+    assert ledger.available("globex") == Decimal("2.25")
     assert RunBudget.from_dict(json.loads((STORED / "run.json").read_text())).balance.available == 3580
 
 
@@ -68,13 +69,11 @@ def test_a_history_and_a_store_of_format_2_still_verify_and_open(tmp_path):
     stored = HERE / "format-2"
     manifest = Manifest.load(stored / "manifest.json")
     verify(Policy.load(stored / "policy.toml"), load_candidates(stored / "candidates.json"), manifest)
-    assert manifest.allocator_release == "greedy-2" and any(each.cleared for each in manifest.decisions)
+    assert manifest.allocator_release == "greedy-2"
+    assert any(each.cleared for each in manifest.decisions)
     filled = Filled(shutil.copytree(stored / "store", tmp_path / "store"))
-    assert health.check(filled.store) == [] and filled.one(
-        "SELECT count(*), count(item_count) FROM calls"
-    ) == (8, 8)
-    assert (
-        analysis.explain(filled.reader, manifest.manifest_sha256).verified
-        and filled.send(span(1)).stored == 1
-    )
+    assert health.check(filled.store) == []
+    assert filled.one("SELECT count(*), count(item_count) FROM calls") == (8, 8)
+    assert analysis.explain(filled.reader, manifest.manifest_sha256).verified
+    assert filled.send(span(1)).stored == 1
     filled.check_sums()

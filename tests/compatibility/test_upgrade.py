@@ -50,10 +50,10 @@ def old(tmp_path):
 
 
 def test_reading_writes_nothing(old):
-    before, reader = files(old), connect(old)
-    assert {each.kind for each in analysis.doctor(reader)} >= {"lane_starvation"} and health.describe(
-        reader.store
-    )["format"] == 1
+    before = files(old)
+    reader = connect(old)
+    assert {each.kind for each in analysis.doctor(reader)} >= {"lane_starvation"}
+    assert health.describe(reader.store)["format"] == 1
     assert reader.rows("SELECT count(*) AS n FROM cache_reuse") == [{"n": 2}]
     assert reader.rows("SELECT sum(sent_tokens) AS n FROM items") == [{"n": 1400}]
     assert sum(row["input_tokens"] for row in analysis.cost(reader)) == 1400
@@ -61,10 +61,12 @@ def test_reading_writes_nothing(old):
 
 
 def test_the_first_writer_upgrades_it_under_an_open_reader(old):
-    before, reader = contents(old), connect(old)
+    before = contents(old)
+    reader = connect(old)
     filled = Filled(old)
     filled.add([])
-    assert contents(old) == before and health.describe(Store(old))["format"] == 2
+    assert contents(old) == before
+    assert health.describe(Store(old))["format"] == 2
     filled.read(ClaudeCode().steps(3).text())
     row = filled.reader.table("SELECT * FROM _spans WHERE kind = 'spend' OR kind = 'model_call' LIMIT 1")
     row = row.cast(filled.store.spans.schema)

@@ -47,7 +47,8 @@ def test_both_allocations_of_a_trace_are_offered(site, filled, app):
     shown = site(filled.path)
     assert "2 requests have this id" in shown.open("request", id=f"{parent.context.trace_id:032x}")
     fates = [shown.follow(f"{target}&candidate=screenshot") for target in shown.table("opens")["opens"]]
-    assert "never offered" in fates[0] and "was dropped" in fates[1]
+    assert "never offered" in fates[0]
+    assert "was dropped" in fates[1]
 
 
 def test_a_search_finds_failed_requests_parts_of_ids_and_conversations(site, demo):
@@ -58,7 +59,8 @@ def test_a_search_finds_failed_requests_parts_of_ids_and_conversations(site, dem
     shown.open("requests", q="Warranty")
     assert {fate.partition(":")[0] for fate in shown.table("its_fate")["its_fate"]} == {"Sent", "Dropped"}
     calls = demo.rows("SELECT calls FROM conversations WHERE conversation = 'sim-coder-2'")[0]["calls"]
-    assert "requests" in shown.open("requests", q="sim-coder-2", page="2") and calls > 0
+    assert "requests" in shown.open("requests", q="sim-coder-2", page="2")
+    assert calls > 0
     assert "0 requests" in shown.open("requests", q="attachment", subset="any_starved")
 
 
@@ -75,14 +77,16 @@ def test_an_incident_keeps_its_start_and_stays_ongoing_in_a_range_inside_it(demo
             services=(whole.service,),
         )
         (part,) = [each for each in analysis.doctor(demo, scope) if each.kind == whole.kind]
-        assert part.ongoing and abs(part.since - whole.since) < timedelta(minutes=30)
+        assert part.ongoing
+        assert abs(part.since - whole.since) < timedelta(minutes=30)
 
 
 def test_failed_requests_stay_under_the_model_filter(demo):
     overflow = analysis.doctor(demo)[0]
     (model,) = demo.rows(f"SELECT DISTINCT model FROM calls WHERE service = '{overflow.service}'")
     again = analysis.doctor(demo, Scope(models=(model["model"],)))[0]
-    assert (again.kind, again.requests) == ("required_overflow", overflow.requests)
+    assert again.kind == "required_overflow"
+    assert again.requests == overflow.requests
 
 
 def test_each_stretch_of_miscounting_is_told_with_its_dates(site, filled):
@@ -94,14 +98,13 @@ def test_each_stretch_of_miscounting_is_told_with_its_dates(site, filled):
         simulate(Workload(service="s", requests=500, faults=faults), seed=1, start=1.79e9, seconds=7 * 86_400)
     )
     text = site(filled.path).open("token_error")
-    assert (
-        "From 22 Sep" in text
-        and "1.20 tokens for each one" in text
-        and "Since 26 Sep" in text
-        and "more than predicted" in text
-    )
+    assert "From 22 Sep" in text
+    assert "1.20 tokens for each one" in text
+    assert "Since 26 Sep" in text
+    assert "more than predicted" in text
     found = {each.kind: each.ongoing for each in analysis.doctor(filled.reader)}
-    assert (found["counter_drift"], found["framing_offset"]) == (False, True)
+    assert found["counter_drift"] is False
+    assert found["framing_offset"] is True
 
 
 def test_dollars_that_leave_out_a_model_are_marked(site, filled):
@@ -111,7 +114,8 @@ def test_dollars_that_leave_out_a_model_are_marked(site, filled):
             claude.send(asking(history(number, size=size, task=model)), 400 * number)
         filled.send(*claude.spans)
     text = site(filled.path).open("cache")
-    assert "at least $" in text and "of lost tokens" in text
+    assert "at least $" in text
+    assert "of lost tokens" in text
 
 
 def test_releases_are_compared_within_a_service(site, filled):
@@ -147,7 +151,8 @@ def test_budgets_show_what_was_used_and_who_is_blocked(site, filled, app):
     ledger = Ledger.open("sqlite:///:memory:", registry=app.registry)
     ledger.set_limit("acme", tokens=2000)
     ledger.set_limit("tiny", usd="0.001")
-    budgeter, offered = app.budgeter(policy(), ledger=ledger), candidates(("u", "conversation", 42))
+    budgeter = app.budgeter(policy(), ledger=ledger)
+    offered = candidates(("u", "conversation", 42))
     with ExitStack() as overlapping:
         for _ in range(10):
             overlapping.enter_context(
@@ -161,9 +166,9 @@ def test_budgets_show_what_was_used_and_who_is_blocked(site, filled, app):
     filled.take(app)
     shown = site(filled.path)
     text = shown.open("budgets", run="42")
-    assert (
-        "1 tenant is blocked: tiny." in text and "Run 42: 1 step" in text and "The first 500 of 511" in text
-    )
+    assert "1 tenant is blocked: tiny." in text
+    assert "Run 42: 1 step" in text
+    assert "The first 500 of 511" in text
     assert shown.table("account")[["account", "spent", "budget"]].values.tolist() == [
         ["tiny", "$0.00095", "$0.0010"],
         ["acme", "250 tokens", "2,000 tokens"],
@@ -191,7 +196,8 @@ def test_budgets_show_what_was_used_and_who_is_blocked(site, filled, app):
 )
 def test_a_value_that_cannot_be_used_gets_a_message(site, demo, page, query, says):
     text = site(demo.store.location.uri).open(page, **query)
-    assert says in text and "No findings" not in text
+    assert says in text
+    assert "No findings" not in text
 
 
 def test_a_span_from_the_future_leaves_the_pages_as_they_were(site, filled):
@@ -215,16 +221,16 @@ def test_lanes_names_the_service_and_totals_a_candidates_drops(site, demo):
         "SELECT candidate_id, count(*) AS n FROM drops GROUP BY 1, service, lane ORDER BY 2 DESC, 1 LIMIT 1"
     )
     text = shown.open("lanes")
-    assert (
-        f"lane of {service['service']} starved most" in text and f"dropped most, {top['n']:,} times" in text
-    )
+    assert f"lane of {service['service']} starved most" in text
+    assert f"dropped most, {top['n']:,} times" in text
 
 
 def test_a_policy_that_fails_every_request_is_warned_of_first(site, filled, app):
     for _ in range(5):
         app.budgeter(triage_policy()).allocate(triage())
     filled.take(app)
-    shown, bad = site(filled.path), triage_policy().override({"lanes": {"instructions": {"max_tokens": 1}}})
+    shown = site(filled.path)
+    bad = triage_policy().override({"lanes": {"instructions": {"max_tokens": 1}}})
     text = shown.open("what_if", **{"policy:app": packed(to_toml(bad))})
     assert text.index("5 requests that worked would fail") < text.index("Replayed")
     assert "0.0%" not in list(shown.table("figure")["after"])

@@ -32,7 +32,8 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    context, hosts = browser.new_context(viewport={"width": 1280, "height": 1400}), set()
+    context = browser.new_context(viewport={"width": 1280, "height": 1400})
+    hosts = set()
     context.on("request", lambda sent: hosts.add(urlsplit(sent.url).hostname))
     yield context.new_page()
     context.close()
@@ -94,7 +95,8 @@ def test_filters_follow_links_and_a_copied_url_opens_the_same_view(page, url):
     assert "Simulated" not in settled(page, "Requests").inner_text()
     page.locator("[data-testid=stDataFrame]").click(position={"x": 80, "y": 55})
     trace = settled(page, "Request").get_by_text("· trace").inner_text()
-    assert "service=support-assistant" in page.url and "range=Last" in page.url
+    assert "service=support-assistant" in page.url
+    assert "range=Last" in page.url
     expect(visit(page.context.new_page(), page.url)).to_contain_text(trace)
     expect(visit(page, f"{url}/requests?q={trace[-32:]}")).to_contain_text("1 request in the whole store")
 
@@ -145,7 +147,8 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     editor = page.get_by_label("Policy (TOML)")
     edit = editor.input_value().replace("max_tokens = 1100", "max_tokens = 5000")
     editor.fill(edit)
-    assert download(page, "Download the TOML") == edit and "5000" in edit
+    assert download(page, "Download the TOML") == edit
+    assert "5000" in edit
     expect(main).to_contain_text("of 520 requests")
     settled(page)
     click_first_row(page.locator("[data-testid=stDataFrame]").last)
@@ -246,7 +249,8 @@ def test_uploads_and_snippets_behind_the_login_over_tls(browser, filled, app, tm
         subprocess.run(
             ["bash", "-c", f'{exports}\n"$0" -c "$1"', sys.executable, SEND], env=environment, check=True
         )
-        assert filled.one("SELECT count(*) FROM spans") == 1 and "s3cret" not in page.content()
+        assert filled.one("SELECT count(*) FROM spans") == 1
+        assert "s3cret" not in page.content()
 
         contents = {"good.json": request(span(2, chat(100, team="blue"))), "plain.json": request(span(3))}
         files = {name: json.dumps(each).encode() for name, each in contents.items()} | {"empty.json": b" "}

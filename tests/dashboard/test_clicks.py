@@ -14,7 +14,8 @@ COUNTS = ("requests", "drops", "calls", "holds")
 
 def marks(shown):
     """Of each series and table, the largest and one other."""
-    rng, groups = random.Random(0), []
+    rng = random.Random(0)
+    groups = []
     for chart in shown.charts():
         for series in chart["data"]:
             groups.append([tuple(mark) for mark in series.get("customdata") or () if mark[0]])
@@ -38,7 +39,8 @@ def check(shown, page, seen, **query):
             continue
         seen.add(kind)
         text = shown.follow(target, **filters)
-        assert not shown.app.error and "The link's" not in text, target
+        assert not shown.app.error, target
+        assert "The link's" not in text, target
         if target.startswith("requests?"):
             assert re.search(r"^([\d,]+) requests?\b", text, re.MULTILINE)[1] == f"{count:,}", target
             assert sum(map(len, shown.tables())) == min(count, 100), target
@@ -77,7 +79,8 @@ def test_on_the_demo(site, demo, page, query):
 
 
 def test_on_findings(site, demo):
-    shown, seen = site(demo.store.location.uri), set()
+    shown = site(demo.store.location.uri)
+    seen = set()
     for finding in analysis.doctor(demo):
         if finding.kind in ("required_overflow", "budget_exhaustion", "cache_lifetime"):
             check(shown, "finding", seen, kind=finding.kind, subject=finding.subject, of=finding.service)

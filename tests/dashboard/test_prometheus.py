@@ -39,7 +39,8 @@ def test_each_alert_has_a_case_that_passes():
 
 
 def test_prometheus_scrapes_a_gunicorn_application_and_the_collector(tmp_path):
-    app_port, port = free_port(), free_port()
+    app_port = free_port()
+    port = free_port()
     (tmp_path / "multiprocess").mkdir()
 
     def query(expression, endpoint="query"):

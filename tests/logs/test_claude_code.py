@@ -29,12 +29,14 @@ def test_a_placeholder_output_is_estimated_from_the_content(filled):
     log.answer("m1", 1000, text("word " * 800), output=1, stop=None)
     filled.read(log.text())
     ((_, output, estimated),) = filled.rows(USAGE)
-    assert estimated and 900 < output < 1500
+    assert estimated
+    assert 900 < output < 1500
 
 
 @pytest.mark.parametrize("child_first", [False, True])
 def test_a_subagent_is_a_conversation_of_its_own_and_counts_once(filled, child_first):
-    main, child = ClaudeCode(), ClaudeCode(start=2, isSidechain=True, agentId="a1")
+    main = ClaudeCode()
+    child = ClaudeCode(start=2, isSidechain=True, agentId="a1")
     child.user("Look around")
     child.answer("m2", 400, text("I will look."), output=0, model="claude-haiku-4-5")
     child.answer("m2", 400, use("t2"), output=0, model="claude-haiku-4-5")
@@ -51,7 +53,8 @@ def test_a_subagent_is_a_conversation_of_its_own_and_counts_once(filled, child_f
 
 
 def test_a_resumed_log_repeats_no_call(filled):
-    first, resumed = ClaudeCode("s1"), ClaudeCode("s2", start=90_000)
+    first = ClaudeCode("s1")
+    resumed = ClaudeCode("s2", start=90_000)
     for log in (first, resumed):
         log.user("Hello")
         log.answer("m1", 1000)
@@ -111,12 +114,10 @@ def test_each_call_has_the_items_that_were_sent_through_a_rewind_and_compactions
     ]
     assert filled.kinds() == expected
     before, after = (filled.prompts()[index][3] for index in (3, 4))
-    assert (before.tool, before.tokens > 900, after.tool_call_id, after.tokens < 60) == (
-        "Read",
-        True,
-        "a",
-        True,
-    )
+    assert before.tool == "Read"
+    assert before.tokens > 900
+    assert after.tool_call_id == "a"
+    assert after.tokens < 60
     assert filled.one("SELECT calls, compactions, peak_input_tokens FROM conversations") == (6, 1, 2250)
     filled.check_sums()
 
@@ -140,9 +141,9 @@ def test_odd_lines_give_no_call_and_no_item_and_are_reported_once(filled):
         "x.jsonl:6",
         "x.jsonl:7",
     ]
-    assert (
-        "'hologram'" in report.notices[0] and "'novelty'" in report.notices[2] and "torn" in report.notices[3]
-    )
+    assert "'hologram'" in report.notices[0]
+    assert "'novelty'" in report.notices[2]
+    assert "torn" in report.notices[3]
     assert filled.kinds() == [["user"], ["user", "other", "other"]]
 
 
@@ -160,7 +161,8 @@ def test_one_hour_writes_and_server_side_passes_have_their_own_prices(filled):
 
 
 def test_a_side_question_that_replays_an_answer_adds_nothing(filled):
-    main, aside = ClaudeCode(), ClaudeCode(isSidechain=True, agentId="aside")
+    main = ClaudeCode()
+    aside = ClaudeCode(isSidechain=True, agentId="aside")
     for log, request in ((aside, "req_2"), (main, "req_1")):
         log.user("Hello")
         log.answer("m1", 1000, requestId=request)
@@ -173,4 +175,5 @@ def test_half_a_surrogate_pair_is_no_torn_line(filled):
     log.user("Cut in the middle of \ud83d")
     log.answer("m1", 1000)
     assert "\\ud83d" in json.dumps(log.lines)
-    assert (filled.read(log.text()).notices, filled.kinds()) == ([], [["user"]])
+    assert filled.read(log.text()).notices == []
+    assert filled.kinds() == [["user"]]

@@ -45,7 +45,9 @@ def test_items_make_up_every_call_and_every_split_makes_up_the_bill(real_logs):
 def test_each_item_is_stored_once_and_a_second_import_adds_nothing(real_logs):
     versions = [table.snapshot()[0] for table in real_logs.store.tables.values()]
     again = CliRunner().invoke(main, ["ingest", str(reference("agent_logs")), "--store", str(real_logs.path)])
-    assert again.exit_code == 0 and "Stored 0 spans" in again.stderr and again.stderr.count("torn") == 2
+    assert again.exit_code == 0
+    assert "Stored 0 spans" in again.stderr
+    assert again.stderr.count("torn") == 2
     assert [table.snapshot()[0] for table in real_logs.store.tables.values()] == versions
     nodes, distinct, mentions = real_logs.one(
         "SELECT count(*), count(DISTINCT node), (SELECT sum(item_count) FROM calls) FROM _nodes"
@@ -63,11 +65,13 @@ def test_the_cache_model_agrees_with_the_providers(real_logs):
     whole, blamed = real_logs.one(
         f"SELECT count(*), count(cause) {pairs} WHERE c.cache_read_tokens >= before - 20"
     )
-    assert whole > 3000 and blamed < 0.002 * whole
+    assert whole > 3000
+    assert blamed < 0.002 * whole
     late = "before - c.cache_read_tokens > 10000 AND pause > if(hourly, 3600, 300) + 60"
     count, expired = real_logs.one(
         f"SELECT count(*), count(*) FILTER (cause = 'expired') {pairs} WHERE {late}"
     )
-    assert count > 50 and expired >= 0.95 * count
+    assert count > 50
+    assert expired >= 0.95 * count
     close = "abs(expected_read_tokens - cache_read_tokens) <= 0.02 * input_tokens"
     assert real_logs.one(f"SELECT avg(({close})::INT) FROM cache_reuse") >= 0.97

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from lanescope.prompts.digests import Digester
 from lanescope_cli.main import main
 from lanescope_collector import connect, workers
-from lanescope_collector.ingest.logs import ahead
+from lanescope_collector.ingest.logs import read_ahead
 from lanescope_collector.ingest.logs.following import Follower
 from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.rows import Settings
@@ -53,10 +53,10 @@ def test_watch_finds_the_usual_folders_follows_them_and_keeps_no_text(filled, tm
         str(tmp_path / folder) in said
         for folder in (".claude/projects", ".codex/sessions", ".pi/agent/sessions")
     )
-    assert "Found no logs" in said and said.count("torn") == 1
-    assert (
-        "CANARY" not in said + filled.stored_text() and str(tmp_path / ".claude") not in filled.stored_text()
-    )
+    assert "Found no logs" in said
+    assert said.count("torn") == 1
+    assert "CANARY" not in said + filled.stored_text()
+    assert str(tmp_path / ".claude") not in filled.stored_text()
 
 
 def test_logs_read_on_several_cores_give_the_same_store(make_filled, tmp_path, monkeypatch):
@@ -71,18 +71,18 @@ def test_logs_read_on_several_cores_give_the_same_store(make_filled, tmp_path, m
         return report, [filled.rows(f"FROM {table} ORDER BY ALL") for table in ("_spans", "_nodes")]
 
     alone = stored()
-    monkeypatch.setattr(ahead, "PARALLEL_FROM_BYTES", 0)
+    monkeypatch.setattr(read_ahead, "PARALLEL_FROM_BYTES", 0)
     monkeypatch.setattr(workers, "cores", lambda: 2)
     monkeypatch.setattr(Log, "read", None)
-    assert (
-        stored() == alone
-        and alone[0].stored == 702
-        and len(alone[0].notices) == len(alone[0].passed_over) == 1
-    )
+    assert stored() == alone
+    assert alone[0].stored == 702
+    assert len(alone[0].notices) == len(alone[0].passed_over) == 1
 
 
 def test_only_what_is_new_is_read(filled, tmp_path, monkeypatch):
-    log, path, fed = ClaudeCode(), tmp_path / "log.jsonl", []
+    log = ClaudeCode()
+    path = tmp_path / "log.jsonl"
+    fed = []
     log.user("Task")
     whole = log.steps(6).text()
     feed = Log._feed
@@ -91,10 +91,13 @@ def test_only_what_is_new_is_read(filled, tmp_path, monkeypatch):
     for end in (len(whole) // 3, len(whole) // 2, len(whole) - 1, len(whole)):
         path.write_text(whole[:end])
         assert follower.poll().notices == []
-    assert fed == [line["uuid"] for line in log.lines] and filled.one(CALLS) == 6
+    assert fed == [line["uuid"] for line in log.lines]
+    assert filled.one(CALLS) == 6
 
     restarted = Follower(filled.store, Settings(), [tmp_path])
-    assert (restarted.poll().files, restarted.unchanged_logs, len(fed)) == ({}, 1, len(log.lines))
+    assert restarted.poll().files == {}
+    assert restarted.unchanged_logs == 1
+    assert len(fed) == len(log.lines)
 
     rewritten = ClaudeCode("s2")
     rewritten.user("Another task")
@@ -127,14 +130,16 @@ def test_ingest_counts_the_calls_of_each_kind_of_file_and_passes_over_the_rest(t
         "pi: 1 model call ",
         "Traces: 1 model call ",
     ]
-    assert ran.exit_code == 0 and all(each in ran.stderr for each in [*counts, "Passed over 2 other files"])
+    assert ran.exit_code == 0
+    assert all(each in ran.stderr for each in [*counts, "Passed over 2 other files"])
     assert connect(tmp_path / "store").rows("SELECT count(*) AS calls FROM calls") == [{"calls": 5}]
 
 
 def test_a_compressed_log_that_was_cut_short_keeps_its_start(filled):
     packed = gzip.compress(ClaudeCode().steps(3000, size=30).text().encode())
     report = filled.read(packed[: len(packed) // 2])
-    assert "cut short" in report.problems[0] and 1000 < filled.one(CALLS) < 2000
+    assert "cut short" in report.problems[0]
+    assert 1000 < filled.one(CALLS) < 2000
 
 
 @pytest.mark.parametrize("name", one_of_each())

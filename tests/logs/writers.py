@@ -30,7 +30,8 @@ def result(call_id, words):
 
 class Lines:
     def __init__(self, start=0):
-        self.lines, self.clock = [], count(start)
+        self.lines = []
+        self.clock = count(start)
 
     def text(self):
         return "".join(json.dumps(line) + "\n" for line in self.lines)
@@ -39,7 +40,8 @@ class Lines:
 class ClaudeCode(Lines):
     def __init__(self, session="s1", start=0, **common):
         super().__init__(start)
-        self.common, self.last = {"sessionId": session, "cwd": "/home/someone/shop", **common}, None
+        self.common = {"sessionId": session, "cwd": "/home/someone/shop", **common}
+        self.last = None
 
     def line(self, kind, parent="last", **fields):
         uuid = f"{self.common['sessionId']}{self.common.get('agentId', '')}-{len(self.lines)}"
@@ -129,7 +131,8 @@ class Codex(Lines):
 class Pi(Lines):
     def __init__(self, session="p1", version=3):
         super().__init__()
-        self.version, self.last = version, None
+        self.version = version
+        self.last = None
         self.lines.append(
             {"type": "session", "version": version, "id": session, "timestamp": at(0), "cwd": "/x/shop"}
         )
@@ -158,7 +161,9 @@ class Pi(Lines):
 
 def one_of_each():
     """A small log in each format, of two calls."""
-    claude, codex, pi = ClaudeCode(), Codex("t1"), Pi()
+    claude = ClaudeCode()
+    codex = Codex("t1")
+    pi = Pi()
     claude.user("Begin, señor.")
     claude.steps(2, size=10)
     for total in (100, 250):

@@ -35,7 +35,8 @@ def run_sealed(folder, store, agent, steps, *flags):
     script = f"python3 {provider} & {listening}; {command}; status=$?; kill $!; exit $status"
     sealed = ["bash", tools / "sealed", folder, "bash", "-c", script]
     ran = subprocess.run(sealed, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300)
-    assert ran.returncode == 0 and "Done." in ran.stdout, ran.stderr[-2000:]
+    assert ran.returncode == 0, ran.stderr[-2000:]
+    assert "Done." in ran.stdout, ran.stderr[-2000:]
     (folder / "stderr").write_text(ran.stderr)
     bill = [json.loads(line) for line in (folder / "bill.jsonl").read_text().splitlines()]
     return bill, [json.loads(path.read_text()) for path in sorted(folder.glob("bill.*.json"))]
@@ -47,13 +48,15 @@ def tools_of(request):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_every_call_is_recorded_with_its_tools_and_named_as_in_the_agents_log(make_filled, tmp_path, agent):
-    filled, logged = make_filled(), make_filled()
+    filled = make_filled()
+    logged = make_filled()
     bill, _ = run_sealed(tmp_path, filled.path, agent, 3)
     calls = "SELECT input_tokens, cache_read_tokens, service, conversation FROM calls ORDER BY start_ns"
     assert [row[:2] for row in filled.rows(calls)] == [(call["input"], call["read"]) for call in bill]
     (log,) = (tmp_path / "home").glob(".*/**/sessions/**/*.jsonl")
     logged.read(log.read_text(), log.name)
-    assert filled.rows(calls) == logged.rows(calls) and len(bill) == 4
+    assert filled.rows(calls) == logged.rows(calls)
+    assert len(bill) == 4
     assert filled.one("SELECT sum(unseen_tokens) / sum(input_tokens) FROM calls") < 0.02
     schemas = "SELECT tool FROM items WHERE kind = 'tool_schema' ORDER BY 1"
     assert {"exec", "bash"} & {tool for (tool,) in filled.rows(schemas)}
@@ -68,7 +71,9 @@ def test_an_enforced_agent_finishes_with_its_tools_and_its_task(filled, tmp_path
         tmp_path, filled.path, agent, 16, "--policy", tmp_path / "policy.toml", "--enforce"
     )
     texts = list(map(json.dumps, requests))
-    assert len(bill) == 17 and all(TASK in text for text in texts)
+    assert len(bill) == 17
+    assert all(TASK in text for text in texts)
     assert all(tools_of(request) == tools_of(requests[0]) for request in requests)
-    assert any("Cleared to save room" in text for text in texts) and any(MARKER in text for text in texts)
+    assert any("Cleared to save room" in text for text in texts)
+    assert any(MARKER in text for text in texts)
     assert filled.one("SELECT count(*), count(error) FROM allocations") == (17, 0)

@@ -42,8 +42,10 @@ def test_nodes_azure_client_calls_only_azure(filled, node_programs, in_code):
         assert run(filled, "--openai", openai.url, "--", *program, **variables).stdout == "77\n"
     (seen,) = azure.seen
     assert seen.path == "/openai/deployments/gpt-4o/chat/completions?api-version=2024-10-21"
-    assert seen.headers["api-key"] == "made-up-azure" and "lanescope" not in str(seen.headers)
-    assert openai.seen == [] and filled.rows("SELECT service, input_tokens FROM calls") == [("azure", 77)]
+    assert seen.headers["api-key"] == "made-up-azure"
+    assert "lanescope" not in str(seen.headers)
+    assert openai.seen == []
+    assert filled.rows("SELECT service, input_tokens FROM calls") == [("azure", 77)]
 
 
 def test_vercels_and_anthropics_own_node_clients_both_work(filled, node_programs):
@@ -145,15 +147,15 @@ def test_a_variable_that_would_win_over_the_programs_own_setting_is_not_set(home
     write(home / ".config/anthropic/configs/default.json", {"base_url": "https://company.test"})
     plan = Plan(home, "python", "app/src/main.py")
     assert not {"OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"} & plan.environment.keys()
-    assert (
-        ".env may set the base URL for openai" in plan.unrecorded[0] and "default.json" in plan.unrecorded[1]
-    )
+    assert ".env may set the base URL for openai" in plan.unrecorded[0]
+    assert "default.json" in plan.unrecorded[1]
 
 
 def test_a_url_with_a_password_is_left_alone_and_not_shown(home):
     plan = Plan(home, "python", OPENAI_BASE_URL="https://me:CANARY@one.test/v1")
     assert plan.environment["OPENAI_BASE_URL"] == "https://me:CANARY@one.test/v1"
-    assert "OPENAI_BASE_URL is not a plain" in plan.unrecorded[0] and "CANARY" not in plan.unrecorded[0]
+    assert "OPENAI_BASE_URL is not a plain" in plan.unrecorded[0]
+    assert "CANARY" not in plan.unrecorded[0]
 
 
 def test_a_key_for_another_host_never_goes_to_the_default_one(home):
@@ -221,7 +223,9 @@ def test_an_agent_whose_settings_cannot_be_read_is_started_as_it_is(home):
     write(home / ".claude/settings.json", "{")
     for agent in ("codex", "claude"):
         plan = Plan(home, agent)
-        assert (plan.command, plan.routes) == ([agent], {}) and "cannot be read" in plan.unrecorded[0]
+        assert plan.command == [agent]
+        assert plan.routes == {}
+        assert "cannot be read" in plan.unrecorded[0]
 
 
 @pytest.mark.parametrize(
@@ -238,7 +242,8 @@ def test_claude_code_keeps_tool_search_as_it_was(home, variables, search):
     assert (
         plan.destination(plan.environment["ANTHROPIC_BASE_URL"] + "/v1/messages") == f"{upstream}/v1/messages"
     )
-    assert (plan.environment.get("ENABLE_TOOL_SEARCH"), plan.command) == (search, ["claude"])
+    assert plan.environment.get("ENABLE_TOOL_SEARCH") == search
+    assert plan.command == ["claude"]
 
 
 def test_claude_code_goes_where_its_settings_say(home):
@@ -246,7 +251,8 @@ def test_claude_code_goes_where_its_settings_say(home):
     plan = Plan(home, "claude", "--settings", '{"model": "opus"}', CLAUDE_CONFIG_DIR=str(home / "config"))
     settings = json.loads((home / plan.command[2]).read_text())
     assert plan.destination(settings["env"]["ANTHROPIC_BASE_URL"]) == "https://gateway.test/claude"
-    assert settings["model"] == "opus" and "ENABLE_TOOL_SEARCH" not in plan.environment
+    assert settings["model"] == "opus"
+    assert "ENABLE_TOOL_SEARCH" not in plan.environment
 
 
 def test_claude_code_is_left_alone_on_a_cloud_or_in_a_project_that_it_does_not_trust(home):
@@ -302,7 +308,8 @@ def test_all_proxy_is_used_for_http_and_socks(make_filled):
             assert proxy.open("/v1/chat/completions", HELLO).status == 200
     assert [each.path for each in forward.seen] == ["http://upstream.test/v1/chat/completions"]
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Socks) as socks:
-        socks.hosts, socks.daemon_threads = [], True
+        socks.hosts = []
+        socks.daemon_threads = True
         threading.Thread(target=socks.handle_request, daemon=True).start()
         via = f"socks5h://127.0.0.1:{socks.server_address[1]}"
         with proxying(make_filled(), "http://upstream.test", all_proxy=via) as proxy:
@@ -315,7 +322,8 @@ def test_a_base_url_in_a_file_anywhere_in_the_project_is_not_overridden(home, fi
     write(home / "example.env", "ANTHROPIC_BASE_URL=https://router.test")
     write(home / file, "OPENAI_BASE_URL=https://router.test/v1")
     environment = Plan(home, "python", "-m", "app.main").environment
-    assert "OPENAI_BASE_URL" not in environment and "ANTHROPIC_BASE_URL" in environment
+    assert "OPENAI_BASE_URL" not in environment
+    assert "ANTHROPIC_BASE_URL" in environment
 
 
 def test_a_network_in_no_proxy_is_reached_directly(monkeypatch):
@@ -341,7 +349,8 @@ def test_node_is_recorded_only_for_model_calls_over_its_usual_transport(filled, 
     with upstream() as server:
         server.answer = lambda handler: handler.send(wire.usage("openai_chat", 77))
         run(filled, "--", need("node"), "-e", script, server.url, NODE_EXTRA_CA_CERTS=str(empty))
-    assert len(server.seen) == 3 and filled.rows("SELECT model FROM calls") == [("seen",)]
+    assert len(server.seen) == 3
+    assert filled.rows("SELECT model FROM calls") == [("seen",)]
 
 
 def test_the_program_keeps_the_descriptors_that_the_shell_opened(filled):
@@ -379,9 +388,7 @@ def test_a_websocket_is_relayed(filled):
                 url, additional_headers={"Authorization": KEY}, subprotocols=["realtime"], proxy=None
             ) as client:
                 client.send("Hello.")
-                assert (client.recv(), client.subprotocol) == (
-                    f"/v1/realtime?model=m {KEY} Hello.",
-                    "realtime",
-                )
+                assert client.recv() == f"/v1/realtime?model=m {KEY} Hello."
+                assert client.subprotocol == "realtime"
                 with pytest.raises(ConnectionClosed, match="4000"):
                     client.recv()

@@ -47,9 +47,8 @@ def test_no_endpoint_of_the_sdks_reports_usage_unrecorded(sdk):
     paths = set(paths_with_usage(sdk))
     assert len(paths) > 3
     assert [path for path in paths if not endpoint_of("POST", path) and not path.endswith(_MANAGING)] == []
-    assert asks_for_a_response("/v1/responses/resp_1/cancel") and not endpoint_of(
-        "POST", "/v1/threads/t/messages"
-    )
+    assert asks_for_a_response("/v1/responses/resp_1/cancel")
+    assert not endpoint_of("POST", "/v1/threads/t/messages")
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +92,8 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_other_billed_endpoints_are_priced_and_charged(setup, name):
-    (server, proxy, ledger), (call, usage) = setup, CALLS[name]
+    (server, proxy, ledger) = setup
+    (call, usage) = CALLS[name]
     ledger.set_limit(name, tokens=100_000)
     server.answer = lambda handler: handler.send({"usage": usage, "data": [{"embedding": [0.0]}]})
     call(client_of(proxy, name))

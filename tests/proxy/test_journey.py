@@ -10,11 +10,14 @@ from tests.proxy.test_agents import run_sealed
 
 STEPS = 30
 # Dollars a million tokens for the model that Codex asks for, from its maker's price list.
-INPUT, CACHE_READ, OUTPUT = 8, 0.4, 40
+INPUT = 8
+CACHE_READ = 0.4
+OUTPUT = 40
 
 
 def test_calls_and_dollars_equal_the_bill_at_every_step(filled, tmp_path):
-    policy, tuned = tmp_path / "policy.toml", tmp_path / "tuned.toml"
+    policy = tmp_path / "policy.toml"
+    tuned = tmp_path / "tuned.toml"
 
     def lanescope(*arguments):
         done = CliRunner().invoke(main, [*map(str, arguments), "--store", str(filled.path)])
@@ -47,7 +50,8 @@ def test_calls_and_dollars_equal_the_bill_at_every_step(filled, tmp_path):
     proposal = json.loads(lanescope("tune", "--choice", "bold", "--output", tuned, "--format", "json"))
     assert proposal["searched"] + proposal["holdout"]["replayed"] == 3 * (STEPS + 1)
     bill = work(filled.path, "--policy", tuned, "--enforce")
-    assert len(bill) == 4 * (STEPS + 1) and bill[-1]["input"] < bill[STEPS]["input"]
+    assert len(bill) == 4 * (STEPS + 1)
+    assert bill[-1]["input"] < bill[STEPS]["input"]
     assert filled.rows("SELECT shadow, count(*) FROM allocations GROUP BY 1 ORDER BY 1") == [
         (False, STEPS + 1),
         (True, STEPS + 1),

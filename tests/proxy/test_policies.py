@@ -38,12 +38,11 @@ def as_claude(server):
 
 
 def test_a_shadow_changes_nothing_and_enforcing_saves_what_its_replay_said(make_filled, tmp_path):
-    rules, own = (
-        starter(clear={"when": "pays", "keep_steps": 3}),
-        {"model": "claude-sonnet-4-5", "max_tokens": 77, "metadata": {"user_id": "u"}, "new": [1]},
-    )
+    rules = starter(clear={"when": "pays", "keep_steps": 3})
+    own = {"model": "claude-sonnet-4-5", "max_tokens": 77, "metadata": {"user_id": "u"}, "new": [1]}
     requests = [json.dumps(asking(history(steps, size=8000), **own)).encode() for steps in range(40)]
-    shadowed, enforced = make_filled(), make_filled()
+    shadowed = make_filled()
+    enforced = make_filled()
     with upstream() as server:
         for filled, flags in ((shadowed, []), (enforced, ["--enforce"])):
             as_claude(server)
@@ -52,21 +51,20 @@ def test_a_shadow_changes_nothing_and_enforcing_saves_what_its_replay_said(make_
                     body
                 ) in requests:  # Each is read to its end, or the next would overlap it and miss the cache.
                     answer = proxy.open("/v1/messages", body, {"anthropic-beta": "b"})
-                    assert answer.status == 200 and answer.read()
+                    assert answer.status == 200
+                    assert answer.read()
     assert [each.body for each in server.seen[:40]] == requests
     last = json.loads(server.seen[-1].body)
-    assert (
-        own.items() <= last.items()
-        and "Cleared to save room" in str(last)
-        and server.seen[-1].headers["anthropic-beta"] == "b"
-    )
+    assert own.items() <= last.items()
+    assert "Cleared to save room" in str(last)
+    assert server.seen[-1].headers["anthropic-beta"] == "b"
     facts = "SELECT count(*), bool_and(shadow), max(cleared_candidates) > 20 FROM allocations"
-    assert (shadowed.one(facts), enforced.one(facts)) == ((40, True, True), (40, False, True))
+    assert shadowed.one(facts) == (40, True, True)
+    assert enforced.one(facts) == (40, False, True)
     assert enforced.one("SELECT count(*), max(calls) FROM conversations") == (1, 40)
     predicted = analysis.replay(shadowed.reader, rules).after["input_cost_usd"]
-    assert enforced.one(BILL) == pytest.approx(predicted, rel=0.12) and enforced.one(
-        BILL
-    ) < 0.8 * shadowed.one(BILL)
+    assert enforced.one(BILL) == pytest.approx(predicted, rel=0.12)
+    assert enforced.one(BILL) < 0.8 * shadowed.one(BILL)
 
 
 def test_a_request_that_cannot_be_fitted_or_whose_edit_is_refused_goes_out_as_it_came(filled, tmp_path):
@@ -83,11 +81,13 @@ def test_a_request_that_cannot_be_fitted_or_whose_edit_is_refused_goes_out_as_it
         ]
         for body in bodies:
             sent = json.dumps(body | {"model": "claude-sonnet-4-5", "max_tokens": 5}, indent=2).encode()
-            assert proxy.open("/v1/messages", sent).status == 200 and server.seen[-1].body == sent
+            assert proxy.open("/v1/messages", sent).status == 200
+            assert server.seen[-1].body == sent
         assert (
             'requests_total{outcome="unfitted"} 3.0' in proxy.open("/metrics", method="GET").read().decode()
         )
-    assert len(server.seen) == 4 and filled.one("SELECT count(*), count(error) FROM calls") == (4, 1)
+    assert len(server.seen) == 4
+    assert filled.one("SELECT count(*), count(error) FROM calls") == (4, 1)
     assert filled.one("SELECT count(*), count(error) FROM allocations WHERE NOT superseded") == (3, 3)
     findings = [each for each in analysis.doctor(filled.reader) if "1 request" in each.message]
     assert all("went out unfitted" in each.message for each in findings)
@@ -106,10 +106,9 @@ def test_a_request_that_the_provider_refuses_on_its_own_account_is_not_blamed_on
             server.seen.clear()
             server.answer = lambda handler, error={"error": {"message": message}}: handler.send(error, 400)
             response = proxy.open("/v1/messages", body)
-            assert (response.status, len(server.seen)) == (
-                400,
-                attempts,
-            ) and message in response.read().decode()
+            assert response.status == 400
+            assert len(server.seen) == attempts
+            assert message in response.read().decode()
     assert filled.one("SELECT count(*), count(error) FROM allocations") == (2, 0)
 
 
@@ -140,7 +139,8 @@ def test_past_the_length_of_its_queue_the_proxy_answers_what_sdks_retry(filled, 
             pytest.raises(openai.InternalServerError, match="too many requests are waiting"),
         ):
             client.chat.completions.create(model="gpt-5-mini", messages=[{"role": "user", "content": "Hi."}])
-    assert (relay.counts["overloaded"], server.seen) == (2, [])
+    assert relay.counts["overloaded"] == 2
+    assert server.seen == []
 
 
 def test_a_tenant_past_its_limit_is_refused_in_the_providers_shape_and_not_retried(filled, tmp_path):
@@ -157,7 +157,8 @@ def test_a_tenant_past_its_limit_is_refused_in_the_providers_shape_and_not_retri
             client.chat.completions.create(**hello)
         with pytest.raises(anthropic.APIStatusError, match="billing_error"):
             anthropic.Anthropic(base_url=proxy.url, **options).messages.create(**hello)
-        assert refusal.value.code == "insufficient_quota" and len(server.seen) == 1
+        assert refusal.value.code == "insufficient_quota"
+        assert len(server.seen) == 1
         client.chat.completions.create(**hello, extra_headers={"x-lanescope-tenant": "no-limit"})
         (other := sqlite3.connect(tmp_path / "spend.db", isolation_level=None)).execute("BEGIN IMMEDIATE")
         client.chat.completions.create(**hello)  # A ledger that does not answer lets it through.
@@ -168,10 +169,8 @@ def test_a_tenant_past_its_limit_is_refused_in_the_providers_shape_and_not_retri
 def test_the_real_sdks_against_a_real_server(filled, base_url):
     hello = {"model": "smollm2", "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 4}
     with proxying(filled, base_url) as proxy:
-        first, second = (
-            openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=KEY),
-            anthropic.Anthropic(base_url=proxy.url, api_key=KEY),
-        )
+        first = openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=KEY)
+        second = anthropic.Anthropic(base_url=proxy.url, api_key=KEY)
         counts = [first.chat.completions.create(**hello).usage.prompt_tokens]
         counts += [
             list(first.chat.completions.create(**hello, stream=True, stream_options={"include_usage": True}))[

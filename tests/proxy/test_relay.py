@@ -29,15 +29,14 @@ MESSAGE = {
     "usage": {"input_tokens": 4321, "output_tokens": 7},
 }
 START = event({"type": "message_start", "message": {"usage": {"input_tokens": 4321, "output_tokens": 1}}})
-PING, END = (
-    event({"type": "ping"}),
-    event({"type": "message_delta", "delta": {}, "usage": {"output_tokens": 7}}),
-)
+PING = event({"type": "ping"})
+END = event({"type": "message_delta", "delta": {}, "usage": {"output_tokens": 7}})
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    filled, log = Filled(tmp_path_factory.mktemp("store")), tmp_path_factory.mktemp("log") / "log"
+    filled = Filled(tmp_path_factory.mktemp("store"))
+    log = tmp_path_factory.mktemp("log") / "log"
     with upstream() as server, log.open("w") as file, proxying(filled, server.url, log=file) as proxy:
         yield server, proxy
     assert "CANARY" not in filled.stored_text() + log.read_text()
@@ -48,7 +47,8 @@ def recorded(proxy, task, columns="input_tokens, output_tokens, error"):
 
 
 def test_recorded_calls_pass_unchanged_and_give_their_usage(pair):
-    (server, proxy), expected = pair, {}
+    (server, proxy) = pair
+    expected = {}
     for api, path in PATHS.items():
         for record in provider_calls(api):
             if record["kind"] != "generate":
@@ -67,7 +67,9 @@ def test_recorded_calls_pass_unchanged_and_give_their_usage(pair):
             response = proxy.open(
                 path, sent, {"x-lanescope-service": "played", "x-lanescope-task": record["id"]}
             )
-            assert (response.status, response.read(), server.seen[-1].body) == (record["status"], data, sent)
+            assert response.status == record["status"]
+            assert response.read() == data
+            assert server.seen[-1].body == sent
             expected[record["id"]] = (record.get("expected") or {}).get("input_total")
     sql = "SELECT task, input_tokens FROM calls WHERE service = 'played' AND server_pass IS NULL"
     assert dict(proxy.rows(sql, len(expected))) == expected
@@ -84,16 +86,15 @@ def test_recorded_calls_pass_unchanged_and_give_their_usage(pair):
 )
 def test_compressed_bodies_pass_as_they_are_and_are_read(pair, encoding, compress):
     server, proxy = pair
-    sent, data = zstandard.compress(json.dumps(REQUEST).encode()), compress(json.dumps(MESSAGE).encode())
+    sent = zstandard.compress(json.dumps(REQUEST).encode())
+    data = compress(json.dumps(MESSAGE).encode())
     server.answer = lambda handler: handler.send(data, Content_Encoding=encoding)
     response = proxy.open(
         "/v1/messages?beta=true", sent, {"Content-Encoding": "zstd", "x-lanescope-task": encoding}
     )
-    assert (response.read(), response.headers["Content-Encoding"], server.seen[-1].body) == (
-        data,
-        encoding,
-        sent,
-    )
+    assert response.read() == data
+    assert response.headers["Content-Encoding"] == encoding
+    assert server.seen[-1].body == sent
     assert eventually(lambda: recorded(proxy, encoding, "input_tokens, item_count") == (4321, 8))
 
 
@@ -110,14 +111,13 @@ def test_headers_errors_and_other_paths_pass_and_ours_stay_behind(pair):
     response = proxy.open(
         "/v1/messages?beta=true", REQUEST, own | {"x-lanescope-task": "limited", "x-lanescope-tenant": "acme"}
     )
-    assert (
-        response.status,
-        response.read(),
-        response.headers["retry-after"],
-        response.headers["x-should-retry"],
-    ) == (429, error, "17", "true")
+    assert response.status == 429
+    assert response.read() == error
+    assert response.headers["retry-after"] == "17"
+    assert response.headers["x-should-retry"] == "true"
     seen = server.seen[-1]
-    assert seen.path == "/v1/messages?beta=true" and own.items() <= dict(seen.headers).items()
+    assert seen.path == "/v1/messages?beta=true"
+    assert own.items() <= dict(seen.headers).items()
     assert {name.lower() for name in seen.headers} - set(own) == {
         "host",
         "authorization",
@@ -137,23 +137,18 @@ def test_headers_errors_and_other_paths_pass_and_ours_stay_behind(pair):
         ("POST", "/v1/messages/count_tokens"),
         ("POST", "/v1/responses/input_tokens"),
     ):
-        assert (
-            proxy.open(path, None, {"x-lanescope-task": "other"}, method).status == 302
-            and server.seen[-1].path == path
-        )
+        assert proxy.open(path, None, {"x-lanescope-task": "other"}, method).status == 302
+        assert server.seen[-1].path == path
     metrics = proxy.open("/metrics", method="GET").read().decode()
-    assert (
-        'lanescope_proxy_requests_total{outcome="relayed"} 4.0' in metrics
-        and "lanescope_calls_total{" in metrics
-    )
-    assert (
-        proxy.filled.rows("SELECT 1 FROM calls WHERE task = 'other'") == []
-        and proxy.open("/healthz", method="GET").status == 200
-    )
+    assert 'lanescope_proxy_requests_total{outcome="relayed"} 4.0' in metrics
+    assert "lanescope_calls_total{" in metrics
+    assert proxy.filled.rows("SELECT 1 FROM calls WHERE task = 'other'") == []
+    assert proxy.open("/healthz", method="GET").status == 200
 
 
 def test_a_stream_is_not_buffered(pair):
-    (server, proxy), arrived = pair, threading.Event()
+    (server, proxy) = pair
+    arrived = threading.Event()
 
     def answer(handler):
         handler.begin()
@@ -165,12 +160,15 @@ def test_a_stream_is_not_buffered(pair):
     response = proxy.open("/v1/messages", REQUEST, {"x-lanescope-task": "stream"})
     first = response.read(len(START))
     arrived.set()
-    assert first + response.read() == START + PING + END and recorded(proxy, "stream") == (4321, 7, None)
+    assert first + response.read() == START + PING + END
+    assert recorded(proxy, "stream") == (4321, 7, None)
 
 
 @pytest.mark.parametrize("begun", [True, False])
 def test_a_client_that_hangs_up_cancels_the_call_and_what_was_used_is_recorded(pair, begun):
-    (server, proxy), waiting, closed = pair, threading.Event(), threading.Event()
+    (server, proxy) = pair
+    waiting = threading.Event()
+    closed = threading.Event()
 
     def answer(handler):
         if begun:
@@ -179,14 +177,16 @@ def test_a_client_that_hangs_up_cancels_the_call_and_what_was_used_is_recorded(p
         waiting.set()
         handler.connection.recv(1) or closed.set()
 
-    server.answer, body = answer, json.dumps(REQUEST).encode()
+    server.answer = answer
+    body = json.dumps(REQUEST).encode()
     with socket.create_connection(("127.0.0.1", proxy.port)) as client:
         head = f"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nx-lanescope-task: left-{begun}\r\nContent-Length: {len(body)}"
         client.sendall(head.encode() + b"\r\n\r\n" + body)
         received = b""
         while waiting.wait(30) and begun and b"message_start" not in received:
             received += client.recv(9999)
-    assert closed.wait(30) and recorded(proxy, f"left-{begun}") == (
+    assert closed.wait(30)
+    assert recorded(proxy, f"left-{begun}") == (
         4321 if begun else None,
         None,
         "cancelled",
@@ -213,7 +213,8 @@ def test_an_answer_that_the_provider_cuts_is_seen_to_be_cut(pair):
 def test_what_we_cannot_read_is_still_relayed(pair, body):
     server, proxy = pair
     server.answer = lambda handler: handler.send(b"\xff CANARY", Content_Encoding="gzip")
-    assert proxy.open("/v1/chat/completions", body).read() == b"\xff CANARY" and server.seen[-1].body == body
+    assert proxy.open("/v1/chat/completions", body).read() == b"\xff CANARY"
+    assert server.seen[-1].body == body
 
 
 def test_other_origins_hosts_websockets_and_huge_bodies_are_refused(pair):
@@ -231,7 +232,8 @@ def test_other_origins_hosts_websockets_and_huge_bodies_are_refused(pair):
         ),
         proxy.open("/v1/messages", None, {"Content-Length": str(2**30)}),
     ]
-    assert [each.status for each in refused] == [403, 403, 403, 426, 413] and len(server.seen) == before
+    assert [each.status for each in refused] == [403, 403, 403, 426, 413]
+    assert len(server.seen) == before
     assert json.load(refused[-1])["error"]["type"] == "request_too_large"
 
 
@@ -246,8 +248,6 @@ def test_a_broken_store_a_dead_collector_and_a_dead_upstream(pair, filled, make_
     with proxying(make_filled(), server.url, "--collector", dead, "--openai", dead) as proxy:
         assert json.load(proxy.open("/v1/messages", REQUEST)) == MESSAGE
         response = proxy.open("/v1/responses?key=CANARY", {"input": "CANARY"})
-        assert (
-            response.status == 502
-            and "cannot be reached" in (text := response.read().decode())
-            and "CANARY" not in text
-        )
+        assert response.status == 502
+        assert "cannot be reached" in (text := response.read().decode())
+        assert "CANARY" not in text

@@ -77,7 +77,8 @@ def test_signals_and_the_exit_status_pass_through(filled, number, status):
     with start(filled, sys.executable, "-c", program) as process:
         process.stdout.readline()
         process.send_signal(number)
-        assert "saw no model call" in process.communicate(timeout=60)[1] and process.returncode == status
+        assert "saw no model call" in process.communicate(timeout=60)[1]
+        assert process.returncode == status
 
 
 def test_the_program_has_the_terminal_and_a_missing_one_is_named(filled):
@@ -88,9 +89,8 @@ def test_the_program_has_the_terminal_and_a_missing_one_is_named(filled):
         os.write(ours, b"typed\n")
         assert process.communicate(timeout=60)[0] == "True typed\n"
     with start(filled, "no-such-program") as process:
-        assert (
-            "cannot run no-such-program" in process.communicate(timeout=60)[1] and process.returncode == 127
-        )
+        assert "cannot run no-such-program" in process.communicate(timeout=60)[1]
+        assert process.returncode == 127
 
 
 CALLER = """
@@ -139,7 +139,8 @@ def test_a_collector_that_refuses_is_said_to_have_got_nothing(filled):
         with calling(filled, 5, server.url, "--collector", url) as process:
             make_the_calls(process)
             said = process.communicate("\n", timeout=120)[1]
-    assert f"relayed 5 calls, but nothing was delivered to {collector.url}" in said and "CANARY" not in said
+    assert f"relayed 5 calls, but nothing was delivered to {collector.url}" in said
+    assert "CANARY" not in said
 
 
 def test_a_closed_terminal_loses_no_call(filled):

@@ -59,7 +59,8 @@ def event(data):
 def upstream():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket.listen(256)
-        server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.seen = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
@@ -76,7 +77,10 @@ def bare(**variables):
 
 class Proxy:
     def __init__(self, filled, port, process):
-        self.filled, self.port, self.process, self.url = filled, port, process, f"http://127.0.0.1:{port}"
+        self.filled = filled
+        self.port = port
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
 
     def open(self, path, body=None, headers=None, method="POST"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)

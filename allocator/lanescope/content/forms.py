@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from lanescope.content.receipts import Counted, Receipts
+from lanescope.content.receipts import CountedContent, Receipts
 from lanescope.content.shorten import Cleared, Edit, Excerpt, Summary
 from lanescope.errors import InvalidInput
 from lanescope.selection.candidate import FormKind
@@ -14,9 +14,9 @@ EXCERPT_CHARACTERS = (16_000, 4_000, 1_000, 250)
 _SHARES_OF_ROOM = (1, 0.96, 0.92, 0.88, 0.84, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)
 
 
-class Smaller(Struct, frozen=True):
+class SmallerForm(Struct, frozen=True):
     edit: Edit
-    counted: Counted
+    counted: CountedContent
     kind: FormKind | None
 
 
@@ -38,10 +38,14 @@ def excerpt_when_old(room: int, tokens: int) -> Excerpt | None:
 
 class FormMaker:
     def __init__(self, receipts: Receipts, policy: Policy, tools_by_call: Mapping[str, str]) -> None:
-        self._receipts, self._clear, self._tools = receipts, policy.clear, tools_by_call
+        self._receipts = receipts
+        self._clear = policy.clear
+        self._tools = tools_by_call
         self._room = history_room(policy)
 
-    def when_old(self, data: bytes, whole: Counted, summary: str | None, index: int) -> tuple[Smaller, ...]:
+    def when_old(
+        self, data: bytes, whole: CountedContent, summary: str | None, index: int
+    ) -> tuple[SmallerForm, ...]:
         """At most one. It never depends on what follows the message, so that cuts stay where they are."""
         edit: Edit
         kind: FormKind
@@ -49,24 +53,27 @@ class FormMaker:
             if whole.calls:
                 message = f"messages[{index}] calls a tool and cannot be summarised. Summarise its result."
                 raise InvalidInput("invalid_message", message)
-            edit, kind = Summary(summary), "summary"
+            edit = Summary(summary)
+            kind = "summary"
         elif self._clear and whole.sizes and (calls := self._clearable(whole)):
-            edit, kind = Cleared(calls), "cleared"
+            edit = Cleared(calls)
+            kind = "cleared"
         elif whole.results and (excerpt := excerpt_when_old(self._room, whole.receipt.tokens)):
-            edit, kind = excerpt, "excerpt"
+            edit = excerpt
+            kind = "excerpt"
         else:
             return ()
         counted = self._receipts.edited(data, whole, edit)
-        return (Smaller(edit, counted, kind),) if counted.receipt.tokens < whole.receipt.tokens else ()
+        return (SmallerForm(edit, counted, kind),) if counted.receipt.tokens < whole.receipt.tokens else ()
 
-    def excerpts(self, data: bytes, whole: Counted, room: int) -> tuple[Smaller, ...]:
+    def excerpts(self, data: bytes, whole: CountedContent, room: int) -> tuple[SmallerForm, ...]:
         """Ever shorter ones, close together near the size that fits `room`."""
         top = whole.longest * min(1, max(0, room) / max(1, whole.receipt.tokens))
         sizes = {*(round(top * share) for share in _SHARES_OF_ROOM), *EXCERPT_CHARACTERS}
         edits = [Excerpt(size) for size in sorted(sizes, reverse=True) if 250 <= size < whole.longest - 100]
-        return tuple(Smaller(edit, self._receipts.edited(data, whole, edit), None) for edit in edits)
+        return tuple(SmallerForm(edit, self._receipts.edited(data, whole, edit), None) for edit in edits)
 
-    def _clearable(self, whole: Counted) -> tuple[tuple[str, str], ...]:
+    def _clearable(self, whole: CountedContent) -> tuple[tuple[str, str], ...]:
         return tuple(
             (name, self._tools[name])
             for name, size in whole.sizes.items()

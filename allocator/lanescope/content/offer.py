@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.content.chunks import quoted, read_chunks
-from lanescope.content.forms import FormMaker, Smaller
-from lanescope.content.receipts import Counted, Kind, Receipts
+from lanescope.content.forms import FormMaker, SmallerForm
+from lanescope.content.receipts import CountedContent, Kind, Receipts
 from lanescope.content.rereads import Reread, find_rereads
-from lanescope.content.selected import Given, Piece, Section, Selected
+from lanescope.content.selected import FitArguments, Piece, Section, Selected
 from lanescope.content.shorten import Restored, result_content
 from lanescope.content.steps import Structure, structure
 from lanescope.content.unchanged import example_messages
@@ -38,15 +38,15 @@ class _Entry(Struct, gc=False):
     section: Section
     value: Any
     data: bytes
-    counted: Counted
+    counted: CountedContent
     index: int | None = None
-    forms: tuple[Smaller, ...] = ()
+    forms: tuple[SmallerForm, ...] = ()
 
 
 class Offer:
     """Everything that one request could hold, in render order."""
 
-    def __init__(self, receipts: Receipts, policy: Policy, given: Given, itemizer: Itemizer) -> None:
+    def __init__(self, receipts: Receipts, policy: Policy, given: FitArguments, itemizer: Itemizer) -> None:
         self.receipts = receipts
         self.on_wire = given.on_wire
         self._policy = policy
@@ -103,7 +103,8 @@ class Offer:
             edited=self._given.retrieves,
             on_wire=self.on_wire,
         )
-        sections, history = selected.sections, manifest and manifest.history
+        sections = selected.sections
+        history = manifest and manifest.history
         marks = (history.shrunk_before, history.shrunk) if history else (0, 0)
         settled: list[Piece | None] = [None, None]
         gap = None
@@ -131,7 +132,8 @@ class Offer:
                 raise LanescopeError("count_content_mismatch", message)
             piece = Piece(_decode(entry.data), entry.counted, entry.index)
             if form:
-                smaller, selected.edited = entry.forms[form - 1], True
+                smaller = entry.forms[form - 1]
+                selected.edited = True
                 piece = Piece(smaller.edit(piece.body), smaller.counted, entry.index, smaller.edit)
             sections.setdefault(entry.section, []).append(piece)
             if candidate.step and candidate.step.number < marks[1]:
@@ -142,7 +144,7 @@ class Offer:
             selected.settled = [piece for piece in settled if piece]
         return selected
 
-    def dropped(self, manifest: Manifest) -> dict[int, Counted]:
+    def dropped(self, manifest: Manifest) -> dict[int, CountedContent]:
         """The messages of the history that were cut, by index."""
         return {
             entry.index: entry.counted
@@ -232,7 +234,8 @@ class Offer:
             if (number := numbers.get(index)) is None:
                 self._add_instruction(entry, f"turn:{index}")
                 continue
-            step, counted = shape.steps[number], entry.counted
+            step = shape.steps[number]
+            counted = entry.counted
             place = (
                 index,
                 len(self._entries),
@@ -250,7 +253,8 @@ class Offer:
             self._add_notes()
 
     def _add_forms(self, turns: list[_Entry], shape: Structure, start: int, maker: FormMaker) -> None:
-        lane, summaries = self._policy.lanes["conversation"], self._given.summaries
+        lane = self._policy.lanes["conversation"]
+        summaries = self._given.summaries
         for number, step in enumerate(shape.steps):
             if number in shape.pinned or step[-1] < start:
                 continue
@@ -270,10 +274,8 @@ class Offer:
         sizes = {
             n: sum([turns[index].counted.receipt.tokens for index in shape.steps[n]]) for n in shape.required
         }
-        last, prefix = (
-            sizes.pop(len(shape.steps) - 1),
-            sum([each.token_count.tokens for each in self.candidates]),
-        )
+        last = sizes.pop(len(shape.steps) - 1)
+        prefix = sum([each.token_count.tokens for each in self.candidates])
         room = min(self._policy.lanes["conversation"].max_tokens, self._policy.input_capacity - prefix)
         room -= sum(sizes.values())
         return room if 4 * last > room else None
@@ -312,7 +314,13 @@ class Offer:
 # A history repeats from one request to the next, and so do its candidates.
 @lru_cache(maxsize=4096)
 def _fixed(
-    counted: Counted, name: str, lane: Lane, stable: bool, required: bool, position: int, group: str | None
+    counted: CountedContent,
+    name: str,
+    lane: Lane,
+    stable: bool,
+    required: bool,
+    position: int,
+    group: str | None,
 ) -> Candidate:
     return Candidate(
         id=name,
@@ -333,14 +341,16 @@ def _fixed(
 
 @lru_cache(maxsize=32_768)
 def _turn(
-    counted: Counted,
+    counted: CountedContent,
     place: tuple[int, int, int, int | None, int],
     fate: tuple[bool, bool, bool],
     answered: tuple[str, ...],
-    forms: tuple[tuple[Counted, FormKind | None], ...],
+    forms: tuple[tuple[CountedContent, FormKind | None], ...],
 ) -> Candidate:
-    (index, position, number, group, priority), (required, pinned, ignored) = place, fate
-    name, content = f"turn:{index}", counted.receipt.counted_content_sha256
+    (index, position, number, group, priority) = place
+    (required, pinned, ignored) = fate
+    name = f"turn:{index}"
+    content = counted.receipt.counted_content_sha256
     ids, tools = zip(*counted.calls, strict=True) if counted.calls else (counted.results, answered)
     kind: StepKind = "user" if counted.role == "user" else "assistant"
     kind = "tool_result" if counted.results else "tool_call" if counted.calls else kind

@@ -9,11 +9,11 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from lanescope import forks
 from lanescope.content.shorten import Edit, Summary
 from lanescope.content.wire import to_bytes
 from lanescope.counters.base import Counter
 from lanescope.errors import InvalidInput
+from lanescope.host import forks
 from lanescope.prompts.blocks import unmarked
 from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
@@ -35,7 +35,7 @@ _says_unchanged = re.compile(
 ).fullmatch
 
 
-class Counted(Struct, frozen=True, eq=False):
+class CountedContent(Struct, frozen=True, eq=False):
     receipt: TokenCount
     role: str = ""
     apis: frozenset[Api] = frozenset()  # Those that take it as it is.
@@ -59,14 +59,14 @@ class Counted(Struct, frozen=True, eq=False):
     measured: bool = True  # No part of it has a size that only the provider knows.
     declares_tools: bool = False
     # Filled in as they are needed.
-    edited: "dict[Hashable, Counted]" = {}
+    edited: "dict[Hashable, CountedContent]" = {}
     items: list[Item] = []
 
 
 class Receipts:
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
-        self._cache: OrderedDict[Hashable, Counted] = OrderedDict()
+        self._cache: OrderedDict[Hashable, CountedContent] = OrderedDict()
         self._lock = forks.Lock()
 
     def count(
@@ -76,7 +76,7 @@ class Receipts:
         name: str,
         media_tokens: int | None = None,
         itemizer: Itemizer | None = None,
-    ) -> Counted:
+    ) -> CountedContent:
         """`data` is JSON. `media_tokens` is the caller's own count of all the media in it.
 
         With an `itemizer`, a new message gives its items too, so that it need not be read again.
@@ -94,7 +94,7 @@ class Receipts:
                 self._cache.popitem(last=False)
         return counted
 
-    def edited(self, data: bytes, whole: Counted, edit: Edit) -> Counted:
+    def edited(self, data: bytes, whole: CountedContent, edit: Edit) -> CountedContent:
         key = (
             hashlib.sha256(edit.text.encode(errors="replace")).digest() if isinstance(edit, Summary) else edit
         )
@@ -109,7 +109,7 @@ class Receipts:
 
     def _count(
         self, kind: Kind, data: bytes, name: str, media_tokens: int | None, itemizer: Itemizer | None
-    ) -> Counted:
+    ) -> CountedContent:
         counter = self.counter
         body = msgspec.json.decode(data)
         sha256 = hashlib.sha256(data).hexdigest()
@@ -120,28 +120,30 @@ class Receipts:
             return TokenCount(tokens, "conservative_estimate", counter.release + UNMEASURED, sha256)
 
         if kind == "text":
-            return Counted(receipt(counter.count_text(body)))
+            return CountedContent(receipt(counter.count_text(body)))
         if kind == "tool":
             tool = read_tool(body, name)
             tokens = 0 if tool.deferred else counter.count_tool(tool, body)
             apis = frozenset(filter(None, [tool.api]))
             is_built_in = tool.api is None and body.get("type") not in ("custom", "namespace")
-            return Counted(
+            return CountedContent(
                 receipt(tokens), apis=apis, name=tool.name, deferred=tool.deferred, measured=not is_built_in
             )
 
         message = read_message(body, name)
-        media, measured = [part for part in message.flat() if part.kind == "media"], True
+        media = [part for part in message.flat() if part.kind == "media"]
+        measured = True
         if media_tokens is None or not media:
             sized = [counter.size_media(part, name) for part in media]
-            media_tokens, measured = sum(size for size, _ in sized), all(own for _, own in sized)
+            media_tokens = sum(size for size, _ in sized)
+            measured = all(own for _, own in sized)
         elif type(media_tokens) is not int or media_tokens < 1:
             raise InvalidInput(
                 "uncounted_media", f"the media_tokens for {name} must be a whole number above 0."
             )
         tokens = counter.count_message(message)
         results = [part for part in message.parts if part.kind == "result"]
-        return Counted(
+        return CountedContent(
             receipt(tokens + media_tokens, measured),
             message.role,
             message.apis,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from lanescope.content.receipts import Counted
+from lanescope.content.receipts import CountedContent
 
 # A command can truthfully answer "no changes" where it once gave a long list, so only tools that read qualify.
 _READING = ("read", "view")
@@ -20,7 +20,7 @@ class Reread(Struct, frozen=True):
     first_index: int  # and the message that this result is in.
 
 
-def find_rereads(messages: Sequence[Counted]) -> dict[int, list[Reread]]:
+def find_rereads(messages: Sequence[CountedContent]) -> dict[int, list[Reread]]:
     """By the index of the message that holds the note."""
     found: dict[int, list[Reread]] = {}
     if not any(message.unchanged_notes for message in messages):

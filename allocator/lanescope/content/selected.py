@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from lanescope.content.receipts import Counted
+from lanescope.content.receipts import CountedContent
 from lanescope.content.shorten import Edit
 
 Section = Literal["tools", "system", "preamble", "demonstrations", "history", "notes", "current"]
 Summarise = Callable[[list[Any]], str]
 
 
-class Given(Struct, frozen=True, kw_only=True):
+class FitArguments(Struct, frozen=True, kw_only=True):
     """The content that `fit` was given."""
 
     messages: Sequence[Any]
@@ -34,7 +34,7 @@ class Given(Struct, frozen=True, kw_only=True):
 
 class Piece(Struct, gc=False):
     body: Any  # A fresh copy.
-    counted: Counted | None  # None if it could not be counted.
+    counted: CountedContent | None  # None if it could not be counted.
     index: int | None = None  # In the list that it was given in.
     edit: Edit | None = None
 

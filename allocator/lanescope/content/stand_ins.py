@@ -4,13 +4,13 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from lanescope import forks
 from lanescope.content.forms import history_room
-from lanescope.content.receipts import Counted, Receipts
+from lanescope.content.receipts import CountedContent, Receipts
 from lanescope.content.selected import Piece, Summarise
 from lanescope.content.shorten import head_and_tail
 from lanescope.content.wire import to_bytes
 from lanescope.errors import InvalidInput
+from lanescope.host import forks
 from lanescope.selection.policy import Policy
 
 MARKER = "[Earlier steps were removed here, to fit the context window.]"
@@ -62,7 +62,7 @@ class Summaries:
     def of(
         self,
         owner: Hashable,
-        dropped: dict[int, Counted],
+        dropped: dict[int, CountedContent],
         messages: Sequence[Any],
         summarise: Summarise,
     ) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from lanescope.content.receipts import Counted
+from lanescope.content.receipts import CountedContent
 from lanescope.errors import InvalidInput
 
 OPENING_MESSAGES = 3  # Of a longer run of the user's messages, these and the last are the task.
@@ -20,7 +20,7 @@ class Structure(Struct):
 
 
 def structure(
-    messages: Sequence[Counted], pin: Sequence[int | str], keep_first_user: bool, on_wire: bool
+    messages: Sequence[CountedContent], pin: Sequence[int | str], keep_first_user: bool, on_wire: bool
 ) -> Structure:
     steps = _steps(messages)
     asks = [messages[step[0]].role == "user" for step in steps]
@@ -35,7 +35,8 @@ def structure(
     wanted.update(index for index, message in enumerate(messages) if message.declares_tools)
     if compactions := [index for index, message in enumerate(messages) if message.compacts]:
         wanted.add(compactions[-1])
-    pinned, asked = set[int](), list[int]()
+    pinned = set[int]()
+    asked = list[int]()
     for number, step in enumerate(steps if wanted else ()):
         asked = [number] if asks[number] else asked
         if not wanted.isdisjoint(step):
@@ -61,7 +62,7 @@ def _task_around(step: int, asks: Sequence[bool], on_wire: bool) -> list[int]:
     return [*range(first, last + 1)[:OPENING_MESSAGES], last]
 
 
-def _pinned_messages(messages: Sequence[Counted], pin: Sequence[int | str]) -> set[int]:
+def _pinned_messages(messages: Sequence[CountedContent], pin: Sequence[int | str]) -> set[int]:
     found = set()
     by_call = {name: index for index, each in enumerate(messages) for name, _ in each.calls} if pin else {}
     for entry in [pin] if isinstance(pin, str) else pin:
@@ -77,11 +78,12 @@ def _pinned_messages(messages: Sequence[Counted], pin: Sequence[int | str]) -> s
     return found
 
 
-def _steps(messages: Sequence[Counted]) -> list[list[int]]:
+def _steps(messages: Sequence[CountedContent]) -> list[list[int]]:
     steps: list[list[int]] = []
     waiting: dict[str, int] = {}
     last_mention = {name: index for index, message in enumerate(messages) for name in message.pairs}
-    closed, open_until = True, -1
+    closed = True
+    open_until = -1
     for index, message in enumerate(messages):
         if message.role == "system":
             continue

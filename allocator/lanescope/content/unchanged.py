@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 
 from lanescope.content.chunks import quoted, read_chunks
-from lanescope.content.selected import Given, Piece, Section, Selected
+from lanescope.content.selected import FitArguments, Piece, Section, Selected
 from lanescope.content.wire import to_bytes
 from lanescope.errors import InvalidInput
 from lanescope.prompts.messages import read_message
 from lanescope.vocabulary import Lane
 
 
-def unchanged(given: Given) -> Selected:
+def unchanged(given: FitArguments) -> Selected:
     messages = [Piece(_copy(each), None, index) for index, each in enumerate(given.messages)]
     roles = [_role(piece.body) for piece in messages]
     first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))

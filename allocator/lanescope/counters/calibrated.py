@@ -7,7 +7,13 @@ from lanescope.models.media import media_tokens
 from lanescope.prompts.parts import Message, Part
 
 # Fitted on the growth of real agents' prompts, as Claude counted it.
-WORD, LETTER, CAPITAL, DIGIT, SIGN, BREAK, OTHER_BYTE = 0.2, 0.185, 0.14, 0.73, 0.78, 1.8, 0.4
+WORD = 0.2
+LETTER = 0.185
+CAPITAL = 0.14
+DIGIT = 0.73
+SIGN = 0.78
+BREAK = 1.8
+OTHER_BYTE = 0.4
 SEALED_BYTE = 0.3  # Hidden reasoning travels encrypted, and the text beside it is only a summary.
 TOOL_FRAMING = 38
 
@@ -38,7 +44,8 @@ class Calibrated(Counter):
 
     def count_text(self, text: str) -> int:
         data = b" " + text.encode(errors="surrogatepass")
-        kinds, spaces = data.translate(_KINDS), b"_" + data[1:].translate(_SPACES)
+        kinds = data.translate(_KINDS)
+        spaces = b"_" + data[1:].translate(_SPACES)
         capitals = kinds.count(b"A")
         # One space joins the word after it. Any other run of white space is a token or two.
         breaks = spaces.count(b"_n") + spaces.count(b"_ww") + spaces.count(b"_wn")

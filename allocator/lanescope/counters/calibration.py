@@ -5,7 +5,7 @@ from collections import OrderedDict
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope import forks
+from lanescope.host import forks
 from lanescope.models.rules import counting_of
 
 MARGIN = 1.04  # A conversation's first call errs high.
@@ -17,7 +17,7 @@ MOST_SHARED_OFFSET = 4000
 MAX_SHARED_BELIEFS = 4096
 
 
-class Load(Struct, frozen=True):
+class PromptSize(Struct, frozen=True):
     """A request, as the counter sizes it."""
 
     model: str | None
@@ -27,11 +27,11 @@ class Load(Struct, frozen=True):
 
 
 class ProviderCount(Struct, frozen=True):
-    load: Load
+    load: PromptSize
     input_tokens: int
 
 
-class Line(Struct, frozen=True):
+class Prediction(Struct, frozen=True):
     ratio: float
     offset: float
 
@@ -42,7 +42,7 @@ class Line(Struct, frozen=True):
         return int((input_tokens - self.offset) / self.ratio)
 
 
-class Belief(Struct, frozen=True):
+class Calibration(Struct, frozen=True):
     """A Kalman filter on one model's ratio and offset, which both drift a little."""
 
     model: str | None
@@ -54,20 +54,20 @@ class Belief(Struct, frozen=True):
     offset_variance: float = 3000.0**2
 
     @classmethod
-    def prior(cls, model: str | None) -> "Belief":
+    def prior(cls, model: str | None) -> "Calibration":
         return cls(model, counting_of(model).ratio)
 
-    def line(self, schema_tokens: int, last: ProviderCount | None) -> Line:
+    def line(self, schema_tokens: int, last: ProviderCount | None) -> Prediction:
         """Through the conversation's `last` count on this model, if it has one."""
         fixed = _fixed(self.model, schema_tokens)
         if last:
             explained = self.ratio * last.load.tokens + _fixed(self.model, last.load.schema_tokens)
-            return Line(self.ratio, fixed + last.input_tokens - explained)
+            return Prediction(self.ratio, fixed + last.input_tokens - explained)
         margin = MARGIN if self.learned else 1
         offset = min(max(self.offset, -MOST_SHARED_OFFSET), MOST_SHARED_OFFSET)
-        return Line(margin * self.ratio, margin * fixed + offset + (margin - 1) * abs(offset))
+        return Prediction(margin * self.ratio, margin * fixed + offset + (margin - 1) * abs(offset))
 
-    def after(self, now: ProviderCount, last: ProviderCount | None) -> "Belief":
+    def after(self, now: ProviderCount, last: ProviderCount | None) -> "Calibration":
         """Only content that was seen and measured teaches anything."""
         load = now.load
         if last is None:
@@ -82,7 +82,7 @@ class Belief(Struct, frozen=True):
             return self._observe(added, counted, whole=False)
         return self
 
-    def _observe(self, tokens: float, counted: float, *, whole: bool) -> "Belief":
+    def _observe(self, tokens: float, counted: float, *, whole: bool) -> "Calibration":
         """Of a `whole` request, or else of what one call added to the last, which the offset has no part in."""
         offsets = 1 if whole else 0
         ratio_variance = self.ratio_variance + 0.005**2
@@ -91,7 +91,7 @@ class Belief(Struct, frozen=True):
         offset_gain = self.covariance * tokens + offset_variance * offsets
         variance = ratio_gain * tokens + offset_gain * offsets + (0.1 * tokens + 30) ** 2
         surprise = (counted - self.ratio * tokens - self.offset * offsets) / variance
-        return Belief(
+        return Calibration(
             model=self.model,
             ratio=min(max(self.ratio + ratio_gain * surprise, LEAST_RATIO), MOST_RATIO),
             offset=self.offset + offset_gain * surprise,
@@ -102,15 +102,15 @@ class Belief(Struct, frozen=True):
         )
 
 
-class SharedBeliefs:
+class SharedCalibrations:
     """Where a tenant's new conversations with a model start. No ratio here is far above the model's prior."""
 
     def __init__(self) -> None:
-        self._beliefs: OrderedDict[tuple[str | None, str | None], Belief] = OrderedDict()
+        self._beliefs: OrderedDict[tuple[str | None, str | None], Calibration] = OrderedDict()
         self._lock = forks.Lock()
 
-    def of(self, tenant: str | None, model: str | None) -> Belief:
-        return self._beliefs.get((tenant, model)) or Belief.prior(model)
+    def of(self, tenant: str | None, model: str | None) -> Calibration:
+        return self._beliefs.get((tenant, model)) or Calibration.prior(model)
 
     def learn(self, tenant: str | None, now: ProviderCount, last: ProviderCount | None) -> None:
         if now.load.unmeasured:

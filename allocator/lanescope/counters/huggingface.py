@@ -50,7 +50,8 @@ class HuggingFaceCounter(Counter):
         def refuse(message: str) -> None:
             raise ValueError(message)
 
-        vocabulary, config = read("tokenizer.json"), json.loads(read("tokenizer_config.json"))
+        vocabulary = read("tokenizer.json")
+        config = json.loads(read("tokenizer_config.json"))
         template = config.get("chat_template") or read("chat_template.jinja")
         if isinstance(template, list):
             template = next(entry["template"] for entry in template if entry["name"] == "default")

@@ -7,12 +7,12 @@ import logging
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope.call import Call, Relayed
 from lanescope.content.wire import Json
 from lanescope.errors import LanescopeError
 from lanescope.intercept.requests import WireRequest
-from lanescope.outgoing import Request
 from lanescope.providers.usage import Usage
+from lanescope.request.call import Call, Relayed
+from lanescope.request.prepared import OutgoingRequest
 from lanescope.spend import BudgetExhausted
 from lanescope.telemetry.emitter import guard
 
@@ -45,7 +45,7 @@ class Exchange:
         self,
         request: WireRequest,
         model: str,
-        outgoing: Request,
+        outgoing: OutgoingRequest,
         *,
         edit: Edit | None = None,
         unfitted: str | None = None,

@@ -4,18 +4,18 @@ import logging
 
 import msgspec
 
-from lanescope.content.selected import Given
+from lanescope.content.selected import FitArguments
 from lanescope.content.wire import Json
-from lanescope.context import Context, outgoing_of, render_for
 from lanescope.errors import LanescopeError, typed
-from lanescope.fitting import Fitter
 from lanescope.intercept.exchange import Edit, Exchange
-from lanescope.intercept.requests import Observed, WireRequest
-from lanescope.outgoing import Sinks
+from lanescope.intercept.requests import ObservedRequest, WireRequest
 from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import read_request, split_attribution
 from lanescope.providers.render import WIRE_RELEASE
 from lanescope.providers.settings import content_keys, own_cap
+from lanescope.request.context import Context, prepared_request_of, render_for
+from lanescope.request.fitting import Fitter
+from lanescope.request.prepared import Sinks
 from lanescope.telemetry.allocations import Origin
 
 _log = logging.getLogger("lanescope")
@@ -60,7 +60,7 @@ class Interceptor:
         self._log_once(error.code)
 
     def _observed(self, request: WireRequest, given: Json, error: LanescopeError | None = None) -> Exchange:
-        observed = Observed(
+        observed = ObservedRequest(
             shared=self._sinks,
             caller=request.caller,
             prompt=read_request(given, self._sinks.digester) if request.endpoint.api else None,
@@ -83,10 +83,10 @@ class Interceptor:
             fitted["system"] = attribution + fitted.get("system", [])
         body = given | fitted
         edit = None
-        if body != given and not context.error and not outgoing_of(context).origin.shadow:
+        if body != given and not context.error and not prepared_request_of(context).origin.shadow:
             edit = Edit(msgspec.json.encode(body), headers)
         return Exchange(
-            request, model, outgoing_of(context), edit=edit, unfitted=self._unfitted(context.error)
+            request, model, prepared_request_of(context), edit=edit, unfitted=self._unfitted(context.error)
         )
 
     def _record_failure(self, fitter: Fitter, origin: Origin, error: LanescopeError) -> None:
@@ -126,11 +126,11 @@ def _why_it_cannot_be_fitted(given: Json, api: Api) -> LanescopeError | None:
     return None
 
 
-def _content_of(given: Json, api: Api) -> Given:
+def _content_of(given: Json, api: Api) -> FitArguments:
     messages_key, system_key = content_keys(api)
     messages = given[messages_key]
     _, system = split_attribution(given.get(system_key) if system_key else None)
-    return Given(
+    return FitArguments(
         messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
         plain_input=isinstance(messages, str),
         system=system or None,

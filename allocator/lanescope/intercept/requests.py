@@ -11,10 +11,10 @@ from opentelemetry import trace
 from lanescope.content.wire import Json
 from lanescope.intercept.endpoints import Endpoint
 from lanescope.models.prices import find_listing
-from lanescope.outgoing import OpenCall, Sinks
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
 from lanescope.providers.usage import Usage
+from lanescope.request.prepared import OpenCall, Sinks
 from lanescope.telemetry.records import CallRecord
 
 ASSUMED_OUTPUT = 4096  # What is held for a request with no output cap.
@@ -61,7 +61,7 @@ class WireRequest(Struct, frozen=True, kw_only=True):
         return self.endpoint.provider
 
 
-class Observed(Struct, kw_only=True):
+class ObservedRequest(Struct, kw_only=True):
     shared: Sinks
     caller: Caller
     prompt: Prompt | None

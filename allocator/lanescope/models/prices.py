@@ -63,14 +63,14 @@ def all_rates(price: Price, factor: Decimal = Decimal(1)) -> Rates:
     return Rates._make([*(rate * factor for rate in tokens), price.web_search or Decimal(0)])
 
 
-class Listing(Struct, frozen=True):
+class ListPrice(Struct, frozen=True):
     provider: "Provider"
     model: "ModelInfo"
     guessed: bool  # Anyone can serve this model, and the provider named does not list it.
 
 
 @lru_cache(maxsize=1024)
-def find_listing(provider: str | None, model: str) -> Listing | None:
+def find_listing(provider: str | None, model: str) -> ListPrice | None:
     from genai_prices.data_snapshot import get_snapshot
 
     prefix, _, bare = model.partition("/")
@@ -84,7 +84,7 @@ def find_listing(provider: str | None, model: str) -> Listing | None:
             found = get_snapshot().find_provider_model(name, None, provider_id, None)
         except LookupError:
             continue
-        return Listing(*found, guessed=provider_id is None and not _CLOSED.search(model))
+        return ListPrice(*found, guessed=provider_id is None and not _CLOSED.search(model))
     return None
 
 

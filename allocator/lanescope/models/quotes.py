@@ -6,7 +6,7 @@ from decimal import Decimal
 from msgspec import Struct
 
 from lanescope.models.cost import Rates
-from lanescope.models.prices import Listing, all_rates, find_listing, find_price
+from lanescope.models.prices import ListPrice, all_rates, find_listing, find_price
 from lanescope.models.rules import tier_factor
 
 
@@ -29,9 +29,11 @@ def quote(
     local: bool = False,
 ) -> Quote:
     """`local` says that the server was on the caller's own machine or network."""
-    asked, given = find_listing(provider, model), find_listing(provider, answered or model)
+    asked = find_listing(provider, model)
+    given = find_listing(provider, answered or model)
     if asked and answered and _same_model(model, asked, answered, given):
-        answered, given = None, asked
+        answered = None
+        given = asked
     rerouted = asked and given and asked.model.id != given.model.id
     name = answered if rerouted and answered else model
     factor = tier_factor(provider, answered or model, tier)
@@ -41,7 +43,7 @@ def quote(
     return Quote(name, all_rates(price, factor), factor, given.guessed)
 
 
-def _same_model(model: str, asked: Listing, answered: str, given: Listing | None) -> bool:
+def _same_model(model: str, asked: ListPrice, answered: str, given: ListPrice | None) -> bool:
     """A snapshot that the table lacks, or the maker's name for what a reseller was asked for."""
     if given is None:
         return answered.startswith(model)

@@ -32,10 +32,8 @@ def cache_of(provider: str | None, model: str | None) -> Cache:
 def for_route(policy: Policy, provider: str | None, model: str | None, own_cap: int | None) -> Policy:
     """With the model's limits and cache prices, and room for the application's own output cap."""
     changes = _tighter_limits(policy, provider, model) | _cache_prices(policy, model or policy.model)
-    window, most_output = (
-        changes.get("context_window", policy.context_window),
-        changes.pop("output_cap", None),
-    )
+    window = changes.get("context_window", policy.context_window)
+    most_output = changes.pop("output_cap", None)
     # Input keeps at least half of the window, unless the policy itself says otherwise.
     half = window // 2 if window < policy.context_window else max(window // 2, policy.output_cap)
     if (cap := min(own_cap or most_output or policy.output_cap, half)) != policy.output_cap:
@@ -69,13 +67,17 @@ def _cache_prices(policy: Policy, model: str | None) -> dict[str, Any]:
         or (policy.clear.read_price and policy.clear.write_price)
     ):
         return {}
-    seconds, read, write = lifetime(policy.cache_lifetime), 0.0, 2.0 if policy.cache_lifetime == "1h" else 0.0
+    seconds = lifetime(policy.cache_lifetime)
+    read = 0.0
+    write = 2.0 if policy.cache_lifetime == "1h" else 0.0
     if (price := model and find_price(None, model, 0)) and price.input:
-        rates, rule = all_rates(price), cache_of(None, model)
+        rates = all_rates(price)
+        rule = cache_of(None, model)
         rates = Rates._make(map(float, rates))
         short, long = write_rates(rates, rule.long_lifetime_seconds or 0)
         paid = long if seconds and seconds == rule.long_lifetime_seconds else short
-        read, write = round(rates.cache_read / rates.input, 3), round(paid / rates.input, 3)
+        read = round(rates.cache_read / rates.input, 3)
+        write = round(paid / rates.input, 3)
     return {
         "clear": {
             "read_price": policy.clear.read_price or read,

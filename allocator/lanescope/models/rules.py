@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, toml
 
-from lanescope import files
 from lanescope.errors import InvalidInput
+from lanescope.host import files
 from lanescope.models.prices import Price, find_listing
 
 Positive = Annotated[int, Meta(ge=1)]

@@ -14,7 +14,7 @@ from lanescope.prompts.tree import Node, upwards
 SECOND = 10**9
 
 
-class Sent(Struct, eq=False):
+class SentPrompt(Struct, eq=False):
     """One call, as a cache sees it."""
 
     start_ns: int
@@ -35,7 +35,7 @@ class Hit(Struct, frozen=True):
 
 
 class _Entry(Struct):
-    writer: Sent
+    writer: SentPrompt
     seconds: int
     used_ns: int
 
@@ -55,15 +55,15 @@ class PromptCache:
 
     def __init__(self, rule: Cache) -> None:
         self._rule = rule
-        self._prefixes = Prefixes[Sent]()
+        self._prefixes = Prefixes[SentPrompt]()
         self._entries: dict[int, _Entry] = {}
-        self._running: list[tuple[int, int, Sent, Marks]] = []
+        self._running: list[tuple[int, int, SentPrompt, Marks]] = []
         self._landmarks: dict[int, _Landmarks] = {}  # By the id of a prompt's last node.
         self._order = count()
         # Agents' logs omit the system prompt and tools, which stay cached between conversations.
         self._unseen_start: _Entry | None = None
 
-    def send(self, call: Sent) -> Hit | None:
+    def send(self, call: SentPrompt) -> Hit | None:
         """What the call reads."""
         while self._running and self._running[0][0] <= call.start_ns:
             self._write(*heapq.heappop(self._running)[2:])
@@ -80,14 +80,14 @@ class PromptCache:
                 return _hit(items, writer)
         return None
 
-    def _write(self, call: Sent, marks: Marks) -> None:
+    def _write(self, call: SentPrompt, marks: Marks) -> None:
         if self._rule.writes == "everywhere":
             self._prefixes.add(call.tip, call)
             return
         for node, seconds in marks:
             self._entries[node.id] = _Entry(call, seconds, call.start_ns)
 
-    def _read_entries(self, call: Sent, marks: Marks) -> Hit | None:
+    def _read_entries(self, call: SentPrompt, marks: Marks) -> Hit | None:
         # Where the breakpoints are not known, neither is how far back they reach.
         reach = None if call.caching.breakpoints is None else self._rule.look_back
         for mark, _ in marks:
@@ -98,8 +98,9 @@ class PromptCache:
                     return _hit(node.depth, entry.writer)
         return None
 
-    def _read_partial(self, call: Sent, marks: Marks) -> Hit | None:
-        hit, start = self._read_entries(call, marks), self._unseen_start
+    def _read_partial(self, call: SentPrompt, marks: Marks) -> Hit | None:
+        hit = self._read_entries(call, marks)
+        start = self._unseen_start
         if start and not _is_live(call, start.used_ns, start.seconds, call):
             start = None
         if hit is None:
@@ -112,9 +113,10 @@ class PromptCache:
         self._unseen_start = start or self._unseen_start
         return hit
 
-    def _breakpoints(self, call: Sent) -> Marks:
+    def _breakpoints(self, call: SentPrompt) -> Marks:
         """If they are not known, the usual ones: at the end, and after the system."""
-        tip, given = call.tip, call.caching.breakpoints
+        tip = call.tip
+        given = call.caching.breakpoints
         seconds = {
             mark.items: mark.seconds or call.caching.seconds or self._rule.lifetime_seconds
             for mark in given or ()
@@ -137,20 +139,22 @@ class PromptCache:
                 found.by_depth[node.depth] = node
                 missing.remove(node.depth)
             if not knows_system and node.item.kind in STABLE_KINDS:
-                found.system, knows_system = node, True
+                found.system = node
+                knows_system = True
             if earlier := self._landmarks.pop(node.id, None):
                 found.by_depth |= {
                     depth: earlier.by_depth[depth] for depth in missing & earlier.by_depth.keys()
                 }
                 missing -= earlier.by_depth.keys()
-                found.system, knows_system = found.system or earlier.system, True
+                found.system = found.system or earlier.system
+                knows_system = True
             if knows_system and not missing:
                 break
         self._landmarks[tip.id] = found
         return found
 
 
-def expected_read(call: Sent, tokens_before: Callable[[int], int], hit: Hit | None, rule: Cache) -> int:
+def expected_read(call: SentPrompt, tokens_before: Callable[[int], int], hit: Hit | None, rule: Cache) -> int:
     if hit is None:
         return 0
     tokens = min(call.input_tokens, hit.tokens or tokens_before(hit.items))
@@ -185,14 +189,14 @@ def positions(start: Node) -> Iterator[list[Node]]:
     yield run
 
 
-def _hit(items: int, writer: Sent) -> Hit:
+def _hit(items: int, writer: SentPrompt) -> Hit:
     if items < writer.tip.depth:
         return Hit(items, None)
     kept = writer.written_tokens and (writer.read_tokens or 0) + writer.written_tokens
     return Hit(items, kept if kept and writer.caching.breakpoints is None else writer.input_tokens)
 
 
-def _is_live(writer: Sent, used_ns: int, seconds: int, call: Sent) -> bool:
+def _is_live(writer: SentPrompt, used_ns: int, seconds: int, call: SentPrompt) -> bool:
     return (
         call.start_ns - used_ns <= (seconds + call.grace_seconds) * SECOND
         and writer.caching.settings == call.caching.settings

@@ -6,7 +6,7 @@ from itertools import islice
 from msgspec import Struct
 
 from lanescope.models.rules import Cache
-from lanescope.prompts.cache import SECOND, Sent, positions
+from lanescope.prompts.cache import SECOND, SentPrompt, positions
 from lanescope.prompts.items import STABLE_KINDS, Item
 from lanescope.prompts.tree import Node, common_prefix, upwards
 from lanescope.prompts.window import Window
@@ -18,7 +18,7 @@ TOLERANCE = 0.01
 class Overlap(Struct, frozen=True):
     """What a call has in common with an earlier one, in the tokens of the later."""
 
-    baseline: Sent
+    baseline: SentPrompt
     items: int  # The length of the common prefix.
     prefix_tokens: int
     tokens: int  # The prefix, and the items behind it that both have.
@@ -40,7 +40,7 @@ class Suspect(Struct, frozen=True, gc=False):
     was_cut: bool = False  # The allocator dropped it from the other prompt, or sent another form of it there.
 
 
-def overlap(call: Sent, window: Window, baseline: Sent) -> Overlap:
+def overlap(call: SentPrompt, window: Window, baseline: SentPrompt) -> Overlap:
     """`window` holds `call`."""
     most = min(call.input_tokens, baseline.input_tokens)
     fork = common_prefix(call.tip, baseline.tip)
@@ -55,7 +55,7 @@ def overlap(call: Sent, window: Window, baseline: Sent) -> Overlap:
 
 
 def diagnose(
-    call: Sent,
+    call: SentPrompt,
     window: Window,
     shared: Overlap | None,
     expected: int,
@@ -67,7 +67,8 @@ def diagnose(
         return Miss("cold")
     if call.read_tokens is None:
         return Miss(lost_tokens=None)
-    baseline, lost = shared.baseline, shared.tokens - call.read_tokens
+    baseline = shared.baseline
+    lost = shared.tokens - call.read_tokens
     slack = max(rule.block_tokens, round(TOLERANCE * shared.tokens))
     if lost < slack:
         return Miss()
@@ -94,8 +95,11 @@ def diagnose(
     return Miss(_breakpoint_cause(call, shared, expected, slack, rule) or "unexplained", lost)
 
 
-def _breakpoint_cause(call: Sent, shared: Overlap, expected: int, slack: int, rule: Cache) -> str | None:
-    read, baseline = call.read_tokens or 0, shared.baseline
+def _breakpoint_cause(
+    call: SentPrompt, shared: Overlap, expected: int, slack: int, rule: Cache
+) -> str | None:
+    read = call.read_tokens or 0
+    baseline = shared.baseline
     if rule.writes == "everywhere":
         return None
     if read > expected - slack:  # The model foresaw it, so nothing was kept within reach.
@@ -118,7 +122,8 @@ def _breakpoint_cause(call: Sent, shared: Overlap, expected: int, slack: int, ru
 
 def blame(before: Sequence[Suspect], now: Sequence[Suspect]) -> tuple[str, Suspect]:
     """The cause and the culprit, given two prompts from the place where they first differ."""
-    old, new = before[0], now[0]
+    old = before[0]
+    new = now[0]
     for suspect in (old, new):
         if suspect.was_cut:
             return "dropped_by_allocator", suspect
@@ -129,7 +134,7 @@ def blame(before: Sequence[Suspect], now: Sequence[Suspect]) -> tuple[str, Suspe
     return "item_changed", new if old_moved else old
 
 
-def _changed_item(call: Sent, window: Window, shared: Overlap, lost: int) -> Miss:
+def _changed_item(call: SentPrompt, window: Window, shared: Overlap, lost: int) -> Miss:
     before = [node.item for node in _after(shared.baseline.tip, shared.items)][::-1]
     now = [node.item for node in _after(call.tip, shared.items)][::-1]
     if window.thinking_dropped_at == shared.items:
@@ -141,7 +146,8 @@ def _changed_item(call: Sent, window: Window, shared: Overlap, lost: int) -> Mis
     def suspects(items: list[Item]) -> list[Suspect]:
         return [Suspect(item.digest, "stable" if item.kind in STABLE_KINDS else role) for item in items]
 
-    old, new = suspects(before), suspects(now)
+    old = suspects(before)
+    new = suspects(now)
     cause, culprit = blame(old, new)
     return Miss(cause, lost, before[0] if culprit is old[0] else now[0], culprit.role)
 

@@ -14,7 +14,9 @@ class _Run(Generic[T]):
     __slots__ = ("end", "fork", "parent", "uses")
 
     def __init__(self, parent: "_Run[T] | None", fork: int) -> None:
-        self.parent, self.fork, self.end = parent, fork, fork
+        self.parent = parent
+        self.fork = fork
+        self.end = fork
         self.uses: list[tuple[int, T]] = []  # Each is later than the one before, and does not reach as deep.
 
 
@@ -33,7 +35,8 @@ class Prefixes(Generic[T]):
             while run.uses and run.uses[-1][0] <= depth:
                 run.uses.pop()
             run.uses.append((depth, user))
-            depth, run = run.fork, run.parent
+            depth = run.fork
+            run = run.parent
 
     def users(self, tip: Node) -> Iterator[tuple[int, T]]:
         """For ever shorter prefixes of this prompt: the number of items, and the last prompt to begin with them."""
@@ -42,7 +45,8 @@ class Prefixes(Generic[T]):
             covering = max(index for index, (reach, _) in enumerate(run.uses) if reach >= depth)
             yield depth, run.uses[covering][1]
             yield from run.uses[covering + 1 :]
-            depth, run = run.fork, run.parent
+            depth = run.fork
+            run = run.parent
 
     def _find(self, tip: Node) -> tuple[list[int], _Run[T] | None, int]:
         """The nodes that are new, and the run and depth of the last one that is not."""

@@ -13,7 +13,8 @@ class Node:
     __slots__ = ("depth", "id", "item", "parent")
 
     def __init__(self, parent: "Node | None", item: Item, known_id: int | None = None) -> None:
-        self.parent, self.item = parent, item
+        self.parent = parent
+        self.item = item
         self.depth: int = parent.depth + 1 if parent else 1
         if known_id is None:
             joined = _pair(parent.id if parent else 0, item.digest)

@@ -22,7 +22,7 @@ WHOLE_FACTOR = (
 Group = tuple[Kind, str | None]
 
 
-class Tally(Struct, gc=False):
+class ItemUsage(Struct, gc=False):
     """An item in one conversation."""
 
     item: Item
@@ -36,7 +36,7 @@ class Tally(Struct, gc=False):
     unseen: int = 0  # As it was when the item last left the window.
 
 
-class Part(Struct, gc=False):
+class KindUsage(Struct, gc=False):
     """The items of one kind and tool in one call."""
 
     kind: Kind
@@ -49,7 +49,7 @@ class _Slot(Struct, gc=False):
     """A place in the window, and the running totals when it was taken."""
 
     node_id: int
-    tally: Tally
+    tally: ItemUsage
     tokens: int
     calls: int
     priced_calls: int
@@ -66,7 +66,7 @@ class Window:
         )
         self.kept = 0  # The places in which it has the same items, at the same sizes, as the call before.
         self._usual_unseen: int | None = None
-        self._tallies: dict[tuple[int, int], Tally] = {}
+        self._tallies: dict[tuple[int, int], ItemUsage] = {}
         self._copies = Counter[int]()
         self._slots: list[_Slot] = []
         self._ends: list[int] = []
@@ -109,10 +109,10 @@ class Window:
         self._calls += 1
         self._last_ns = at_ns
 
-    def pay(self, bands: Sequence[tuple[int, float]] | None) -> list[Part]:
+    def pay(self, bands: Sequence[tuple[int, float]] | None) -> list[KindUsage]:
         """Charge the latest call, by `bands` of tokens and dollars a million from its start. None if it has no price."""
         if bands is None:
-            return [Part(*group, tokens, None) for group, tokens in self._groups.items()]
+            return [KindUsage(*group, tokens, None) for group, tokens in self._groups.items()]
         # Everything pays the widest band's rate through the running total. Only the other bands are visited.
         usual = max(bands)[1] / 1e6
         self._priced_calls += 1
@@ -123,7 +123,7 @@ class Window:
             if tokens and rate / 1e6 != usual:
                 self._surcharge(start, start + tokens, rate / 1e6 - usual, costs)
             start += tokens
-        return [Part(*group, tokens, costs[group]) for group, tokens in self._groups.items()]
+        return [KindUsage(*group, tokens, costs[group]) for group, tokens in self._groups.items()]
 
     def tokens_before(self, place: int) -> int:
         """The unseen tokens and the first `place` items."""
@@ -136,7 +136,7 @@ class Window:
         """The tokens of the items from `start` on that have one of these digests."""
         return sum([slot.tokens for slot in self._slots[start:] if slot.tally.item.digest in digests])
 
-    def close(self) -> list[Tally]:
+    def close(self) -> list[ItemUsage]:
         while self._slots:
             self._pop()
         return list(self._tallies.values())
@@ -147,7 +147,8 @@ class Window:
 
     def _cut_back(self, tip: Node) -> list[Node]:
         """Keep what the new prompt begins with too, and return the rest of it."""
-        added, slots = [], self._slots
+        added = []
+        slots = self._slots
         node: Node | None = tip
         while node and not (node.depth <= len(slots) and slots[node.depth - 1].node_id == node.id):
             added.append(node)
@@ -156,11 +157,11 @@ class Window:
             self._copies[self._pop().tally.item.digest] -= 1
         return added[::-1]
 
-    def _tally(self, item: Item, at_ns: int) -> Tally:
+    def _tally(self, item: Item, at_ns: int) -> ItemUsage:
         self._copies[item.digest] += 1  # The same words twice in one prompt are two items.
         key = (item.digest, self._copies[item.digest])
         if (tally := self._tallies.get(key)) is None:
-            tally = self._tallies[key] = Tally(item, at_ns)
+            tally = self._tallies[key] = ItemUsage(item, at_ns)
         return tally
 
     def _drop_thinking(self, shortfall: int) -> int:
@@ -179,8 +180,9 @@ class Window:
             slot.tally.tokens = tokens
             self._push(slot.node_id, slot.tally)
 
-    def _push(self, node_id: int, tally: Tally) -> None:
-        tokens, item = tally.tokens or 0, tally.item
+    def _push(self, node_id: int, tally: ItemUsage) -> None:
+        tokens = tally.tokens or 0
+        item = tally.item
         if tokens:
             group = (item.kind, item.tool)
             self._groups[group] = self._groups.get(group, 0) + tokens
@@ -190,9 +192,11 @@ class Window:
         self._slots.append(_Slot(node_id, tally, tokens, self._calls, self._priced_calls, self._usd_a_token))
 
     def _pop(self) -> _Slot:
-        slot, _ = self._slots.pop(), self._ends.pop()
+        slot = self._slots.pop()
+        _ = self._ends.pop()
         self.kept = min(self.kept, len(self._slots))
-        tally, calls = slot.tally, self._calls - slot.calls
+        tally = slot.tally
+        calls = self._calls - slot.calls
         tally.unseen = self._usual_unseen or 0
         if self._priced_calls > slot.priced_calls:
             tally.cost_usd = (tally.cost_usd or 0) + slot.tokens * (self._usd_a_token - slot.usd_a_token)
@@ -211,7 +215,8 @@ class Window:
 
     def _surcharge(self, start: int, end: int, usd_a_token: float, costs: dict[Group, float]) -> None:
         for place in range(bisect_right(self._ends, start), len(self._slots)):
-            slot, slot_end = self._slots[place], self._ends[place]
+            slot = self._slots[place]
+            slot_end = self._ends[place]
             if slot_end - slot.tokens >= end:
                 return
             if overlap := min(end, slot_end) - max(start, slot_end - slot.tokens):

@@ -66,7 +66,8 @@ def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
     ] = []  # A system message may only follow a user's, so one that does not waits for the next.
     contents = ([] if system is None else [system]) + [body["content"] for body in preamble]
     for body in messages:
-        role, before = body.get("role"), joined[-1].get("role") if joined else None
+        role = body.get("role")
+        before = joined[-1].get("role") if joined else None
         if role == "system" and before is None:
             contents.append(body["content"])
         elif role == "system" and before == "assistant":
@@ -76,10 +77,12 @@ def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
             joined[-1] = {**joined[-1], "content": joined[-1]["content"] + as_blocks(body["content"])}
         else:
             if early and role == "assistant" and before == "user":
-                joined, early = joined + early, []
+                joined = joined + early
+                early = []
             joined.append(body)
     if early and joined[-1].get("role") == "user":
-        joined, early = joined + early, []
+        joined = joined + early
+        early = []
     contents += [body["content"] for body in early]
     request: Json = {"messages": joined}
     if contents:

@@ -16,7 +16,7 @@ _ANTHROPIC_TAKES = ("text", "image", "document", "tool_use", "tool_result", "sea
 _OPENAI_TAKES = ("text", "image_url", "file", "input_text", "input_image", "input_file")
 
 
-class Ends(Struct, frozen=True):
+class ReusePoints(Struct, frozen=True):
     """Indexes of the messages that later calls will repeat up to."""
 
     latest: int | None  # What the very next call will.
@@ -31,15 +31,15 @@ def ends_of(
     reads_past_notes: bool,
     settled: list[int],
     earlier: Sequence[int] = (),
-) -> Ends:
+) -> ReusePoints:
     """Notes differ with each question, so what follows them is only read again within a tool loop."""
     latest = before_notes[0] if before_notes else None
     if reads_past_notes and last is not None:
         latest = last
-    return Ends(latest, before_notes + settled, list(earlier))
+    return ReusePoints(latest, before_notes + settled, list(earlier))
 
 
-def places(ends: Ends, prefix: int, beyond_look_back: int = 0) -> list[int]:
+def places(ends: ReusePoints, prefix: int, beyond_look_back: int = 0) -> list[int]:
     """Where `mark_anthropic` marks a prompt that has no markers of its own. Places count from 1, and 0 is none."""
     ranked = _ranked([ends.latest or 0, beyond_look_back], [], ends.settled, [prefix, *ends.earlier])
     return list(dict.fromkeys(filter(None, ranked)))[:MOST]
@@ -50,12 +50,13 @@ def _ranked(needed: list[T], own: list[T], settled: list[T], spare: list[T]) -> 
     return [*needed, *own[:1], *settled, *own[:0:-1], *spare]
 
 
-def mark_anthropic(request: Json, ends: Ends, ttl: str | None, marked: bool) -> set[int]:
+def mark_anthropic(request: Json, ends: ReusePoints, ttl: str | None, marked: bool) -> set[int]:
     """Returns the `id()` of each message that it touched. `marked` says that some message may hold a marker already.
 
     The application's own markers stay, as far as they leave room for those without which the cache would fall behind.
     """
-    messages, touched = request["messages"], set[int]()
+    messages = request["messages"]
+    touched = set[int]()
     if automatic := request.get("cache_control"):
         automatic = request["cache_control"] = _lasting(automatic, ttl)
 

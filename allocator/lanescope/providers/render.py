@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from lanescope.content.receipts import Counted
+from lanescope.content.receipts import CountedContent
 from lanescope.content.selected import Piece, Section, Selected
 from lanescope.content.wire import Json
 from lanescope.errors import LanescopeError
@@ -32,7 +32,9 @@ class Target(Struct, frozen=True):
 
 class Rendered(Struct, frozen=True):
     request: Json
-    counted: dict[int, Counted]  # For the messages and tools that went in as they were counted, by `id()`.
+    counted: dict[
+        int, CountedContent
+    ]  # For the messages and tools that went in as they were counted, by `id()`.
     marked: set[int]  # Those of them that were then given a breakpoint.
 
 
@@ -124,7 +126,7 @@ def _has_stray_system_message(api: Api, selected: Selected, messages: list[Json]
 
 
 def _cache_for_anthropic(
-    request: Json, layout: _Layout, selected: Selected, target: Target, counted: list[Counted]
+    request: Json, layout: _Layout, selected: Selected, target: Target, counted: list[CountedContent]
 ) -> set[int]:
     if selected.edited and limits_of(target.provider, target.model).binds_thinking:
         request_settings.drop_stale_thinking(request, signed=any(each.signed_tokens for each in counted))
@@ -145,7 +147,7 @@ def _cache_for_anthropic(
 
 
 def _cache_for_openai(
-    request: Json, layout: _Layout, selected: Selected, target: Target, counted: list[Counted]
+    request: Json, layout: _Layout, selected: Selected, target: Target, counted: list[CountedContent]
 ) -> set[int]:
     rule = cache_of(target.provider, target.model)
     request_settings.ask_for_lifetime(request, target.cache_lifetime, rule)

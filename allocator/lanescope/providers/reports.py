@@ -67,7 +67,8 @@ def tier_of(*names: Any) -> str | None:
 
 
 def _openai_chat(body: Json) -> Json:
-    usage, choices = body.get("usage"), body.get("choices") or ()
+    usage = body.get("usage")
+    choices = body.get("choices") or ()
     reads = [
         at(usage, "prompt_tokens_details", "cached_tokens"),
         at(usage, "prompt_cache_hit_tokens"),
@@ -97,7 +98,8 @@ def shows_reasoning(message: Any) -> bool:
 
 
 def _openai_responses(body: Json) -> Json:
-    usage, listed = body.get("usage"), [at(item, "type") for item in body.get("output") or ()]
+    usage = body.get("usage")
+    listed = [at(item, "type") for item in body.get("output") or ()]
     kinds = set(listed)
     return _counts(
         at(usage, "input_tokens"),
@@ -117,7 +119,8 @@ def _openai_responses(body: Json) -> Json:
 
 
 def _anthropic(body: Json) -> Json:
-    usage, kinds = body.get("usage"), {at(block, "type") for block in body.get("content") or ()}
+    usage = body.get("usage")
+    kinds = {at(block, "type") for block in body.get("content") or ()}
     region = at(usage, "inference_geo")
     tier = tier_of(at(usage, "service_tier"), at(usage, "speed"), region if region == "us" else None)
     iterations = at(usage, "iterations") or ()
@@ -147,7 +150,8 @@ def _anthropic(body: Json) -> Json:
 
 
 def _anthropic_counts(usage: Any, reasoned: bool) -> Json:
-    read, written = at(usage, "cache_read_input_tokens"), at(usage, "cache_creation_input_tokens")
+    read = at(usage, "cache_read_input_tokens")
+    written = at(usage, "cache_creation_input_tokens")
     return _counts(
         _sum(at(usage, "input_tokens"), read, written),
         at(usage, "output_tokens"),
@@ -163,7 +167,8 @@ def _gemini(body: Json) -> Json:
         # The SDK's own dicts spell the keys in snake case.
         return at(record, camel) or at(record, re.sub("([A-Z])", r"_\1", camel).lower())
 
-    usage, candidates = get(body, "usageMetadata"), body.get("candidates") or ()
+    usage = get(body, "usageMetadata")
+    candidates = body.get("candidates") or ()
     thoughts = get(usage, "thoughtsTokenCount")
     return _counts(
         _sum(get(usage, "promptTokenCount"), get(usage, "toolUsePromptTokenCount")),
@@ -182,7 +187,8 @@ def _gemini(body: Json) -> Json:
 
 def _bedrock(body: Json) -> Json:
     usage = body.get("usage")
-    read, written = at(usage, "cacheReadInputTokens"), at(usage, "cacheWriteInputTokens")
+    read = at(usage, "cacheReadInputTokens")
+    written = at(usage, "cacheWriteInputTokens")
     reasoned = any("reasoningContent" in block for block in at(body, "output", "message", "content") or ())
     counts = _counts(
         _sum(at(usage, "inputTokens"), read, written),

@@ -68,7 +68,8 @@ class StreamReader:
             self._stopped |= bool(choice.get("finish_reason"))
         self._note(event, "id", "model", "service_tier")
         if at(event, "usage", "prompt_tokens"):
-            self._body["usage"], self.finished = event["usage"], True
+            self._body["usage"] = event["usage"]
+            self.finished = True
 
     def _responses(self, kind: str, event: Json) -> None:
         if kind in ("response.completed", "response.incomplete", "response.failed"):
@@ -107,4 +108,5 @@ class StreamReader:
         self._stopped |= "messageStop" in event
         if usage := at(event, "metadata", "usage"):
             self._note(event["metadata"], "serviceTier")
-            self._body["usage"], self.finished = usage, True
+            self._body["usage"] = usage
+            self.finished = True

@@ -19,7 +19,9 @@ class Translator:
     """Give it one request's messages in order. With `unmark`, Anthropic's cache markers are taken out."""
 
     def __init__(self, api: Api, *, unmark: bool) -> None:
-        self._api, self._writer, self._unmark = api, WRITERS[api], unmark
+        self._api = api
+        self._writer = WRITERS[api]
+        self._unmark = unmark
         self._renamed: dict[str, str] = {}
         self._uses = Counter[str]()
 
@@ -37,7 +39,8 @@ class Translator:
             if part.kind == "call" and not native:
                 part.call_id = self._rename(part.call_id)
             elif part.kind == "result" and part.call_id in self._renamed:
-                part.call_id, native = self._renamed.pop(part.call_id), False
+                part.call_id = self._renamed.pop(part.call_id)
+                native = False
         return [piece.body] if native else self._writer.write_message(message)
 
     def tool(self, piece: Piece) -> Json:

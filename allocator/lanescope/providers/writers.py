@@ -8,7 +8,7 @@ from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api, Message, To
 from lanescope.providers import anthropic_messages, openai_chat, openai_responses
 
 
-class Writer(Protocol):
+class RequestWriter(Protocol):
     OUTPUT_CAP: str
     CALL_ID: re.Pattern[str]
 
@@ -17,4 +17,8 @@ class Writer(Protocol):
     def assemble(self, system: Any, preamble: list[Json], messages: list[Json]) -> Json: ...
 
 
-WRITERS: dict[Api, Writer] = {CHAT: openai_chat, RESPONSES: openai_responses, ANTHROPIC: anthropic_messages}
+WRITERS: dict[Api, RequestWriter] = {
+    CHAT: openai_chat,
+    RESPONSES: openai_responses,
+    ANTHROPIC: anthropic_messages,
+}

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from lanescope import files
 from lanescope.errors import InvalidInput
+from lanescope.host import files
 from lanescope.vocabulary import LANES, METHODS, MODALITIES, TRUSTS, Lane, Method, Modality, Placement, Trust
 
 MAX_CANDIDATES = 10_000

@@ -68,7 +68,9 @@ class _Search:
     """Depth-first branch and bound."""
 
     def __init__(self, policy: Policy, room: SpaceLeft, units: list[Unit], max_states: int) -> None:
-        self._room, self._units, self._states_left = room, units, max_states
+        self._room = room
+        self._units = units
+        self._states_left = max_states
         if len(units) > MAX_UNITS:
             raise self._too_large()
         # A tier's weight exceeds all the utility below it, which makes one sum compare tier by tier.
@@ -93,10 +95,12 @@ class _Search:
         if self._states_left < 0:
             raise self._too_large()
         if value > self._best_value:
-            self._best, self._best_value = list(self._path), value
+            self._best = list(self._path)
+            self._best_value = value
         if value + self._ahead[index] <= self._best_value:
             return
-        unit, form = self._units[index], self._smallest[index]
+        unit = self._units[index]
+        form = self._smallest[index]
         lane = unit.members[-1].lane
         if lane not in ended and self._room.obstacle(form) is None:
             self._room.take(form)

@@ -15,7 +15,8 @@ from lanescope.selection.units import Unit, order
 def select(policy: Policy, candidates: Sequence[Candidate]) -> tuple[list[Unit], HistoryCut | None]:
     """Every unit with its outcome, in the order considered. Takes checked candidates, by position."""
     required, optional = order(policy, candidates)
-    room, history = SpaceLeft(policy), None
+    room = SpaceLeft(policy)
+    history = None
     if steps := [unit for unit in required + optional if unit.members[0].step]:
         history = History(policy, steps)
         required += [unit for unit in optional if unit.required]  # Pinned.
@@ -177,7 +178,8 @@ def _end_run(policy: Policy, room: SpaceLeft, units: list[Unit], misfit: Unit) -
         unit for unit in units if unit.members[-1].lane == lane and (unit.reason is None or unit is misfit)
     ]
     split = run.index(misfit)
-    kept, older = run[:split], run[split + 1 :]
+    kept = run[:split]
+    older = run[split + 1 :]
     for unit in older:
         unit.reason = "history_gap"
     step = policy.lanes[lane].eviction_step

@@ -16,7 +16,8 @@ LANE = "conversation"
 
 class History:
     def __init__(self, policy: Policy, units: list[Unit]) -> None:
-        self._policy, self._item_limit = policy, policy.lanes[LANE].max_item_tokens
+        self._policy = policy
+        self._item_limit = policy.lanes[LANE].max_item_tokens
         self.steps = sorted(units, key=lambda unit: unit.members[0].original_position)
         self._whole: list[list[int]] = []
         self._small: list[list[int]] = []
@@ -45,14 +46,16 @@ class History:
         def free() -> int:
             return max(0, min(room.total - held, room.free(LANE)))
 
-        learned, taken = self._policy.learned or Learned(), sum([u.tokens for u in self.steps if u.required])
+        learned = self._policy.learned or Learned()
+        taken = sum([u.tokens for u in self.steps if u.required])
         stand_in = min(learned.stand_in_tokens, free())
         walk, shrunk_before = self._walk(learned, free() + taken)
         behind = walk.kept_behind_cut()
         order = self._newest_first()
         dropped = {number for number in order if number < walk.cut and number not in behind}
         stand_in *= bool(dropped)
-        ended, by_total = False, room.total - held < room.free(LANE)
+        ended = False
+        by_total = room.total - held < room.free(LANE)
         for number in order:
             unit = self.steps[number]
             if unit.reason is None and (ended or number in dropped):
@@ -60,7 +63,8 @@ class History:
             if unit.reason is None:
                 _set(unit, (self._small if walk.is_shrunk(number) else self._whole)[number])
                 if obstacle := room.obstacle(unit, held):  # A limit on something other than tokens.
-                    (unit.reason, unit.shortfall), ended = obstacle, True
+                    (unit.reason, unit.shortfall) = obstacle
+                    ended = True
                 else:
                     room.take(unit)
         self._drop_bare_questions(room)
@@ -84,7 +88,8 @@ class History:
         )
 
     def _walk(self, learned: Learned, room: int) -> tuple[Walk, int]:
-        last, lane = len(self.steps) - 1, self._policy.lanes[LANE]
+        last = len(self.steps) - 1
+        lane = self._policy.lanes[LANE]
         marks = (min(learned.cut, last), min(learned.shrunk, last))
         walk = Walk(self._policy.clear, lane.eviction_step, learned.stand_in_tokens, *marks)
         before = 0
@@ -101,7 +106,8 @@ class History:
         if self._item_limit and unit.tokens > self._item_limit:
             whole = _squeezed(unit.members, whole, self._item_limit)
             size.whole = _tokens(unit.members, whole)
-        small, size.small = list(whole), size.whole
+        small = list(whole)
+        size.small = size.whole
         for index, member in enumerate(unit.members):
             if (step := member.step) is None or step.number != number:
                 message = (
@@ -115,9 +121,12 @@ class History:
             if member.fallbacks and step.when_old:
                 saved = member.form(whole[index]).token_count.tokens - member.fallbacks[-1].token_count.tokens
                 if saved > 0:
-                    small[index], size.small = len(member.fallbacks), size.small - saved
+                    small[index] = len(member.fallbacks)
+                    size.small = size.small - saved
         if size.pinned:
-            small, size.small, unit.required = whole, size.whole, True
+            small = whole
+            size.small = size.whole
+            unit.required = True
         self._whole.append(whole)
         self._small.append(small)
         return size
@@ -145,7 +154,8 @@ class History:
         end = len(self.steps)
         for number in reversed(range(len(self.steps))):
             if self._sizes[number].kind == "question":
-                unit, bare = self.steps[number], end > number + 1 and sent[end] == sent[number + 1]
+                unit = self.steps[number]
+                bare = end > number + 1 and sent[end] == sent[number + 1]
                 if bare and unit.reason is None and not unit.required:
                     room.give_back(unit)
                     unit.reason = "history_gap"

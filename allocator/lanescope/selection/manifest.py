@@ -5,7 +5,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
-from lanescope import files
+from lanescope.host import files
 from lanescope.vocabulary import Lane, Reason
 
 # Any change to what is selected or hashed needs a new release, with these kept for old manifests.

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr, replace
 
-from lanescope import files
 from lanescope.errors import InvalidInput
+from lanescope.host import files
 from lanescope.selection.digests import digest
 from lanescope.vocabulary import LANES, Lane, Modality
 

@@ -37,5 +37,6 @@ class Repeats:
             self._admitted.add((candidate.form(unit.form) if unit.form else candidate).content_sha256)
             if span := candidate.source_range:
                 edges = self._covered.setdefault(span.source, [])
-                low, high = bisect_left(edges, span.start), bisect_right(edges, span.end)
+                low = bisect_left(edges, span.start)
+                high = bisect_right(edges, span.end)
                 edges[low:high] = [span.start] * (1 - low % 2) + [span.end] * (1 - high % 2)

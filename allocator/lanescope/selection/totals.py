@@ -27,7 +27,8 @@ def _usage(
     largest = min(limits.max_tokens, limits.max_item_tokens or capacity, capacity)
     sent = set()
     for candidate, decision in pairs:
-        tokens, reason = decision.tokens, decision.reason
+        tokens = decision.tokens
+        reason = decision.reason
         if reason is None:
             offered += candidate.token_count.tokens
             selected += tokens

@@ -36,7 +36,9 @@ class Unit(Struct, gc=False, eq=False):
         return self.forms or [min(self.form, len(member.fallbacks)) for member in self.members]
 
     def become(self, other: "Unit") -> None:
-        self.tokens, self.lanes, self.form = other.tokens, other.lanes, other.form
+        self.tokens = other.tokens
+        self.lanes = other.lanes
+        self.form = other.form
 
 
 def _combine(members: Sequence[Candidate], form: int = 0) -> Unit:

@@ -30,12 +30,17 @@ class Walk:
     def __init__(
         self, clear: Clear | None, eviction_step: int, stand_in: int, cut: int = 0, shrunk: int = 0
     ) -> None:
-        self.cut, self.shrunk = cut, max(cut, shrunk)
-        self._clear, self._grid, self.stand_in = clear, eviction_step or 1, stand_in
+        self.cut = cut
+        self.shrunk = max(cut, shrunk)
+        self._clear = clear
+        self._grid = eviction_step or 1
+        self.stand_in = stand_in
         self._every_step = not eviction_step
         self._steps: list[StepSize] = []
         # For each step, sums over those before it.
-        self._small, self._saved, self._pinned = [0], [0], [0]
+        self._small = [0]
+        self._saved = [0]
+        self._pinned = [0]
         self._cut_points: list[int] = []
         self._shrink_points: list[int] = []
         self._answers: list[int] = []
@@ -44,7 +49,8 @@ class Walk:
         self._asked: tuple[int, ...] = ()
         self._spoken: tuple[int, ...] = ()
         self._anchors: list[tuple[int, ...]] = []
-        self._paid, self._rent = 0, 0
+        self._paid = 0
+        self._rent = 0
 
     def add(self, step: StepSize) -> None:
         number = len(self._steps)
@@ -52,12 +58,15 @@ class Walk:
         self._steps.append(step)
         if step.kind == "question":
             self._anchors.append(())
-            self._question, self._asked, self._spoken = number, own, ()
+            self._question = number
+            self._asked = own
+            self._spoken = ()
         else:
             self._anchors.append(self._asked if step.speaks else self._asked + self._spoken)
             self._answers.append(number)
             self._spoken = own if step.speaks else self._spoken
-        small, saved = self._small[-1] + step.small, self._saved[-1] + step.whole - step.small
+        small = self._small[-1] + step.small
+        saved = self._saved[-1] + step.whole - step.small
         if self._every_step or small // self._grid > self._small[-1] // self._grid:
             self._cut_points.append(number + 1)
         if saved // self._grid > self._saved[-1] // self._grid:
@@ -73,13 +82,15 @@ class Walk:
 
     def fit(self, room: int) -> None:
         """Shrink and cut until what is sent fits."""
-        last, limit = len(self._steps) - 1, self._limit()
+        last = len(self._steps) - 1
+        limit = self._limit()
         if self.shrunk > last or self.tokens() <= room:
             return
         if self._steps[last].kind == "tools" and (alone := self._tokens(last, last)) > room:
             room = alone + room // SPARED
         while self.cut < last and self.tokens() > room:
-            shrink, cut = _after(self._shrink_points, self.shrunk), _after(self._cut_points, self.cut)
+            shrink = _after(self._shrink_points, self.shrunk)
+            cut = _after(self._cut_points, self.cut)
             # Steps within keep_steps are shrunk only where they would otherwise be dropped.
             due = shrink <= limit or cut > self.shrunk
             if due and self._saved[min(shrink, last)] > self._saved[self.shrunk]:
@@ -123,9 +134,11 @@ class Walk:
         self._rent += clearable
         first = bisect_right(saved, saved[self._paid]) - 1
         staying = self._small[-1] - self._small[first] + saved[-1] - saved[limit]
-        read, write = clear.read_price or READ_PRICE, clear.write_price or WRITE_PRICE
+        read = clear.read_price or READ_PRICE
+        write = clear.write_price or WRITE_PRICE
         if self._rent * read >= (write - read) * staying:
-            self._paid, self._rent = limit, 0
+            self._paid = limit
+            self._rent = 0
             self.shrunk = max(self.shrunk, limit)
 
 

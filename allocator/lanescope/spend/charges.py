@@ -26,8 +26,11 @@ class Charges:
             raise LanescopeError(
                 "invalid_ledger", "tenant= needs a ledger. Pass Budgeter(ledger=Ledger.open(...))."
             )
-        self._ledger, self._run, self._tenant = ledger, run, tenant
-        self._provider, self._model = provider, model
+        self._ledger = ledger
+        self._run = run
+        self._tenant = tenant
+        self._provider = provider
+        self._model = model
         self._own = ledger._prices if ledger else {}
         self._cache_seconds: int | None = None
         self._holds: list[Hold] = []
@@ -35,7 +38,9 @@ class Charges:
 
     def hold(self, input_tokens: int, output_cap: int, cache_seconds: int | None) -> None:
         """Place both holds, or neither."""
-        output, self._holds, self._cache_seconds = output_cap, [], cache_seconds
+        output = output_cap
+        self._holds = []
+        self._cache_seconds = cache_seconds
         try:
             if self._run is not None:
                 hold = self._run._reserve(self._worst_case(input_tokens, output, self._run._unit))
@@ -58,7 +63,8 @@ class Charges:
 
     def settle(self, usage: Usage) -> None:
         """Charge the reported usage or, where that is not known, each whole hold."""
-        given, produced = usage.input_tokens, usage.output_tokens
+        given = usage.input_tokens
+        produced = usage.output_tokens
         billed = (usage, *usage.passes)
         if self._ledger and produced is not None:
             self._ledger._lengths.add((self._tenant, self._model), produced)
@@ -80,7 +86,8 @@ class Charges:
     def records(self) -> list[SpendRecord]:
         """Each is given out once."""
         found = [self._refusal] if self._refusal else [hold._record for hold in self._holds]
-        self._refusal, self._holds = None, []
+        self._refusal = None
+        self._holds = []
         return found
 
     def _keep(self, record: SpendRecord, output: int) -> SpendRecord:
@@ -102,10 +109,8 @@ class Charges:
         rates = self._rates(input_tokens)
         # Writing to the cache can cost more than plain input.
         long = input_tokens if self._cache_seconds == 3600 else 0
-        plain, written = (
-            Counts(input_tokens, output_tokens),
-            Counts(input_tokens, output_tokens, 0, input_tokens, long),
-        )
+        plain = Counts(input_tokens, output_tokens)
+        written = Counts(input_tokens, output_tokens, 0, input_tokens, long)
         return to_units(max(cost(plain, rates), cost(written, rates)), "nanousd")
 
     def _cost(self, usage: Usage) -> Decimal:

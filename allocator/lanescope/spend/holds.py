@@ -7,8 +7,8 @@ from typing import Literal, Self, TypeVar
 
 from msgspec import Struct
 
-from lanescope import forks
 from lanescope.errors import LanescopeError
+from lanescope.host import forks
 from lanescope.spend.amounts import Amount, Money, Unit, describe, from_units, to_units
 from lanescope.telemetry.records import SpendRecord
 
@@ -51,9 +51,12 @@ class BudgetExhausted(LanescopeError):
             f"{describe(available, unit)} free; the next call needs up to {describe(needed, unit)}. "
             f"To go on, raise the limit to at least that with {remedy}.",
         )
-        self.scope, self.account = scope, account
-        self.limit, self.spent = from_units(limit, unit), from_units(spent, unit)
-        self.needed, self.available = from_units(needed, unit), from_units(available, unit)
+        self.scope = scope
+        self.account = account
+        self.limit = from_units(limit, unit)
+        self.spent = from_units(spent, unit)
+        self.needed = from_units(needed, unit)
+        self.available = from_units(available, unit)
         self._record = SpendRecord(scope, account, "refused", unit, limit, available, needed, spent=spent)
 
 
@@ -62,7 +65,8 @@ class Hold:
 
     def __init__(self, record: SpendRecord, charge: Callable[[int], int | None]) -> None:
         """`charge` returns the account's new total."""
-        self._record, self._charge = record, charge
+        self._record = record
+        self._charge = charge
         self._lock = forks.Lock()
         self._on_settled: Callable[[SpendRecord], None] | None = None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Self, get_args
 
 from lanescope.errors import InvalidInput, LanescopeError
-from lanescope.lengths import OutputLengths
+from lanescope.models.output_lengths import OutputLengths
 from lanescope.models.prices import Price
 from lanescope.spend.amounts import Amount, Money, Unit, read_amount
 from lanescope.spend.backend import Backend, Limit, Period
@@ -61,12 +61,12 @@ class Ledger:
             )
         ledger = cls()
         ledger._backend = _connect(url)
-        ledger._hold_seconds, ledger._fail_open, ledger._clock = hold_seconds, fail_open, clock
-        ledger._output_quantile, ledger._lengths, ledger._prices = (
-            output_quantile,
-            OutputLengths(),
-            prices or {},
-        )
+        ledger._hold_seconds = hold_seconds
+        ledger._fail_open = fail_open
+        ledger._clock = clock
+        ledger._output_quantile = output_quantile
+        ledger._lengths = OutputLengths()
+        ledger._prices = prices or {}
         ledger._emitter = Emitter(tracer_provider, registry)
         return ledger
 
@@ -84,7 +84,8 @@ class Ledger:
         return sorted(self._backend.tenants())
 
     def balance(self, tenant: str) -> Balance:
-        limit, now = self._limit(tenant), self._now()
+        limit = self._limit(tenant)
+        now = self._now()
         return balance(
             limit.unit, limit.period, limit.units, *self._backend.totals(_account(tenant, limit, now), now)
         )
@@ -119,7 +120,8 @@ class Ledger:
         self._backend.close()
 
     def _now(self) -> float:
-        own, shared = self._clock(), self._backend.now()
+        own = self._clock()
+        shared = self._backend.now()
         simulated = shared is not None and self._clock is not time.time and abs(own - shared) > 86_400
         return own if shared is None or simulated else shared
 
@@ -138,8 +140,11 @@ class Ledger:
 
     def _reserve(self, tenant: str, size: Callable[[Unit], int], assumed: Unit = "tokens") -> Hold:
         try:
-            limit, now, name = self._limit(tenant), self._now(), secrets.token_hex(12)
-            units, account = size(limit.unit), _account(tenant, limit, now)
+            limit = self._limit(tenant)
+            now = self._now()
+            name = secrets.token_hex(12)
+            units = size(limit.unit)
+            account = _account(tenant, limit, now)
             held, spent = self._backend.reserve(
                 account, name, units, limit.units, now, now + self._hold_seconds
             )

@@ -72,7 +72,8 @@ class RedisBackend:
         self._where = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path  # Without the password.
         self._client: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **_OPTIONS)
         self._scripts: dict[str, Any] = {}
-        self._clustered, self._ahead = False, 0.0
+        self._clustered = False
+        self._ahead = 0.0
 
     def _connect(self) -> None:
         if not self._clustered and self._client.info("cluster").get("cluster_enabled"):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from lanescope import files, forks
 from lanescope.errors import InvalidInput
+from lanescope.host import files, forks
 from lanescope.spend.amounts import Amount, Money, Unit, read_amount
 from lanescope.spend.holds import Balance, BudgetExhausted, Hold, balance
 from lanescope.telemetry.records import SpendRecord
@@ -71,7 +71,9 @@ class RunBudget:
     def from_dict(cls, state: dict[str, Any]) -> Self:
         saved = files.convert(state, _Saved, "invalid_amount", source="the saved run")
         run = cls(0, id=saved.id)
-        run._unit, run._limit, run._spent = saved.unit, saved.limit, saved.spent
+        run._unit = saved.unit
+        run._limit = saved.limit
+        run._spent = saved.spent
         return run
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from lanescope import forks
 from lanescope.errors import LanescopeError
+from lanescope.host import forks
 from lanescope.spend.backend import FORMAT, Limit, check_format
 
 APPLICATION_ID = 0x4C414E45
-BUSY_SECONDS, ATTEMPT_SECONDS = 10, 0.05
+BUSY_SECONDS = 10
+ATTEMPT_SECONDS = 0.05
 _SCHEMA = (
     "CREATE TABLE limits (tenant TEXT PRIMARY KEY, unit TEXT, units INTEGER, period TEXT) WITHOUT ROWID",
     "CREATE TABLE accounts (account TEXT PRIMARY KEY, spent INTEGER NOT NULL) WITHOUT ROWID",

@@ -40,7 +40,9 @@ class AllocationRecorder:
         text = msgspec.json.encode(source).decode()
         self._source = text if len(text) <= MAX_SOURCE_BYTES else None
         self._varies = bool(source.profiles or source.adaptive_output or source.clear)
-        self._emitter, self._max_detail_bytes, self._detail_rate = emitter, max_detail_bytes, detail_rate
+        self._emitter = emitter
+        self._max_detail_bytes = max_detail_bytes
+        self._detail_rate = detail_rate
         self._random = random.Random()  # The application's own seeded sequence stays undisturbed.
         self._warned = False
 
@@ -118,7 +120,8 @@ class AllocationRecorder:
             else:
                 record.error = outcome.code
             if isinstance(outcome, RequiredOverflow):
-                record.error_candidate, record.shortfall = outcome.candidate_id, outcome.shortfall
+                record.error_candidate = outcome.candidate_id
+                record.shortfall = outcome.shortfall
             if (candidates or manifest) and span.is_recording() and self._random.random() < self._detail_rate:
                 record.detail = self._detail(origin, policy, candidates, manifest)
         self._emitter.finish(span, record, seconds)

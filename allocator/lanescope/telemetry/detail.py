@@ -98,7 +98,9 @@ def encode(
     else:
         decisions = tuple(Decision(c.id, c.lane, c.token_count.tokens, None, 0, 0, 0) for c in candidates)
     counters: dict[tuple[Method, str], int] = {}
-    counter, content, options = [], [], {}
+    counter = []
+    content = []
+    options = {}
     for index, (each, decision) in enumerate(zip(candidates, decisions, strict=True)):
         count = each.token_count
         counter.append(counters.setdefault((count.method, count.counter_release), len(counters)))
@@ -194,7 +196,8 @@ def restore(columns: Columns, extras: Extras) -> list[Candidate]:
             content = count.counted_content_sha256
             fallbacks = tuple(Form(each.counted_content_sha256, content, each) for each in counts)
         elif options.whole:
-            content, count = options.whole.content_sha256, options.whole.token_count
+            content = options.whole.content_sha256
+            count = options.whole.token_count
         else:
             content = columns.content[index].hex()
             count = TokenCount(columns.tokens[index], *extras.counters[columns.counter[index]], content)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from lanescope import forks
+from lanescope.host import forks
 from lanescope.telemetry.records import (
     AllocationRecord,
     CallRecord,
@@ -93,7 +93,8 @@ class _Sum:
     __slots__ = ("amount", "exemplar")
 
     def __init__(self) -> None:
-        self.amount, self.exemplar = 0, Exemplar()
+        self.amount = 0
+        self.exemplar = Exemplar()
 
     def inc(self, amount: int = 1, exemplar: Exemplar | None = None) -> None:
         self.amount += amount

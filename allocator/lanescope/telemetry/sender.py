@@ -17,7 +17,8 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-BATCH_BYTES, BATCH_SPANS = 3 * 2**20, 512
+BATCH_BYTES = 3 * 2**20
+BATCH_SPANS = 512
 QUEUE_BYTES = 256 * 2**20
 DELAY_SECONDS = 1.0
 PATIENCE_SECONDS = 1.5  # At exit, it waits for as long as batches go out at least this often,
@@ -55,7 +56,8 @@ class Sender(SpanProcessor):
         self._waiting: deque[tuple[ReadableSpan, int]] = deque()
         self._changed = threading.Condition()
         self._bytes = self._queued = self._done = self._hurry = 0
-        self._sent_at, self._warned = 0.0, False
+        self._sent_at = 0.0
+        self._warned = False
         if not self._stopped:
             threading.Thread(target=self._run, name="lanescope-sender", daemon=True).start()
 
@@ -122,7 +124,8 @@ class Sender(SpanProcessor):
                 or len(self._waiting) >= BATCH_SPANS
             )
 
-        batch, size = list[ReadableSpan](), 0
+        batch = list[ReadableSpan]()
+        size = 0
         with self._changed:
             self._changed.wait_for(is_due, self._delay)
             while (

@@ -40,7 +40,8 @@ def describe_allocation(
             for candidate, decision in pairs
             if decision.cleared
         ]
-        record.cleared_candidates, record.cleared_tokens = len(saved), sum(saved)
+        record.cleared_candidates = len(saved)
+        record.cleared_tokens = sum(saved)
 
 
 def _if_any(values: list[int]) -> list[int] | None:
@@ -69,16 +70,20 @@ def describe_call(
 
 
 def describe_usage(record: CallRecord, usage: Usage) -> None:
-    record.input_tokens, record.output_tokens = usage.input_tokens, usage.output_tokens
-    record.cache_read_tokens, record.cache_write_tokens = usage.cache_read_tokens, usage.cache_write_tokens
-    record.cache_write_1h_tokens, record.reasoning_tokens = (
-        usage.cache_write_1h_tokens,
-        usage.reasoning_tokens,
-    )
-    record.accumulated, record.provider_miss_reason = usage.accumulated, usage.cache_miss_reason
-    record.response_id, record.response_model = usage.response_id, usage.model
-    record.service_tier, record.web_searches = usage.service_tier, usage.web_searches
-    record.server_pass, record.dropped_thinking_blocks = usage.server_pass, usage.dropped_thinking_blocks
+    record.input_tokens = usage.input_tokens
+    record.output_tokens = usage.output_tokens
+    record.cache_read_tokens = usage.cache_read_tokens
+    record.cache_write_tokens = usage.cache_write_tokens
+    record.cache_write_1h_tokens = usage.cache_write_1h_tokens
+    record.reasoning_tokens = usage.reasoning_tokens
+    record.accumulated = usage.accumulated
+    record.provider_miss_reason = usage.cache_miss_reason
+    record.response_id = usage.response_id
+    record.response_model = usage.model
+    record.service_tier = usage.service_tier
+    record.web_searches = usage.web_searches
+    record.server_pass = usage.server_pass
+    record.dropped_thinking_blocks = usage.dropped_thinking_blocks
     if usage.output_tokens is not None or usage.output_truncated:
         record.output_truncated = usage.output_truncated
 
@@ -96,5 +101,6 @@ def describe_pass(call: CallRecord, usage: Usage) -> CallRecord:
         agent=call.agent,
     )
     describe_usage(record, usage)
-    record.response_model, record.accumulated = usage.model or call.response_model, True
+    record.response_model = usage.model or call.response_model
+    record.accumulated = True
     return record

@@ -69,16 +69,18 @@ def _failing(fail_on: tuple[str, ...]) -> set[str]:
 
 
 def _summary(traffic: "Traffic", findings: int) -> str:
-    from lanescope_collector.analysis.costs import caveats
+    from lanescope_collector.analysis.spending.costs import caveats
 
     found = "1 finding" if findings == 1 else f"{findings or 'No'} findings"
-    requests, calls = traffic.requests["requests"].sum(), traffic.calls["calls"].sum()
+    requests = traffic.requests["requests"].sum()
+    calls = traffic.calls["calls"].sum()
     summary = f"{found} in {f'{requests:,} requests and ' * bool(requests or not calls)}{calls:,} calls."
     if traffic.inventory["sampled"].any():
         summary += " These are counts of sampled traffic."
     if traffic.hides_shadow:
         summary += " Some were only shadowed: --shadow shows what that policy would have done."
-    derived, due = traffic.cache["calls"].sum(), traffic.calls["cache_calls"].sum()
+    derived = traffic.cache["calls"].sum()
+    due = traffic.calls["cache_calls"].sum()
     if derived < 0.99 * due:
         summary += f" Cache causes rest on {derived:,} of {due:,} calls: the rest lack items, or are not worked out yet."
     return " ".join([summary, *(caveats(traffic) if findings else ())])

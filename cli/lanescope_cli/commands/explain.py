@@ -10,7 +10,7 @@ from lanescope_cli.output import cell, say, show, show_record
 
 if TYPE_CHECKING:
     from lanescope_collector import Reader
-    from lanescope_collector.analysis.explanation import Explanation
+    from lanescope_collector.analysis.inspection.explanation import Explanation
 
 _JSON_FIELDS = ("id", "verified", "failure", "request", "calls", "lanes", "steps", "items")
 SCREENFUL = 30
@@ -85,7 +85,7 @@ def explain(
 def _show_items(found: "Explanation", form: str, *, brief: bool) -> None:
     import msgspec
 
-    from lanescope_collector.analysis.forgotten import grouped
+    from lanescope_collector.analysis.inspection.item_history import grouped
 
     if brief and len(found.items) > SCREENFUL:
         show(grouped(found.items), form)

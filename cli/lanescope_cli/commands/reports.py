@@ -27,11 +27,12 @@ def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
 
     By kind, `unseen` is input that no item accounts for, and `output` is the answers. Every split adds up to the bill.
     """
-    from lanescope_collector.analysis import costs
+    from lanescope_collector.analysis.spending import costs
     from lanescope_collector.analysis.traffic import Traffic
     from lanescope_collector.wording import usd
 
-    rows, traffic = costs.cost(reader, scope, by=by), Traffic(reader, scope)
+    rows = costs.cost(reader, scope, by=by)
+    traffic = Traffic(reader, scope)
     show(rows, form, readable=True)
     if rows:
         dollars = [row["cost_usd"] for row in rows if row["cost_usd"] is not None]

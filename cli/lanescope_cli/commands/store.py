@@ -174,7 +174,8 @@ def prune(
         raise click.UsageError(
             "no span is both after --after and before --before. To remove both ends, prune twice."
         )
-    opened, everything = Store(store), Removal()
+    opened = Store(store)
+    everything = Removal()
     removed = opened.remove(
         Removal(
             to_ms(after) + 1 if after else 0, to_ms(before) - 1 if before else everything.last_ms, services

@@ -29,9 +29,15 @@ TOOLS = {
 
 class _Conversation:
     def __init__(self, rng: Random, now: float, model: str, unseen: int, **names: str) -> None:
-        self.now, self._rng, self._model, self._unseen, self.names = now, rng, model, unseen, names
+        self.now = now
+        self._rng = rng
+        self._model = model
+        self._unseen = unseen
+        self.names = names
         self._tip: Node | None = None
-        self.tokens, self._cached, self._cached_at = unseen, 0, now
+        self.tokens = unseen
+        self._cached = 0
+        self._cached_at = now
 
     def add(
         self,
@@ -54,9 +60,13 @@ class _Conversation:
 
     def step(self, tool: str | None) -> Span:
         """One call, whose answer uses `tool` or ends the turn."""
-        rng, tip, given, start = self._rng, self._tip, self.tokens, self.now
+        rng = self._rng
+        tip = self._tip
+        given = self.tokens
+        start = self.now
         read = self._cached if start - self._cached_at <= LIFETIME else 0
-        self._cached, self._cached_at = given - 3, start
+        self._cached = given - 3
+        self._cached_at = start
         output = sum(self.add(kind, median) for kind, median, chance in _SAID if rng.random() < chance)
         if tool:
             call = (

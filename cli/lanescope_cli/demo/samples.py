@@ -5,7 +5,7 @@ from lanescope_cli.demo.agent import simulate_agent
 from lanescope_cli.demo.simulator import simulate
 from lanescope_cli.demo.workloads import Fault, Workload
 from lanescope_collector.derived.deriver import Deriver
-from lanescope_collector.ingest.files import Content, find_files, read_stream
+from lanescope_collector.ingest.files import FileContent, find_files, read_stream
 from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.ingest.spans import Span
 from lanescope_collector.store.store import Store
@@ -44,10 +44,11 @@ WORKLOADS = (
 
 def fill(store: Store) -> None:
     """The same spans every time, so running it again adds nothing."""
-    importer, last_ns = Importer(store), 0
+    importer = Importer(store)
+    last_ns = 0
     for path in find_files([asset("sample_traces")]):
         with path.open("rb") as file:
-            for _, found in read_stream(Content(file), path.name):
+            for _, found in read_stream(FileContent(file), path.name):
                 importer.add(found)
                 last_ns = max(last_ns, found.start_ns if isinstance(found, Span) else 0)
     for workload in WORKLOADS:

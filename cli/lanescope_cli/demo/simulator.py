@@ -26,7 +26,8 @@ class _Recorder(SpanProcessor, IdGenerator):
     """Gives spans seeded ids and the simulated time."""
 
     def __init__(self, rng: Random, resource: dict[str, str | bool]) -> None:
-        self._rng, self._resource = rng, resource
+        self._rng = rng
+        self._resource = resource
         self.now = 0.0
         self.spans: list[Span] = []
 
@@ -40,7 +41,8 @@ class _Recorder(SpanProcessor, IdGenerator):
         start = round(self.now * 1e9)
         end = start + (1_500_000_000 if span.name == "lanescope.call" else 200_000)
         self.now += 0.002
-        trace_id, span_id = f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}"
+        trace_id = f"{span.context.trace_id:032x}"
+        span_id = f"{span.context.span_id:016x}"
         parent_id = f"{span.parent.span_id:016x}" if span.parent else None
         attributes = dict(span.attributes or {})
         self.spans.append(
@@ -52,9 +54,12 @@ class _Provider:
     """Counts with a little noise, and keeps a prefix cache."""
 
     def __init__(self, workload: Workload, rng: Random) -> None:
-        self._workload, self._rng = workload, rng
+        self._workload = workload
+        self._rng = rng
         rule = Models().cache_of(workload.provider, workload.model)
-        self._minimum, self._block, self.lifetime = rule.min_tokens, rule.block_tokens, rule.lifetime_seconds
+        self._minimum = rule.min_tokens
+        self._block = rule.block_tokens
+        self.lifetime = rule.lifetime_seconds
         self._cache: dict[int, float] = {}
 
     def answer(self, context: Context, now: float, active: dict[str, Fault]) -> Usage:
@@ -85,7 +90,8 @@ class _Provider:
 
     def _use_cache(self, context: Context, now: float) -> int:
         """Cache this prompt, and return how many of its tokens were cached already."""
-        prefix, cached = 0, 0
+        prefix = 0
+        cached = 0
         for candidate, decision in zip(context.candidates, context.manifest.decisions, strict=True):
             if decision.reason is None:
                 prefix = hash((prefix, candidate.content_sha256, candidate.id))
@@ -101,7 +107,9 @@ def simulate(workload: Workload, *, seed: object, start: float, seconds: float =
     """Spans from the Unix time `start`. Pauses between bursts stretch the run to about `seconds`."""
     rng = Random(f"{seed}/{workload.service}")
     resource: dict[str, str | bool] = {"service.name": workload.service, SIMULATED: True}
-    recorder, provider, registry = _Recorder(rng, resource), _Provider(workload, rng), CollectorRegistry()
+    recorder = _Recorder(rng, resource)
+    provider = _Provider(workload, rng)
+    registry = CollectorRegistry()
     tracing = TracerProvider(ALWAYS_ON, Resource(resource), shutdown_on_exit=False, id_generator=recorder)
     tracing.add_span_processor(recorder)
     ledger = Ledger.open("sqlite:///:memory:", clock=lambda: recorder.now, registry=registry)
@@ -115,11 +123,14 @@ def simulate(workload: Workload, *, seed: object, start: float, seconds: float =
     usual = budgeter_with({})
     by_fault = [(fault, budgeter_with(fault.policy)) for fault in workload.faults if fault.policy]
 
-    recorder.now, sent, number = start, 0, 0
+    recorder.now = start
+    sent = 0
+    number = 0
     while sent < workload.requests:
         recorder.now = max(recorder.now, start + seconds * (BURSTS * sent // workload.requests) / BURSTS)
         number += 1
-        conversation, turns = f"{workload.service}-{seed}-{number}", list[int]()
+        conversation = f"{workload.service}-{seed}-{number}"
+        turns = list[int]()
         run = RunBudget(workload.run_tokens, id=conversation) if workload.run_tokens else None
         tenant = rng.choices(list(tenants), (5, 3, 2))[0] if tenants else None
         for _ in range(min(rng.randint(3, 12), workload.requests - sent)):

@@ -20,14 +20,14 @@ __all__ = [
 ]  # fmt: skip
 _MODULES = {
     "Scope": "queries",
-    "cache_summary": "caches",
-    "compare": "releases",
-    "cost": "costs",
+    "cache_summary": "spending.caches",
+    "compare": "trends.releases",
+    "cost": "spending.costs",
     "doctor": "findings.run",
-    "explain": "explanation",
-    "replay": "whatif.run",
+    "explain": "inspection.explanation",
+    "replay": "whatif.replay",
     "reserve_advice": "tokens.report",
-    "scores_by_drops": "releases",
+    "scores_by_drops": "trends.releases",
     "token_error": "tokens.report",
     "tune": "whatif.search",
 }

@@ -20,7 +20,7 @@ _LISTS = [f"candidate_{name}" for name in Columns.__struct_fields__]
 _extras = lru_cache(maxsize=64)(msgspec.json.Decoder(Extras).decode)
 
 
-class Recorded(Struct, gc=False):
+class RecordedAllocation(Struct, gc=False):
     facts: dict[str, Any]  # The other columns of recorded.sql.
     policy: Policy | None  # None if the detail was lost.
     candidates: list[Candidate]
@@ -36,19 +36,22 @@ def parse_policy(text: str) -> Policy:
     return replace(policy, keep_first_user=bool(policy.keep_first_user))
 
 
-def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[Recorded]:
+def read_recorded(rows: pa.Table | pa.RecordBatch) -> Iterator[RecordedAllocation]:
     lists = zip(*(rows[name].to_pylist() for name in _LISTS), strict=True)
     for facts, values in zip(rows.drop_columns(_LISTS).to_pylist(), lists, strict=True):
         if facts["policy"] is not None:
-            columns, extras = Columns(*values), _extras(facts["extras"])
+            columns = Columns(*values)
+            extras = _extras(facts["extras"])
             try:
                 candidates = restore(columns, extras)
                 history = sum([each.token_count.tokens for each in candidates if each.lane == "conversation"])
-                yield Recorded(facts, parse_policy(facts["policy"]), candidates, extras, columns, history)
+                yield RecordedAllocation(
+                    facts, parse_policy(facts["policy"]), candidates, extras, columns, history
+                )
                 continue
             except (LanescopeError, IndexError):
                 pass  # Not written by our allocator. It counts as not replayable.
-        yield Recorded(facts, None, [], Extras([]), None)
+        yield RecordedAllocation(facts, None, [], Extras([]), None)
 
 
 def latest_policy(traffic: Traffic) -> Policy | None:

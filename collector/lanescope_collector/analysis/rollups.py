@@ -33,12 +33,12 @@ NAMES = (
 )  # fmt: skip
 PIECE_SPANS = 200_000  # A long range is read in pieces of about this size, to bound memory.
 END_MS = ALL_TIME_NS // 10**6
-EVERY_ID = "g"
+ABOVE_ALL_HEX_IDS = "g"
 
 Interval = tuple[int, int]  # In milliseconds, without its end.
 
 
-class Origin(Struct):
+class RollupSource(Struct):
     definition: str  # A digest of the query, the views and the prices.
     bound: str  # The sample holds the calls whose ids are below it.
     files: list[DataFile]
@@ -46,11 +46,11 @@ class Origin(Struct):
 
 def id_bound(share: float) -> str:
     """That share of random span ids sorts below the result."""
-    return EVERY_ID if share >= 1 else f"{int(share * 16**6):06x}"
+    return ABOVE_ALL_HEX_IDS if share >= 1 else f"{int(share * 16**6):06x}"
 
 
 def read(
-    reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = EVERY_ID
+    reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = ABOVE_ALL_HEX_IDS
 ) -> pa.Table:
     """The rows of sql/NAME.sql, in buckets of `width_ns`."""
     # Allocations have no model of their own, so their rollups cannot be narrowed to one.
@@ -92,27 +92,29 @@ def query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
 
 
 def definition(reader: Reader, name: str) -> str:
-    return digest([str(query(name, Scope(), GRAIN_MS, EVERY_ID)), reader.snapshot and reader.snapshot.views])
+    return digest(
+        [str(query(name, Scope(), GRAIN_MS, ABOVE_ALL_HEX_IDS)), reader.snapshot and reader.snapshot.views]
+    )
 
 
 def source_files(reader: Reader) -> list[DataFile]:
     return [file for table in TABLES if table.by_time for file in reader.damage.files.get(table.name, ())]
 
 
-def load(reader: Reader, name: str) -> tuple[Origin, pa.BufferReader] | None:
+def load(reader: Reader, name: str) -> tuple[RollupSource, pa.BufferReader] | None:
     try:
         if reader.snapshot is None or (data := reader.store.location.read(f"rollups/{name}.rollup")) is None:
             return None
         if zlib.crc32(content := memoryview(data)[4:]) != int.from_bytes(data[:4]):
             return None
         file = pa.BufferReader(content)
-        origin = msgspec.json.decode(pq.read_schema(file).metadata[b"origin"], type=Origin)
+        origin = msgspec.json.decode(pq.read_schema(file).metadata[b"origin"], type=RollupSource)
     except (OSError, pa.ArrowException, msgspec.DecodeError):
         return None
     return (origin, file) if origin.definition == definition(reader, name) else None
 
 
-def _changes(reader: Reader, origin: Origin) -> Iterator[Interval]:
+def _changes(reader: Reader, origin: RollupSource) -> Iterator[Interval]:
     for file in set(origin.files) ^ set(source_files(reader)):
         yield file.first_ms - REACH_MS, file.last_ms + REACH_MS
 
@@ -121,7 +123,8 @@ def _whole_grains(intervals: list[Interval]) -> list[Interval]:
     """Widened to whole grains, and joined where they touch."""
     joined: list[Interval] = []
     for first, last in sorted(intervals):
-        first, last = first - first % GRAIN_MS, last + -last % GRAIN_MS
+        first = first - first % GRAIN_MS
+        last = last + -last % GRAIN_MS
         if joined and first <= joined[-1][1]:
             joined[-1] = joined[-1][0], max(last, joined[-1][1])
         else:
@@ -130,7 +133,8 @@ def _whole_grains(intervals: list[Interval]) -> list[Interval]:
 
 
 def pieces_of(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
-    cuts, spans = set(interval), 0
+    cuts = set(interval)
+    spans = 0
     for file in reader.damage.files["spans"]:
         if interval[0] < file.last_ms < interval[1] and (spans := spans + file.rows) >= PIECE_SPANS:
             cuts.add(file.last_ms)

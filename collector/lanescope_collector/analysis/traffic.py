@@ -80,7 +80,8 @@ class Traffic:
 
     def widening(self, *, from_start: bool = False) -> Iterator[Scope]:
         """Ever longer stretches at the scope's end, and lastly all of it. On a small store, only that."""
-        rows, (first, last) = self.inventory, self.extent
+        rows = self.inventory
+        (first, last) = self.extent
         if (spans := rows["spans"].sum()) > freshness.LARGE_SPANS:
             length = (
                 int((rows["last_ns"].max() - rows["first_ns"].min()) * (2 * DETAIL_REQUESTS / spans)) + 10**6
@@ -105,7 +106,8 @@ class Traffic:
     @cached_property
     def inventory(self) -> pd.DataFrame:
         """What the scope may hold. Its counts ignore the time range."""
-        rows, scope = self._inventory[self._inventory["kind"] != "other"], self.scope
+        rows = self._inventory[self._inventory["kind"] != "other"]
+        scope = self.scope
         rows = rows[rows["shadow"] if scope.shadow else ~(rows["shadow"] & (rows["kind"] == "allocation"))]
         for column, values in (("service", scope.services), ("policy_release", scope.releases)):
             rows = rows[rows[column].isin(values)] if values else rows
@@ -118,8 +120,10 @@ class Traffic:
     def extent(self) -> tuple[int, int]:
         if self.inventory.empty:
             return 0, 0
-        first, last = int(self.inventory["first_ns"].min()), int(self.inventory["last_ns"].max())
-        since, until = self.scope.since, self.scope.until
+        first = int(self.inventory["first_ns"].min())
+        last = int(self.inventory["last_ns"].max())
+        since = self.scope.since
+        until = self.scope.until
         return max(first, to_ms(since) * 10**6) if since else first, min(
             last, to_ms(until) * 10**6
         ) if until else last
@@ -183,7 +187,8 @@ class Traffic:
     def recent(self) -> Scope:
         """The scope, cut to its latest DETAIL_REQUESTS or so."""
         counts = self.requests.groupby("bucket")["requests"].sum()
-        needed, end = DETAIL_REQUESTS, self.extent[1]
+        needed = DETAIL_REQUESTS
+        end = self.extent[1]
         for start, count in zip(counts.index[::-1], counts.to_numpy()[::-1], strict=True):
             if count > needed:
                 end = min(end, start + self.width_ns)

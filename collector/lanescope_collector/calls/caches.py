@@ -6,13 +6,13 @@ from functools import cache
 from msgspec import Struct
 
 from lanescope.models.rules import Cache, Models
-from lanescope.prompts.cache import PromptCache, Sent, expected_read, lifetime_of
+from lanescope.prompts.cache import PromptCache, SentPrompt, expected_read, lifetime_of
 from lanescope.prompts.items import Caching
 from lanescope.prompts.tree import Node
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 
 
-class Prompt(Struct):
+class SizedPrompt(Struct):
     """What a call sent, or would send. Sizes are in the provider's tokens."""
 
     tip: Node
@@ -21,7 +21,7 @@ class Prompt(Struct):
     is_recorded: bool = True
 
 
-def route_of(call: Call) -> Hashable:
+def route_of(call: StoredCall) -> Hashable:
     """Calls can share a prefix only within one service and model, and only if their items were digested alike."""
     return call.service, call.provider, call.model, call.caching.key, call.prompt_node is None
 
@@ -34,10 +34,10 @@ class Caches:
         self._caches: dict[Hashable, PromptCache] = {}
         self._lifetimes: dict[Hashable, int] = {}
 
-    def rule(self, call: Call) -> Cache:
+    def rule(self, call: StoredCall) -> Cache:
         return self._rules(call.provider, call.answered)
 
-    def recorded_lifetime(self, call: Call) -> int:
+    def recorded_lifetime(self, call: StoredCall) -> int:
         """In seconds. A call that wrote nothing is taken to have that of the call before it."""
         thread = (route_of(call), call.thread or call.key)
         written = call.cache_write_tokens or 0
@@ -47,14 +47,14 @@ class Caches:
         return seconds
 
     def send(
-        self, call: Call, prompt: Prompt, caching: Caching, seconds: int, grace_seconds: int = 0
-    ) -> tuple[Sent, int]:
+        self, call: StoredCall, prompt: SizedPrompt, caching: Caching, seconds: int, grace_seconds: int = 0
+    ) -> tuple[SentPrompt, int]:
         """The call as the cache sees it, and the tokens that the model expects it to read."""
         rule = self.rule(call)
         route = route_of(call)
         if route not in self._caches:
             self._caches[route] = PromptCache(rule)
-        sent = Sent(
+        sent = SentPrompt(
             start_ns=call.start_ns,
             end_ns=call.start_ns + call.duration_ns,
             tip=prompt.tip,

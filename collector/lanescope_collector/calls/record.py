@@ -17,7 +17,7 @@ from lanescope.prompts.tree import Node
 from lanescope_collector.store.schema import CALLS, PRICES
 
 
-class Call(Struct, eq=False):
+class StoredCall(Struct, eq=False):
     """Up to `caching`, each field is the column of that name, and is None if the query did not give it."""
 
     call_id: str
@@ -85,7 +85,7 @@ class Call(Struct, eq=False):
         return cap <= (self.caching.thinking_budget or 0)
 
 
-_PLAIN_FIELDS = Call.__struct_fields__[: Call.__struct_fields__.index("caching")]
+_PLAIN_FIELDS = StoredCall.__struct_fields__[: StoredCall.__struct_fields__.index("caching")]
 STORED_COLUMNS = [
     *(name for name in _PLAIN_FIELDS if name in CALLS.names),
     "caching",
@@ -94,8 +94,8 @@ STORED_COLUMNS = [
 ]
 
 
-def read_calls(rows: pa.Table, models: Models) -> list[Call]:
-    calls = [Call(*row) for row in _tuples(rows, _PLAIN_FIELDS)]
+def read_calls(rows: pa.Table, models: Models) -> list[StoredCall]:
+    calls = [StoredCall(*row) for row in _tuples(rows, _PLAIN_FIELDS)]
     extras = _tuples(rows, ("caching", "settings_sha256", *PRICES))
     for call, (caching, settings, *listed) in zip(calls, extras, strict=True):
         if call.response_model in models.prices:

@@ -10,7 +10,7 @@ from lanescope.prompts.misses import Suspect, blame
 from lanescope.prompts.tree import Node
 from lanescope.telemetry.detail import SELECTED
 from lanescope.vocabulary import LANES
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 from lanescope_collector.derived.queries import render
 from lanescope_collector.store.reader import Reader
 
@@ -19,7 +19,7 @@ _CONVERSATION = LANES.index("conversation")
 _KINDS: dict[str, Kind] = {"tools": "tool_schema", "instructions": "system", "demonstrations": "system"}
 
 
-class Selection(Struct, gc=False):
+class StoredSelection(Struct, gc=False):
     """One allocation's candidates, by position."""
 
     ids: list[str]
@@ -34,7 +34,7 @@ class Selection(Struct, gc=False):
     def sent(self) -> list[int]:
         return [index for index, reason in enumerate(self.reasons) if reason == SELECTED]
 
-    def suspects(self, indexes: list[int], other: "Selection") -> list[Suspect]:
+    def suspects(self, indexes: list[int], other: "StoredSelection") -> list[Suspect]:
         """The first is described by how the `other` selection treated it too."""
         suspects = [Suspect(self.digests[index], self.role(index)) for index in indexes]
         first = indexes[0]
@@ -52,13 +52,13 @@ class Selection(Struct, gc=False):
         return "history" if self.lanes[index] == _CONVERSATION and not self.required[index] else "variable"
 
 
-class Selections:
+class StoredSelections:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._found: dict[str | None, Selection] = {}
+        self._found: dict[str | None, StoredSelection] = {}
         self._nodes: dict[tuple[int, int], Node] = {}
 
-    def load(self, calls: Iterable[Call]) -> None:
+    def load(self, calls: Iterable[StoredCall]) -> None:
         wanted = [call for call in calls if call.allocation_id and call.allocation_id not in self._found]
         if not wanted:
             return
@@ -69,9 +69,10 @@ class Selections:
         ):
             self._keep(batch)
 
-    def prompt(self, call: Call) -> Node | None:
+    def prompt(self, call: StoredCall) -> Node | None:
         """The candidates that were sent, as items. They match by content, since a history's ids are its positions."""
-        selection, tip = self._found.get(call.allocation_id), None
+        selection = self._found.get(call.allocation_id)
+        tip = None
         for index in selection.sent() if selection else ():
             assert selection
             key = (tip.id if tip else 0, selection.digests[index])
@@ -84,12 +85,14 @@ class Selections:
             tip = node
         return tip
 
-    def culprit(self, call: Call, baseline: Call) -> tuple[str, str, str] | None:
+    def culprit(self, call: StoredCall, baseline: StoredCall) -> tuple[str, str, str] | None:
         """The cause, id and role of the first candidate that differs, if both calls have theirs on record."""
-        now, before = self._found.get(call.allocation_id), self._found.get(baseline.allocation_id)
+        now = self._found.get(call.allocation_id)
+        before = self._found.get(baseline.allocation_id)
         if now is None or before is None:
             return None
-        ours, theirs = now.sent(), before.sent()
+        ours = now.sent()
+        theirs = before.sent()
         pairs = zip(ours, theirs, strict=False)
         if (
             pair := next((each for each in pairs if now.digests[each[0]] != before.digests[each[1]]), None)
@@ -104,4 +107,4 @@ class Selections:
     def _keep(self, batch: pa.RecordBatch) -> None:
         for name, *lists in zip(*batch.to_pydict().values(), strict=True):
             if len(set(map(len, lists))) == 1:
-                self._found[name] = Selection(*lists)
+                self._found[name] = StoredSelection(*lists)

@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from lanescope.models.cost import bands
 from lanescope.models.rules import Models
-from lanescope.prompts.window import Part, Window
-from lanescope_collector.calls.record import STORED_COLUMNS, Call, read_calls
-from lanescope_collector.derived.candidates import Selections
+from lanescope.prompts.window import KindUsage, Window
+from lanescope_collector.calls.record import STORED_COLUMNS, StoredCall, read_calls
+from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder
+from lanescope_collector.derived.candidates import StoredSelections
 from lanescope_collector.derived.queries import render
-from lanescope_collector.derived.reuse import MEMORY_CALLS, MEMORY_MS, Reuse
 from lanescope_collector.derived.threads import Threads
 from lanescope_collector.store import schema
 from lanescope_collector.store.reader import Reader
@@ -36,7 +36,8 @@ def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
     resolved = reader.table(render("resolved", (first, last), schema.RESOLVED.names)).cast(schema.RESOLVED)
     # Only these can have items. The rest, which may be millions, never leave Arrow.
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
-    ours, plain = resolved.filter(may_have_items), resolved.filter(pc.invert(may_have_items))
+    ours = resolved.filter(may_have_items)
+    plain = resolved.filter(pc.invert(may_have_items))
     chunk = _Chunk(reader, models, first, last)
     calls = read_calls(ours, models)
     itemised = chunk.walk(calls)
@@ -53,15 +54,19 @@ def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
 
 class _Chunk:
     def __init__(self, reader: Reader, models: Models, first: int, last: int) -> None:
-        self._reader, self._models, self._first, self._last = reader, models, first, last
-        self.selections, self.reuse = Selections(reader), Reuse(models)
-        self.windows: list[tuple[Window, list[Call]]] = []  # Each thread's, with its calls.
+        self._reader = reader
+        self._models = models
+        self._first = first
+        self._last = last
+        self.selections = StoredSelections(reader)
+        self.reuse = MissFinder(models)
+        self.windows: list[tuple[Window, list[StoredCall]]] = []  # Each thread's, with its calls.
         self.stale_until = 0
         # A thread that had a call here may have it no longer.
         before = reader.table(render("stored_threads", (first, last)))
         self.threads: set[int] = set(before["thread"].to_pylist())
 
-    def walk(self, calls: list[Call]) -> dict[Call, Row]:
+    def walk(self, calls: list[StoredCall]) -> dict[StoredCall, Row]:
         """Returns what their items add to the chunk's own calls."""
         self._find_prompts(calls)
         calls = [call for call in calls if call.tip]
@@ -74,8 +79,10 @@ class _Chunk:
             threads.assign(call)
         self.threads.update(call.thread for call in calls if call.thread is not None)
         others = {(call.trace_id, call.call_id): call for call in self._rest_of_threads() + earlier}
-        own, windows, itemised = set(calls), dict[int | None, Window](), {}
-        by_thread: dict[int | None, list[Call]] = {}
+        own = set(calls)
+        windows = dict[int | None, Window]()
+        itemised = {}
+        by_thread: dict[int | None, list[StoredCall]] = {}
         for call in sorted([*others.values(), *calls], key=lambda call: (call.start_ns, call.call_id)):
             if call.thread in self.threads:
                 by_thread.setdefault(call.thread, []).append(call)
@@ -92,18 +99,18 @@ class _Chunk:
         self.windows = [(window, by_thread[thread]) for thread, window in windows.items()]
         return itemised
 
-    def _rest_of_threads(self) -> list[Call]:
+    def _rest_of_threads(self) -> list[StoredCall]:
         if not self.threads:
             return []
         skipped = {"skip_first": from_ms(self._first), "skip_last": from_ms(self._last)}
         return self._stored(render("threads", None, STORED_COLUMNS, threads=sorted(self.threads), **skipped))
 
-    def _stored(self, query: str) -> list[Call]:
+    def _stored(self, query: str) -> list[StoredCall]:
         calls = read_calls(self._reader.table(query), self._models)
         self._find_prompts(calls)
         return [call for call in calls if call.tip]
 
-    def _find_prompts(self, calls: Sequence[Call]) -> None:
+    def _find_prompts(self, calls: Sequence[StoredCall]) -> None:
         wanted = [call.prompt_node for call in calls if call.prompt_node is not None]
         nodes = self._reader.store.nodes.load(wanted) if wanted else {}
         self.selections.load(call for call in calls if call.prompt_node is None)
@@ -113,7 +120,7 @@ class _Chunk:
             )
 
 
-def _send(window: Window, call: Call) -> Row:
+def _send(window: Window, call: StoredCall) -> Row:
     assert call.tip
     row: Row = {
         "thread": call.thread,
@@ -125,7 +132,7 @@ def _send(window: Window, call: Call) -> Row:
     window.send(
         call.tip, call.input_tokens, call.start_ns, partial=call.caching.partial, exact=not call.accumulated
     )
-    parts: list[Part] = window.pay(bands(call.counts(), call.rates) if call.rates else None)
+    parts: list[KindUsage] = window.pay(bands(call.counts(), call.rates) if call.rates else None)
     costs = [part.cost_usd for part in parts]
     return row | {
         "unseen_tokens": window.unseen,
@@ -138,7 +145,7 @@ def _send(window: Window, call: Call) -> Row:
     }
 
 
-def _item_table(windows: list[tuple[Window, list[Call]]]) -> pa.Table:
+def _item_table(windows: list[tuple[Window, list[StoredCall]]]) -> pa.Table:
     held = [window.close() for window, _ in windows]
     tallies = [tally for each in held for tally in each]
     threads = [

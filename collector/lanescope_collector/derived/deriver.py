@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lanescope.models.rules import Models
+from lanescope_collector.derived.cache_misses import MEMORY_MS
 from lanescope_collector.derived.chunks import Derived, derive
 from lanescope_collector.derived.queries import render
-from lanescope_collector.derived.reuse import MEMORY_MS
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
@@ -63,7 +63,7 @@ class Deriver:
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
         """Work until the tables are current, or until `seconds` have passed; the next call goes on from there."""
         deadline = time.monotonic() + seconds
-        with self._store.reaching():
+        with self._store.storage_errors():
             if rebuild or health.look(self._store).of_derived:
                 self._heal()
             try:
@@ -79,7 +79,8 @@ class Deriver:
             if faults := health.look(self._store).of_derived:
                 _log.warning("%s, so the derived tables are made again", faults[0])
                 self._store.reset_derived()
-                self._dirty, self._healed = [], True
+                self._dirty = []
+                self._healed = True
 
     def _advance(self, deadline: float, rebuild: bool) -> None:
         if self._dirty:
@@ -90,7 +91,9 @@ class Deriver:
             self._work(deadline)
 
     def _plan(self, rebuild: bool) -> None:
-        models, spans, calls = self._store.models(), self._store.spans, self._store.tables["calls"]
+        models = self._store.models()
+        spans = self._store.spans
+        calls = self._store.tables["calls"]
         if models != self._models:
             self._models = models
             self._store.publish()
@@ -110,7 +113,8 @@ class Deriver:
             self._reader.refresh()
             (row,) = self._reader.rows(render("pruned_threads", oldest_ns=oldest * 10**6))
             ranges.append((oldest, row["last_ms"] or oldest))
-        self._dirty, self._log_of_calls = [], calls.identity
+        self._dirty = []
+        self._log_of_calls = calls.identity
         for first, last in sorted(ranges):
             if self._dirty and first - _REACH_MS <= self._dirty[-1][1]:
                 self._dirty[-1] = (self._dirty[-1][0], max(self._dirty[-1][1], last + MEMORY_MS))

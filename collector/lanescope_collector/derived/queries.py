@@ -18,5 +18,6 @@ def render(
     quoted["ids"] = many(values.get("ids", ()))
     template = Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
     query = RangeQuery(template.substitute(quoted, columns=", ".join(columns or ())))
-    query.since, query.until = ends.get("first"), ends.get("last")
+    query.since = ends.get("first")
+    query.until = ends.get("last")
     return query

@@ -24,7 +24,7 @@ def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
         return
     location = reader.store.location
     spans = sum(file.rows for file in reader.damage.files["spans"])
-    with reader.store.reaching():
+    with reader.store.storage_errors():
         present = {entry.base_name for entry in location.listing("rollups")}
         for name in present:
             # Earlier releases kept other files here, and some name conversations that may since have been pruned.
@@ -38,7 +38,7 @@ def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
             continue
         bound = min(
             rollups.id_bound(min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))),
-            saved[0].bound if saved else rollups.EVERY_ID,
+            saved[0].bound if saved else rollups.ABOVE_ALL_HEX_IDS,
         )
         width = rollups.GRAIN_MS * 10**6
         if saved:
@@ -46,10 +46,10 @@ def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
         else:
             pieces = rollups.pieces_of(reader, Scope(), (0, rollups.END_MS))
             rows = pa.concat_tables(reader.table(rollups.query(name, each, width, bound)) for each in pieces)
-        origin = rollups.Origin(rollups.definition(reader, name), bound, rollups.source_files(reader))
+        origin = rollups.RollupSource(rollups.definition(reader, name), bound, rollups.source_files(reader))
         rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
         pq.write_table(rows, sink := io.BytesIO(), compression="zstd")
-        with reader.store.reaching():
+        with reader.store.storage_errors():
             location.replace(
                 f"rollups/{name}.rollup",
                 zlib.crc32(sink.getvalue()).to_bytes(4) + sink.getvalue(),

@@ -5,32 +5,33 @@ from collections.abc import Iterable
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import STABLE_KINDS
 from lanescope.prompts.tree import Node, upwards
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 
 MAX_RIVALS = 8  # Of the threads that end in the same words, only the latest are looked at.
 _digest = Digester()
 
 
-def named_thread(call: Call) -> int | None:
+def named_thread(call: StoredCall) -> int | None:
     return _digest(f"{call.service}\0{call.conversation}") if call.conversation else None
 
 
 class Threads:
     """A call with no conversation id continues the thread whose latest prompt it carries on from."""
 
-    def __init__(self, earlier: Iterable[Call]) -> None:
-        self._by_last_item: dict[tuple[str, int], list[Call]] = {}
-        self._latest: dict[int | None, Call] = {}
+    def __init__(self, earlier: Iterable[StoredCall]) -> None:
+        self._by_last_item: dict[tuple[str, int], list[StoredCall]] = {}
+        self._latest: dict[int | None, StoredCall] = {}
         for call in earlier:
             if call.tip and not call.conversation:
                 self._note(call, call.tip)
 
-    def assign(self, call: Call) -> None:
+    def assign(self, call: StoredCall) -> None:
         """Give it calls in order."""
         call.thread = named_thread(call)
         if call.thread is None and call.tip:
             if before := self._continued(call, call.tip):
-                call.thread, call.inferred_conversation = before.thread, before.inferred_conversation
+                call.thread = before.thread
+                call.inferred_conversation = before.inferred_conversation
             else:
                 call.thread = _digest(f"{call.trace_id}{call.call_id}")
                 # An application that calls `allocate` itself would have named a conversation if it had one.
@@ -39,12 +40,12 @@ class Threads:
                 )
             self._note(call, call.tip)
 
-    def _note(self, call: Call, tip: Node) -> None:
+    def _note(self, call: StoredCall, tip: Node) -> None:
         self._latest[call.thread] = call
         rivals = self._by_last_item.setdefault((call.service, tip.item.digest), [])
         rivals[:] = [call, *rivals[: MAX_RIVALS - 1]]
 
-    def _continued(self, call: Call, tip: Node) -> Call | None:
+    def _continued(self, call: StoredCall, tip: Node) -> StoredCall | None:
         for node in upwards(tip):
             # The same lone question again is another conversation. A longer prompt again is a retry.
             if node is tip and (not tip.parent or tip.parent.item.kind in STABLE_KINDS):

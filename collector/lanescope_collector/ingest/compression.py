@@ -57,7 +57,9 @@ class _Zstd(io.RawIOBase):
     """zstandard's own reader takes a file that was cut short for a complete one."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._unused, self._ready = stream, b"", io.BytesIO()
+        self._stream = stream
+        self._unused = b""
+        self._ready = io.BytesIO()
         self._frame: zstandard.ZstdDecompressionObj | None = None
 
     def readable(self) -> bool:
@@ -71,7 +73,9 @@ class _Zstd(io.RawIOBase):
                     raise EOFError("the zstd data ends in the middle of a frame")
                 return 0
             self._frame = self._frame or zstandard.ZstdDecompressor().decompressobj()
-            self._ready, self._unused = io.BytesIO(self._frame.decompress(data)), b""
+            self._ready = io.BytesIO(self._frame.decompress(data))
+            self._unused = b""
             if self._frame.eof:
-                self._unused, self._frame = self._frame.unused_data, None
+                self._unused = self._frame.unused_data
+                self._frame = None
         return count

@@ -174,7 +174,8 @@ def read_call(span: Span, tenant_key: str | None = None) -> ModelCall | None:
     dialect = next((each for each in DIALECTS if each.speaks(span)), None)
     if dialect is None or not dialect.is_call(span):
         return None
-    attributes, call = span.attributes, read_names(span, tenant_key)
+    attributes = span.attributes
+    call = read_names(span, tenant_key)
     if answer := _answer(attributes):
         describe_usage(call, answer)
     else:
@@ -220,7 +221,8 @@ def _answer(attributes: Attributes) -> Usage | None:
 
 def _langchain_usage(result: dict[str, Any]) -> Usage:
     message = result["generations"][0][0]["message"]["kwargs"]
-    counts, metadata = message["usage_metadata"], message.get("response_metadata") or {}
+    counts = message["usage_metadata"]
+    metadata = message.get("response_metadata") or {}
     cached = counts.get("input_token_details") or {}
     return Usage(
         input_tokens=counts["input_tokens"],
@@ -234,13 +236,13 @@ def _langchain_usage(result: dict[str, Any]) -> Usage:
 
 
 def _read_counts(call: CallRecord, attributes: Attributes, dialect: Dialect) -> None:
-    given, produced = _count(attributes, dialect.input + _INPUT), _count(attributes, dialect.output + _OUTPUT)
-    read, written = (
-        _count(attributes, dialect.cache_read + _READ),
-        _count(attributes, dialect.cache_write + _WRITE),
-    )
+    given = _count(attributes, dialect.input + _INPUT)
+    produced = _count(attributes, dialect.output + _OUTPUT)
+    read = _count(attributes, dialect.cache_read + _READ)
+    written = _count(attributes, dialect.cache_write + _WRITE)
     call.reasoning_tokens = _count(attributes, dialect.reasoning + _REASONING)
-    cached, total = (read or 0) + (written or 0), _count(attributes, _TOTAL)
+    cached = (read or 0) + (written or 0)
+    total = _count(attributes, _TOTAL)
     if given is not None:
         unaccounted = None if total is None or produced is None else total - given - (produced or 0)
         # Older releases leave the cache out of the input. More cache than input shows that, and so does the total.
@@ -252,11 +254,17 @@ def _read_counts(call: CallRecord, attributes: Attributes, dialect: Dialect) -> 
         if total is not None and produced is not None and given + produced < total:
             produced = total - given  # What is left is reasoning, which Gemini counts apart from the answer.
         if dialect.omits_zeros:
-            read, written = read or 0, written or 0
+            read = read or 0
+            written = written or 0
     if not given:
-        given, produced, read, written = None, produced or None, None, None
-    call.input_tokens, call.output_tokens = given, produced
-    call.cache_read_tokens, call.cache_write_tokens = read, written
+        given = None
+        produced = produced or None
+        read = None
+        written = None
+    call.input_tokens = given
+    call.output_tokens = produced
+    call.cache_read_tokens = read
+    call.cache_write_tokens = written
     call.cache_write_1h_tokens = min(_count(attributes, _WRITE_1H) or 0, written or 0) or None
 
 

@@ -24,7 +24,10 @@ _TOO_LONG = object()
 
 class Documents:
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._text, self._at, self._line = stream, "", 0, 1
+        self._stream = stream
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Yields a Malformed in place of a document that is not JSON."""
@@ -60,7 +63,8 @@ class Documents:
         return Malformed(f"not valid JSON ({error.msg.removesuffix(' at')}{reached})")
 
     def _pieces(self, depth: int) -> Iterator[tuple[int, Any]]:
-        opener, line = self._peek(), self._line
+        opener = self._peek()
+        line = self._line
         value = self._value(WHOLE)
         if value is not _TOO_LONG:
             yield line, value
@@ -75,7 +79,9 @@ class Documents:
                     return
 
     def _members(self, depth: int) -> Iterator[tuple[int, Any]]:
-        line, siblings, split = self._line, dict[str, Any](), False
+        line = self._line
+        siblings = dict[str, Any]()
+        split = False
         while True:
             self._peek()
             if not isinstance(key := self._value(WHOLE), str):
@@ -143,5 +149,6 @@ class Documents:
 
     def _read(self, size: int) -> bool:
         if more := self._stream.read(size):
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)

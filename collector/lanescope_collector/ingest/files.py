@@ -12,7 +12,8 @@ from lanescope_collector.ingest.documents import Documents
 from lanescope_collector.ingest.shapes import read_document
 from lanescope_collector.ingest.spans import Malformed, Span
 
-HEAD_BYTES, BUFFER_BYTES = 2**16, 2**18
+HEAD_BYTES = 2**16
+BUFFER_BYTES = 2**18
 MAX_HEAD_BYTES = 8 * 2**20
 _PROTOBUF = {".pb", ".binpb", ".proto", ".protobuf", ".bin"}
 SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF}
@@ -23,12 +24,14 @@ _FIRST_TIME = re.compile(rb'"timestamp": ?"([^"]{10,40})"').search
 Found = Iterator[tuple[str, Span | Malformed]]  # With its place in the file.
 
 
-class Content(io.RawIOBase):
+class FileContent(io.RawIOBase):
     """A file's bytes, decompressed, with their `head` read ahead."""
 
     def __init__(self, raw: IO[bytes], advance: Callable[[int], None] | None = None) -> None:
         """`advance` is told how much further the file has been read, if it is one that can tell."""
-        self._raw, self._advance, self._told = raw, advance if advance and raw.seekable() else None, 0
+        self._raw = raw
+        self._advance = advance if advance and raw.seekable() else None
+        self._told = 0
         outer: Any = io.BufferedReader(raw, BUFFER_BYTES)
         encoding = compression.encoding_of(outer.peek(4))
         self.compressed = encoding != "identity"
@@ -87,7 +90,7 @@ def oldest_first(paths: Iterable[Path]) -> list[Path]:
     def began(path: Path) -> tuple[bytes, int]:
         try:
             with path.open("rb") as file:
-                found = _FIRST_TIME(Content(file).head)
+                found = _FIRST_TIME(FileContent(file).head)
                 return (found[1], path.stat().st_size) if found else (b"", 0)
         except OSError:
             return b"", 0
@@ -95,14 +98,15 @@ def oldest_first(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: began(path) if path.is_file() else (b"", 0))
 
 
-def may_hold_traces(content: Content, name: str) -> bool:
+def may_hold_traces(content: FileContent, name: str) -> bool:
     head = content.head
     return content.damaged or _is_protobuf(name) or b"\0" in head[:4] or bool(_TRACE_KEY(head))
 
 
-def read_stream(content: Content, name: str) -> Found:
+def read_stream(content: FileContent, name: str) -> Found:
     """The format is told from the first bytes, so a file's name hardly matters."""
-    stream, head = content.buffered(), content.head[:4]
+    stream = content.buffered()
+    head = content.head[:4]
     try:
         if head.startswith((b"\xff\xfe", b"\xfe\xff")) or (
             head[1::2] == b"\0\0" and head[:1] in (b"{", b"[")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import IO
 
 from lanescope.prompts.digests import Digester
-from lanescope_collector.ingest.files import Content, may_hold_traces, read_stream
-from lanescope_collector.ingest.logs.ahead import read_ahead
-from lanescope_collector.ingest.logs.lines import Log, Reading, recognise
+from lanescope_collector.ingest.files import FileContent, may_hold_traces, read_stream
+from lanescope_collector.ingest.logs.lines import Log, LogProgress, recognise
+from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.logs.spans import Logged, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
 from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker, Settings, store_rows
@@ -28,7 +28,9 @@ class Importer:
     """Add files, then call `finish`. A bad record is reported, and the rest are kept."""
 
     def __init__(self, store: Store, settings: Settings | None = None) -> None:
-        self._store, self._maker, self.report = store, RowMaker(settings or Settings()), Report()
+        self._store = store
+        self._maker = RowMaker(settings or Settings())
+        self.report = Report()
         self.digester = Digester.from_environment()
         self._spans_of_logs = SpanMaker(store, self.digester)
         self._rows: list[Row] = []
@@ -62,12 +64,12 @@ class Importer:
             self._reject(str(path), error.strerror or "cannot be read")
             return
         with file:
-            self._add_content(Content(file, advance), str(path), named)
+            self._add_content(FileContent(file, advance), str(path), named)
 
     def add_stream(self, stream: IO[bytes], name: str, *, named: bool = True) -> None:
-        self._add_content(Content(stream), name, named)
+        self._add_content(FileContent(stream), name, named)
 
-    def _add_content(self, content: Content, name: str, named: bool) -> None:
+    def _add_content(self, content: FileContent, name: str, named: bool) -> None:
         self._alike.clear()
         if log_format := recognise(content.head):
             self.add_log(Log(log_format, self.digester).read(content.buffered()), name)
@@ -76,7 +78,7 @@ class Importer:
         else:
             self.report.passed_over.append(name)
 
-    def add_log(self, reading: Reading, name: str) -> None:
+    def add_log(self, reading: LogProgress, name: str) -> None:
         self.report.files[reading.title] += 1
         for problem, number in reading.bad_lines.items():
             self._notice(name, number, problem)
@@ -108,7 +110,8 @@ class Importer:
             stored = len(store_rows(self._store, self._rows))
             self.report.stored += stored
             self.report.duplicates += len(self._rows) - stored
-            self._rows, self._weight = [], 0
+            self._rows = []
+            self._weight = 0
         self._store.compact()
 
     def finish(self) -> Report:
@@ -124,7 +127,7 @@ class Importer:
             )
             self.report.calls[TRACES] = row["calls"]
 
-    def _add_traces(self, content: Content, name: str) -> None:
+    def _add_traces(self, content: FileContent, name: str) -> None:
         found = None
         for place, found in read_stream(content, name):
             self.add(found, f"{name}{place}")
@@ -134,7 +137,8 @@ class Importer:
             self.report.files[TRACES] += 1
 
     def _add_logged(self) -> None:
-        logged, self._logged = self._logged, []
+        logged = self._logged
+        self._logged = []
         for (service, _), span in zip(logged, self._spans_of_logs.new_spans(logged), strict=True):
             if span is None:
                 self.report.duplicates += 1

@@ -9,7 +9,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from lanescope_collector.ingest.compression import TooLarge
 from lanescope_collector.ingest.spans import Attributes, Malformed, Span, checked_id, failure
 
-MAX_SPANS, MAX_PARTS = 200_000, 6_000_000
+MAX_SPANS = 200_000
+MAX_PARTS = 6_000_000
 
 
 def read_request(body: bytes) -> Iterator[Span | Malformed]:

@@ -96,7 +96,8 @@ class RowMaker:
     def __init__(self, settings: Settings) -> None:
         self._keep = re.compile("|".join(map(translate, settings.keep))).match if settings.keep else None
         self._keeps_names = names.KEEP_ALL in settings.keep
-        self._tenant_key, self._digester = settings.tenant_attribute, Digester.from_environment()
+        self._tenant_key = settings.tenant_attribute
+        self._digester = Digester.from_environment()
 
     def make(self, span: Span) -> Row | Malformed:
         if not 0 < span.start_ns <= checks.MAX_NS:
@@ -118,7 +119,8 @@ class RowMaker:
         if kind := RECORDS.get(span.name):
             if problem := checks.version_problem(span.attributes):
                 return Malformed(problem)
-            row.kind, row.record = _KINDS[span.name], _read_record(span.attributes, kind)
+            row.kind = _KINDS[span.name]
+            row.record = _read_record(span.attributes, kind)
             if isinstance(record := row.record, AllocationRecord):
                 record.drops = [entry for entry in record.drops if _DROP(entry)]
                 _read_detail(row, record)
@@ -157,7 +159,9 @@ class RowMaker:
 
 
 def _own_call(record: CallRecord) -> ModelCall:
-    call, packed, record.items = ModelCall(None, record), record.items, None
+    call = ModelCall(None, record)
+    packed = record.items
+    record.items = None
     if packed:
         _add_prompt(call, unpack(packed))
         call.gap = None if call.tip else "content_cut"
@@ -166,12 +170,16 @@ def _own_call(record: CallRecord) -> ModelCall:
 
 def _add_prompt(call: ModelCall, prompt: Prompt | None) -> None:
     if prompt:
-        call.tip, call.caching = extend(None, prompt.items), prompt.caching
+        call.tip = extend(None, prompt.items)
+        call.caching = prompt.caching
 
 
 def _describe_call(row: Row, call: ModelCall) -> None:
     record = row.record = call.record
-    row.dialect, row.tip, row.gap, row.revision = call.dialect, call.tip, call.gap, call.revision
+    row.dialect = call.dialect
+    row.tip = call.tip
+    row.gap = call.gap
+    row.revision = call.revision
     row.call_id = call.gateway_id
     row.caching = msgspec.json.encode(call.caching).decode() if call.tip else None
     if record.model:
@@ -210,7 +218,8 @@ def _read_record(attributes: Attributes, kind: type[Record]) -> Record:
 
 
 def _read_detail(row: Row, record: AllocationRecord) -> None:
-    text, record.detail = record.detail, None
+    text = record.detail
+    record.detail = None
     try:
         if text:
             detail = _decode_detail(inflate(text))
@@ -219,7 +228,8 @@ def _read_detail(row: Row, record: AllocationRecord) -> None:
             ) >= len(detail.extras.counters):
                 return
             row.policy = _checked_policy(bytes(detail.policy))
-            row.extras, row.candidates = msgspec.json.encode(detail.extras).decode(), detail.candidates
+            row.extras = msgspec.json.encode(detail.extras).decode()
+            row.candidates = detail.candidates
     except (msgspec.DecodeError, RecursionError, LanescopeError, UnicodeError):
         pass  # Cut by an attribute limit. The totals stand, and the request is not replayable.
 

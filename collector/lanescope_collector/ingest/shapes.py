@@ -140,7 +140,8 @@ def _jaeger_tags(record: Json, key: str = "tags") -> Attributes:
 
 
 def _jaeger_span(span: Json, processes: dict[str, Attributes]) -> Span:
-    tags, start = _jaeger_tags(span), read_time(span.get("startTime"), 1000)
+    tags = _jaeger_tags(span)
+    start = read_time(span.get("startTime"), 1000)
     parents = [
         link.get("spanID") for link in span.get("references") or () if link.get("refType") == "CHILD_OF"
     ]

@@ -25,7 +25,8 @@ _DECODERS: dict[str, Callable[[], Callable[[bytes], bytes]]] = {
     "br": lambda: brotli.Decompressor().process,
     "zstd": lambda: zstandard.ZstdDecompressor().decompressobj().decompress,
 }
-FIRST_EVENTS, LAST_EVENTS = 4, 64
+FIRST_EVENTS = 4
+LAST_EVENTS = 64
 
 
 class Answer:

@@ -283,7 +283,8 @@ async def _read(request: web.BaseRequest) -> bytes | None:
         return None
     if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     async for chunk in request.content.iter_any():
         if (size := size + len(chunk)) > MAX_BODY_BYTES:
             return None

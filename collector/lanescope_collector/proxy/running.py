@@ -122,7 +122,8 @@ class _ToStore(SpanExporter):
 @contextmanager
 def _storing(address: str, stays_up: bool) -> Iterator[_ToStore]:
     """The collector's own path into the store, and its upkeep."""
-    store, monitoring = Store(address, create=True), Monitoring()
+    store = Store(address, create=True)
+    monitoring = Monitoring()
     intake = Intake(store, monitoring, Settings())
     # Nobody scrapes the proxy of one run, so it leaves the counting of calls to another process.
     counting = monitoring.counting_calls(store, is_collector=False) if stays_up else nullcontext()

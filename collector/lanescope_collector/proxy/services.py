@@ -6,11 +6,12 @@ from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from prometheus_client import CollectorRegistry
 
-from lanescope import Policy, forks
-from lanescope.fitting import Fitter
+from lanescope import Policy
+from lanescope.host import forks
 from lanescope.intercept.interceptor import Interceptor
-from lanescope.outgoing import Sinks
 from lanescope.prompts.digests import Digester
+from lanescope.request.fitting import Fitter
+from lanescope.request.prepared import Sinks
 from lanescope.spend import Ledger
 from lanescope.telemetry.emitter import Emitter
 

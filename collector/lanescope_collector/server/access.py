@@ -45,7 +45,8 @@ class SameOriginOnly:
     """Keeps other web pages out: by their Origin and, on loopback, by a Host that DNS rebinding cannot fake."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._on_loopback = app, is_loopback(access.host)
+        self._app = app
+        self._on_loopback = is_loopback(access.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or is_own_origin(Headers(scope=scope), on_loopback=self._on_loopback):

@@ -87,7 +87,8 @@ def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
     keys = [*ROUTE, "error", *_PRICING]
     groups = pa.table({**{name: rows[name] for name in (*keys, *_COUNTS)}, **known}).group_by([*keys, *known])
     for row in groups.aggregate([*((name, "sum") for name in _COUNTS), ([], "count_all")]).to_pylist():
-        route, counts = _route(row), Counts(*(row[f"{name}_sum"] or 0 for name in _COUNTS))
+        route = _route(row)
+        counts = Counts(*(row[f"{name}_sum"] or 0 for name in _COUNTS))
         outcome = "ok" if not row["error"] else row["error"] if row["error"] in OUTCOMES else "error"
         # Every outcome starts at zero, or increase() would miss the first overflow.
         yield from (

@@ -58,13 +58,16 @@ class CallCounter:
         self._files: dict[str, set[DataFile]] = {}
         self._identity: str | None = None
         self._is_rebuilding = False
-        with suppress(LanescopeError), store.reaching():  # A damaged or full store must still be served.
+        with (
+            suppress(LanescopeError),
+            store.storage_errors(),
+        ):  # A damaged or full store must still be served.
             self._look()
             if is_collector:
                 self._lease.take()
 
     def count(self) -> None:
-        with self._store.reaching(), suppress(Damaged, FileNotFoundError):
+        with self._store.storage_errors(), suppress(Damaged, FileNotFoundError):
             before = self._files
             is_comparable = self._look()
             if not (self._lease.is_held() and is_comparable) or before == self._files:
@@ -98,7 +101,8 @@ class CallCounter:
         is_same_table = self._identity in (None, tables["calls"].identity)
         if rules is None and not is_same_table:
             self._is_rebuilding = bool(self._store.spans.snapshot()[1])
-        self._files, self._identity = files, tables["calls"].identity
+        self._files = files
+        self._identity = tables["calls"].identity
         return was_comparable and is_same_table and not self._is_rebuilding
 
 

@@ -17,7 +17,7 @@ MAX_JSON_PARTS = 2_500_000  # Objects and arrays. Values count for a third each.
 Event = tuple[Record, float, str]  # With its seconds and its trace id.
 
 
-class Batch(Struct):
+class SpanBatch(Struct):
     spans: pa.Table
     nodes: pa.Table
     events: list[Event | None]  # For each span, what the metrics count.
@@ -33,9 +33,11 @@ class Batch(Struct):
         )
 
 
-def decode(body: bytes, is_json: bool, maker: RowMaker) -> Iterator[Batch]:
+def decode(body: bytes, is_json: bool, maker: RowMaker) -> Iterator[SpanBatch]:
     """Raises Malformed. A small body can become a great deal, and then gives several batches."""
-    rows, load, problems = list[Row](), 0, list[str]()
+    rows = list[Row]()
+    load = 0
+    problems = list[str]()
     for found in _read_json(body) if is_json else protobuf.read_request(body):
         row = found if isinstance(found, Malformed) else maker.make(found)
         if isinstance(row, Malformed):
@@ -44,11 +46,13 @@ def decode(body: bytes, is_json: bool, maker: RowMaker) -> Iterator[Batch]:
         rows.append(row)
         if (load := load + row.load) >= BATCH_LOAD:
             yield _batch(rows, problems, is_last=False)
-            rows, load, problems = [], 0, []
+            rows = []
+            load = 0
+            problems = []
     yield _batch(rows, problems, is_last=True)
 
 
-def _batch(rows: list[Row], problems: list[str], *, is_last: bool) -> Batch:
+def _batch(rows: list[Row], problems: list[str], *, is_last: bool) -> SpanBatch:
     spans, nodes = (to_arrow(rows), nodes_of(rows)) if rows else (SPANS.empty_table(), NODES.empty_table())
     # Other instrumentations repeat each other, and are counted in `calls` once that is settled.
     events = [
@@ -57,7 +61,7 @@ def _batch(rows: list[Row], problems: list[str], *, is_last: bool) -> Batch:
         else None
         for row in rows
     ]
-    return Batch(spans, nodes, events, len(problems), problems[0] if problems else "", is_last)
+    return SpanBatch(spans, nodes, events, len(problems), problems[0] if problems else "", is_last)
 
 
 def _read_json(body: bytes) -> Iterable[Span | Malformed]:

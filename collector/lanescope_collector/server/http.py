@@ -21,7 +21,8 @@ from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.server.writer import Unavailable
 from lanescope_collector.store.store import Store
 
-PROTOBUF, JSON = "application/x-protobuf", "application/json"
+PROTOBUF = "application/x-protobuf"
+JSON = "application/json"
 _FAILURES = {
     400: ("invalid", code_pb2.INVALID_ARGUMENT, {}),
     401: ("unauthorized", code_pb2.UNAUTHENTICATED, {"WWW-Authenticate": "Bearer"}),
@@ -66,7 +67,7 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
         try:
             store.check_room()
             if intake.writer.problem:
-                with store.reaching():
+                with store.storage_errors():
                     store.spans.snapshot()  # A balancer sends no traffic to retry with, so look for ourselves.
         except LanescopeError as error:
             return PlainTextResponse(error.code, 503)
@@ -90,7 +91,8 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
 async def _read_body(request: Request, intake: Intake) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLarge
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     try:
         async for chunk in request.stream():
             if size + len(chunk) > MAX_BODY_BYTES:

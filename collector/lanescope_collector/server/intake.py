@@ -9,10 +9,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest.compression import decompress
 from lanescope_collector.ingest.rows import RowMaker, Settings
-from lanescope_collector.server.decoding import Batch, decode
-from lanescope_collector.server.helpers import Helpers
+from lanescope_collector.server.decoders import Decoders
+from lanescope_collector.server.decoding import SpanBatch, decode
 from lanescope_collector.server.monitoring import Monitoring
-from lanescope_collector.server.writer import Unavailable, Writer
+from lanescope_collector.server.writer import SpanWriter, Unavailable
 from lanescope_collector.store.store import Store
 
 MAX_QUEUED_BYTES = 128 * 2**20
@@ -22,8 +22,10 @@ RETRY_SECONDS = 1  # Exporters give up after 10 s, and drop a batch that is told
 
 class Intake:
     def __init__(self, store: Store, monitoring: Monitoring, settings: Settings) -> None:
-        self.writer, self._monitoring, self._maker = Writer(store, monitoring), monitoring, RowMaker(settings)
-        self._helpers = Helpers(settings)
+        self.writer = SpanWriter(store, monitoring)
+        self._monitoring = monitoring
+        self._maker = RowMaker(settings)
+        self._helpers = Decoders(settings)
         self._queued_bytes = 0
         self._lock = threading.Lock()
         # Decoding holds the interpreter anyway. Done in turn, it needs less memory.
@@ -61,7 +63,7 @@ class Intake:
                     )
         return response
 
-    def _decode_here(self, body: bytes, is_json: bool) -> Generator[Batch, None, None]:
+    def _decode_here(self, body: bytes, is_json: bool) -> Generator[SpanBatch, None, None]:
         with self._decoding:
             for batch in decode(body, is_json, self._maker):
                 if not batch.is_last:

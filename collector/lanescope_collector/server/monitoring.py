@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from lanescope.telemetry.metrics import Metrics
 from lanescope_collector.server.call_metrics import CallMetrics
-from lanescope_collector.server.chores import Chore
 from lanescope_collector.server.counting import CallCounter
-from lanescope_collector.server.decoding import Batch
-from lanescope_collector.server.news import Failed, News, Stock
+from lanescope_collector.server.decoding import SpanBatch
+from lanescope_collector.server.periodic import PeriodicTask
+from lanescope_collector.server.upkeep_events import DiskUsage, TaskFailed, UpkeepEvent
 from lanescope_collector.store.store import Store
 
 REQUEST_OUTCOMES = ("ok", "invalid", "too_large", "unauthorized", "unavailable")
@@ -62,10 +62,10 @@ class Monitoring:
         for outcome in ("stored", "duplicate", "rejected"):
             self._spans.labels(outcome)
 
-    def hear(self, news: News) -> None:
-        if isinstance(news, Failed):
+    def hear(self, news: UpkeepEvent) -> None:
+        if isinstance(news, TaskFailed):
             self._upkeep_failures.inc()
-        elif isinstance(news, Stock):
+        elif isinstance(news, DiskUsage):
             self._free_bytes.set(math.inf if news.free_bytes is None else news.free_bytes)
             self._live_files.set(news.live_files)
         else:
@@ -79,7 +79,7 @@ class Monitoring:
         # A table's snapshot is shared by all who hold it, and the writer's must not move under it.
         own = Store(store.location.uri)
         with closing(CallCounter(own, self._calls, is_collector=is_collector)) as counter:
-            chore = Chore(counter.count, self.hear, rest=4)
+            chore = PeriodicTask(counter.count, self.hear, rest=4)
             try:
                 yield
             finally:
@@ -89,12 +89,13 @@ class Monitoring:
         for fault in set(faults) - set(self.faults):
             _log.error("the store is damaged: %s. Run `lanescope store repair`", fault)
         # /healthz asks for no token, so it names files only within the store.
-        self.faults, self.fault_names = faults, [fault.removeprefix(root + "/") for fault in faults[:10]]
+        self.faults = faults
+        self.fault_names = [fault.removeprefix(root + "/") for fault in faults[:10]]
         self._named.clear()
         for fault in self.fault_names:
             self._named.labels(fault.partition(" ")[0]).set(1)
 
-    def committed(self, batch: Batch, stored: Sequence[int]) -> None:
+    def committed(self, batch: SpanBatch, stored: Sequence[int]) -> None:
         self._spans.labels("stored").inc(len(stored))
         self._spans.labels("duplicate").inc(len(batch.events) - len(stored))
         self._spans.labels("rejected").inc(batch.rejected)

@@ -15,9 +15,9 @@ from lanescope_collector.garbage import collect_seldom
 from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.server import grpc, http
 from lanescope_collector.server.access import Access
-from lanescope_collector.server.chores import Chore
 from lanescope_collector.server.intake import Intake
 from lanescope_collector.server.monitoring import Monitoring
+from lanescope_collector.server.periodic import PeriodicTask
 from lanescope_collector.server.upkeep_process import UpkeepProcess
 from lanescope_collector.store.store import Store
 
@@ -77,7 +77,7 @@ def serve(
         stack.enter_context(monitoring.counting_calls(store, is_collector=True))
         stack.callback(UpkeepProcess(store, monitoring.hear, retention).close)
         if follow:
-            stack.callback(Chore(follow, monitoring.hear, rest=3).stop)
+            stack.callback(PeriodicTask(follow, monitoring.hear, rest=3).stop)
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())

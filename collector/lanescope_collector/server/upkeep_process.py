@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import timedelta
 
 from lanescope_collector.processes import Channel, Child
-from lanescope_collector.server.chores import RETRY_SECONDS
-from lanescope_collector.server.news import Failed, News
+from lanescope_collector.server.periodic import RETRY_SECONDS
+from lanescope_collector.server.upkeep_events import TaskFailed, UpkeepEvent
 from lanescope_collector.store.store import Store
 
 _log = logging.getLogger("lanescope")
@@ -18,7 +18,9 @@ _log = logging.getLogger("lanescope")
 class UpkeepProcess:
     """Starts it again if it dies."""
 
-    def __init__(self, store: Store, tell: Callable[[News], None], retention: timedelta | None) -> None:
+    def __init__(
+        self, store: Store, tell: Callable[[UpkeepEvent], None], retention: timedelta | None
+    ) -> None:
         self._arguments = (store.location.uri, retention)
         self._tell = tell
         self._stopping = threading.Event()
@@ -41,7 +43,7 @@ class UpkeepProcess:
                     self._tell(self._child.channel.receive())
             self._child.close(seconds=1)
             if not self._stopping.is_set():
-                self._tell(Failed())
+                self._tell(TaskFailed())
                 status = self._child.process.returncode
                 _log.warning("upkeep ended with status %s, and will be started again", status)
             self._stopping.wait(RETRY_SECONDS)
@@ -54,7 +56,7 @@ class UpkeepProcess:
 def _keep_up(channel: Channel, address: str, retention: timedelta | None) -> None:
     from lanescope_collector.server.upkeep import Upkeep
 
-    def tell(news: News) -> None:
+    def tell(news: UpkeepEvent) -> None:
         with suppress(ConnectionError):
             channel.send(news)
 

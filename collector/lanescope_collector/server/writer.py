@@ -13,7 +13,7 @@ import pyarrow as pa
 from msgspec import Struct, field
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.server.decoding import Batch
+from lanescope_collector.server.decoding import SpanBatch
 from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
@@ -27,13 +27,14 @@ class Unavailable(Exception):
 
 
 class _Waiting(Struct):
-    batch: Batch
+    batch: SpanBatch
     stored: Future[list[int]] = field(default_factory=Future)
 
 
-class Writer:
+class SpanWriter:
     def __init__(self, store: Store, monitoring: Monitoring) -> None:
-        self._store, self._monitoring = store, monitoring
+        self._store = store
+        self._monitoring = monitoring
         self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
         self._expected: set[object] = set()
         self.problem: str | None = None  # Why the last commit failed.
@@ -49,7 +50,7 @@ class Writer:
         finally:
             self._expected.remove(request)
 
-    def commit(self, batch: Batch) -> list[int]:
+    def commit(self, batch: SpanBatch) -> list[int]:
         """Returns the indexes of the spans that were new, once they are durable. Raises Unavailable."""
         if not batch.events:
             return []
@@ -80,7 +81,9 @@ class Writer:
 
     def _gather(self, patience: float) -> list[_Waiting]:
         """A commit costs much the same for few spans as for many, so it waits a little for requests being decoded."""
-        group, size, waiting = list[_Waiting](), 0, self._waiting.get()
+        group = list[_Waiting]()
+        size = 0
+        waiting = self._waiting.get()
         deadline = time.monotonic() + patience
         with suppress(queue.Empty):
             while waiting:
@@ -96,7 +99,8 @@ class Writer:
     def _commit(self, group: list[_Waiting]) -> None:
         spans = pa.concat_tables(each.batch.spans for each in group).combine_chunks()
         new = self._store.append(spans, pa.concat_tables(each.batch.nodes for each in group))
-        self.problem, start = None, 0
+        self.problem = None
+        start = 0
         for each in group:
             end = start + len(each.batch.events)
             each.stored.set_result(

@@ -58,7 +58,8 @@ def from_name(name: str, size: int) -> DataFile | None:
 
 def from_content(filesystem: pyarrow.fs.FileSystem, path: str, size: int) -> DataFile | None:
     """Reads every page against its own checksum. None if that fails."""
-    rows, times = 0, []
+    rows = 0
+    times = []
     try:
         with pq.ParquetFile(path, filesystem=filesystem, page_checksum_verification=True) as parquet:
             for batch in parquet.iter_batches(8192):

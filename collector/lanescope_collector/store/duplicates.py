@@ -41,7 +41,7 @@ class NewRows:
             except (OSError, pa.ArrowException, AttributeError):
                 if not self._table.inspector.examine(file):
                     raise
-                self._table.inspector.accuse(
+                self._table.inspector.mark_suspect(
                     file
                 )  # Its spans are as good as lost, so they may be stored again.
         return list(self._rows.values())

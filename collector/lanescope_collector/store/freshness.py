@@ -22,7 +22,7 @@ def is_large(store: Store) -> bool:
 
 def lag(store: Store, patience: timedelta = timedelta(0)) -> str | None:
     """What is not derived yet, in words. A large store may leave spans younger than `patience` to their writer."""
-    with store.reaching():
+    with store.storage_errors():
         version, files = store.spans.snapshot()
         if not files:
             return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from lanescope_collector.store import leftovers, logs
+from lanescope_collector.store import delta_log, leftovers
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.formats import FORMAT
 from lanescope_collector.store.schema import TABLES
@@ -15,7 +15,7 @@ from lanescope_collector.wording import count
 
 
 def describe(store: Store) -> dict[str, Any]:
-    with store.reaching():
+    with store.storage_errors():
         version, files = store.spans.snapshot()
     return {
         "store": store.location.uri,
@@ -54,14 +54,15 @@ def look(store: Store) -> Damage:
     for name, table in reversed(store.tables.items()):
         for _ in range(2):  # A file can be replaced and deleted between the two steps.
             try:
-                with table.still():
-                    (damage.versions[name], files), faults, log = (
-                        table.snapshot(),
-                        table.file_faults(),
-                        table.log_fault(),
-                    )
+                with table.hold_snapshot():
+                    (damage.versions[name], files) = table.snapshot()
+                    faults = table.file_faults()
+                    log = table.log_fault()
             except Damaged as error:
-                damage.versions[name], files, faults, log = -1, [], {}, error.problem
+                damage.versions[name] = -1
+                files = []
+                faults = {}
+                log = error.problem
             if not (faults or log):
                 break
         damage.files[name] = [file for file in files if file not in faults]
@@ -74,15 +75,15 @@ def scrub(table: Table, files: Iterable[DataFile]) -> None:
     """Read every byte of these files, and make any damage known."""
     for file in files:
         if table.inspector.examine(file) and file in table.snapshot()[1]:
-            table.inspector.accuse(file)
+            table.inspector.mark_suspect(file)
 
 
 def check(store: Store) -> list[str]:
     """Read every file against its checksum, and look for lost commits and orphaned files."""
-    with store.reaching():
+    with store.storage_errors():
         problems = [fault for faults in look(store).faults.values() for fault in faults]
         for table in store.readable_tables():
-            problems += logs.faults(store.location, table.name)
+            problems += delta_log.faults(store.location, table.name)
             problems += filter(None, map(table.inspector.examine, table.snapshot()[1]))
             if store.format == FORMAT and table.missing_columns():
                 problems.append(

@@ -11,14 +11,16 @@ from lanescope_collector.store.datafiles import DataFile, is_intact
 from lanescope_collector.store.location import Location
 
 # A look reads this much at most of files that seem untouched, the newest first. A running collector reads the rest.
-LOCAL_BYTES, REMOTE_BYTES = 256 * 2**20, 16 * 2**20
+LOCAL_BYTES = 256 * 2**20
+REMOTE_BYTES = 16 * 2**20
 REMOTE_SECONDS = 60  # How long a look at object storage holds.
 CLOCK_SLACK_MS = 2000
 
 
 class Inspector:
     def __init__(self, location: Location, table: str) -> None:
-        self._location, self._table = location, table
+        self._location = location
+        self._table = table
         self._verdicts: dict[
             str, tuple[object, str | None]
         ] = {}  # With the size and time that each holds for.
@@ -54,7 +56,7 @@ class Inspector:
         """Read all of it now."""
         return self._fault(file, self._location.filesystem.get_file_info(self._path(file)), True)
 
-    def accuse(self, file: DataFile) -> None:
+    def mark_suspect(self, file: DataFile) -> None:
         """Have every process read this file for itself."""
         with suppress(OSError):
             self._location.replace(f"{self._table}/_damaged/{file.name}", b"", durable=False)

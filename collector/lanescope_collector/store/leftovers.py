@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.fs
 
-from lanescope_collector.store import datafiles, logs
+from lanescope_collector.store import datafiles, delta_log
 from lanescope_collector.store.datafiles import DataFile
 from lanescope_collector.store.duplicates import NewRows
 from lanescope_collector.store.table import GRACE_HOURS, Table
@@ -16,7 +16,7 @@ def replaced(table: Table) -> dict[str, float]:
     """The files that a merge or a prune has taken out, and when."""
     found = {
         each["path"]: (each.get("deletionTimestamp") or 0) / 1000
-        for each in logs.actions(table.location, table.name, "remove")
+        for each in delta_log.actions(table.location, table.name, "remove")
     }
     for note in table.location.listing(f"{table.name}/_replaced"):
         found |= dict.fromkeys(merged_into(table, note.base_name), note.mtime_ns / 1e9)
@@ -46,7 +46,8 @@ def missing_rows(table: Table, file: DataFile, live: list[DataFile]) -> int:
 def orphans(table: Table, seconds: float = 0) -> Iterator[tuple[str, int]]:
     """Each intact file of that age that nothing accounts for, with the number of rows that only it holds."""
     with table.locked():
-        entries, listed = stored(table), {file.name for file in table.snapshot()[1]}
+        entries = stored(table)
+        listed = {file.name for file in table.snapshot()[1]}
         unlisted = [entry for entry in entries if entry.base_name not in listed and _age(entry) >= seconds]
         gone = replaced(table) if unlisted else {}
     for entry in (entry for entry in unlisted if entry.base_name not in gone):
@@ -59,13 +60,15 @@ def orphans(table: Table, seconds: float = 0) -> Iterator[tuple[str, int]]:
 
 def vacuum(table: Table, *, now: bool = False) -> None:
     """Delete what was replaced over an hour ago or, with `now`, all of it. While there is damage, a repair may need it."""
-    location, grace = table.location, 3600 * GRACE_HOURS
+    location = table.location
+    grace = 3600 * GRACE_HOURS
     with table.locked():
         live = {file.name for file in table.snapshot()[1]}
         if not table.layout.derived and (table.log_fault() or (table.file_faults() and not now)):
             return
     entries = location.listing(table.name)
-    present, cutoff = {entry.base_name for entry in entries}, time.time() - (0 if now else grace)
+    present = {entry.base_name for entry in entries}
+    cutoff = time.time() - (0 if now else grace)
     for note in location.listing(f"{table.name}/_replaced"):
         if note.mtime_ns / 1e9 <= cutoff:
             # What a merge read is the only other copy of what it wrote.
@@ -73,7 +76,7 @@ def vacuum(table: Table, *, now: bool = False) -> None:
                 (file for file in table.snapshot(refresh=False)[1] if file.name == note.base_name), None
             )
             if merged and not table.layout.derived and table.inspector.examine(merged):
-                table.inspector.accuse(merged)
+                table.inspector.mark_suspect(merged)
                 return
             for name in present.intersection(merged_into(table, note.base_name)) - live:
                 location.delete(f"{table.name}/{name}")

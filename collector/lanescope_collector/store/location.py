@@ -13,7 +13,8 @@ from filelock import FileLock
 
 from lanescope.errors import LanescopeError
 
-SPARE, SPARE_BYTES = ".spare", 4 * 2**20
+SPARE = ".spare"
+SPARE_BYTES = 4 * 2**20
 
 
 class Location:
@@ -143,7 +144,8 @@ class Bucket(Location):
             message = "a store's address is s3://bucket/prefix. Keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             raise LanescopeError("store_unavailable", message)
         self.uri = uri.rstrip("/")
-        self.root, self._bucket = self.uri.removeprefix("s3://"), parts.netloc
+        self.root = self.uri.removeprefix("s3://")
+        self._bucket = parts.netloc
         self._endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
         # An exporter gives up after 10 s, so an outage must show well before that.

@@ -34,7 +34,8 @@ class _Links:
     """Finds rows by their node, and follows them towards the root."""
 
     def __init__(self, rows: pa.Table) -> None:
-        self.rows, ids = rows, rows["node"].to_numpy()
+        self.rows = rows
+        ids = rows["node"].to_numpy()
         self._order = np.argsort(ids)
         self._sorted = ids[self._order]
         self._parents = self._find(rows["parent"].fill_null(0).to_numpy())
@@ -66,7 +67,8 @@ class Nodes:
             while True:
                 for group in self._groups():
                     unknown = ~_among(ids, group.ids)
-                    ids, places = ids[unknown], places[unknown]
+                    ids = ids[unknown]
+                    places = places[unknown]
                 if not len(ids):
                     self._table.sync_log()
                     return 0
@@ -76,7 +78,8 @@ class Nodes:
     def load(self, ids: Iterable[int]) -> dict[int, Node]:
         """These nodes and their ancestors. One whose chain is broken is left out."""
         rows: dict[int, tuple[int | None, Item]] = {}
-        wanted, groups = set(ids), self._groups()[::-1]
+        wanted = set(ids)
+        groups = self._groups()[::-1]
         while wanted:
             before = len(rows)
             for group in groups:
@@ -156,7 +159,8 @@ def node_rows(prompts: Iterable[tuple[Node, int]]) -> pa.Table:
     for tip, time_ms in prompts:
         node: Node | None = tip
         while node and node.id not in found:
-            found[node.id], node = node, node.parent
+            found[node.id] = node
+            node = node.parent
         times += [time_ms * 1000] * (len(found) - len(times))
     if not found:
         return _NO_NODES

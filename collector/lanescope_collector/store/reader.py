@@ -112,9 +112,10 @@ class DuckDbReader(Reader):
         self.refresh()
 
     def refresh(self) -> object:
-        with self._lock, self.store.reaching():
+        with self._lock, self.store.storage_errors():
             self.store.follow_upgrade()
-            damage, models = health.look(self.store), self.store.models()
+            damage = health.look(self.store)
+            models = self.store.models()
             self.lag = None
             if self._catch_up and not damage.of_sources:
                 damage = self._caught_up(self._catch_up, damage)
@@ -127,7 +128,9 @@ class DuckDbReader(Reader):
                 tables = {f"_{name}": query for name, (query, _) in self._sources.items()}
                 live = {file.name for listed in files.values() for file in listed}
                 if len(self._seen - live) > len(live) + STALE_FOOTERS:
-                    self._database, self._seen, self._defined = _open_database(self._settings), set(), {}
+                    self._database = _open_database(self._settings)
+                    self._seen = set()
+                    self._defined = {}
                 self._seen |= live
                 if not self._deriving:  # Any query that needs a damaged derived table then fails.
                     tables |= {
@@ -136,7 +139,9 @@ class DuckDbReader(Reader):
                         if each.derived and each.name in damage.faults
                     }
                 self._define(tables | definitions)
-                self._state, self.damage, self.snapshot = state, damage, Snapshot(files, definitions)
+                self._state = state
+                self.damage = damage
+                self.snapshot = Snapshot(files, definitions)
                 self._token = (
                     damage.versions,
                     damage.faults,
@@ -216,7 +221,7 @@ class DuckDbReader(Reader):
 
     def _blame_files(self) -> None:
         """A file can be damaged after it was last looked at."""
-        with self.store.reaching():
+        with self.store.storage_errors():
             for faults in health.look(self.store).faults.values():
                 raise Damaged(faults[0])
 

@@ -9,7 +9,7 @@ from datetime import datetime
 import pyarrow as pa
 from msgspec import Struct
 
-from lanescope_collector.store import datafiles, health, leftovers, logs, losses, rewrite
+from lanescope_collector.store import datafiles, delta_log, health, leftovers, losses, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.duplicates import NewRows
 from lanescope_collector.store.formats import FORMAT, MARKER, read_format, write_format
@@ -30,7 +30,7 @@ def repair(address: str | os.PathLike[str]) -> tuple[Store, Repaired]:
     report = Repaired()
     _mend_marker(locate(address), report)
     store = Store(address)
-    with store.reaching():
+    with store.storage_errors():
         with store.location.lock("derive"):
             for table in (table for table in store.tables.values() if not table.layout.derived):
                 with table.locked():
@@ -53,12 +53,15 @@ def _mend_marker(location: Location, report: Repaired) -> None:
 
 class _Mending:
     def __init__(self, table: Table, report: Repaired) -> None:
-        self._table, self._location, self._report = table, table.location, report
+        self._table = table
+        self._location = table.location
+        self._report = report
         self._aside = f"damaged/{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}/{table.name}"
         self._entries = {entry.base_name: entry for entry in leftovers.stored(table)}
 
     def run(self) -> None:
-        table, replaced = self._table, leftovers.replaced(self._table)
+        table = self._table
+        replaced = leftovers.replaced(self._table)
         listed, log_is_sound = self._listed(replaced)
         intact = {
             name: leftovers.intact(table, self._entries[name])
@@ -107,13 +110,14 @@ class _Mending:
         with suppress(Damaged):
             files = table.snapshot()[1]
             complete = read_format(self._location) != FORMAT or not table.missing_columns()
-            if complete and not (table.log_fault() or logs.faults(self._location, table.name)):
+            if complete and not (table.log_fault() or delta_log.faults(self._location, table.name)):
                 return files, True
-        added = (_stated(action) for action in logs.actions(self._location, table.name, "add"))
+        added = (_stated(action) for action in delta_log.actions(self._location, table.name, "add"))
         return [file for file in added if file and file.name not in replaced], False
 
     def _new_log(self) -> None:
-        table, folder = self._table, f"{self._table.name}/_delta_log"
+        table = self._table
+        folder = f"{self._table.name}/_delta_log"
         gone = "\n".join(leftovers.replaced(table))  # The old log's removals must outlive it.
         self._location.replace(f"{table.name}/_replaced/before-repair-{time.time_ns()}", gone.encode())
         for entry in self._location.listing(folder):
@@ -123,14 +127,16 @@ class _Mending:
 
     def _take(self, file: DataFile, *, copy: bool = False) -> int:
         """Commit the rows that are not stored yet, and return their number."""
-        table, live = self._table, self._table.snapshot()[1]
+        table = self._table
+        live = self._table.snapshot()[1]
         if (missing := leftovers.missing_rows(table, file, live)) == file.rows and not copy:
             table.commit([file])
             return missing
         return self._add(list(rewrite.read_rows(table, [file]))) if missing else 0
 
     def _add(self, groups: list[pa.Table]) -> int:
-        table, live = self._table, self._table.snapshot()[1]
+        table = self._table
+        live = self._table.snapshot()[1]
         new = (rows.take(pa.array(NewRows(table, rows).check(live), pa.int64())) for rows in groups)
         if file := table.write(rewrite.row_groups(new)):
             table.commit([file])
@@ -138,7 +144,8 @@ class _Mending:
 
     def _recover(self, file: DataFile) -> None:
         """From the files that were merged into it, if they are still there, and from its own pages that are sound."""
-        table, found = self._table, 0
+        table = self._table
+        found = 0
         for name in leftovers.merged_into(table, file.name):
             if name in self._entries and (source := leftovers.intact(table, self._entries[name])):
                 found += self._take(source, copy=True)
@@ -153,7 +160,8 @@ class _Mending:
 
     def _sound_groups(self, file: DataFile) -> list[pa.Table]:
         """None unless some page fails its checksum: otherwise the damage is in the footer, which says what pages mean."""
-        groups, located = [], False
+        groups = []
+        located = False
         with suppress(OSError, pa.ArrowException, ValueError), self._table.open(file) as parquet:
             for index in range(parquet.num_row_groups):
                 try:

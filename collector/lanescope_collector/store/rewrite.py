@@ -35,7 +35,7 @@ def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
     """Raises Damaged before it gives a row of a file that is not as it was written."""
     for file in files:
         if fault := table.inspector.examine(file):
-            table.inspector.accuse(file)
+            table.inspector.mark_suspect(file)
             raise Damaged(fault)
         with table.open(file) as parquet:
             for index in range(parquet.num_row_groups):
@@ -84,7 +84,8 @@ class Removal(Struct, frozen=True):
 
 def prune(table: Table, removal: Removal, freed: Callable[[], None]) -> int:
     """Returns the number of rows removed. Whole files go first, which needs no room. `freed` follows each step."""
-    removed, done = 0, set[DataFile]()
+    removed = 0
+    done = set[DataFile]()
     while whole := list(filter(removal.covers, table.snapshot()[1])):
         removed += swap(table, whole, None, data_change=True) * sum(file.rows for file in whole)
         freed()

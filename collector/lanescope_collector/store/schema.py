@@ -21,7 +21,10 @@ def _lists(kind: pa.DataType, names: str) -> list[pa.Field]:
     return _fields(pa.list_(pa.field("element", kind)), names)
 
 
-_TEXT, _NUMBER, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TEXT = pa.string()
+_NUMBER = pa.int64()
+_REAL = pa.float64()
+_FLAG = pa.bool_()
 # Whole milliseconds, as in Delta's statistics and in Trino. start_ns has the full precision.
 _TIME = pa.field("time", pa.timestamp("us", "UTC"))
 

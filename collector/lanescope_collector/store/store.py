@@ -48,7 +48,7 @@ class Store:
     def __init__(self, address: str | os.PathLike[str], *, create: bool = False) -> None:
         """Opening writes nothing, unless `create` says that this is a writer."""
         self.location = locate(address)
-        with self.reaching():
+        with self.storage_errors():
             if (found := read_format(self.location)) is None and self.location.read("views.sql"):
                 found = read_format(self.location)  # Another writer may have just made the store.
                 if found is None:
@@ -85,7 +85,7 @@ class Store:
         """Every writer calls this first. The marker goes last, so until then the store is whole in its old format."""
         if self.format == FORMAT:
             return
-        with self.reaching(), ExitStack() as locks:
+        with self.storage_errors(), ExitStack() as locks:
             for name in ("derive", *self.tables):
                 locks.enter_context(self.location.lock(name))
             for number in range((read_format(self.location) or FORMAT) + 1, FORMAT + 1):
@@ -95,7 +95,7 @@ class Store:
         self.publish()
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def storage_errors(self) -> Iterator[None]:
         """Report a storage fault as one typed error."""
         try:
             yield
@@ -161,10 +161,12 @@ class Store:
         `nodes` are those of the prompts that the rows name.
         """
         self.upgrade()
-        with self.reaching(), self.spans.locked():
+        with self.storage_errors(), self.spans.locked():
             self.check_room()
             self._add_nodes(nodes)  # First, so that no stored call lacks its items.
-            unseen, written, file = NewRows(self.spans, batch), None, None
+            unseen = NewRows(self.spans, batch)
+            written = None
+            file = None
             deadline = time.monotonic() + COMMIT_SECONDS
             while new := unseen.check(self.spans.snapshot()[1]):
                 if new != written:
@@ -199,7 +201,7 @@ class Store:
 
     def _rewrite(self, step: Callable[[Table], bool]) -> None:
         self.upgrade()
-        with self.reaching():
+        with self.storage_errors():
             for table in self.readable_tables():
                 while self.location.free_bytes() > MIN_FREE_BYTES + rewrite.MAX_MERGE_BYTES and step(table):
                     self.list_files(table)
@@ -207,7 +209,7 @@ class Store:
     def prune(self, before: datetime, slack: timedelta = timedelta(0)) -> int:
         """Remove what is older than `before`, once anything is `slack` older still. Returns the spans removed."""
         self.upgrade()
-        with self.reaching():
+        with self.storage_errors():
             dated = [table for table in self.readable_tables() if table.name != "nodes"]
             if not any(
                 file.first_ms < to_ms(before - slack) for table in dated for file in table.snapshot()[1]
@@ -218,7 +220,7 @@ class Store:
     def remove(self, removal: rewrite.Removal) -> int:
         """Returns the number of spans removed. On a disk that is nearly full, their room is freed at once."""
         self.upgrade()
-        with self.reaching():
+        with self.storage_errors():
             if cramped := self.location.free_bytes() < MIN_FREE_BYTES:
                 self.location.delete(SPARE)
                 self.vacuum(now=True)
@@ -249,7 +251,7 @@ class Store:
     def vacuum(self, *, now: bool = False) -> None:
         """Delete the files that were replaced over an hour ago or, with `now`, all of them."""
         self.upgrade()
-        with self.reaching():
+        with self.storage_errors():
             tables = list(self.readable_tables())
             # The deriver finds new spans in the log. Without it, everything would be derived from the start.
             derived = next((table.marker("spans") or 0 for table in tables if table.name == "calls"), 0)

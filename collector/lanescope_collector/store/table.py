@@ -16,7 +16,7 @@ from deltalake import CommitProperties, DeltaTable, Field, PostCommitHookPropert
 from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
-from lanescope_collector.store import logs
+from lanescope_collector.store import delta_log
 from lanescope_collector.store.datafiles import Damaged, DataFile, checksum, fingerprint, new_name
 from lanescope_collector.store.formats import read_format
 from lanescope_collector.store.inspector import Inspector
@@ -53,19 +53,23 @@ class Conflict(Exception):
 
 class Table:
     def __init__(self, location: Location, layout: Layout, *, create: bool = False) -> None:
-        self.location, self.layout, self.name, self.schema = location, layout, layout.name, layout.schema
+        self.location = location
+        self.layout = layout
+        self.name = layout.name
+        self.schema = layout.schema
         self.inspector = Inspector(location, layout.name)
         self._delta_schema = Schema.from_arrow(layout.schema)
         self._thread_lock = threading.RLock()
         self._opened: DeltaTable | None = None
-        self._head: logs.Head | None = None
+        self._head: delta_log.Head | None = None
         columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in layout.schema]
         self._dictionaries = [column for column in columns if column not in _UNIQUE]
         if create:
             self.create()
 
     def create(self) -> None:
-        uri, options = f"{self.location.uri}/{self.name}", self.location.delta_options
+        uri = f"{self.location.uri}/{self.name}"
+        options = self.location.delta_options
         if not DeltaTable.is_deltatable(uri, options):
             try:
                 DeltaTable.create(
@@ -79,7 +83,9 @@ class Table:
                 if not DeltaTable.is_deltatable(uri, options):
                     raise
             self._opened = None
-            logs.write_head(self.location, self.name, logs.Head(str(self._delta.metadata().id), 0, 0))
+            delta_log.write_head(
+                self.location, self.name, delta_log.Head(str(self._delta.metadata().id), 0, 0)
+            )
 
     @property
     def _delta(self) -> DeltaTable:
@@ -109,7 +115,7 @@ class Table:
         with self._thread_lock, self.location.lock(self.name):
             yield
 
-    def still(self) -> AbstractContextManager[object]:
+    def hold_snapshot(self) -> AbstractContextManager[object]:
         """Keeps this process's other threads from moving the snapshot."""
         return self._thread_lock
 
@@ -117,7 +123,7 @@ class Table:
         """The newest version, and its files. Raises Damaged if the log cannot be read."""
         with self._thread_lock, self._reading_log():
             if refresh:
-                self._head = logs.read_head(self.location, self.name)
+                self._head = delta_log.read_head(self.location, self.name)
                 if self._opened and self._head and self._head.table_id != self._id:
                     self._opened = None  # A repair has made a new log.
                 self._delta.update_incremental()
@@ -133,7 +139,9 @@ class Table:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
             self._opened = None
-            found = logs.faults(self.location, self.name)  # If the storage is out of reach, this says so.
+            found = delta_log.faults(
+                self.location, self.name
+            )  # If the storage is out of reach, this says so.
             if not found and (not self.location.local or isinstance(error, PermissionError)):
                 raise
             raise Damaged(
@@ -144,7 +152,8 @@ class Table:
         """Whether the last snapshot lacks a commit. Each commit states the fingerprint of the files that it leaves."""
         with self._thread_lock, self._reading_log():
             version, files = self.snapshot(refresh=False)
-            actual, head = fingerprint(files), self._head
+            actual = fingerprint(files)
+            head = self._head
             behind = (
                 head
                 and head.table_id == self._id
@@ -153,20 +162,22 @@ class Table:
             if not behind and self._stated_fingerprint() in (None, actual):
                 return None
         return next(
-            iter(logs.faults(self.location, self.name)),
+            iter(delta_log.faults(self.location, self.name)),
             f"{self.location.uri}/{self.name}/_delta_log lacks a commit, or one was altered",
         )
 
     def file_faults(self) -> dict[DataFile, str]:
         """Of the last snapshot."""
         with self._thread_lock:
-            files, committed = self.snapshot(refresh=False)[1], self._committed_ms
+            files = self.snapshot(refresh=False)[1]
+            committed = self._committed_ms
         return self.inspector.faults(files, committed)
 
     def sound_files(self) -> list[DataFile]:
         """The newest snapshot's, without those that are known to be damaged."""
         with self._thread_lock:
-            files, faults = self.snapshot()[1], self.file_faults()
+            files = self.snapshot()[1]
+            faults = self.file_faults()
         return [file for file in files if file not in faults]
 
     def _stated_fingerprint(self) -> int | None:
@@ -226,7 +237,9 @@ class Table:
 
         A `small` one will soon be merged, and to set zstd up for each of its columns would double the time.
         """
-        draft, rows, times = self.location.draft(self.name), 0, []
+        draft = self.location.draft(self.name)
+        rows = 0
+        times = []
         try:
             with pq.ParquetWriter(
                 draft,
@@ -266,7 +279,8 @@ class Table:
     ) -> None:
         """Commit on top of the last snapshot, or raise Conflict. Call it while locked."""
         read_format(self.location)  # A newer release may have upgraded the store since it was opened.
-        now, stated = int(time.time() * 1000), self._stated_fingerprint()
+        now = int(time.time() * 1000)
+        stated = self._stated_fingerprint()
         # It builds on what was stated, not on what is found, so that later commits do not hide a lost one.
         stated = fingerprint(self.snapshot(refresh=False)[1]) if stated is None else stated
         if (head := self._head) and head.table_id == self._id and head.version >= self._delta.version():
@@ -294,8 +308,8 @@ class Table:
         self._stated = version + 1, stated
         self._delta.update_incremental()
         self.sync_log()
-        self._head = logs.Head(self._id, version + 1, stated)
-        logs.write_head(self.location, self.name, self._head)
+        self._head = delta_log.Head(self._id, version + 1, stated)
+        delta_log.write_head(self.location, self.name, self._head)
         if remove:
             self._note_replaced(remove, add[0].name if add and not data_change else None)
 
@@ -307,7 +321,8 @@ class Table:
 
     def sync_log(self) -> None:
         """Sync every log file that is new to this process: its writer may have died before doing so."""
-        version, log = self._delta.version(), f"{self.name}/_delta_log"
+        version = self._delta.version()
+        log = f"{self.name}/_delta_log"
         numbers = range(self._synced + 1, version + 1)
         names = [
             f"{log}/{number:020}.{kind}" for number in numbers for kind in ("json", "checkpoint.parquet")

@@ -67,7 +67,8 @@ class TrinoReader(Reader):
         except ValueError:
             message = "an engine's address is trino://[user@]host:port/catalog/schema. A password goes in TRINO_PASSWORD."
             raise LanescopeError("engine_unavailable", message) from None
-        user, password = parts.username or "lanescope", os.environ.get("TRINO_PASSWORD")
+        user = parts.username or "lanescope"
+        password = os.environ.get("TRINO_PASSWORD")
         self._options: dict[str, Any] = {
             "host": parts.hostname,
             "port": parts.port or 8080,
@@ -84,7 +85,7 @@ class TrinoReader(Reader):
         self.refresh()
 
     def refresh(self) -> object:
-        with self.store.reaching():
+        with self.store.storage_errors():
             self.store.follow_upgrade()
             self.damage = health.look(self.store)
             self.lag = None if self.damage.faults else freshness.lag(self.store)
@@ -92,7 +93,8 @@ class TrinoReader(Reader):
 
     def register(self) -> None:
         """Make the tables and views. Run it again after changing prices or upgrading lanescope."""
-        schema, root = self._options["schema"], self.store.location.uri
+        schema = self._options["schema"]
+        root = self.store.location.uri
         root = f"file://{root}" if self.store.location.local else root
         self._run(
             f"CREATE SCHEMA IF NOT EXISTS {exp.to_identifier(schema, quoted=True).sql('trino')}"

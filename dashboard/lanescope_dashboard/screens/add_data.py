@@ -67,7 +67,8 @@ def show(traffic: Traffic) -> None:
 
 
 def _snippets(setup: Setup) -> None:
-    store, collector = shlex.quote(setup.store), setup.collector or "http://127.0.0.1:4318"
+    store = shlex.quote(setup.store)
+    collector = setup.collector or "http://127.0.0.1:4318"
     collector = collector.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     st.markdown(f"**From the logs of {agents_in_words()}**")
     st.code(f"lanescope ingest --store {store} ~/.claude/projects", language="bash")

@@ -7,8 +7,8 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, state, tables, text, widgets
 
 _AMOUNTS = ("spent", "budget", "left")
@@ -101,7 +101,8 @@ def _run(traffic: Traffic, run: str) -> None:
     if (steps := figures.run_steps(traffic, run)).empty:
         state.unusable("run", "is not in the store")
         return
-    marks, unit = list(map(charts.one_request, steps["allocation_id"], steps["time"])), steps["unit"].iloc[0]
+    marks = list(map(charts.one_request, steps["allocation_id"], steps["time"]))
+    unit = steps["unit"].iloc[0]
     figure = go.Figure(
         go.Bar(
             x=steps["step"],
@@ -140,7 +141,8 @@ def _run(traffic: Traffic, run: str) -> None:
 def _held(traffic: Traffic) -> None:
     groups = list(figures.held_and_used(traffic).groupby(["scope", "unit"]))
     for column, ((scope, unit), rows) in zip(st.columns(len(groups), gap="medium"), groups, strict=True):
-        figure, words = go.Figure(), _UNITS[str(unit)]
+        figure = go.Figure()
+        words = _UNITS[str(unit)]
         marks = [
             charts.behind([f"settled:{scope}:{unit}"], count, **charts.during(traffic, time))
             for time, count in zip(rows["time"], rows["settled"], strict=True)

@@ -6,8 +6,8 @@ import pandas as pd
 import streamlit as st
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, tables, text, widgets
 
 
@@ -58,10 +58,8 @@ def show(traffic: Traffic) -> None:
 
 
 def _sentence(traffic: Traffic, lost: pd.DataFrame) -> str:
-    when, rate = (
-        widgets.when(traffic),
-        figures.reading(traffic, "token_hit_rate").value,
-    )
+    when = widgets.when(traffic)
+    rate = figures.reading(traffic, "token_hit_rate").value
     if rate is None:
         return f"No call reported its cache reads {when}."
     if traffic.cache.empty:

@@ -5,8 +5,9 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import conversations, requests
-from lanescope_collector.analysis.conversations import Conversation
+from lanescope_collector.analysis.inspection import requests
+from lanescope_collector.analysis.spending import conversations
+from lanescope_collector.analysis.spending.conversations import Conversation
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, links, state, tables, text
 from lanescope_dashboard.palette import KIND_COLOURS, LANE_COLOURS
@@ -17,7 +18,8 @@ MISS_COLOUR = "#E5484D"
 
 def show(traffic: Traffic) -> None:
     st.header("Conversation", anchor=False)
-    name, service = state.get("id"), state.get("of")
+    name = state.get("id")
+    service = state.get("of")
     during = conversations.extent(traffic.reader, service, name)
     found = during and conversations.conversation(traffic.reader, during, name)
     lanes = (
@@ -46,7 +48,8 @@ def show(traffic: Traffic) -> None:
 
 
 def _summary(found: Conversation, service: str) -> None:
-    totals, kinds = found.totals, found.by_kind()
+    totals = found.totals
+    kinds = found.by_kind()
     sentence = (
         f"{wording.count(totals['calls'], 'call')} {wording.dates(totals['time'], totals['last_time'])}"
     )
@@ -97,7 +100,8 @@ def _summary(found: Conversation, service: str) -> None:
 
 
 def _window(found: Conversation) -> None:
-    first, last = 1, len(found.calls)
+    first = 1
+    last = len(found.calls)
     if last > conversations.MAX_COLUMNS:
         ends = sorted((state.whole_number("first", 1, last), state.whole_number("last", last, last)))
         st.slider(
@@ -137,7 +141,8 @@ def _marks(figure: go.Figure, found: Conversation, first: int, last: int) -> Non
                 marker={"symbol": symbol, "size": 10, "color": colour}, customdata=_targets(rows) if "id" in rows else None,
             )  # fmt: skip
 
-    compacted, failed = calls[calls["compacted"]], calls[calls["error"].notna()]
+    compacted = calls[calls["compacted"]]
+    failed = calls[calls["error"].notna()]
     for number in compacted["number"]:
         figure.add_vline(number - 0.5, line={"color": charts.GREY, "width": 1, "dash": "dash"})
     notes = [f"Call {number}: the history was compacted" for number in compacted["number"]]

@@ -4,7 +4,7 @@ import pandas as pd
 import streamlit as st
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import conversations
+from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import data, links, state, tables, text, widgets
 
@@ -12,13 +12,12 @@ from lanescope_dashboard import data, links, state, tables, text, widgets
 def show(traffic: Traffic) -> None:
     widgets.heading("Conversations", traffic)
     opening = st.container()
-    search, page = (
-        state.search("Search", "q", "Part of an id or a task"),
-        state.whole_number("page", 1, 99_999),
-    )
+    search = state.search("Search", "q", "Part of an id or a task")
+    page = state.whole_number("page", 1, 99_999)
     rows = data.conversation_list(traffic, search, page)
     if rows.empty and page > 1:
-        page, rows = 1, data.conversation_list(traffic, search)
+        page = 1
+        rows = data.conversation_list(traffic, search)
         state.unusable("page", "is past the last, so the first is shown")
     if rows.empty:
         st.info(
@@ -27,7 +26,8 @@ def show(traffic: Traffic) -> None:
             else "No call in this range has a conversation id, or messages from which one could be told."
         )
         return
-    found, top = int(rows["found"].iloc[0]), rows.iloc[0]
+    found = int(rows["found"].iloc[0])
+    top = rows.iloc[0]
     with opening:
         sentence = f"{wording.count(found, 'conversation')} had calls {widgets.when(traffic)}"
         if pd.notna(top["cost_usd"]):

@@ -6,8 +6,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import costs, figures
+from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, data, state, tables, text, widgets
 from lanescope_dashboard.palette import KIND_COLOURS
 
@@ -32,7 +33,8 @@ def show(traffic: Traffic) -> None:
 
 def summary(traffic: Traffic) -> None:
     """The bill in a sentence, and what it leaves out."""
-    calls, parts = traffic.calls, traffic.parts
+    calls = traffic.calls
+    parts = traffic.parts
     measure = _measure(parts)
     when = widgets.when(traffic)
     total = (
@@ -65,7 +67,8 @@ def over_time(traffic: Traffic, height: int = 260) -> None:
             f"{len(names) - MAX_SERIES + 1} others": names[MAX_SERIES - 1 :]
         }
     counts = traffic.calls.fillna({by: ""})
-    figure, width = go.Figure(), traffic.width_ns / 1e6
+    figure = go.Figure()
+    width = traffic.width_ns / 1e6
     for (name, members), colour in zip(series.items(), charts.SERIES_COLOURS, strict=False):
         own = rows[rows[by].isin(members)].groupby("time")["value"].sum()
         calls = counts[counts[by].isin(members)].groupby("time")["calls"].sum()
@@ -85,7 +88,7 @@ def treemap(traffic: Traffic, height: int) -> None:
     measure = _measure(traffic.parts)
     parts = traffic.parts.groupby(["kind", "tool"], dropna=False)[[measure]].sum().reset_index()
     parts = parts[parts[measure] > 0]
-    items = data.kept(("items", traffic.scope), lambda: costs.dearest_items(traffic))
+    items = data.kept(("items", traffic.scope), lambda: costs.most_expensive_items(traffic))
     items = items.rename(columns={"tokens": "size", "sent_tokens": "tokens"})
     boxes: list[dict[str, Any]] = []
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope_collector import wording
-from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.kinds import kinds, subset_named
+from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import trials
 from lanescope_collector.analysis.whatif.policy_text import to_toml

@@ -6,8 +6,8 @@ import streamlit as st
 
 from lanescope.vocabulary import LANES
 from lanescope_collector import wording
-from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, tables, text, widgets
 from lanescope_dashboard.palette import LANE_COLOURS
 
@@ -16,7 +16,8 @@ def show(traffic: Traffic) -> None:
     widgets.heading("Lanes", traffic)
     if widgets.needs_allocator(traffic, "what each lane was offered, what it dropped, and why"):
         return
-    starved, dropped = figures.starved_by_service(traffic), figures.most_dropped(traffic)
+    starved = figures.starved_by_service(traffic)
+    dropped = figures.most_dropped(traffic)
     text.lead(_sentence(traffic, starved, dropped))
     widgets.readings(traffic, ["starved", "stranded", "failed"])
     left, right = st.columns([3, 2], gap="medium")
@@ -73,17 +74,20 @@ def _sentence(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) ->
 
 def _stranded(traffic: Traffic) -> go.Figure:
     rows = figures.stranded_by_lane(traffic)
-    names, values = list(rows["lane"]), list(rows["value"])
+    names = list(rows["lane"])
+    values = list(rows["value"])
     marks = [
         charts.behind([f"lane_stranded:{lane}"], count)
         for lane, count in zip(names, rows["rows"], strict=True)
     ]
-    texts, colours = list(map(wording.number, values)), [LANE_COLOURS[lane] for lane in names]
+    texts = list(map(wording.number, values))
+    colours = [LANE_COLOURS[lane] for lane in names]
     return charts.bars(names, values, texts, marks, "tokens a request", colours)
 
 
 def _heat_map(traffic: Traffic) -> go.Figure:
-    rows, figure = figures.breakdown(traffic, "lane_starved", ["time", "lane"]), go.Figure()
+    rows = figures.breakdown(traffic, "lane_starved", ["time", "lane"])
+    figure = go.Figure()
     # Bars, because Plotly's own heat map reports no clicks.
     width = traffic.width_ns / 1e6
     for lane, cells in rows.groupby("lane"):

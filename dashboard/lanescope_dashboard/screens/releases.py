@@ -48,14 +48,16 @@ def show(traffic: Traffic) -> None:
 
 
 def _compare(traffic: Traffic, services: list[str], releases: dict[str, list[str]]) -> None:
-    opening, columns = st.container(), st.columns(3)
+    opening = st.container()
+    columns = st.columns(3)
     with columns[0]:
         service = state.choice("Service", "of", services, services[-1], clears=("first", "second"))
     with columns[1]:
         first = state.choice("First", "first", releases[service], releases[service][-2])
     with columns[2]:
         second = state.choice("Second", "second", releases[service], releases[service][-1])
-    rows, clear = [], []
+    rows = []
+    clear = []
     for row in analysis.compare(traffic.reader, first, second, traffic.narrowed(services=(service,)).scope):
         label, form = _FIGURES.get(row["figure"], (row["figure"].replace("score:", "Score: ", 1), ".3f"))
         rows.append({"figure": label, **_formatted(row, form, "first", "second")})

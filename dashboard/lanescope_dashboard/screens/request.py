@@ -9,9 +9,9 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from lanescope_collector import wording
-from lanescope_collector.analysis import requests
-from lanescope_collector.analysis.explanation import Explanation, explain, previous_in_conversation
-from lanescope_collector.analysis.forgotten import grouped
+from lanescope_collector.analysis.inspection import requests
+from lanescope_collector.analysis.inspection.explanation import Explanation, explain, previous_in_conversation
+from lanescope_collector.analysis.inspection.item_history import grouped
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
@@ -181,7 +181,9 @@ def _explore(traffic: Traffic, found: Explanation) -> None:
 
 
 def _window(parts: list[dict[str, Any]]) -> go.Figure:
-    figure, start, seen = go.Figure(), 0, dict[str, dict[str, list[Any]]]()
+    figure = go.Figure()
+    start = 0
+    seen = dict[str, dict[str, list[Any]]]()
     for part in parts:
         series = seen.setdefault(part["lane"] or part["part"], {"base": [], "x": [], "text": [], "shape": []})
         for key, value in zip(

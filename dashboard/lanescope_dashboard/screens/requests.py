@@ -2,8 +2,8 @@
 
 import streamlit as st
 
-from lanescope_collector.analysis import requests
 from lanescope_collector.analysis.findings.kinds import subset_named
+from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
 from lanescope_dashboard import filters, links, state, tables, text, widgets
@@ -39,7 +39,7 @@ def show(traffic: Traffic) -> None:
         )
 
 
-def _sentence(traffic: Traffic, listing: requests.Listing, names: list[str], search: str) -> str:
+def _sentence(traffic: Traffic, listing: requests.RequestPage, names: list[str], search: str) -> str:
     found = count(listing.found, "request")
     if listing.by_id:
         return f"{found} in the whole store with that id."

@@ -2,9 +2,9 @@
 
 import streamlit as st
 
-from lanescope_collector.analysis import figures
 from lanescope_collector.analysis.tokens import report
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends import figures
 from lanescope_collector.wording import count
 from lanescope_dashboard import charts, state, tables, text, widgets
 
@@ -56,7 +56,8 @@ def _use(traffic: Traffic, names: list[str]) -> None:
     widgets.readings(traffic, [f"{name}_use" for name in names])
     widgets.readings(traffic, [f"{name}_out" for name in names])
     for column, name in zip(st.columns(len(names), gap="medium"), names, strict=True):
-        bins, marks = report.histogram(100 * traffic.sample[f"{name}_use"], 10, MOST_USE), []
+        bins = report.histogram(100 * traffic.sample[f"{name}_use"], 10, MOST_USE)
+        marks = []
         for row in bins.to_dict("records"):
             ends = [f"{name}_from:{row['low']}"] * (row["low"] > 0) + [f"{name}_below:{row['high']}"] * (
                 row["low"] < MOST_USE

@@ -21,7 +21,8 @@ MAX_BARS = 200
 
 def show(traffic: Traffic) -> None:
     st.header("SQL", anchor=False)
-    opening, saved = st.container(), saved_queries()
+    opening = st.container()
+    saved = saved_queries()
     left, right = st.columns([2, 1], gap="medium")
     with left:
         name = state.choice(

@@ -15,7 +15,7 @@ from lanescope_collector import analysis
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import policy_text, trials
-from lanescope_collector.analysis.whatif.needs import observed_policy
+from lanescope_collector.analysis.whatif.observed_policy import observed_policy
 from lanescope_collector.analysis.whatif.search import choice_rows
 from lanescope_dashboard import data, filters, links, replays, state, tables, text, widgets
 
@@ -35,7 +35,7 @@ def show(traffic: Traffic) -> None:
         service = state.choice(
             "The policy of",
             "target",
-            trials.dearest_first(traffic),
+            trials.services_by_cost(traffic),
             clears=("conversation", "fix", "propose", "start", "end", "of"),
         )
         traffic = data.traffic(traffic.narrowed(services=(service,)).scope)
@@ -92,7 +92,8 @@ class _Draft:
     """What has been typed for one service. Each service has its own, so none is lost on a switch."""
 
     def __init__(self, service: str, original: str) -> None:
-        self._name, self._original = f"policy:{service}", original
+        self._name = f"policy:{service}"
+        self._original = original
         self.is_edited = bool(state.every(self._name))
         self.text = self._read()
 

@@ -8,11 +8,11 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.episodes import find_episode
 from lanescope_collector.analysis.findings.kinds import Kind, Severity, subset_named
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
+from lanescope_collector.analysis.trends.episodes import find_episode
 from lanescope_collector.store.table import to_ms
 
 _OF_ALLOCATIONS = ("allocations", "lane_usage", "drop_totals", "drops")
@@ -74,9 +74,12 @@ def faulty_periods(
         if episode := find_episode(counts[hits].tolist(), totals, **rates):
             stretch = counts.index[episode.first : episode.last + 1]
             during = rows[rows.set_index(["bucket", "era"]).index.isin(stretch)]
-            first, last, releases = stretch[0][0], stretch[-1][0], during["policy_release"]
+            first = stretch[0][0]
+            last = stretch[-1][0]
+            releases = during["policy_release"]
             key = dict(zip(keys, values, strict=True))
-            since, until = from_ns(first), from_ns(last + traffic.width_ns)
+            since = from_ns(first)
+            until = from_ns(last + traffic.width_ns)
             scope = replace(
                 traffic.scope,
                 services=(key["service"],),

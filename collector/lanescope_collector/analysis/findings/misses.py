@@ -13,7 +13,9 @@ from lanescope_collector.wording import usd
 
 CHART = Chart("Cache hits", ("actual", "reusable"))
 # One miss of a long agent's can cost as much as ten hits, so a rare miss is a finding too, if it is this dear.
-DEAR_SHARE, DEAR_USD, DEAR_CALLS = 0.05, 1.0, 3
+DEAR_SHARE = 0.05
+DEAR_USD = 1.0
+DEAR_CALLS = 3
 
 
 def miss_periods(
@@ -25,7 +27,8 @@ def miss_periods(
     yield from common
     keys = ["service", *by]
     for values, rows in series.groupby(keys):
-        key, missed = dict(zip(keys, values, strict=True)), rows[rows["hits"] > 0]
+        key = dict(zip(keys, values, strict=True))
+        missed = rows[rows["hits"] > 0]
         lost = missed["lost_usd"].sum()
         dear = (
             lost >= max(DEAR_USD, DEAR_SHARE * input_cost(traffic, key))
@@ -54,7 +57,8 @@ def report_misses(
     traffic: Traffic, period: FaultyPeriod, kind: Kind, subject: str, *, message: str, **more: Any
 ) -> Finding:
     missed = period.rows[period.rows["hits"] > 0]
-    lost, lost_usd = int(missed["lost_tokens"].sum()), missed["lost_usd"].sum(min_count=1)
+    lost = int(missed["lost_tokens"].sum())
+    lost_usd = missed["lost_usd"].sum(min_count=1)
     causes = {str(cause): int(calls) for cause, calls in missed.groupby("cause")["hits"].sum().items()}
     money = ""
     if pd.notna(lost_usd):

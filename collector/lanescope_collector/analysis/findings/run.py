@@ -36,7 +36,8 @@ def examine(traffic: Traffic) -> list[Finding]:
 
 def _dated(traffic: Traffic, module: ModuleType) -> list[Finding]:
     """An incident that was under way when the range began is given the time at which it really did."""
-    found, since = list(module.check(traffic)), traffic.scope.since
+    found = list(module.check(traffic))
+    since = traffic.scope.since
     if since is None or not (
         incidents := [each for each in found if isinstance(kinds()[each.kind].subset, str)]
     ):
@@ -51,7 +52,8 @@ def _dated(traffic: Traffic, module: ModuleType) -> list[Finding]:
     for each in early:
         whole = longer.get((each.kind, each.subject, each.service))
         if whole and whole.since and whole.until and whole.since < since <= whole.until:
-            each.since, each.release = whole.since, whole.release
+            each.since = whole.since
+            each.release = whole.release
     return found
 
 

@@ -69,9 +69,11 @@ def input_advice(calls: pd.DataFrame, risk: float) -> list[Advice]:
 def output_advice(calls: pd.DataFrame, risk: float) -> Advice:
     """A Kaplan-Meier quantile, since a truncated answer only shows that its length was more than the cap."""
     calls = calls[calls["output_tokens"].notna()]
-    current, count = _latest(calls["output_cap"]), len(calls)
+    current = _latest(calls["output_cap"])
+    count = len(calls)
     ordered = calls.assign(cut=calls["output_truncated"].eq(True)).sort_values(["output_tokens", "cut"])
-    lengths, cut = ordered["output_tokens"].to_numpy(float), ordered["cut"].to_numpy()
+    lengths = ordered["output_tokens"].to_numpy(float)
+    cut = ordered["cut"].to_numpy()
     longer = np.cumprod(np.where(cut, 1.0, 1 - 1 / np.arange(count, 0, -1)))
     if count and longer[-1] > risk + 1e-9:
         note = f"More than {lengths[-1]:,.0f}: {cut.mean():.1%} of answers were cut, which hides their length. Try double."

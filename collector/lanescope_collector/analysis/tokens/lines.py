@@ -4,21 +4,24 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from lanescope_collector.analysis.episodes import Episode, find_episode
+from lanescope_collector.analysis.trends.episodes import Episode, find_episode
 
 Values = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 TRIALS = 200
-MAX_LINES, MAX_STRETCHES = 4, 6
+MAX_LINES = 4
+MAX_STRETCHES = 6
 # Framing grows a little with the number of messages, so a slope just above 1 is not a wrong counter.
-MAX_SLOPE, MIN_SLOPE = 1.035, 0.93
+MAX_SLOPE = 1.035
+MIN_SLOPE = 0.93
 MAX_OFFSET = 24
 MIN_RUN = 10  # Calls. Fewer on the other line are outliers, not a change back.
 # The lower quartile and the median of |x|, for a standard normal x.
-_QUARTILE_SIGMAS, _MEDIAN_SIGMAS = 0.3186, 0.6745
+_QUARTILE_SIGMAS = 0.3186
+_MEDIAN_SIGMAS = 0.6745
 
 
-class Line(Struct, frozen=True):
+class FittedLine(Struct, frozen=True):
     slope: float
     offset: float
     slope_error: float
@@ -33,11 +36,12 @@ class Line(Struct, frozen=True):
         return "framing_offset" if self.offset > max(MAX_OFFSET, 3 * self.offset_error) else "ok"
 
 
-def fit_lines(predicted: Values, counted: Values) -> list[Line]:
+def fit_lines(predicted: Values, counted: Values) -> list[FittedLine]:
     """One line, and more while the calls that miss them are too many to be noise. Takes calls in time order."""
     everything = np.ones(len(predicted), dtype=bool)
     lines = [main := _fit(predicted, counted, everything)]
-    left, over = ~main.members, counted > main.slope * predicted + main.offset
+    left = ~main.members
+    over = counted > main.slope * predicted + main.offset
     while len(lines) < MAX_LINES:
         side, other = sorted((left & over, left & ~over), key=lambda mask: -mask.sum())
         # Noise with long tails misses on both sides, and at any time.
@@ -49,9 +53,10 @@ def fit_lines(predicted: Values, counted: Values) -> list[Line]:
     return lines
 
 
-def stretches(line: Line) -> list[Episode]:
+def stretches(line: FittedLine) -> list[Episode]:
     """The runs of calls that follow a line, in time order. If it never has most calls, the one in which it has some."""
-    members, found = line.members.copy(), list[Episode]()
+    members = line.members.copy()
+    found = list[Episode]()
     while len(found) < MAX_STRETCHES and (run := _dense_run(members)):
         found.append(run)
         members[run.first : run.last + 1] = False
@@ -90,8 +95,9 @@ def _clearest_change(second: Mask) -> int | None:
     return split if high - low > 5 * noise and one_side_is_pure else None
 
 
-def _fit(predicted: Values, counted: Values, among: Mask) -> Line:
-    x, y = predicted[among], counted[among]
+def _fit(predicted: Values, counted: Values, among: Mask) -> FittedLine:
+    x = predicted[among]
+    y = counted[among]
     # Counting error is partly fixed and partly proportional. A square root lies between the two.
     scale = np.sqrt(np.maximum(x, 1) / max(1.0, float(np.median(x))))
     slope, offset = _rough(x, y, scale)
@@ -104,7 +110,7 @@ def _fit(predicted: Values, counted: Values, among: Mask) -> Line:
         sigma = float(np.median(residual[near])) / _MEDIAN_SIGMAS
     members = np.zeros(len(predicted), dtype=bool)
     members[among] = residual <= 4 * sigma + 4
-    return Line(slope, offset, slope_error, offset_error, members)
+    return FittedLine(slope, offset, slope_error, offset_error, members)
 
 
 def _rough(x: Values, y: Values, scale: Values) -> tuple[float, float]:
@@ -122,7 +128,8 @@ def _rough(x: Values, y: Values, scale: Values) -> tuple[float, float]:
 
 def _least_squares(x: Values, y: Values, scale: Values) -> tuple[float, float, float, float]:
     weights = 1 / scale**2
-    mean_x, mean_y = np.average(x, weights=weights), np.average(y, weights=weights)
+    mean_x = np.average(x, weights=weights)
+    mean_y = np.average(y, weights=weights)
     spread = float(np.sum(weights * (x - mean_x) ** 2))
     if np.ptp(x) > 0.1 * mean_x:
         slope = float(np.sum(weights * (x - mean_x) * (y - mean_y)) / spread)

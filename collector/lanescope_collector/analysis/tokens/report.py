@@ -17,7 +17,7 @@ from lanescope_collector.analysis.tokens.advice import (
     measured,
     output_advice,
 )
-from lanescope_collector.analysis.tokens.lines import Line, change_point, fit_lines, stretches
+from lanescope_collector.analysis.tokens.lines import FittedLine, change_point, fit_lines, stretches
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.wording import count, moment, number, share
@@ -29,7 +29,7 @@ ROUTE = ["provider", "model", "counter_release", "adapter_release", "estimated"]
 class Stretch(Struct, frozen=True):
     """A time in which calls followed a faulty line."""
 
-    line: Line
+    line: FittedLine
     since: datetime
     until: datetime
     calls: int
@@ -53,7 +53,7 @@ class Fit(Struct, frozen=True):
     calls: pd.DataFrame  # Those that were fitted, oldest first.
     coverage: float
     suspected_truncations: int
-    lines: list[Line]  # The one that is in force comes first.
+    lines: list[FittedLine]  # The one that is in force comes first.
     changed_at: datetime | None
 
     @property
@@ -91,11 +91,13 @@ class Fit(Struct, frozen=True):
         errors = self.calls["token_error"]
         line = self.lines[0] if self.lines else None
         other = self.lines[1] if len(self.lines) > 1 else None
-        verdict, other_verdict = "too little data", None
+        verdict = "too little data"
+        other_verdict = None
         if line and self.route["estimated"]:
             verdict = "estimate"
         elif line:
-            verdict, other_verdict = line.verdict, other.verdict if other else None
+            verdict = line.verdict
+            other_verdict = other.verdict if other else None
         return self.route | {
             "calls": len(errors),
             "coverage": round(self.coverage, 4),
@@ -130,7 +132,9 @@ def fits(traffic: Traffic) -> list[Fit]:
 
 
 def _fit_route(route: dict[str, Any], predicted: pd.DataFrame) -> Fit:
-    calls, lines, changed_at = measured(predicted), [], None
+    calls = measured(predicted)
+    lines = []
+    changed_at = None
     if len(calls) >= 2:
         lines = fit_lines(calls["predicted_tokens"].to_numpy(float), calls["input_tokens"].to_numpy(float))
     if len(lines) > 1:
@@ -163,7 +167,7 @@ def since_last_change(calls: pd.DataFrame) -> pd.DataFrame:
     return calls.iloc[_last_change(lines) :]
 
 
-def _last_change(lines: list[Line]) -> int | None:
+def _last_change(lines: list[FittedLine]) -> int | None:
     return max(filter(None, (change_point(line.members) for line in lines[1:])), default=None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from lanescope.errors import LanescopeError
 from lanescope.selection.allocation import allocate
 from lanescope.selection.exact import solve_exact
-from lanescope_collector.analysis.recorded import Recorded
+from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.rerun import Decisions
 from lanescope_collector.analysis.whatif.tally import MOST_CHANGED, Changed, Tally
@@ -14,9 +14,10 @@ from lanescope_collector.analysis.whatif.tally import MOST_CHANGED, Changed, Tal
 REGRET_STATES = 20_000
 
 
-def audit(tally: Tally, recorded: Recorded, old: Outcome, new: Outcome, stride: int) -> None:
+def audit(tally: Tally, recorded: RecordedAllocation, old: Outcome, new: Outcome, stride: int) -> None:
     """One request in `stride` is also solved exactly."""
-    assert old.decisions and new.decisions
+    assert old.decisions
+    assert new.decisions
     facts = recorded.facts
     policy = new.decisions.policy
     if (old.identity, old.error) != (new.identity, new.error):
@@ -36,8 +37,9 @@ def audit(tally: Tally, recorded: Recorded, old: Outcome, new: Outcome, stride: 
             tally.totals.update(solved=1, regret=regret, with_regret=regret > 0)
 
 
-def _note_change(tally: Tally, recorded: Recorded, old: Outcome, new: Outcome) -> None:
-    assert old.decisions and new.decisions
+def _note_change(tally: Tally, recorded: RecordedAllocation, old: Outcome, new: Outcome) -> None:
+    assert old.decisions
+    assert new.decisions
     sizes = list(
         zip(recorded.candidates, _sent(recorded, old.decisions), _sent(recorded, new.decisions), strict=True)
     )
@@ -62,7 +64,7 @@ def _note_change(tally: Tally, recorded: Recorded, old: Outcome, new: Outcome) -
     )
 
 
-def _sent(recorded: Recorded, decisions: Decisions) -> list[int]:
+def _sent(recorded: RecordedAllocation, decisions: Decisions) -> list[int]:
     if not decisions.reasons:
         return [0] * len(recorded.candidates)
     return [

@@ -11,8 +11,8 @@ from lanescope.models.rules import Cache, Models
 from lanescope.prompts.items import Breakpoint, Caching
 from lanescope.prompts.misses import TOLERANCE
 from lanescope.prompts.requests import lifetime
-from lanescope_collector.calls.caches import Caches, Prompt, route_of
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.caches import Caches, SizedPrompt, route_of
+from lanescope_collector.calls.record import StoredCall
 
 # A lifetime is the least that a provider promises. A call that found the cache this much later does so in replay too.
 GRACE_SECONDS = 60
@@ -20,12 +20,12 @@ GRACE_SECONDS = 60
 ALLOCATED_TOLERANCE = 0.2
 
 
-class Draft(Prompt, kw_only=True):
+class Draft(SizedPrompt, kw_only=True):
     marks: list[int] | None  # The numbers of items that breakpoints follow. None leaves them as recorded.
     unchanged: int  # The tokens at its start that are as recorded.
 
 
-class Seen(Struct, frozen=True):
+class CacheEvidence(Struct, frozen=True):
     """What the recording shows of the cache, beyond the model."""
 
     seconds: int
@@ -56,7 +56,7 @@ class Biller:
         self._latest: dict[Hashable, tuple[Hashable, int]] = {}  # Each conversation's source, and its input.
         self._serves: dict[Hashable, bool] = {}
 
-    def as_recorded(self, call: Call, draft: Draft, source: Hashable) -> tuple[Seen, Bill]:
+    def as_recorded(self, call: StoredCall, draft: Draft, source: Hashable) -> tuple[CacheEvidence, Bill]:
         """Prompts from one `source` are made of the same kind of items."""
         rule = self._caches.rule(call)
         route = route_of(call)
@@ -72,7 +72,7 @@ class Biller:
         if read or missed:
             self._serves[route] = bool(read) or self._serves.get(route, False)
         is_dead = call.cache_read_tokens is None or not self._serves.get(route, True)
-        seen = Seen(
+        seen = CacheEvidence(
             seconds=seconds,
             most=read if missed or is_dead else None,
             least=read if earlier is None else 0,
@@ -80,7 +80,7 @@ class Biller:
         )
         return seen, _bill(call, draft, seen, rule, seconds, expected)
 
-    def bill(self, call: Call, draft: Draft, seen: Seen, cache_lifetime: str | None) -> Bill:
+    def bill(self, call: StoredCall, draft: Draft, seen: CacheEvidence, cache_lifetime: str | None) -> Bill:
         rule = self._caches.rule(call)
         asked = lifetime(cache_lifetime)
         offered = rule.long_lifetime_seconds and asked in (rule.lifetime_seconds, rule.long_lifetime_seconds)
@@ -88,7 +88,7 @@ class Biller:
         expected = self._expected_read(call, draft, seconds, is_usual=seconds == seen.seconds)
         return _bill(call, draft, seen, rule, seconds, expected)
 
-    def _expected_read(self, call: Call, draft: Draft, seconds: int, *, is_usual: bool) -> int:
+    def _expected_read(self, call: StoredCall, draft: Draft, seconds: int, *, is_usual: bool) -> int:
         """By the model alone. `is_usual` says that the lifetime is the recorded one."""
         if call.accumulated:
             return 0
@@ -105,7 +105,9 @@ def _asking(caching: Caching, draft: Draft, seconds: int) -> Caching:
     return replace(caching, breakpoints=marks and tuple(map(Breakpoint, marks)), seconds=seconds)
 
 
-def _bill(call: Call, draft: Draft, seen: Seen, rule: Cache, seconds: int, expected: int) -> Bill:
+def _bill(
+    call: StoredCall, draft: Draft, seen: CacheEvidence, rule: Cache, seconds: int, expected: int
+) -> Bill:
     counts = call.counts()
     if call.accumulated:  # The provider ran a loop of its own, which no model of ours follows.
         return Bill(counts.input, call.cache_read_tokens, call.input_cost_usd)
@@ -133,7 +135,7 @@ def _bill(call: Call, draft: Draft, seen: Seen, rule: Cache, seconds: int, expec
     )
 
 
-def _written(call: Call, draft: Draft, rule: Cache, read: int) -> int:
+def _written(call: StoredCall, draft: Draft, rule: Cache, read: int) -> int:
     if call.cache_write_tokens is None or (rule.writes == "everywhere" and not call.cache_write_tokens):
         return 0
     if draft.marks is not None and rule.writes == "breakpoints":

@@ -39,7 +39,9 @@ class Chooser:
     """Takes the move that costs least with rereads, of those under which nothing more fails or is cut short."""
 
     def __init__(self, run: Callable[[Policy], Tally], start: Policy, kept: set[str], models: Models) -> None:
-        self._run, self._kept, self._models = run, kept, models
+        self._run = run
+        self._kept = kept
+        self._models = models
         self.start = Option(start, {}, run(start))
 
     def choose(self, level: str, model: str | None) -> Option:

@@ -13,7 +13,9 @@ MIN_GAIN = 0.005  # A change must earn its place in the diff.
 
 class Climb:
     def __init__(self, judge: Judge, start: Policy, kept: set[str], max_cost_increase: float | None) -> None:
-        self._judge, self._kept, self._max_cost_increase = judge, kept, max_cost_increase
+        self._judge = judge
+        self._kept = kept
+        self._max_cost_increase = max_cost_increase
         self._start = self.best = start
         self._start_score = self._best_score = judge.score(start)
         self._reasons: dict[str, str] = {}
@@ -50,7 +52,8 @@ class Climb:
         top = max((score.value for score, _, _ in allowed), default=0.0)
         for score, policy, reasons in allowed:
             if score.value >= top - MIN_GAIN / 2 and score.value > self._best_score.value + min_gain:
-                self.best, self._best_score = policy, score
+                self.best = policy
+                self._best_score = score
                 self._reasons.update(reasons)
                 return True
         return False

@@ -43,10 +43,12 @@ class ProviderEditor(Editor):
         self._editing = editing
 
     def _advance(self, history: int, room: int) -> None:
-        walk, editing = self._walk, self._editing
+        walk = self._walk
+        editing = self._editing
         if self._unseen + self._at(self._front).tokens + history <= editing.trigger:
             return
-        limit, uses = len(self._steps), 0
+        limit = len(self._steps)
+        uses = 0
         while limit > walk.shrunk and uses < editing.keep:
             limit -= 1
             uses += sum([item.kind == "tool_result" for item in self._steps[limit].whole])

@@ -57,7 +57,7 @@ class Editor:
         self._ends = [0]  # As recorded.
         self._places: list[Place] = []
         self._depths = [0]
-        self._steps: list[layout.Step] = []
+        self._steps: list[layout.ItemStep] = []
         self._walk = Walk(None, 0, 0)
         self._front = self._unseen = self._estimate = self._shrunk_before = self._last_depth = 0
         self._stale = 0  # The first place to lay out again on the next call.
@@ -79,7 +79,8 @@ class Editor:
 
     def send(self, change: Change, policy: Policy) -> Draft | None:
         """None if the required items do not fit."""
-        same, known = change.kept, len(self._nodes)
+        same = change.kept
+        known = len(self._nodes)
         while (
             same < min(known, change.kept + len(change.nodes))
             and self._nodes[same].id == change.nodes[same - change.kept].id
@@ -87,7 +88,8 @@ class Editor:
             same += 1
         new = change.nodes[same - change.kept :]
         self.cleared, self.revisits = 0, self._revisits(new) if same == known else []
-        self._last_depth, self._unseen = self._depths[-1] if same == known else 0, change.unseen
+        self._last_depth = self._depths[-1] if same == known else 0
+        self._unseen = change.unseen
         self._nodes[change.kept :] = change.nodes
         sizes = change.sizes[same - change.kept :]
         self._items[same:] = [
@@ -130,18 +132,19 @@ class Editor:
     def _start_again(self, policy: Policy) -> None:
         prefix = list(takewhile(lambda item: item.kind in STABLE_KINDS, self._items))
         drops = layout.select_prefix(policy, prefix) if prefix else {}
-        self._policy, self._front, self._fits, self.prefix_drops = (
-            policy,
-            len(prefix),
-            drops is not None,
-            drops or {},
-        )
+        self._policy = policy
+        self._front = len(prefix)
+        self._fits = drops is not None
+        self.prefix_drops = drops or {}
         self._walk = Walk(
             policy.clear,
             policy.lanes["conversation"].eviction_step,
             layout.STAND_IN.tokens * marks_cuts(policy),
         )
-        self._steps, self._latest, self._stale, self._estimate = [], {}, 0, 0
+        self._steps = []
+        self._latest = {}
+        self._stale = 0
+        self._estimate = 0
         self._lay_out()
         self._add(self._front, policy)
 
@@ -171,7 +174,9 @@ class Editor:
     def _call(self, policy: Policy, history: int) -> None:
         """`history` is the provider's count of what would be sent if nothing more were done."""
         walk = self._walk
-        cut, anchors, self._shrunk_before = walk.cut, walk.kept_behind_cut(), walk.shrunk
+        cut = walk.cut
+        anchors = walk.kept_behind_cut()
+        self._shrunk_before = walk.shrunk
         self._advance(history, walk.tokens() + int((self._room(policy) - history) / self._scale))
         self._note_moves(cut, anchors, self._shrunk_before)
 
@@ -197,9 +202,12 @@ class Editor:
 
     def _squeeze(self, policy: Policy) -> bool:
         """Sizes can change after the walk is given them. What is still over is taken from older steps, then the last."""
-        walk, last = self._walk, len(self._steps) - 1
+        walk = self._walk
+        last = len(self._steps) - 1
         while (over := self.history_tokens - self._room(policy)) > 0 and walk.cut < last:
-            cut, anchors, shrunk = walk.cut, walk.kept_behind_cut(), walk.shrunk
+            cut = walk.cut
+            anchors = walk.kept_behind_cut()
+            shrunk = walk.shrunk
             walk.fit(walk.tokens() - 1)
             if (cut, shrunk) == (walk.cut, walk.shrunk):
                 break
@@ -222,10 +230,8 @@ class Editor:
         del self._places[self._stale :], self._depths[self._stale + 1 :]
         for place in range(len(self._places), self._front):
             self._push(None if place in self.prefix_drops else self._items[place])
-        walk, first = (
-            self._walk,
-            bisect_right(self._steps, len(self._places), key=lambda step: step.start) - 1,
-        )
+        walk = self._walk
+        first = bisect_right(self._steps, len(self._places), key=lambda step: step.start) - 1
         for number in range(max(0, first), len(self._steps)):
             step = self._steps[number]
             dropped = number < walk.cut and not step.size.pinned and number not in walk.kept_behind_cut()
@@ -235,11 +241,15 @@ class Editor:
         self._stale = len(self._places)
 
     def _push(self, form: Item | None, *, marks_gap: bool = False) -> None:
-        place, last = len(self._places), self.last
-        node, tip, tokens = self._nodes[place], last.tip, last.tokens
+        place = len(self._places)
+        last = self.last
+        node = self._nodes[place]
+        tip = last.tip
+        tokens = last.tokens
         edited = form is not self._items[place]
         if marks_gap and self._walk.stand_in and last.drops > len(self.prefix_drops):
-            tip, tokens = _below(tip, layout.STAND_IN), tokens + layout.STAND_IN.tokens
+            tip = _below(tip, layout.STAND_IN)
+            tokens = tokens + layout.STAND_IN.tokens
         if form:
             tip = _below(tip, form) if edited or last.edits else node
             tokens += self._size(place, form)

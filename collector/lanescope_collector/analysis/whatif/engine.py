@@ -6,24 +6,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis.recorded import Recorded
+from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.whatif.audit import audit
-from lanescope_collector.analysis.whatif.bills import Bill, Biller, Seen
+from lanescope_collector.analysis.whatif.bills import Bill, Biller, CacheEvidence
 from lanescope_collector.analysis.whatif.editor import Change, Editor
 from lanescope_collector.analysis.whatif.from_candidates import Allocation, Candidates, Reallocated, Targets
 from lanescope_collector.analysis.whatif.from_items import EditedItems, MakeEditor, RecordedItems
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.rerun import Decisions
-from lanescope_collector.analysis.whatif.reuse import Reuse
-from lanescope_collector.analysis.whatif.tally import Tally, Terms, Windows
-from lanescope_collector.calls.record import Call
+from lanescope_collector.analysis.whatif.reuse import ReusablePrefixes
+from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally, WindowLimits
+from lanescope_collector.calls.record import StoredCall
 
 
-class Request(Struct, frozen=True):
+class ReplayRequest(Struct, frozen=True):
     """A call with its items, a call with its allocation, or an allocation that made no call."""
 
-    call: Call | None
-    recorded: Recorded | None = None
+    call: StoredCall | None
+    recorded: RecordedAllocation | None = None
     counted: bool = (
         True  # It is in the scope. The rest of its conversation is replayed only to warm the cache.
     )
@@ -37,16 +37,16 @@ class _Fate(Struct):
 
 
 class _Prepared(Struct):
-    request: Request
+    request: ReplayRequest
     given: Change | Allocation
-    seen: Seen | None
+    seen: CacheEvidence | None
     as_recorded: _Fate
 
 
 class Engine:
     """What does not depend on a policy is worked out once."""
 
-    def __init__(self, requests: Iterable[Request], targets: Targets, terms: Terms) -> None:
+    def __init__(self, requests: Iterable[ReplayRequest], targets: Targets, terms: ReplaySettings) -> None:
         """A list of `requests` can be replayed many times. Any other iterable is read once, and not held."""
         self._terms = terms
         self._candidates = Candidates(targets, terms.must_keep)
@@ -58,7 +58,7 @@ class Engine:
         return sum(each.request.counted for each in self._prepared)
 
     @property
-    def allocations(self) -> list[Recorded]:
+    def allocations(self) -> list[RecordedAllocation]:
         return [each.request.recorded for each in self._prepared if each.request.recorded]
 
     def run(self, policy: Policy | None, make_editor: MakeEditor | None = None) -> Tally:
@@ -79,7 +79,8 @@ class Engine:
         after = _Side(policy, self._candidates, self._terms)
         totals = after.tally.totals
         for each in self._prepared:
-            old, new = before.add(each), after.add(each)
+            old = before.add(each)
+            new = after.add(each)
             if not each.request.counted:
                 continue
             totals["changed"] += (old.identity, old.error) != (new.identity, new.error)
@@ -91,11 +92,11 @@ class Engine:
                 audit(after.tally, each.request.recorded, old, new, stride)
         return before.tally, after.tally
 
-    def _prepare(self, requests: Iterable[Request]) -> Iterator[_Prepared]:
+    def _prepare(self, requests: Iterable[ReplayRequest]) -> Iterator[_Prepared]:
         items = RecordedItems()
         allocations = Reallocated(self._candidates, None)
         biller = Biller(self._terms.models)
-        reuse = Reuse()
+        reuse = ReusablePrefixes()
         given: Change | Allocation
         for request in requests:
             call = request.call
@@ -127,7 +128,7 @@ class _Side:
         self,
         policy: Policy | None,
         candidates: Candidates,
-        terms: Terms,
+        terms: ReplaySettings,
         make_editor: MakeEditor | None = None,
         *,
         billed: bool = True,
@@ -142,8 +143,8 @@ class _Side:
                 policy, make_editor or (lambda call: Editor(terms.must_keep, call.answered))
             )
         self._biller = Biller(terms.models)
-        self._reuse = Reuse()
-        self._windows = Windows(terms.models)
+        self._reuse = ReusablePrefixes()
+        self._windows = WindowLimits(terms.models)
 
     def add(self, prepared: _Prepared) -> Outcome:
         fate = self._fate(prepared)
@@ -171,8 +172,10 @@ class _Side:
             fate.bill = self._biller.bill(call, outcome.draft, seen, outcome.cache_lifetime)
         return fate
 
-    def _count(self, request: Request, fate: _Fate) -> None:
-        call, recorded, outcome = request.call, request.recorded, fate.outcome
+    def _count(self, request: ReplayRequest, fate: _Fate) -> None:
+        call = request.call
+        recorded = request.recorded
+        outcome = fate.outcome
         totals = self.tally.totals
         totals.update(outcome.counts)
         totals["requests"] += 1
@@ -195,7 +198,7 @@ class _Side:
         totals["over_window"] += self._windows.is_over(outcome.policy, call, recorded_window)
 
 
-def _measured(call: Call | None, outcome: Outcome, reuse: Reuse) -> _Fate:
+def _measured(call: StoredCall | None, outcome: Outcome, reuse: ReusablePrefixes) -> _Fate:
     if outcome.draft is None:
         return _Fate(outcome)
     tip = outcome.draft.tip

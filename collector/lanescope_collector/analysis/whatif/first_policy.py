@@ -2,9 +2,9 @@
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.needs import observed_policy
+from lanescope_collector.analysis.whatif.observed_policy import observed_policy
 from lanescope_collector.analysis.whatif.policy_text import from_toml
-from lanescope_collector.analysis.whatif.run import replay
+from lanescope_collector.analysis.whatif.replay import replay
 from lanescope_collector.analysis.whatif.trials import SAMPLE_REQUESTS
 from lanescope_collector.wording import count, usd
 

@@ -11,12 +11,12 @@ from lanescope.prompts.tree import Node
 from lanescope.providers import breakpoints
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis.recorded import Recorded
+from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.rerun import Decisions, Rerun, as_recorded
 from lanescope_collector.analysis.whatif.sizes import Form, Sizes, measure
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 
 Targets = dict[tuple[str | None, str], int]  # By conversation and tool-call id.
 _STABLE = Item("system", 0, 0)
@@ -36,7 +36,7 @@ class Selection(Struct):
 class Allocation(Struct):
     """One as it was recorded."""
 
-    recorded: Recorded
+    recorded: RecordedAllocation
     decisions: Decisions
     selection: Selection
     sizes: Sizes
@@ -51,7 +51,7 @@ class Candidates:
         self._nodes: dict[Hashable, Node] = {}
         self._sizes: dict[Hashable, Sizes] = {}
 
-    def read(self, recorded: Recorded, call: Call | None) -> Allocation:
+    def read(self, recorded: RecordedAllocation, call: StoredCall | None) -> Allocation:
         decisions = as_recorded(recorded, was_sent=call is not None)
         selection = self.select(recorded, decisions, call)
         if call is None or not selection.forms:
@@ -62,7 +62,9 @@ class Candidates:
             self._sizes[conversation] = sizes
         return Allocation(recorded, decisions, selection, sizes)
 
-    def select(self, recorded: Recorded, decisions: Decisions, call: Call | None) -> Selection:
+    def select(
+        self, recorded: RecordedAllocation, decisions: Decisions, call: StoredCall | None
+    ) -> Selection:
         thread = call and call.thread
         nodes: list[Node] = []
         forms: list[Form] = []
@@ -114,7 +116,7 @@ class Reallocated:
         self._cleared: set[Hashable] = set()
         self._previous: dict[str, tuple[list[Candidate], Decisions]] = {}
 
-    def send(self, call: Call | None, allocation: Allocation) -> Outcome:
+    def send(self, call: StoredCall | None, allocation: Allocation) -> Outcome:
         recorded = allocation.recorded
         decisions = self._rerun(recorded, call) if self._rerun else allocation.decisions
         policy = None if decisions.as_given else decisions.policy
@@ -141,7 +143,9 @@ class Reallocated:
             decisions=decisions,
         )
 
-    def _counts(self, recorded: Recorded, decisions: Decisions, chosen: Selection) -> dict[Hashable, int]:
+    def _counts(
+        self, recorded: RecordedAllocation, decisions: Decisions, chosen: Selection
+    ) -> dict[Hashable, int]:
         unused = decisions.policy.input_capacity - chosen.ends[-1]
         counts = Counter[Hashable]()
         counts["allocations"] = 1

@@ -14,9 +14,9 @@ from lanescope.selection.policy import Policy, effective
 from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.editor import Change, Editor
 from lanescope_collector.analysis.whatif.outcome import Outcome
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 
-MakeEditor = Callable[[Call], Editor]
+MakeEditor = Callable[[StoredCall], Editor]
 
 
 class RecordedItems(Struct):
@@ -24,9 +24,10 @@ class RecordedItems(Struct):
 
     windows: dict[int | None, Window] = {}
 
-    def send(self, call: Call) -> tuple[Change, Outcome]:
+    def send(self, call: StoredCall) -> tuple[Change, Outcome]:
         tip = call.tip
-        assert tip and call.input_tokens is not None
+        assert tip
+        assert call.input_tokens is not None
         window = self.windows.get(call.thread) or self.windows.setdefault(call.thread, Window())
         window.send(
             tip, call.input_tokens, call.start_ns, partial=call.caching.partial, exact=not call.accumulated
@@ -55,7 +56,7 @@ class EditedItems:
         self._variant = cache(self._build_variant)
         self._distinct: dict[str, Policy] = {}
 
-    def send(self, call: Call, change: Change) -> Outcome:
+    def send(self, call: StoredCall, change: Change) -> Outcome:
         task, tenant = (call.task, call.tenant) if self._policy.profiles else (None, None)
         if (policy := self._variant(task, tenant, call.provider, call.answered)) is None:
             return Outcome(error="model_not_served")
@@ -91,7 +92,7 @@ class EditedItems:
         return self._distinct.setdefault(policy.sha256, policy)
 
 
-def _counts(call: Call, editor: Editor) -> dict[Hashable, int]:
+def _counts(call: StoredCall, editor: Editor) -> dict[Hashable, int]:
     assert call.tip
     last = editor.last
     counts: dict[Hashable, int] = {

@@ -28,7 +28,9 @@ class Judge:
     """
 
     def __init__(self, sample: Engine, start: Policy, cost_weight: float) -> None:
-        self.sample, self.requests, self._cost_weight = sample, sample.allocations, cost_weight
+        self.sample = sample
+        self.requests = sample.allocations
+        self._cost_weight = cost_weight
         self._offered = Counter[str]()
         for request in self.requests:
             self._offered.update(_utility(each for each in request.candidates if not each.rejected))
@@ -37,14 +39,16 @@ class Judge:
 
     def score(self, policy: Policy) -> Score:
         tally, outcomes = self.sample.survey(policy)
-        sent, failures = Counter[str](), set()
+        sent = Counter[str]()
+        failures = set()
         for request, outcome in zip(self.requests, outcomes, strict=True):
             if outcome.error:
                 failures.add(request.facts["allocation_id"])
                 continue
             fates = zip(request.candidates, outcome.reasons, strict=True)
             sent.update(_utility(candidate for candidate, reason in fates if reason is None))
-        totals, cost = tally.totals, tally.cost / self._unit_cost
+        totals = tally.totals
+        cost = tally.cost / self._unit_cost
         shares = [sent[lane] / offered for lane, offered in self._offered.items()]
         kept = sum(shares) / max(1, len(shares))
         trouble = (

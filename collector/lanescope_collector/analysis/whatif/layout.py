@@ -27,7 +27,7 @@ STAND_IN = Item("user", 0, _count(MARKER))
 _SPOKEN = ("thinking", "assistant", "tool_call")
 
 
-class Step(Struct):
+class ItemStep(Struct):
     start: int  # The place of its first item.
     size: StepSize
     whole: list[Item]
@@ -58,19 +58,22 @@ def split(items: Sequence[Item]) -> list[list[Item]]:
     return steps
 
 
-def measure(start: int, items: list[Item], policy: Policy, *, pinned: bool) -> Step:
-    lane, kinds = policy.lanes["conversation"], {item.kind for item in items}
+def measure(start: int, items: list[Item], policy: Policy, *, pinned: bool) -> ItemStep:
+    lane = policy.lanes["conversation"]
+    kinds = {item.kind for item in items}
     size = StepSize("answer" if items[0].kind in _SPOKEN else "question", 0, 0, pinned=pinned)
     if "tool_result" in kinds:
-        size.kind, size.speaks = "tools", "user" in kinds
+        size.kind = "tools"
+        size.speaks = "user" in kinds
     whole = squeezed(items, lane.max_item_tokens) if lane.max_item_tokens and not pinned else items
     room = history_room(policy)
     small = [
         form if pinned else _when_old(item, form, policy, room)
         for item, form in zip(items, whole, strict=True)
     ]
-    size.whole, size.small = sum([item.tokens for item in whole]), sum([item.tokens for item in small])
-    return Step(start, size, whole, small)
+    size.whole = sum([item.tokens for item in whole])
+    size.small = sum([item.tokens for item in small])
+    return ItemStep(start, size, whole, small)
 
 
 def squeezed(items: list[Item], most: int) -> list[Item]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from lanescope.selection.policy import Policy
 from lanescope.vocabulary import LANES, SCREENED
 from lanescope_collector.analysis.findings.finding import round_up
-from lanescope_collector.analysis.recorded import Recorded
+from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.tokens.advice import input_advice, output_advice
 from lanescope_collector.analysis.tokens.report import since_last_change
 from lanescope_collector.analysis.traffic import Traffic
@@ -27,12 +27,14 @@ Alternatives = list[Move]  # For one setting, the most modest first.
 
 def reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[Move], list[Move]]:
     """Reserves that must grow to meet `risk`, and those that may shrink if the room is of use."""
-    needed, optional = [], []
+    needed = []
+    optional = []
     calls = traffic.sample[traffic.sample["allocation_id"].notna()]
     for advice in (output_advice(calls, risk), *input_advice(since_last_change(calls), risk)):
         if advice.advised is None:
             continue
-        key, current = f"reserves.{advice.reserve}", getattr(policy.reserves, advice.reserve)
+        key = f"reserves.{advice.reserve}"
+        current = getattr(policy.reserves, advice.reserve)
         need = 2 * advice.advised if advice.lower_bound else advice.advised
         if advice.reserve == "output":
             need -= policy.reserves.reasoning
@@ -56,13 +58,14 @@ def reserve_moves(traffic: Traffic, policy: Policy, risk: float) -> tuple[list[M
 
 
 def _most_output(traffic: Traffic, calls: pd.DataFrame) -> int:
-    models, routes = traffic.reader.store.models(), calls[["provider", "model"]].dropna().drop_duplicates()
+    models = traffic.reader.store.models()
+    routes = calls[["provider", "model"]].dropna().drop_duplicates()
     return min(
         (models.limits_of(*route).max_output_tokens or 2**31 for route in routes.to_numpy()), default=2**31
     )
 
 
-def selection_choices(requests: list[Recorded], policy: Policy) -> Iterator[Alternatives]:
+def selection_choices(requests: list[RecordedAllocation], policy: Policy) -> Iterator[Alternatives]:
     yield [Move({"deduplicate": True}, "repeats were taking room")]
     yield [Move({"protect_prefix": True}, "variable content was pushing the stable prefix out")]
     short = _lanes_short_of_room(requests, policy)
@@ -77,8 +80,9 @@ def selection_choices(requests: list[Recorded], policy: Policy) -> Iterator[Alte
         yield [Move({f"lanes.{lane}.min_tokens": floor}, "other lanes were filling the window first")]
 
 
-def _lanes_short_of_room(requests: list[Recorded], policy: Policy) -> set[str]:
-    rerun, lanes = Rerun(policy), set[str]()
+def _lanes_short_of_room(requests: list[RecordedAllocation], policy: Policy) -> set[str]:
+    rerun = Rerun(policy)
+    lanes = set[str]()
     for request in requests:
         outcome = rerun(request)
         if outcome.error:
@@ -89,13 +93,14 @@ def _lanes_short_of_room(requests: list[Recorded], policy: Policy) -> set[str]:
     return lanes
 
 
-def _offered_tokens(request: Recorded, lane: str) -> int:
+def _offered_tokens(request: RecordedAllocation, lane: str) -> int:
     in_lane = (each for each in request.candidates if each.lane == lane and not each.rejected)
     return sum(each.token_count.tokens for each in in_lane)
 
 
 def _lane_sizes(policy: Policy, lane: str, offered: list[int], *, recent: bool) -> Iterator[Move]:
-    key, current = f"lanes.{lane}", policy.lanes[lane].max_tokens
+    key = f"lanes.{lane}"
+    current = policy.lanes[lane].max_tokens
     quantiles = np.quantile(offered, [0.5, 0.75, 0.9, 1])
     sizes = {min(round_up(size), policy.context_window) for size in quantiles}
     for size in [current, *sorted(size for size in sizes if size > current)]:

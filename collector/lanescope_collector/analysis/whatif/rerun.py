@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lanescope.content.forms import is_clearable
 from lanescope.content.stand_ins import marks_cuts
 from lanescope.errors import LanescopeError
-from lanescope.learning import keeps_cuts
+from lanescope.learning.learner import keeps_cuts
 from lanescope.models.routes import for_route
 from lanescope.selection.allocation import check_set, decide, remove
 from lanescope.selection.candidate import Candidate, Form
@@ -20,9 +20,9 @@ from lanescope.selection.policy import Clear, Learned, Policy, effective
 from lanescope.selection.totals import lane_totals
 from lanescope.telemetry.detail import SELECTED
 from lanescope.vocabulary import LANES, REASONS
-from lanescope_collector.analysis.recorded import Recorded
+from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.whatif import layout
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 
 
 class Decisions(Struct, gc=False):
@@ -36,9 +36,11 @@ class Decisions(Struct, gc=False):
     as_given: bool = False  # In shadow or after a failure, the request goes out as the application made it.
 
 
-def as_recorded(request: Recorded, *, was_sent: bool) -> Decisions:
-    facts, columns = request.facts, request.columns
-    assert request.policy and columns
+def as_recorded(request: RecordedAllocation, *, was_sent: bool) -> Decisions:
+    facts = request.facts
+    columns = request.columns
+    assert request.policy
+    assert columns
     if facts["shadow"] or (facts["error"] and was_sent):
         reasons: list[str | None] = ["rejected" if each.rejected else None for each in request.candidates]
         tokens = [each.token_count.tokens for each in request.candidates]
@@ -65,14 +67,17 @@ class Rerun:
         self._variants: dict[Hashable, Policy] = {}
         self._cuts: dict[Hashable, tuple[int, HistoryCut]] = {}
 
-    def __call__(self, request: Recorded, call: Call | None = None) -> Decisions:
-        recorded, error, removed = request.policy, request.facts["error"], request.extras.removed
+    def __call__(self, request: RecordedAllocation, call: StoredCall | None = None) -> Decisions:
+        recorded = request.policy
+        error = request.facts["error"]
+        removed = request.extras.removed
         assert recorded
         policy = self._policy
         if error and not request.candidates:  # It failed before any policy had a say.
             return Decisions(policy, error=error)
         try:
-            policy, candidates = self._variant(request, recorded), request.candidates
+            policy = self._variant(request, recorded)
+            candidates = request.candidates
             steps = [each for each in candidates if each.step]
             thread = (request.facts["conversation"], steps[0].content_sha256) if steps else None
             if policy == (replace(recorded, learned=None) if recorded.learned else recorded):
@@ -108,10 +113,12 @@ class Rerun:
             sum([lane.stranded_tokens for lane in lanes.values()]),
         )
 
-    def _variant(self, request: Recorded, recorded: Policy) -> Policy:
-        facts, extras = request.facts, request.extras
+    def _variant(self, request: RecordedAllocation, recorded: Policy) -> Policy:
+        facts = request.facts
+        extras = request.extras
         task, tenant = (facts["task"], facts["tenant"]) if self._policy.profiles else (None, None)
-        output, fitted = recorded.reserves.output, facts["adapter_release"] is not None
+        output = recorded.reserves.output
+        fitted = facts["adapter_release"] is not None
         key = (task, tenant, output, fitted, extras.model, extras.output_cap)
         if key not in self._variants:
             policy = effective(self._policy.resolve(task=task, tenant=tenant), output=output, fitted=fitted)
@@ -160,7 +167,8 @@ def _clears(clear: Clear | None) -> Hashable:
 @lru_cache(maxsize=32_768)
 def _reformed(candidate: Candidate, clear: Clear | None) -> Candidate:
     """The results in one message are taken to be of one size."""
-    step, count = candidate.step, candidate.token_count
+    step = candidate.step
+    count = candidate.token_count
     assert step
     if step.pinned or step.when_old == "summary":
         return candidate

@@ -112,7 +112,8 @@ class Replay(Struct, frozen=True, kw_only=True):
         return lines
 
     def _money(self, saving: float) -> list[str]:
-        before, after = self.before["input_cost_usd"], self.after["input_cost_usd"]
+        before = self.before["input_cost_usd"]
+        after = self.after["input_cost_usd"]
         lines = [
             f"Input would cost {'about ' * self.scaled}{usd(after)} and not {usd(before)}: {self._in_words(saving)}."
         ]
@@ -140,8 +141,10 @@ class Replay(Struct, frozen=True, kw_only=True):
 
 
 def result(before: Tally, after: Tally, coverage: Coverage) -> Replay:
-    was, now = before.totals, after.totals
-    solved, priced = now["solved"], now["priced_calls"]
+    was = before.totals
+    now = after.totals
+    solved = now["solved"]
+    priced = now["priced_calls"]
     dearer = [
         {
             "service": key[0],
@@ -182,7 +185,8 @@ def result(before: Tally, after: Tally, coverage: Coverage) -> Replay:
 
 
 def _timeline(before: Tally, after: Tally) -> list[dict[str, Any]]:
-    rows, spent = [], {"before": 0.0, "after": 0.0}
+    rows = []
+    spent = {"before": 0.0, "after": 0.0}
     for bucket in sorted({bucket for bucket, _ in after.timeline}):
         row: dict[str, Any] = {"time": from_ns(bucket), "calls": after.timeline[bucket, "calls"]}
         for side, line in (("before", before.timeline), ("after", after.timeline)):

@@ -20,13 +20,13 @@ from lanescope_collector.analysis.whatif.climb import Climb
 from lanescope_collector.analysis.whatif.engine import Engine
 from lanescope_collector.analysis.whatif.judge import Judge
 from lanescope_collector.analysis.whatif.moves import reserve_moves, selection_choices
-from lanescope_collector.analysis.whatif.needs import unchanged_policy
+from lanescope_collector.analysis.whatif.observed_policy import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import value_at
+from lanescope_collector.analysis.whatif.replay import Progress, compare
 from lanescope_collector.analysis.whatif.results import Coverage, Replay, result
-from lanescope_collector.analysis.whatif.run import Progress, compare
 from lanescope_collector.analysis.whatif.source import Source, last_active
-from lanescope_collector.analysis.whatif.split import Part, split
-from lanescope_collector.analysis.whatif.tally import Tally, Terms, token_cost
+from lanescope_collector.analysis.whatif.split import TrafficPart, split
+from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally, token_cost
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.wording import count
 
@@ -68,7 +68,7 @@ class _Limits(Struct, frozen=True):
 
 class _Task(Struct, frozen=True):
     traffic: Traffic
-    terms: Terms
+    terms: ReplaySettings
     start: Policy
     text: str | None
     kept: set[str]
@@ -82,10 +82,8 @@ class _Task(Struct, frozen=True):
 
     def options(self, run: Callable[[Policy], Tally], best: Policy) -> dict[str, Option]:
         """For each level that finds a saving of its own."""
-        chooser, options = (
-            Chooser(run, best, self.kept, self.terms.models),
-            dict[str, Option](),
-        )
+        chooser = Chooser(run, best, self.kept, self.terms.models)
+        options = dict[str, Option]()
         for level in LEVELS:
             option = chooser.choose(level, self.model)
             if option.reasons and all(option.policy != other.policy for other in options.values()):
@@ -144,7 +142,7 @@ def tune(
         text = unchanged_policy(traffic)
     start = baseline or policy_text.from_toml(text or "")
     stages = iter(range(1, STAGES + 1))
-    terms = Terms(reader.store.models(), bucket_ns=traffic.width_ns)
+    terms = ReplaySettings(reader.store.models(), bucket_ns=traffic.width_ns)
     task = _Task(
         traffic,
         terms,
@@ -214,7 +212,7 @@ def _one_service(traffic: Traffic) -> Source:
 
 
 def _lanes_and_reserves(
-    task: _Task, source: Source, seen: Engine, later: Part, moment: datetime, limits: _Limits
+    task: _Task, source: Source, seen: Engine, later: TrafficPart, moment: datetime, limits: _Limits
 ) -> tuple[Policy, dict[str, str], str]:
     """The best policy, why each of its keys changed, and what to say if in the end none does."""
     start = task.start
@@ -224,7 +222,8 @@ def _lanes_and_reserves(
     for move in needed:
         climb.attempt([move], min_gain=-math.inf)
     climb.climb([*([move] for move in optional), *selection_choices(judge.requests, start)])
-    best, reasons = climb.best, climb.reasons()
+    best = climb.best
+    reasons = climb.reasons()
 
     nothing = NOTHING
     if reasons:
@@ -240,7 +239,8 @@ def _lanes_and_reserves(
     if not unseen.allocations:
         return start, {}, nothing
     checker = Judge(unseen, start, limits.cost_weight)
-    old, new = checker.score(start), checker.score(best)
+    old = checker.score(start)
+    new = checker.score(best)
     mends_reserve = any(key in reasons for move in needed for key in move.changes)
     holds_up = (new.value > old.value or mends_reserve) and new.costs_within(old, limits.max_cost_increase)
     # The search saw a sample. No request in the whole scope may newly fail.
@@ -290,7 +290,8 @@ def _gain(holdout: Replay) -> float:
 
 
 def _keys_matching(policy: Policy, patterns: Sequence[str]) -> set[str]:
-    keys, matched = policy_text.dotted_keys(policy), set()
+    keys = policy_text.dotted_keys(policy)
+    matched = set()
     for pattern in patterns:
         found = {key for key in keys if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")}
         if not found:

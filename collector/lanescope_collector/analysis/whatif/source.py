@@ -13,10 +13,10 @@ from lanescope.vocabulary import LANES
 from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.recorded import read_recorded
 from lanescope_collector.analysis.traffic import Traffic, from_ns
-from lanescope_collector.analysis.whatif.engine import Engine, Request
+from lanescope_collector.analysis.whatif.engine import Engine, ReplayRequest
 from lanescope_collector.analysis.whatif.from_candidates import Targets
-from lanescope_collector.analysis.whatif.tally import Terms
-from lanescope_collector.calls.record import STORED_COLUMNS, Call, read_calls
+from lanescope_collector.analysis.whatif.tally import ReplaySettings
+from lanescope_collector.calls.record import STORED_COLUMNS, StoredCall, read_calls
 from lanescope_collector.store.reader import REACH
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import literal, many
@@ -34,7 +34,7 @@ _TOTALS = Sql(
 )
 
 
-class Unit(Struct, frozen=True):
+class ReplayUnit(Struct, frozen=True):
     """What is replayed whole or not at all: a conversation, or a stretch of time's requests that have none."""
 
     name: str  # A digest, so the order of names is a random one that never changes.
@@ -49,7 +49,7 @@ class Unit(Struct, frozen=True):
     last_ns: int
 
 
-class Batch(Struct, frozen=True):
+class ReplayBatch(Struct, frozen=True):
     """Stored rows, in a form that another process can be sent."""
 
     calls: pa.Table
@@ -60,9 +60,9 @@ class Batch(Struct, frozen=True):
     without_call: frozenset[str]
     targets: Targets
 
-    def requests(self, store: Store, models: Models) -> Iterator[Request]:
+    def requests(self, store: Store, models: Models) -> Iterator[ReplayRequest]:
         """In time order. Candidates are decoded as they are reached."""
-        by_allocation: dict[str, list[Call]] = {}
+        by_allocation: dict[str, list[StoredCall]] = {}
         by_items = []
         for call in read_calls(self.calls, models):
             if allocation_id := self.members.get(call.key):
@@ -74,16 +74,16 @@ class Batch(Struct, frozen=True):
         for call in by_items:
             call.tip = nodes.get(call.prompt_node or 0)
             if call.tip:
-                waiting.append(Request(call, counted=call.key in self.members))
+                waiting.append(ReplayRequest(call, counted=call.key in self.members))
         waiting.reverse()
         for part in self.allocations.to_batches(100) if self.allocations else ():
             for recorded in (each for each in read_recorded(part) if each.policy):
                 while waiting and waiting[-1].call and waiting[-1].call.start_ns < recorded.facts["start_ns"]:
                     yield waiting.pop()
                 if recorded.facts["allocation_id"] in self.without_call:
-                    yield Request(None, recorded)
+                    yield ReplayRequest(None, recorded)
                 for call in by_allocation.get(recorded.facts["allocation_id"], ()):
-                    yield Request(call, recorded)
+                    yield ReplayRequest(call, recorded)
         yield from reversed(waiting)
 
 
@@ -110,24 +110,26 @@ class Source:
             "included": Sql(f"NOT coalesce(NOT shadow AND ({' OR '.join(others) or 'FALSE'}), FALSE)"),
             "condition": Sql(f"conversation = {literal(conversation)}" if conversation else "TRUE"),
         }
-        found = [Unit(**row) for row in traffic.reader.rows(self._query("replay_units", traffic.scope))]
+        found = [ReplayUnit(**row) for row in traffic.reader.rows(self._query("replay_units", traffic.scope))]
         self.requests = sum(unit.requests for unit in found)
         self.uncovered_usd = sum(unit.other_usd for unit in found)
         self.units = [unit for unit in found if unit.replayable]  # In the order that they began.
 
-    def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
+    def batches(self, units: Sequence[ReplayUnit]) -> Iterator[ReplayBatch]:
         start = requests = allocations = 0
         for end, unit in enumerate(units, 1):
             requests += unit.replayable
             allocations += unit.allocations
             if requests >= BATCH_REQUESTS or allocations >= BATCH_ALLOCATIONS or end == len(units):
                 yield from self._read(units[start:end])
-                start, requests, allocations = end, 0, 0
+                start = end
+                requests = 0
+                allocations = 0
 
-    def held(self, units: Sequence[Unit], terms: Terms, most_allocations: int) -> Engine:
+    def held(self, units: Sequence[ReplayUnit], terms: ReplaySettings, most_allocations: int) -> Engine:
         """To be replayed many times. Of the allocations it keeps the latest, and fewer if they are large."""
         store = self.traffic.reader.store
-        requests: list[Request] = []
+        requests: list[ReplayRequest] = []
         sizes: dict[
             int, int
         ] = {}  # The candidates of each allocation that is kept, by its place in `requests`.
@@ -143,15 +145,16 @@ class Source:
                 while len(sizes) > most_allocations or (candidates > HELD_CANDIDATES and len(sizes) > 1):
                     oldest = next(iter(sizes))
                     candidates -= sizes.pop(oldest)
-                    requests[oldest] = Request(None)
+                    requests[oldest] = ReplayRequest(None)
         return Engine([each for each in requests if each.call or each.recorded], targets, terms)
 
     def _query(self, name: str, scope: Scope, **values: object) -> str:
         requests = Sql(render("replay_requests", scope, **self._values))
         return render(name, scope, requests_query=requests, **values)
 
-    def _read(self, units: Sequence[Unit]) -> Iterator[Batch]:
-        reader, scope = self.traffic.reader, self.traffic.scope
+    def _read(self, units: Sequence[ReplayUnit]) -> Iterator[ReplayBatch]:
+        reader = self.traffic.reader
+        scope = self.traffic.scope
         first = from_ns(min(unit.first_ns for unit in units))
         last = from_ns(max(unit.last_ns for unit in units))
         names = Sql(many(unit.name for unit in units))
@@ -175,7 +178,7 @@ class Source:
             )
         )
         if not (ids := {row["allocation_id"] for row in rows} - {None}):
-            yield Batch(calls, None, members, without_call, {})
+            yield ReplayBatch(calls, None, members, without_call, {})
             return
         services = sorted({unit.service for unit in units})
         found = reader.rows(render("replay_targets", since=first, until=last, services=services))
@@ -186,12 +189,13 @@ class Source:
         for part in reader.batches(query, 200):
             if sum(each.nbytes for each in pending) > BATCH_BYTES:
                 earlier = _sent_before(calls, members, pending, part["start_ns"][0].as_py())
-                yield Batch(
+                yield ReplayBatch(
                     calls.filter(earlier), pa.Table.from_batches(pending), members, without_call, targets
                 )
-                calls, pending = calls.filter(pc.invert(earlier)), []
+                calls = calls.filter(pc.invert(earlier))
+                pending = []
             pending.append(part)
-        yield Batch(calls, pa.Table.from_batches(pending), members, without_call, targets)
+        yield ReplayBatch(calls, pa.Table.from_batches(pending), members, without_call, targets)
 
 
 def _sent_before(
@@ -206,17 +210,17 @@ def _sent_before(
     )
 
 
-def last_active(units: Iterable[Unit], requests: int) -> list[Unit]:
+def last_active(units: Iterable[ReplayUnit], requests: int) -> list[ReplayUnit]:
     """Those that ended last, up to about that many requests."""
     return _enough(sorted(units, key=lambda unit: -unit.last_ns), requests)
 
 
-def at_random(units: Iterable[Unit], requests: int) -> list[Unit]:
+def at_random(units: Iterable[ReplayUnit], requests: int) -> list[ReplayUnit]:
     """About that many requests. Every reader of the same traffic draws the same ones."""
     return _enough(sorted(units, key=lambda unit: unit.name), requests)
 
 
-def _enough(units: Iterable[Unit], requests: int) -> list[Unit]:
+def _enough(units: Iterable[ReplayUnit], requests: int) -> list[ReplayUnit]:
     kept = []
     for unit in units:
         kept.append(unit)

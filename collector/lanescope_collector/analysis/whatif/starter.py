@@ -56,13 +56,15 @@ def starter_policy(
 ) -> str:
     """`output` is the least that the output cap must be."""
     models = models or Models()
-    limits, cache = models.limits_of(None, model), models.cache_of(None, model)
+    limits = models.limits_of(None, model)
+    cache = models.cache_of(None, model)
     if not (window := window or limits.context_window):
         message = f"the context window of {model!r} is not known. Give it with --window."
         raise LanescopeError("unknown_model", message)
     usual = min(32_000, window // (10 if window >= 160_000 else 8))
     output = min(max(output, usual), limits.max_output_tokens or window, window // 2)
-    lines, input_limit = [], window - output
+    lines = []
+    input_limit = window - output
     if limits.max_input_tokens and limits.max_input_tokens < input_limit:
         input_limit = limits.max_input_tokens
         lines.append(f"max_input_tokens = {input_limit}  # The route limits input apart from the window.\n")
@@ -70,7 +72,8 @@ def starter_policy(
         lines.append(f"max_tools = {limits.max_tools}  # The route refuses more.\n")
     lifetime = ""
     if cache.long_lifetime_seconds:
-        short, long = f"{cache.lifetime_seconds // 60}m", f"{cache.long_lifetime_seconds // 3600}h"
+        short = f"{cache.lifetime_seconds // 60}m"
+        long = f"{cache.long_lifetime_seconds // 3600}h"
         lifetime = f'# cache_lifetime = "{long}"  # It outlasts pauses, but its writes cost more than those of "{short}".\n'
     when = _PAYS if clear_when == "pays" else _FULL
     safety = input_limit // 50

@@ -12,7 +12,7 @@ from lanescope.models.rules import Models
 from lanescope.selection.policy import Policy
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.analysis.whatif.bills import Bill
-from lanescope_collector.calls.record import Call
+from lanescope_collector.calls.record import StoredCall
 
 Sums = Any  # A Counter, whose type does not allow for dollars.
 MOST_CHANGED = 10
@@ -21,7 +21,7 @@ _DOLLARS = ("usd", "recorded_usd", "reread_usd")
 _AS_FOUND = ("same_policy", "reproduced", "solved", "too_large", "regret", "with_regret")
 
 
-class Terms(Struct, frozen=True):
+class ReplaySettings(Struct, frozen=True):
     """What both sides of a replay are measured by."""
 
     models: Models
@@ -59,8 +59,9 @@ class Tally(Struct):
             if name == "usd":
                 self.timeline[bucket, name] *= dollars
 
-    def charge(self, call: Call, bill: Bill, bucket_ns: int) -> None:
-        totals, bucket = self.totals, call.start_ns - call.start_ns % bucket_ns
+    def charge(self, call: StoredCall, bill: Bill, bucket_ns: int) -> None:
+        totals = self.totals
+        bucket = call.start_ns - call.start_ns % bucket_ns
         totals["calls"] += 1
         self.timeline[bucket, "calls"] += 1
         self.timeline[bucket, "tokens"] += bill.tokens
@@ -118,13 +119,13 @@ def token_cost(tokens: float, reusable: float) -> float:
     return tokens - 0.9 * reusable
 
 
-class Windows:
+class WindowLimits:
     """Knows when a policy claims a larger window than the model has."""
 
     def __init__(self, models: Models) -> None:
         self._limits = cache(models.limits_of)
 
-    def is_over(self, policy: Policy, call: Call, otherwise: int | None = None) -> bool:
+    def is_over(self, policy: Policy, call: StoredCall, otherwise: int | None = None) -> bool:
         """A policy that names a larger model is narrowed to each call's own. `otherwise` is for a model not known."""
         window = self._limits(call.provider, call.answered).context_window or otherwise
         named = self._limits(None, policy.model).context_window or 0

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.needs import current_policy
+from lanescope_collector.analysis.whatif.observed_policy import current_policy
+from lanescope_collector.analysis.whatif.replay import replay
 from lanescope_collector.analysis.whatif.results import Replay
-from lanescope_collector.analysis.whatif.run import replay
 
 SAMPLE_REQUESTS = 5000
 FIX_ALLOCATIONS = 1000
@@ -38,7 +38,7 @@ def tested_fix(during: Traffic, finding: Finding) -> tuple[Policy, Replay]:
     return fixed, trial(during, fixed, sample=FIX_ALLOCATIONS if recorded else SAMPLE_REQUESTS)
 
 
-def dearest_first(traffic: Traffic) -> list[str]:
+def services_by_cost(traffic: Traffic) -> list[str]:
     """The services."""
     bills = traffic.calls.groupby("service")["cost_usd"].sum()
     return sorted(set(traffic.inventory["service"]), key=lambda name: (-bills.get(name, 0), name))

@@ -10,11 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from lanescope.prompts.digests import utf8
-from lanescope_collector.ingest.files import SUFFIXES, Content, oldest_first
+from lanescope_collector.ingest.files import SUFFIXES, FileContent, oldest_first
 from lanescope_collector.ingest.importer import Importer
-from lanescope_collector.ingest.logs.ahead import read_ahead
 from lanescope_collector.ingest.logs.formats import log_formats
 from lanescope_collector.ingest.logs.lines import Log, recognise
+from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.report import Report
 from lanescope_collector.ingest.rows import Settings
 from lanescope_collector.store.store import Store
@@ -43,7 +43,9 @@ def usual_folders() -> list[Path]:
 
 class Follower:
     def __init__(self, store: Store, settings: Settings, paths: Sequence[Path]) -> None:
-        self._store, self._settings, self._paths = store, settings, paths
+        self._store = store
+        self._settings = settings
+        self._paths = paths
         self._importer = Importer(store, settings)
         self._open: dict[Path, _Open] = {}
         try:
@@ -63,7 +65,9 @@ class Follower:
         report = self._importer.report = Report()
         if not changed:
             return report
-        done, total, read = 0, sum(stamps[path][0] for path in changed), {}
+        done = 0
+        total = sum(stamps[path][0] for path in changed)
+        read = {}
         # Only a log that may soon grow has its reader kept, so any process can read the others.
         idle = {
             path: stamps[path][0] for path in changed if _is_idle(stamps[path]) and path not in self._open
@@ -87,30 +91,31 @@ class Follower:
                 self._forget_if_idle(path, stamps[path])
             self._importer.flush()
         except BaseException:  # Nothing counts as read until it is stored.
-            self._importer, self._open = Importer(self._store, self._settings), {}
+            self._importer = Importer(self._store, self._settings)
+            self._open = {}
             raise
         finally:
             readings.close()
         self._state.files.update(read)
-        with self._store.reaching():
+        with self._store.storage_errors():
             self._store.location.replace(STATE, msgspec.json.encode(self._state), durable=False)
         return report
 
     def _read(self, path: Path, file: IO[bytes]) -> bool:
         known = self._open.pop(path, None)
         if known and _tail(file, known.log.offset) == known.tail:
-            log, stream, plain = known.log, file, True
+            log = known.log
+            stream = file
+            plain = True
         else:
             file.seek(0)
-            content = Content(file)
+            content = FileContent(file)
             if (log_format := recognise(content.head)) is None:
                 self._importer.report.passed_over.append(str(path))
                 return False
-            log, stream, plain = (
-                Log(log_format, self._importer.digester),
-                content.buffered(),
-                not content.compressed,
-            )
+            log = Log(log_format, self._importer.digester)
+            stream = content.buffered()
+            plain = not content.compressed
         self._importer.add_log(log.read(stream, growing=plain), str(path))
         if plain:
             self._open[path] = _Open(log, _tail(file, log.offset))

@@ -41,7 +41,7 @@ def recognise(head: bytes) -> LogFormat | None:
     return None
 
 
-class Reading(Struct):
+class LogProgress(Struct):
     """What one reading of a log has found."""
 
     service: str
@@ -57,13 +57,15 @@ class Log:
     """One log, which may be read in parts as it grows."""
 
     def __init__(self, log_format: LogFormat, digester: Digester) -> None:
-        self.format, self.offset, self._number = log_format, 0, 0
+        self.format = log_format
+        self.offset = 0
+        self._number = 0
         self._itemizer = Itemizer(digester)
         self._reader = log_format.reader(self._itemizer)
 
-    def read(self, stream: IO[bytes], *, growing: bool = False) -> Reading:
+    def read(self, stream: IO[bytes], *, growing: bool = False) -> LogProgress:
         """Read on from `offset`."""
-        reading = Reading(self.format.service, self.format.title, [], {}, None)
+        reading = LogProgress(self.format.service, self.format.title, [], {}, None)
         try:
             for number, problem in self._read_lines(stream, growing):
                 if len(reading.bad_lines) < MAX_PROBLEMS:
@@ -75,7 +77,8 @@ class Log:
 
     def _read_lines(self, stream: IO[bytes], growing: bool) -> Iterator[tuple[int, str]]:
         while text := stream.readline(MAX_LINE_BYTES):
-            size, line = len(text), _parse(text)
+            size = len(text)
+            line = _parse(text)
             if size == MAX_LINE_BYTES:
                 while not text.endswith(b"\n") and (text := stream.readline(2**20)):
                     size += len(text)

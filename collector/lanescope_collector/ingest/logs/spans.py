@@ -20,7 +20,8 @@ Logged = tuple[str, LoggedCall]  # With the agent's service.
 
 class SpanMaker:
     def __init__(self, store: Store, digester: Digester) -> None:
-        self._store, self._key = store, digester.key
+        self._store = store
+        self._key = digester.key
 
     @cached_property
     def _reader(self) -> DuckDbReader:

@@ -95,17 +95,16 @@ def _unused(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
         known["calls"].sum() >= period.hits / 2
     ):  # Their items say whether they repeat, or why else they missed.
         repeats = known[known["cause"].isin(["not_requested", "unexplained"])]
-        count, lost = repeats["calls"].sum(), repeats["lost_usd"].sum(min_count=1)
+        count = repeats["calls"].sum()
+        lost = repeats["lost_usd"].sum(min_count=1)
         how = "repeat an earlier prompt"
     else:
         rule = traffic.reader.store.models().cache_of(period.rows["provider"].fillna("").iloc[0], model)
         values = {"model": model, "lifetime_ns": rule.lifetime_seconds * 10**9, "minimum": rule.min_tokens}
         (row,) = traffic.reader.rows(render("growing_calls", period.scope, **values))
-        count, lost, how = (
-            row["calls"],
-            row["lost_usd"],
-            "follow a call that was a little shorter, as an agent's steps do",
-        )
+        count = row["calls"]
+        lost = row["lost_usd"]
+        how = "follow a call that was a little shorter, as an agent's steps do"
     if count < 0.6 * period.hits or lost == 0:
         return None
     saving = f" A working cache would have saved up to {usd(lost)}." if lost and lost > 0 else ""
@@ -146,7 +145,8 @@ def _not_requested(traffic: Traffic, period: FaultyPeriod) -> Finding:
 
 
 def _unstable(traffic: Traffic, period: FaultyPeriod) -> Finding:
-    model, rows = period.key["model"], period.rows
+    model = period.key["model"]
+    rows = period.rows
     at_turns = int(rows.loc[rows["hits"] > 0, "user_spoke"].sum())
     message = (
         f"{some_calls(period)} to {model} missed the cache, though they came in time and no item had changed."
@@ -190,7 +190,8 @@ def _race(traffic: Traffic, period: FaultyPeriod) -> Finding:
 
 
 def _too_short(traffic: Traffic, period: FaultyPeriod) -> Finding:
-    model, short = period.key["model"], period.rows["shortfall"].sum() / period.hits
+    model = period.key["model"]
+    short = period.rows["shortfall"].sum() / period.hits
     return report_misses(
         traffic,
         period,

@@ -78,8 +78,11 @@ def _miscounts(traffic: Traffic) -> Iterator[Finding]:
 
 
 def _miscount(traffic: Traffic, fit: Fit, stretch: Stretch) -> Finding:
-    line, share, model = stretch.line, stretch.share, fit.route["model"]
-    calls, until = fit.calls[line.members], stretch.until + timedelta(milliseconds=1)
+    line = stretch.line
+    share = stretch.share
+    model = fit.route["model"]
+    calls = fit.calls[line.members]
+    until = stretch.until + timedelta(milliseconds=1)
     scope = replace(
         traffic.scope, since=stretch.since, until=until, services=tuple(sorted(set(calls["service"])))
     )

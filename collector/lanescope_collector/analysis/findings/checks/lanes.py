@@ -133,7 +133,8 @@ def _oversized(
 
 def _estimate_note(calls: pd.DataFrame) -> str:
     estimated = calls[calls["estimated"].astype(bool)]
-    over, counted = -estimated["error_tokens"].sum(), estimated["input_tokens"].sum()
+    over = -estimated["error_tokens"].sum()
+    counted = estimated["input_tokens"].sum()
     if not counted or over < 0.1 * counted:
         return ""
     return f" The estimator counts {over / counted:.0%} more than the provider: a real tokenizer would free that room."

@@ -39,7 +39,9 @@ CACHE_LIFETIME = Kind(
     chart=CHART,
 )
 KINDS = (CACHE_EXPIRY, CACHE_LIFETIME)
-WORTH_SHARE, WORTH_USD, MIN_CALLS = 0.05, 0.05, 8
+WORTH_SHARE = 0.05
+WORTH_USD = 0.05
+MIN_CALLS = 8
 # How each agent is told to ask for the long lifetime, and for the short one.
 _SWITCHES = {
     "claude-code": (
@@ -55,7 +57,8 @@ def check(traffic: Traffic) -> Iterator[Finding]:
     yield from lifetimes
     longer = {(each.service, each.subject) for each in lifetimes if each.evidence["longer"]}
     for period in miss_periods(traffic, traffic.cache["cause"] == "expired", "model"):
-        model, missed = period.key["model"], period.rows[period.rows["hits"] > 0]
+        model = period.key["model"]
+        missed = period.rows[period.rows["hits"] > 0]
         remedy = (
             "Send related calls closer together. After a long pause, compact the history or start afresh."
         )
@@ -82,18 +85,18 @@ def _lifetimes(traffic: Traffic) -> Iterator[Finding]:
     models = traffic.reader.store.models() if len(rows) else None
     for (service, model), of_model in rows.groupby(["service", "model"]):
         assert models
-        rule, bill = (
-            models.cache_of(None, str(model)),
-            input_cost(traffic, {"service": service, "model": model}),
-        )
+        rule = models.cache_of(None, str(model))
+        bill = input_cost(traffic, {"service": service, "model": model})
         is_short = of_model["lifetime"].astype(int) < (rule.long_lifetime_seconds or 0)
         # An agent can use both lifetimes. It is one setting, so only the better change is advised.
         savings = of_model.groupby(is_short)["other_lifetime_saving_usd"].sum()
         longer = bool(savings.idxmax())
-        own, saving = of_model[is_short == longer], float(savings.max())
+        own = of_model[is_short == longer]
+        saving = float(savings.max())
         worth = own["calls"].sum() >= MIN_CALLS and saving >= max(WORTH_USD, WORTH_SHARE * bill)
         if worth and _pays_for_the_whole_agent(traffic, str(service), own):
-            now, other = duration(rule.lifetime_seconds), duration(rule.long_lifetime_seconds or 0)
+            now = duration(rule.lifetime_seconds)
+            other = duration(rule.long_lifetime_seconds or 0)
             now, other = (now, other) if longer else (other, now)
             yield report(
                 traffic,

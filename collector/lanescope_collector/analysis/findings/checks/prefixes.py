@@ -12,7 +12,7 @@ from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.source import Source, last_active
-from lanescope_collector.analysis.whatif.tally import Terms
+from lanescope_collector.analysis.whatif.tally import ReplaySettings
 
 PREFIX_BREAK = Kind(
     name="prefix_break",
@@ -83,7 +83,8 @@ def _history(traffic: Traffic) -> Iterator[Finding]:
     for period in miss_periods(traffic, history & cut, usual=0.2, faulty=0.4):
         if period.share < 0.2:
             continue
-        remedy, fix = "Give the history more room, or make each step smaller.", {}
+        remedy = "Give the history more room, or make each step smaller."
+        fix = {}
         if step := _better_eviction_step(traffic, period):
             remedy = f"Set lanes.conversation.eviction_step = {step}, so that it is cut rarely."
             fix = _stepping(step)
@@ -133,7 +134,7 @@ def _better_eviction_step(traffic: Traffic, period: FaultyPeriod) -> int | None:
         return None
     source = Source(during)
     units = last_active([unit for unit in source.units if unit.allocations], TRIED_REQUESTS)
-    sample = source.held(units, Terms(traffic.reader.store.models()), TRIED_REQUESTS)
+    sample = source.held(units, ReplaySettings(traffic.reader.store.models()), TRIED_REQUESTS)
     lanes = within(traffic.lanes, period.scope, traffic).query("lane == 'conversation'")
     held = lanes["selected_tokens"].sum() / max(1, lanes["requests"].sum())
     steps = {min(round_up(held * share), policy.lanes["conversation"].max_tokens) for share in (0.25, 0.5)}

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.selection.allocation import allocate
-from lanescope_collector.analysis.explanation import explain
 from lanescope_collector.analysis.findings.finding import (
     FaultyPeriod,
     Finding,
@@ -17,6 +16,7 @@ from lanescope_collector.analysis.findings.finding import (
     within,
 )
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
+from lanescope_collector.analysis.inspection.explanation import explain
 from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.analysis.traffic import Traffic
 
@@ -88,9 +88,12 @@ def _overflows(traffic: Traffic) -> Iterator[Finding]:
 
 def _overflow(traffic: Traffic, failures: pd.DataFrame) -> Finding:
     """`failures` are rows of failures.sql for one service, the commonest first."""
-    commonest, pooled = failures.iloc[0], failures["subject"].nunique() > 1
-    subject, error = commonest["subject"], commonest["error"]
-    count, shortfall = int(failures["requests"].sum()), int(failures["shortfall"].fillna(0).max())
+    commonest = failures.iloc[0]
+    pooled = failures["subject"].nunique() > 1
+    subject = commonest["subject"]
+    error = commonest["error"]
+    count = int(failures["requests"].sum())
+    shortfall = int(failures["shortfall"].fillna(0).max())
     if error == "preflight_failed":
         problem = "the compiled request is over the route's limit"
     else:

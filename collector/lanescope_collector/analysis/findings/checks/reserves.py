@@ -52,13 +52,16 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 
 def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
     advice = output_advice(_sample(traffic, period), RISK)
-    cap, action, fix = "the output cap", "Raise the output cap", {}
+    cap = "the output cap"
+    action = "Raise the output cap"
+    fix = {}
     if advice.current:
         wanted = HEADROOM * (advice.advised or advice.current)
         if advice.lower_bound:
             wanted = max(wanted, 2 * advice.current)
         size = round_up(wanted - _reasoning_reserve(traffic, period))
-        cap, action = f"the output cap of {advice.current:,}", f"Raise the output reserve to {size:,}"
+        cap = f"the output cap of {advice.current:,}"
+        action = f"Raise the output reserve to {size:,}"
         if period.rows["allocated"].any():
             fix = {"reserves": {"output": size}}
     return report(
@@ -77,11 +80,14 @@ def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
 
 def _safety_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
     calls = _sample(traffic, period)
-    worst, overflows = calls["token_error"].max(), int(period.rows["overflows"].sum())
-    remedy, fix = "Check context_window and the counter against the route.", {}
+    worst = calls["token_error"].max()
+    overflows = int(period.rows["overflows"].sum())
+    remedy = "Check context_window and the counter against the route."
+    fix = {}
     if worst > calls["safety_reserve"].max():
         size = round_up(HEADROOM * worst)
-        remedy, fix = f"Raise reserves.safety to {size:,}.", {"reserves": {"safety": size}}
+        remedy = f"Raise reserves.safety to {size:,}."
+        fix = {"reserves": {"safety": size}}
     return report(
         traffic,
         period.scope,
@@ -114,7 +120,8 @@ def _oversized(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
         return None
     counted = calls[~calls["estimated"].astype(bool)]
     advice = max([output_advice(calls, RISK), *input_advice(counted, RISK)], key=_idle_tokens)
-    idle, capacity = _idle_tokens(advice), period.rows["capacity_tokens"].sum() / period.total
+    idle = _idle_tokens(advice)
+    capacity = period.rows["capacity_tokens"].sum() / period.total
     if not advice.current or idle < 0.1 * capacity:
         return None
     size = advice.current - idle
@@ -158,7 +165,8 @@ def _reasoning_reserve(traffic: Traffic, period: FaultyPeriod) -> int:
 
 
 def _sample(traffic: Traffic, period: FaultyPeriod) -> pd.DataFrame:
-    calls, buckets = traffic.sample, period.rows["bucket"]
+    calls = traffic.sample
+    buckets = period.rows["bucket"]
     during = calls["start_ns"].between(buckets.min(), buckets.max() + traffic.width_ns)
     if period.scope.releases:  # The release that mended it may begin in the period's last bucket.
         during &= calls["policy_release"].isin(period.scope.releases)

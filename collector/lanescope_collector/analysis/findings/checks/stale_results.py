@@ -10,8 +10,8 @@ from lanescope_collector.analysis.findings.finding import Finding, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.subsets import Rows
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.needs import current_policy
-from lanescope_collector.analysis.whatif.run import replay
+from lanescope_collector.analysis.whatif.observed_policy import current_policy
+from lanescope_collector.analysis.whatif.replay import replay
 from lanescope_collector.wording import count, usd
 
 STALE_RESULTS = Kind(
@@ -23,8 +23,10 @@ STALE_RESULTS = Kind(
     chart=Chart("Cost", ("cost",)),
 )
 KINDS = (STALE_RESULTS,)
-WORTH_SHARE, WORTH_USD = 0.1, 0.05
-OBSERVED_CALLS, ALLOCATIONS = 5000, 500
+WORTH_SHARE = 0.1
+WORTH_USD = 0.05
+OBSERVED_CALLS = 5000
+ALLOCATIONS = 500
 FIX = {"clear": {"when": "pays", "keep_steps": Clear().keep_steps}}
 
 
@@ -47,10 +49,8 @@ def _replayed(traffic: Traffic, service: str) -> Iterator[Finding]:
         result = replay(traffic.reader, policy.override(FIX), traffic.scope, baseline=policy, sample=sample)
     except LanescopeError:
         return
-    share, with_rereads = (
-        result.share(result.saving_usd) or 0,
-        result.share(result.saving_with_rereads_usd) or 0,
-    )
+    share = result.share(result.saving_usd) or 0
+    with_rereads = result.share(result.saving_with_rereads_usd) or 0
     if share < WORTH_SHARE or with_rereads <= 0 or (result.saving_usd or 0) < WORTH_USD:
         return
     revisits = result.after["revisits"] or 0

@@ -28,7 +28,9 @@ UNUSED_TOOLS = Kind(
     chart=Chart("Cost", ("cost",)),
 )
 KINDS = (HEAVY_TOOL, UNUSED_TOOLS)
-HEAVY_SHARE, UNUSED_SHARE, MIN_CALLS = 0.2, 0.02, 20
+HEAVY_SHARE = 0.2
+UNUSED_SHARE = 0.02
+MIN_CALLS = 20
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
@@ -50,7 +52,8 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 
 
 def _part_of_bill(rows: pd.DataFrame) -> str:
-    share, dollars = rows["share"].sum(), rows["cost_usd"].sum()
+    share = rows["share"].sum()
+    dollars = rows["cost_usd"].sum()
     return f"{usd(dollars)}, {share:.0%} of the bill" if dollars else f"{share:.0%} of the tokens"
 
 

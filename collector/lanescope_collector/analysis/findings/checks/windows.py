@@ -33,14 +33,16 @@ WINDOW_NEARLY_FULL = Kind(
     chart=Chart("Mean input", ("input",), "model"),
 )
 KINDS = (CONTEXT_OVERFLOW, WINDOW_NEARLY_FULL)
-NEARLY, MIN_CALLS = 0.9, 3
+NEARLY = 0.9
+MIN_CALLS = 3
 _SHRINK = "Compact the history or clear old tool results sooner, and cap the size of each result."
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     models = traffic.reader.store.models()
     for (service, model), rows in traffic.calls.groupby(["service", "model"]):
-        scope, model = replace(traffic.scope, services=(str(service),)), str(model)
+        scope = replace(traffic.scope, services=(str(service),))
+        model = str(model)
         limit = models.limits_of(rows["provider"].fillna("").iloc[0], model).input_limit
         if overflows := int(rows["overflows"].sum()):
             yield _overflow(traffic, scope, model, overflows, int(rows["calls"].sum()), limit)

@@ -99,12 +99,15 @@ class ClaudeCodeReader:
                 self._latest[subagent] = place
 
     def take(self) -> Iterator[LoggedCall]:
-        steps, self._changed = self._changed, {}
+        steps = self._changed
+        self._changed = {}
         for step in steps:
             record = call_record(step.usage, provider="anthropic", model=step.model, **step.names)
-            reported, estimate = record.output_tokens or 0, sum(item.tokens for item in step.blocks)
+            reported = record.output_tokens or 0
+            estimate = sum(item.tokens for item in step.blocks)
             if not step.final and estimate > reported and record.input_tokens:
-                record.output_tokens, record.output_estimated = estimate, True
+                record.output_tokens = estimate
+                record.output_estimated = True
             call = LoggedCall(
                 key=step.key,
                 start_ns=step.start_ns,
@@ -126,7 +129,8 @@ class ClaudeCodeReader:
         return self._places.get(str(parent)) or self._latest.get(subagent) or _Place()
 
     def _progress(self, line: Line, data: Line) -> None:
-        subagent, inner = str(data.get("agentId") or line.get("parentToolUseID")), data["message"]
+        subagent = str(data.get("agentId") or line.get("parentToolUseID"))
+        inner = data["message"]
         if inner.get("type") in ("user", "assistant"):
             key = f"progress of {subagent}"
             self._latest[key] = self._message(
@@ -134,7 +138,8 @@ class ClaudeCodeReader:
             )
 
     def _message(self, entry: Line, line: Line, before: _Place, subagent: str | None, source: int) -> _Place:
-        message, time_ns = entry["message"], moment(entry.get("timestamp") or line.get("timestamp"))
+        message = entry["message"]
+        time_ns = moment(entry.get("timestamp") or line.get("timestamp"))
         if message.get("model") == "<synthetic>":
             return before
         items = self._itemizer.message({"role": entry["type"], "content": message.get("content")})

@@ -51,7 +51,9 @@ class CodexReader:
         self._calls: list[LoggedCall] = []
 
     def read(self, line: Line) -> None:
-        kind, payload, time_ns = line.get("type"), line.get("payload"), moment(line.get("timestamp"))
+        kind = line.get("type")
+        payload = line.get("payload")
+        time_ns = moment(line.get("timestamp"))
         if kind in _OTHER_TYPES:
             return
         if kind not in _TYPES or not isinstance(payload, dict):
@@ -70,7 +72,8 @@ class CodexReader:
             self._event(payload, time_ns)
 
     def take(self) -> list[LoggedCall]:
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         return calls
 
     def _session(self, payload: Line, time_ns: int) -> None:
@@ -78,7 +81,8 @@ class CodexReader:
         self._ancestors += [each for each in named if isinstance(each, str) and each != self._meta.get("id")]
         if self._meta:  # A fork repeats its ancestors' first lines.
             return
-        self._meta, self._began_ns = payload, time_ns
+        self._meta = payload
+        self._began_ns = time_ns
         text = at(payload, "base_instructions", "text") or payload.get("base_instructions")
         if isinstance(text, str):
             self._system = Node(None, self._itemizer.item("system", text))
@@ -120,7 +124,8 @@ class CodexReader:
     def _event(self, payload: Line, time_ns: int) -> None:
         kind = payload.get("type")
         if kind == "token_count" and at(payload, "info", "total_token_usage"):
-            before, self._total = self._total, _totals(payload["info"]["total_token_usage"])
+            before = self._total
+            self._total = _totals(payload["info"]["total_token_usage"])
             if self._total != before and not self._has_records:
                 self._count(payload["info"].get("last_token_usage") or {}, time_ns)
         elif kind == "thread_settings_applied":
@@ -132,12 +137,14 @@ class CodexReader:
             self._tip, self._turns = self._turns[-turns], self._turns[:-turns]
 
     def _record(self, payload: Line, time_ns: int) -> None:
-        counts, response = payload.get("usage"), label(payload.get("response_id"))
+        counts = payload.get("usage")
+        response = label(payload.get("response_id"))
         if not counts or response in self._responses:
             return
         if response:
             self._responses.add(response)
-        last, first = self._last, not self._has_records
+        last = self._last
+        first = not self._has_records
         self._has_records = True
         if (
             first
@@ -161,7 +168,8 @@ class CodexReader:
             response_id=response,
             service_tier=self._tier,
         )
-        own, parent = self._meta.get("id"), _parent(self._meta)
+        own = self._meta.get("id")
+        parent = _parent(self._meta)
         record = call_record(
             usage,
             provider=self._meta.get("model_provider") or "openai",

@@ -27,7 +27,9 @@ class _Entry:
     __slots__ = ("id", "index", "items", "parent", "tip")
 
     def __init__(self, line: Line, index: int, parent: "_Entry | None") -> None:
-        self.id, self.index, self.parent = line.get("id"), index, parent
+        self.id = line.get("id")
+        self.index = index
+        self.parent = parent
         self.items: list[Item] = []
         self.tip: Node | None = parent.tip if parent else None
 
@@ -44,7 +46,8 @@ class PiReader:
         self._calls: list[LoggedCall] = []
 
     def read(self, line: Line) -> None:
-        kind, parent = line.get("type"), line.get("parentId", "")
+        kind = line.get("type")
+        parent = line.get("parentId", "")
         before = None if parent is None else self._entries.get(str(parent), self._latest)
         entry = self._latest = _Entry(line, self._latest.index + 1 if self._latest else 0, before)
         if isinstance(entry.id, str):
@@ -68,7 +71,8 @@ class PiReader:
         entry.tip = extend(entry.tip, entry.items)
 
     def take(self) -> list[LoggedCall]:
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         return calls
 
     def _message(self, line: Line, prompt: Node | None) -> list[Item]:
@@ -86,8 +90,10 @@ class PiReader:
         )
 
     def _count(self, message: Line, prompt: Node | None, end_ns: int) -> None:
-        counts, stop = message.get("usage") or {}, message.get("stopReason")
-        read, written = counts.get("cacheRead") or 0, counts.get("cacheWrite") or 0
+        counts = message.get("usage") or {}
+        stop = message.get("stopReason")
+        read = counts.get("cacheRead") or 0
+        written = counts.get("cacheWrite") or 0
         usage = Usage(response_id=label(message.get("responseId")))
         if total := (counts.get("input") or 0) + read + written:  # An aborted call often has only zeros.
             usage = Usage(
@@ -118,7 +124,8 @@ class PiReader:
 
 def _kept(compaction: Line, entry: _Entry | None) -> list[Item]:
     """The items of the entries that a compaction leaves as they are."""
-    first_id, first_index = compaction.get("firstKeptEntryId"), compaction.get("firstKeptEntryIndex")
+    first_id = compaction.get("firstKeptEntryId")
+    first_index = compaction.get("firstKeptEntryIndex")
     kept: list[list[Item]] = []
     while entry:
         kept.append(entry.items)

@@ -42,13 +42,13 @@ def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[
     return reader.rows(render("find_tool_call", id=given))
 
 
-class Listing(Struct, frozen=True):
+class RequestPage(Struct, frozen=True):
     rows: pd.DataFrame  # One page, the latest first.
     found: int
     by_id: bool = False  # Found in the whole store, whatever the filters.
 
 
-def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> Listing:
+def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> RequestPage:
     """The requests in all of these named subsets. With none, every request."""
     subsets = [_combined(names)] if names else [subset_named("all"), subset_named("foreign")]
     if names:
@@ -57,22 +57,23 @@ def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> Listin
         count = int(
             traffic.requests["requests"].sum() + (traffic.calls["calls"] - traffic.calls["allocated"]).sum()
         )
-    return Listing(latest(traffic, subsets, PAGE, skipped=(page - 1) * PAGE), count)
+    return RequestPage(latest(traffic, subsets, PAGE, skipped=(page - 1) * PAGE), count)
 
 
 def latest(traffic: Traffic, subsets: Sequence[Subset], size: int, skipped: int = 0) -> pd.DataFrame:
     """The newest requests in any of these subsets."""
-    found, end = [], skipped + size
+    found = []
+    end = skipped + size
     for subset in subsets:
         found += traffic.latest(partial(subset.query, "subset_latest", limit=end), end)
     return _rows(traffic, sorted(found, key=lambda row: -row["start_ns"])[skipped:end])
 
 
-def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1) -> Listing:
+def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1) -> RequestPage:
     """By an id, or within the named subsets by part of a candidate's or a conversation's id."""
     if found := find(traffic.reader, text):
         found = [row | {"call_id": None} for row in found if row["kind"] == found[0]["kind"]]
-        return Listing(_rows(traffic, found[(page - 1) * PAGE : page * PAGE]), len(found), by_id=True)
+        return RequestPage(_rows(traffic, found[(page - 1) * PAGE : page * PAGE]), len(found), by_id=True)
     among = Sql(f"id IN ({_combined(names).query('subset_ids', traffic.recent)})" if names else "TRUE")
     found = traffic.reader.rows(
         render("search", traffic.recent, text=text.strip().lower(), among=among, limit=page * PAGE)
@@ -88,7 +89,7 @@ def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1
         ],
     )
     rows.insert(3, "its_fate", [_fate(row["reason"], row["form"]) for row in shown])
-    return Listing(rows, found[0]["found"] if found else 0)
+    return RequestPage(rows, found[0]["found"] if found else 0)
 
 
 def _combined(names: Sequence[str]) -> Subset:

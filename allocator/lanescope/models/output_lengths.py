@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 
-from lanescope import forks
+from lanescope.host import forks
 
 MIN_SAMPLES = 20
 WINDOW = 500

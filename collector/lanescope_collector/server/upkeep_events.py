@@ -3,18 +3,18 @@
 from msgspec import Struct
 
 
-class Failed(Struct):
+class TaskFailed(Struct):
     """A round of work raised, and will be tried again."""
 
 
-class Stock(Struct):
+class DiskUsage(Struct):
     free_bytes: float | None  # None where there is no limit.
     live_files: int
 
 
-class Faults(Struct):
+class DamageFound(Struct):
     faults: list[str]
     root: str
 
 
-News = Failed | Stock | Faults
+UpkeepEvent = TaskFailed | DiskUsage | DamageFound

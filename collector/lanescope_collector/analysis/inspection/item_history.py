@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from lanescope.prompts.tree import items_of
 from lanescope.selection.candidate import Candidate
-from lanescope_collector.analysis.fates import Step
+from lanescope_collector.analysis.inspection.candidate_outcomes import CandidateOutcome
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.store.reader import Reader
 
@@ -18,7 +18,7 @@ LOOK_BACK = timedelta(days=7)  # How far back the allocations of a conversation 
 _LANE_KINDS = {"instructions": "system", "tools": "tool_schema"}
 
 
-class Held(Struct, frozen=True):
+class ItemHistory(Struct, frozen=True):
     """A candidate or an observed item, at one call."""
 
     id: str
@@ -50,9 +50,10 @@ class Held(Struct, frozen=True):
 
 
 def allocated(
-    reader: Reader, request: dict[str, Any], candidates: list[Candidate], steps: list[Step]
-) -> list[Held]:
-    outcomes, losses = {step.id: step.outcome for step in steps}, {}
+    reader: Reader, request: dict[str, Any], candidates: list[Candidate], steps: list[CandidateOutcome]
+) -> list[ItemHistory]:
+    outcomes = {step.id: step.outcome for step in steps}
+    losses = {}
     if request["conversation"] and any(outcome != "sent" for outcome in outcomes.values()):
         names = {name: request[name] for name in ("service", "conversation", "start_ns", "shadow")}
         rows = reader.rows(
@@ -71,7 +72,7 @@ def allocated(
         )
         since = losses.get((each.id, fate == "dropped"), ()) if fate != "sent" else ()
         held.append(
-            Held(
+            ItemHistory(
                 each.id,
                 kind,
                 tool or None,
@@ -84,27 +85,30 @@ def allocated(
     return held
 
 
-def observed(reader: Reader, call: dict[str, Any]) -> list[Held]:
+def observed(reader: Reader, call: dict[str, Any]) -> list[ItemHistory]:
     calls = reader.rows(
         render("thread_calls", at=call["time"], id=call["call_id"], start_ns=call["start_ns"])
     )
     if not calls or (node := calls[-1]["prompt_node"]) is None:
         return []
     prompt = items_of(reader.store.nodes.load([node]).get(node))
-    digests, slots = {item.digest for item in prompt}, {(item.kind, item.tool_call_id) for item in prompt}
+    digests = {item.digest for item in prompt}
+    slots = {(item.kind, item.tool_call_id) for item in prompt}
     numbers = {row["time"]: number for number, row in enumerate(calls)}
     held = []
     for index, row in enumerate(
         reader.rows(render("thread_items", thread=calls[-1]["thread"], at=call["time"]))
     ):
-        name, fate, since = row["tool_call_id"], "sent", list[Any]()
+        name = row["tool_call_id"]
+        fate = "sent"
+        since = list[Any]()
         if row["digest"] not in digests:
             number = min(numbers.get(row["last_time"], len(calls)) + 1, len(calls) - 1)
             replaced = name and (row["kind"], name) in slots
             fate = "replaced" if replaced else "compacted" if calls[number]["compacted"] else "gone"
             since = [number + 1, calls[number]["time"]]
         held.append(
-            Held(
+            ItemHistory(
                 f"item:{index + 1}",
                 row["kind"],
                 row["tool"],
@@ -117,22 +121,26 @@ def observed(reader: Reader, call: dict[str, Any]) -> list[Held]:
     return held
 
 
-def grouped(items: list[Held]) -> list[dict[str, Any]]:
+def grouped(items: list[ItemHistory]) -> list[dict[str, Any]]:
     """A screenful: what was lost at each call, oldest first, and then what was sent."""
 
-    def key(item: Held) -> tuple[bool, int, str]:
+    def key(item: ItemHistory) -> tuple[bool, int, str]:
         return item.fate == "sent", item.since_call or 0, item.fate
 
     groups = [list(members) for _, members in groupby(sorted(items, key=key), key)]
-    older, groups = [item for group in groups[:-MOST_GROUPS] for item in group], groups[-MOST_GROUPS:]
+    older = [item for group in groups[:-MOST_GROUPS] for item in group]
+    groups = groups[-MOST_GROUPS:]
     merged = [
         [item for item in older if item.fate == fate] for fate in dict.fromkeys(item.fate for item in older)
     ]
     return [_row(group) for group in merged + groups]
 
 
-def _row(items: list[Held]) -> dict[str, Any]:
-    first, last, sizes, counts = items[0], items[-1], Counter[str](), Counter[str]()
+def _row(items: list[ItemHistory]) -> dict[str, Any]:
+    first = items[0]
+    last = items[-1]
+    sizes = Counter[str]()
+    counts = Counter[str]()
     for item in items:
         name = " ".join(
             filter(None, (item.tool if item.kind != "tool_schema" else None, item.kind.removeprefix("tool_")))

@@ -10,10 +10,10 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from lanescope.errors import LanescopeError
-from lanescope.outgoing import OpenCall, Request
 from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 from lanescope.providers.usage import Usage
+from lanescope.request.prepared import OpenCall, OutgoingRequest
 from lanescope.spend.charges import Charges
 from lanescope.spend.holds import in_thread
 from lanescope.telemetry.emitter import guard, span_id
@@ -44,7 +44,7 @@ class Call:
 
     def __init__(
         self,
-        outgoing: Request,
+        outgoing: OutgoingRequest,
         provider: str,
         model: str,
         run: "RunBudget | None",
@@ -52,7 +52,8 @@ class Call:
         relayed: Relayed | None = None,
     ) -> None:
         self._relayed = relayed or Relayed()
-        self._outgoing, self._emitter = outgoing, outgoing.shared.emitter
+        self._outgoing = outgoing
+        self._emitter = outgoing.shared.emitter
         self._record = CallRecord(provider=provider, model=model, tenant=tenant)
         self._record.agent, self._record.parent_conversation = (
             self._relayed.agent,
@@ -139,10 +140,8 @@ class Call:
             await in_thread(lambda: self._settle(error))
 
     def _start(self) -> Self:
-        self._span, self._token = (
-            self._emitter.start(CallRecord, self._outgoing.span, self._relayed.start_ns),
-            None,
-        )
+        self._span = self._emitter.start(CallRecord, self._outgoing.span, self._relayed.start_ns)
+        self._token = None
         self._outgoing.open_calls.append(self._open)
         with guard:
             self.id = span_id(self._span)
@@ -150,7 +149,8 @@ class Call:
         return self
 
     def _end(self, error: BaseException | None) -> None:
-        usage, record = self.usage, self._record
+        usage = self.usage
+        record = self._record
         self._outgoing.open_calls.remove(self._open)
         with guard:
             if self._token is not None:
@@ -221,10 +221,8 @@ class Call:
     def _report_spend(self) -> None:
         assert self._charges
         for record in self._charges.records():
-            record.allocation_id, record.policy_release = (
-                span_id(self._outgoing.span),
-                self._outgoing.release,
-            )
+            record.allocation_id = span_id(self._outgoing.span)
+            record.policy_release = self._outgoing.release
             self._emitter.emit(record, self._outgoing.span)
 
 

@@ -37,7 +37,8 @@ class Excess(Struct, frozen=True):
 
 
 def measure(receipts: Receipts, selected: Selected, rendered: Rendered, api: Api) -> Measure:
-    request, counter = rendered.request, receipts.counter
+    request = rendered.request
+    counter = receipts.counter
     data = to_bytes(request, "the request")
     tools = [piece.counted for piece in selected.sections.get("tools", ()) if piece.counted]
     media = sum(
@@ -45,7 +46,8 @@ def measure(receipts: Receipts, selected: Selected, rendered: Rendered, api: Api
     )
     parts = _sum_of_parts(receipts, rendered, api) if counter.additive else None
     tokens = counter.count_request(request, api, media) if parts is None else media + parts
-    schemas, loaded = sum(tool.receipt.tokens for tool in tools), sum(not tool.deferred for tool in tools)
+    schemas = sum(tool.receipt.tokens for tool in tools)
+    loaded = sum(not tool.deferred for tool in tools)
     thinking = sum(
         [each.counted.signed_tokens for each in selected.sections.get("history", ()) if each.counted]
     )
@@ -62,7 +64,8 @@ def measure(receipts: Receipts, selected: Selected, rendered: Rendered, api: Api
 
 def _sum_of_parts(receipts: Receipts, rendered: Rendered, api: Api) -> int:
     """Without media. Only what rendering has changed is counted again, and that too is remembered."""
-    request, known = rendered.request, rendered.counted
+    request = rendered.request
+    known = rendered.counted
     given = request.get("messages", request.get("input"))
     bodies: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else list(given or ())
     if system := request.get("system") or request.get("instructions"):
@@ -102,7 +105,9 @@ def plan_repair(offer: Offer, manifest: Manifest, over: Excess) -> set[str]:
         if decision.reason is None and decision.turn not in fixed:
             units.setdefault(decision.turn, []).append(decision)
     sizes = offer.sizes(manifest) if over.bytes > 0 else {}
-    tokens, tools, data = over.tokens, over.tools, over.bytes
+    tokens = over.tokens
+    tools = over.tools
+    data = over.bytes
     removed: set[str] = set()
 
     def remove(unit: list[Decision]) -> None:
@@ -126,12 +131,14 @@ def plan_repair(offer: Offer, manifest: Manifest, over: Excess) -> set[str]:
         for candidate, decision in pairs
         if candidate.step and decision.reason is None
     ]
-    question, answers = None, list[str]()
+    question = None
+    answers = list[str]()
     for candidate, step in sent:
         if step.kind != "user":
             answers.append(candidate.id)
             continue
         if question and answers and not question.required and removed.issuperset(answers):
             removed.add(question.id)
-        question, answers = candidate, []
+        question = candidate
+        answers = []
     return removed

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope import preflight
-from lanescope.call import Call
 from lanescope.content.offer import Offer
-from lanescope.content.selected import Given, Piece, Selected
+from lanescope.content.selected import FitArguments, Piece, Selected
 from lanescope.content.unchanged import unchanged
 from lanescope.content.wire import Json, to_text
 from lanescope.errors import LanescopeError, typed
 from lanescope.models.routes import for_route
-from lanescope.outgoing import Outgoing
-from lanescope.preflight import Measure
 from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.prompts.requests import CACHE_SETTINGS, read_request
 from lanescope.providers import settings as request_settings
 from lanescope.providers.render import Rendered, Target, render
+from lanescope.request import preflight
+from lanescope.request.call import Call
+from lanescope.request.preflight import Measure
+from lanescope.request.prepared import PreparedRequest
 from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from lanescope.spend import RunBudget
 
 
-class Content(Struct, frozen=True):
+class ContextContent(Struct, frozen=True):
     """What `fit` adds to a selection."""
 
-    given: Given
+    given: FitArguments
     offer: Offer | None = None  # None if it could not be laid out.
     stand_in: Piece | None = None
 
@@ -49,17 +49,26 @@ class Context:
     error: LanescopeError | None  # Under `fail_open` or `shadow`, why the request goes out as it was given.
 
     def __init__(
-        self, outgoing: Outgoing, content: Content | None = None, error: LanescopeError | None = None
+        self,
+        outgoing: PreparedRequest,
+        content: ContextContent | None = None,
+        error: LanescopeError | None = None,
     ) -> None:
-        self._outgoing, self._content, self.error = outgoing, content, error
-        self.policy, self.candidates, self.manifest = outgoing.policy, outgoing.candidates, outgoing.manifest
-        self.superseded, self._preflight_tokens = None, 0
+        self._outgoing = outgoing
+        self._content = content
+        self.error = error
+        self.policy = outgoing.policy
+        self.candidates = outgoing.candidates
+        self.manifest = outgoing.manifest
+        self.superseded = None
+        self._preflight_tokens = 0
         self._checked_for: str | None = None
 
     @property
     def preflight(self) -> TokenCount | None:
         """The count of the request that was last rendered."""
-        size, offer = self._outgoing.size, self._content.offer if self._content else None
+        size = self._outgoing.size
+        offer = self._content.offer if self._content else None
         if size is None or offer is None:
             return None
         counter = offer.receipts.counter
@@ -112,7 +121,8 @@ class Context:
 
     def _check_route(self, size: Measure, provider: str, model: str) -> None:
         """For a request that was rendered before its model was known."""
-        outgoing, limits = self._outgoing, for_route(self.policy, provider, model, None)
+        outgoing = self._outgoing
+        limits = for_route(self.policy, provider, model, None)
         problem = preflight.excess(size, outgoing.corrected(model) or size.counted_tokens, limits).problem()
         if limits.output_cap < min(self.policy.output_cap, outgoing.output_cap or 0):
             problem = f"over the output limit of {limits.output_cap:,}"
@@ -121,7 +131,8 @@ class Context:
             raise LanescopeError("preflight_failed", message)
 
     def _render(self, api: Api, settings: Json, provider: str | None = None) -> Json:
-        outgoing, content = self._outgoing, self._content
+        outgoing = self._outgoing
+        content = self._content
         if content is None:
             message = (
                 "this context was made from identities and holds no content. Use Budgeter.fit to render."
@@ -151,14 +162,16 @@ class Context:
                 )
             if not outgoing.shared.fail_open or self._as_given:
                 raise
-            self.error, outgoing.failed = error, True
+            self.error = error
+            outgoing.failed = True
             rendered = self._as_it_was(target, settings)
         self._checked_for = model
         self._note(api, rendered, settings)
         return rendered.request
 
     def _fitted(self, target: Target, settings: Json, limits: Policy) -> Rendered:
-        outgoing, offer = self._outgoing, self._content and self._content.offer
+        outgoing = self._outgoing
+        offer = self._content and self._content.offer
         assert offer
         while True:
             selected = sent_content(self)
@@ -179,7 +192,8 @@ class Context:
             outgoing.manifest, outgoing.span = outgoing.shared.recorder.allocate(
                 outgoing.origin, self.policy, self.candidates, removed, outgoing.span
             )
-            self.superseded, self.manifest = self.manifest, outgoing.manifest
+            self.superseded = self.manifest
+            self.manifest = outgoing.manifest
 
     def _as_it_was(self, target: Target, settings: Json) -> Rendered:
         assert self._content
@@ -210,11 +224,10 @@ class Context:
 
     def _note(self, api: Api, rendered: Rendered, settings: Json) -> None:
         outgoing = self._outgoing
-        outgoing.api, outgoing.needs_rendering = api, False
-        outgoing.output_cap, outgoing.answers = (
-            request_settings.own_cap(rendered.request),
-            max(1, settings.get("n") or 1),
-        )
+        outgoing.api = api
+        outgoing.needs_rendering = False
+        outgoing.output_cap = request_settings.own_cap(rendered.request)
+        outgoing.answers = max(1, settings.get("n") or 1)
         with guard:  # Read now, since the application may change the request that it is given.
             outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256
             unmarked = (
@@ -233,7 +246,7 @@ def render_for(context: Context, api: Api, provider: str, settings: Json) -> Jso
     return context._render(api, settings, provider)
 
 
-def outgoing_of(context: Context) -> Outgoing:
+def prepared_request_of(context: Context) -> PreparedRequest:
     """For an adapter that makes the Call itself."""
     return context._outgoing
 

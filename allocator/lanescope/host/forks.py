@@ -29,7 +29,8 @@ class QuietLock(Lock):
     """For state in other libraries: a fork waits for it, and then calls `prepare`. Never hold two at once."""
 
     def __init__(self, prepare: Callable[[], None] = lambda: None) -> None:
-        self._lock, self.prepare = threading.Lock(), prepare
+        self._lock = threading.Lock()
+        self.prepare = prepare
         with _registry:
             _quiet.add(self)
 

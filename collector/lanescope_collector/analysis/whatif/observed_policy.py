@@ -27,7 +27,8 @@ def observed_policy(
         raise LanescopeError(
             "too_little_data", "there are no model calls to write a policy from. Name a model with --model."
         )
-    models, model = traffic.reader.store.models(), model or rows[0]["model"]
+    models = traffic.reader.store.models()
+    model = model or rows[0]["model"]
     answer, budget, peak = (
         max(row[name] for row in rows) for name in ("longest_answer", "thinking_budget", "peak_input")
     )

@@ -68,21 +68,22 @@ def _ranked(rows: pd.DataFrame, by: str) -> pd.DataFrame:
     )
 
 
-def dearest_items(traffic: Traffic) -> pd.DataFrame:
+def most_expensive_items(traffic: Traffic) -> pd.DataFrame:
     """Those sent only within the scope. Items are not kept by model or release, so under those filters there are none."""
     scope = traffic.scope
     terms = ["conversation IS NOT NULL", "FALSE" if scope.models or scope.releases else "TRUE"]
     terms += [f"service IN ({literal(scope.services)})"] if scope.services else []
     terms += [f"time >= {literal(scope.since)}"] if scope.since else []
     terms += [f"last_time < {literal(scope.until)}"] if scope.until else []
-    query = render("dearest_items", condition=Sql(" AND ".join(terms)), limit=DEAREST_ITEMS)
+    query = render("most_expensive_items", condition=Sql(" AND ".join(terms)), limit=DEAREST_ITEMS)
     frame: pd.DataFrame = traffic.reader.table(query).to_pandas()
     return frame
 
 
 def caveats(traffic: Traffic) -> list[str]:
     """What the dollars leave out, or only guess."""
-    calls, notes = traffic.calls, []
+    calls = traffic.calls
+    notes = []
     unpriced = (
         (calls["counted_calls"] - calls["input_priced_calls"])
         .groupby(calls["model"].fillna("no model"))

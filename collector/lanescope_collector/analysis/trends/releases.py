@@ -68,7 +68,8 @@ def _estimate(sums: dict[str, Any] | None) -> tuple[float | None, float | None]:
     """The ratio Σa / Σb, and its standard error."""
     if sums is None:
         return None, None
-    ratio, n = sums["a"] / sums["b"], sums["n"]
+    ratio = sums["a"] / sums["b"]
+    n = sums["n"]
     if n < MIN_SAMPLE:
         return ratio, None
     residual = max(0.0, sums["aa"] - 2 * ratio * sums["ab"] + ratio**2 * sums["bb"])

@@ -23,7 +23,8 @@ class Figure(Struct, frozen=True):
 
 
 def _reserve(name: str, use: str, ran_out: str, basis: str) -> dict[str, Figure]:
-    label, calls = f"{name.capitalize()} reserve", f"{name}_calls"
+    label = f"{name.capitalize()} reserve"
+    calls = f"{name}_calls"
     return {
         f"{name}_use": Figure(
             f"{label} use", "share", "calls", f"{name}_use", calls, calls, 0, f"The mean of {use}."
@@ -125,7 +126,7 @@ def subsets_behind(traffic: Traffic, name: str, lane: str = "") -> list[str]:
     return [BEHIND[name][0].replace("{}", lane), *["exact"] * exact]
 
 
-class Reading(Struct, frozen=True):
+class FigureValue(Struct, frozen=True):
     figure: Figure
     value: float | None
     change: float | None  # Against the previous period.
@@ -154,7 +155,7 @@ def _value(rows: pd.DataFrame, figure: Figure) -> float | None:
     return None if pd.isna(top) or not bottom else float(top / bottom)
 
 
-def reading(traffic: Traffic, name: str, previous: Traffic | None = None) -> Reading:
+def reading(traffic: Traffic, name: str, previous: Traffic | None = None) -> FigureValue:
     """With no previous period, the change is from the earlier half of the range to the later."""
     figure = FIGURES[name]
     rows = _table(traffic, figure)
@@ -163,12 +164,13 @@ def reading(traffic: Traffic, name: str, previous: Traffic | None = None) -> Rea
         before = _value(_table(previous, figure), figure)
     else:
         later = rows["bucket"] >= sum(traffic.extent) // 2
-        before, after = _value(rows[~later], figure), _value(rows[later], figure)
+        before = _value(rows[~later], figure)
+        after = _value(rows[later], figure)
     calls = traffic.calls["calls"].sum() if figure.basis else 0
     coverage = float(rows[figure.basis].sum() / calls) if calls and figure.basis else None
     if name == "lost_usd" and rows["lost_tokens"].sum():
         coverage = float(1 - rows["unpriced_tokens"].sum() / rows["lost_tokens"].sum())
-    return Reading(figure, value, None if before is None or after is None else after - before, coverage)
+    return FigureValue(figure, value, None if before is None or after is None else after - before, coverage)
 
 
 def previous_period(traffic: Traffic) -> Traffic | None:
@@ -180,7 +182,8 @@ def previous_period(traffic: Traffic) -> Traffic | None:
 
 def breakdown(traffic: Traffic, name: str, by: Sequence[str]) -> pd.DataFrame:
     """The figure as `value`, and the number of `rows` behind it, for each combination of `by` in which it is known."""
-    figure, counted = FIGURES[name], BEHIND[name][1]
+    figure = FIGURES[name]
+    counted = BEHIND[name][1]
     columns = list({figure.numerator, figure.denominator or counted, counted})
     sums = _table(traffic, figure).groupby(list(by), dropna=False)[columns].sum(min_count=1)
     value = sums[figure.numerator] / (sums[figure.denominator] if figure.denominator else 1)

@@ -10,8 +10,8 @@ from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.engine import Engine
 from lanescope_collector.analysis.whatif.results import Coverage, Replay, result
-from lanescope_collector.analysis.whatif.source import Batch, Source, Unit, at_random, last_active
-from lanescope_collector.analysis.whatif.tally import Tally, Terms
+from lanescope_collector.analysis.whatif.source import ReplayBatch, ReplayUnit, Source, at_random, last_active
+from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.store import Store
 
@@ -53,7 +53,9 @@ def replay(
         )
     whole = last_active(source.units, latest) if latest else source.units
     units = at_random(whole, sample) if sample else whole
-    terms = Terms(reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4)
+    terms = ReplaySettings(
+        reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4
+    )
     before, after = compare(source, units, terms, policy, baseline, processes, progress)
     unknown = [name for name in must_keep if not after.totals["matched", name]]
     if unknown and not after.totals["failures"]:
@@ -77,8 +79,8 @@ def replay(
 
 def compare(
     source: Source,
-    units: Sequence[Unit],
-    terms: Terms,
+    units: Sequence[ReplayUnit],
+    terms: ReplaySettings,
     policy: Policy,
     baseline: Policy | None,
     processes: int = 1,
@@ -91,7 +93,8 @@ def compare(
     store = source.traffic.reader.store
     shared = store if processes == 1 else store.location.uri
     jobs = ((batch, shared, terms, policy, baseline, stride) for batch in source.batches(units))
-    before, after = Tally(), Tally()
+    before = Tally()
+    after = Tally()
     for old, new in workers.in_order(_compare_batch, jobs, processes, ahead=processes):
         before.update(old)
         after.update(new)
@@ -100,7 +103,12 @@ def compare(
 
 
 def _compare_batch(
-    batch: Batch, store: Store | str, terms: Terms, policy: Policy, baseline: Policy | None, stride: int
+    batch: ReplayBatch,
+    store: Store | str,
+    terms: ReplaySettings,
+    policy: Policy,
+    baseline: Policy | None,
+    stride: int,
 ) -> tuple[Tally, Tally]:
     """Another process is given the store's address."""
     requests = batch.requests(_opened(store) if isinstance(store, str) else store, terms.models)

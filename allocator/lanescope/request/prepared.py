@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 from opentelemetry.trace import Span
 
-from lanescope.counters.calibration import Line, Load
+from lanescope.counters.calibration import Prediction, PromptSize
 from lanescope.errors import InvalidInput
-from lanescope.learning import Known, Learning
+from lanescope.learning.learner import ConversationState, Learner
 from lanescope.models.rules import counting_of
-from lanescope.preflight import Measure
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
 from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import lifetime
 from lanescope.providers.usage import Usage
+from lanescope.request.preflight import Measure
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
@@ -44,11 +44,11 @@ class Sinks(Struct):
             self.emitter.emit(ScoreRecord(call_id=call_id, score_name=name, score=float(value)))
 
 
-class Shared(Sinks):
+class FitServices(Sinks):
     """What all of a Budgeter's requests use."""
 
     recorder: AllocationRecorder
-    learning: Learning
+    learning: Learner
     fail_open: bool
 
 
@@ -58,7 +58,7 @@ class OpenCall(Struct, eq=False):
     on_render: Callable[[], None]
 
 
-class Request(Protocol):
+class OutgoingRequest(Protocol):
     """What a Call needs of the request that it sends, whether or not that was fitted."""
 
     span: Span
@@ -76,15 +76,15 @@ class Request(Protocol):
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None: ...
 
 
-class Outgoing(Struct, kw_only=True):
-    shared: Shared
+class PreparedRequest(Struct, kw_only=True):
+    shared: FitServices
     origin: Origin
     policy: Policy
     candidates: list[Candidate]
     manifest: Manifest
     span: Span
     failed: bool = False  # The request goes out as it was given, and the manifest is empty.
-    known: Known | None = None
+    known: ConversationState | None = None
     needs_rendering: bool = False
     open_calls: list[OpenCall] = []
     # Known once it is rendered.
@@ -111,23 +111,23 @@ class Outgoing(Struct, kw_only=True):
         """The longest cache lifetime that the request asks for, which sets the price of a write."""
         return self.prompt.caching.longest if self.prompt else lifetime(self.policy.cache_lifetime)
 
-    def load(self, model: str | None) -> Load:
+    def load(self, model: str | None) -> PromptSize:
         if self.size:
             dropped = self.size.old_thinking_tokens * counting_of(model).drops_thinking
-            return Load(
+            return PromptSize(
                 model, self.size.counted_tokens - dropped, self.size.schema_tokens, self.size.unmeasured
             )
         schema_tokens = self.manifest.lanes["tools"].selected_tokens
         if self.failed:
             schema_tokens = sum([each.token_count.tokens for each in self.candidates if each.lane == "tools"])
-        return Load(
+        return PromptSize(
             model=model,
             tokens=self.sent_tokens + self.stand_in_tokens,
             schema_tokens=schema_tokens,
             unmeasured=self.known.unmeasured if self.known else 0,
         )
 
-    def line(self, model: str | None) -> Line | None:
+    def line(self, model: str | None) -> Prediction | None:
         """None unless the counter is the calibrated one."""
         return (
             self.shared.learning.line(model, self.load(model).schema_tokens, self.known)
@@ -153,9 +153,12 @@ class Outgoing(Struct, kw_only=True):
         return max(counted, self.predicted(model)), self.answers * (self.output_cap or self.policy.output_cap)
 
     def describe(self, record: CallRecord) -> None:
-        record.policy_release, record.allocation_id = self.policy.release, span_id(self.span)
-        record.conversation, record.task = self.origin.conversation, self.origin.task
-        record.tenant, record.shadow = record.tenant or self.origin.tenant, self.origin.shadow
+        record.policy_release = self.policy.release
+        record.allocation_id = span_id(self.span)
+        record.conversation = self.origin.conversation
+        record.task = self.origin.task
+        record.tenant = record.tenant or self.origin.tenant
+        record.shadow = self.origin.shadow
         if not self.failed:
             describe_call(record, self.policy, self.candidates, self.manifest)
             record.selected_tokens = self.sent_tokens
@@ -163,10 +166,8 @@ class Outgoing(Struct, kw_only=True):
                 self.predicted(record.model) - self.sent_tokens - self.policy.reserves.protocol or None
             )
         if self.api:
-            record.adapter_release, record.output_cap = (
-                f"{self.origin.adapter_release}/{self.api}",
-                self.output_cap,
-            )
+            record.adapter_release = f"{self.origin.adapter_release}/{self.api}"
+            record.output_cap = self.output_cap
         if self.prompt and self.span.get_span_context().is_valid:
             record.items = pack(self.prompt)
         record.settings_sha256 = self.settings_sha256

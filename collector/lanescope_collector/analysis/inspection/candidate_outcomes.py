@@ -22,7 +22,7 @@ _WHY = {
 }
 
 
-class Step(Struct, frozen=True):
+class CandidateOutcome(Struct, frozen=True):
     """A candidate at the moment that it was considered."""
 
     turn: int
@@ -37,12 +37,13 @@ class Step(Struct, frozen=True):
     shortfall: int
 
 
-def list_steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) -> list[Step]:
-    steps, used = [], Counter[str]()
+def list_steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) -> list[CandidateOutcome]:
+    steps = []
+    used = Counter[str]()
     pairs = zip(candidates, manifest.decisions, strict=True)
     for candidate, decision in sorted(pairs, key=lambda pair: pair[1].turn):
         steps.append(
-            Step(
+            CandidateOutcome(
                 turn=decision.turn + 1,
                 id=decision.id,
                 lane=decision.lane,
@@ -61,10 +62,13 @@ def list_steps(policy: Policy, candidates: list[Candidate], manifest: Manifest) 
     return steps
 
 
-def describe(policy: Policy, candidate: Candidate, steps: list[Step], *, applied: bool) -> tuple[str, str]:
+def describe(
+    policy: Policy, candidate: Candidate, steps: list[CandidateOutcome], *, applied: bool
+) -> tuple[str, str]:
     """The candidate's fate (rejected, dropped, shortened, cleared or sent), and a sentence on it."""
     step = next(step for step in steps if step.id == candidate.id)
-    name, whole = repr(candidate.id), candidate.token_count.tokens
+    name = repr(candidate.id)
+    whole = candidate.token_count.tokens
     was = "was" if applied else "would have been"
     if step.outcome == "sent":
         return "sent", f"{name} {was} sent whole ({whole:,} tokens)." + " The model had it." * applied
@@ -85,7 +89,7 @@ def describe(policy: Policy, candidate: Candidate, steps: list[Step], *, applied
     return "dropped", f"{name} ({whole:,} tokens) {was} dropped, {step.outcome}: {cause}".strip()
 
 
-def _why_shortened(policy: Policy, whole: int, step: Step, steps: list[Step]) -> str:
+def _why_shortened(policy: Policy, whole: int, step: CandidateOutcome, steps: list[CandidateOutcome]) -> str:
     lane = policy.lanes[step.lane]
     if lane.max_item_tokens and whole > lane.max_item_tokens:
         return f"Whole, it is over lanes.{step.lane}.max_item_tokens ({lane.max_item_tokens:,})."
@@ -94,7 +98,9 @@ def _why_shortened(policy: Policy, whole: int, step: Step, steps: list[Step]) ->
     return _took_the_room(step, steps, in_lane=step.lane_left < whole <= step.total_left)
 
 
-def _why_dropped(policy: Policy, candidate: Candidate, step: Step, steps: list[Step]) -> str:
+def _why_dropped(
+    policy: Policy, candidate: Candidate, step: CandidateOutcome, steps: list[CandidateOutcome]
+) -> str:
     cause = _WHY[step.outcome].format(lane=step.lane, shortfall=step.shortfall)
     if step.outcome not in ("total_budget", "lane_budget"):
         return f"{cause}."
@@ -107,7 +113,7 @@ def _why_dropped(policy: Policy, candidate: Candidate, step: Step, steps: list[S
     return f"{cause}. {_took_the_room(step, steps, in_lane=step.outcome == 'lane_budget')}"
 
 
-def _took_the_room(step: Step, steps: list[Step], *, in_lane: bool) -> str:
+def _took_the_room(step: CandidateOutcome, steps: list[CandidateOutcome], *, in_lane: bool) -> str:
     rivals = [
         each for each in steps if each.turn < step.turn and each.outcome in ("sent", "shortened", "cleared")
     ]

@@ -7,10 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.content.offer import Offer
-from lanescope.conversations import Conversations, CutPoint, HistoryKeys, LastCall
-from lanescope.counters.calibration import Belief, Line, Load, ProviderCount, SharedBeliefs
-from lanescope.lengths import OutputLengths
+from lanescope.counters.calibration import (
+    Calibration,
+    Prediction,
+    PromptSize,
+    ProviderCount,
+    SharedCalibrations,
+)
+from lanescope.learning.conversations import Conversations, CutPoint, HistoryKeys, LastCall
 from lanescope.models import routes
+from lanescope.models.output_lengths import OutputLengths
 from lanescope.models.rules import counting_of
 from lanescope.providers.render import WIRE_RELEASE
 from lanescope.providers.usage import Usage
@@ -23,7 +29,7 @@ RESERVE_STEP = 64
 CORRECTION_STEPS = 200
 
 
-class Known(Struct, frozen=True, kw_only=True):
+class ConversationState(Struct, frozen=True, kw_only=True):
     """What was known of a conversation when it was fitted."""
 
     keys: HistoryKeys
@@ -40,13 +46,13 @@ class Known(Struct, frozen=True, kw_only=True):
         return count if count and count.load.model == model else None
 
 
-class Learning:
+class Learner:
     def __init__(self, policy: Policy, *, calibrated: bool) -> None:
         self._policy = policy
         self._calibrated = calibrated
         self._lengths = OutputLengths()
         self._conversations = Conversations()
-        self._shared = SharedBeliefs()
+        self._shared = SharedCalibrations()
         self._last_model: str | None = None
         self._profile = lru_cache(maxsize=1024)(policy.resolve)
         self._variant = lru_cache(maxsize=1024)(self._build_variant)
@@ -64,10 +70,10 @@ class Learning:
 
     def apply(
         self, policy: Policy, origin: Origin, offer: Offer, stand_in_tokens: int
-    ) -> tuple[Policy, Known]:
+    ) -> tuple[Policy, ConversationState]:
         """The policy with what is known of this conversation."""
         keys, last = self._conversations.find(origin, offer.messages, offer.prefix_tokens)
-        known = Known(
+        known = ConversationState(
             keys=keys,
             last=last,
             room=self.policy_for(origin, adapted=False).input_limit - offer.prefix_tokens,
@@ -88,13 +94,13 @@ class Learning:
             return policy, known
         return replace(policy, learned=learned), known
 
-    def likely_model(self, model: str | None, known: Known) -> str | None:
+    def likely_model(self, model: str | None, known: ConversationState) -> str | None:
         """`fit` need not be told the model, and a conversation tends to stay with one."""
         if known.last.count and model in (None, self._policy.model):
             return known.last.count.load.model
         return model or self._policy.model or (self._last_model if known.shares_counts else None)
 
-    def line(self, model: str | None, schema_tokens: int, known: Known) -> Line | None:
+    def line(self, model: str | None, schema_tokens: int, known: ConversationState) -> Prediction | None:
         """None unless the counter is the calibrated one."""
         if not self._calibrated:
             return None
@@ -107,7 +113,9 @@ class Learning:
             # A truncated answer wanted more than it got.
             self._lengths.add(_answers_like(origin), 2 * answer if usage.output_truncated else answer)
 
-    def learn_count(self, known: Known, load: Load, history: HistoryCut | None, usage: Usage) -> None:
+    def learn_count(
+        self, known: ConversationState, load: PromptSize, history: HistoryCut | None, usage: Usage
+    ) -> None:
         call = known.last
         if history:
             point = CutPoint(known.room, history.cut, history.shrunk)
@@ -117,7 +125,7 @@ class Learning:
         self._last_model = load.model
         self._conversations.keep(known.keys, call)
 
-    def _after_count(self, call: LastCall, known: Known, count: ProviderCount) -> LastCall:
+    def _after_count(self, call: LastCall, known: ConversationState, count: ProviderCount) -> LastCall:
         if not self._calibrated:
             return replace(call, count=count)
         model = count.load.model
@@ -128,11 +136,11 @@ class Learning:
         # Cuts made before the first count rested on an estimate alone, so the next call decides them afresh.
         return LastCall(count, belief, call.cut_points if call.count else ())
 
-    def _belief(self, model: str | None, known: Known) -> Belief:
+    def _belief(self, model: str | None, known: ConversationState) -> Calibration:
         own = known.last.belief
         if own and own.model == model:
             return own
-        return self._shared.of(known.tenant, model) if known.shares_counts else Belief.prior(model)
+        return self._shared.of(known.tenant, model) if known.shares_counts else Calibration.prior(model)
 
     def _build_variant(
         self,
@@ -159,7 +167,7 @@ def _answers_like(origin: Origin) -> tuple[str | None, ...]:
     return (origin.task,)
 
 
-def _correction(policy: Policy, line: Line) -> int:
+def _correction(policy: Policy, line: Prediction) -> int:
     """What to take off the capacity, so that a selection that fills it is at the limit by the provider's count."""
     limit = policy.input_limit - policy.reserves.safety
     step = max(1, policy.input_capacity // CORRECTION_STEPS)
@@ -169,7 +177,7 @@ def _correction(policy: Policy, line: Line) -> int:
 
 
 def _trusting_the_count(
-    learned: Learned, policy: Policy, offer: Offer, line: Line, model: str | None
+    learned: Learned, policy: Policy, offer: Offer, line: Prediction, model: str | None
 ) -> Learned:
     """However high our own sizes are, what fits by the provider's last count is not cut."""
     offered = sum([candidate.token_count.tokens for candidate in offer.candidates])

@@ -8,17 +8,17 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.server.news import Failed, News
+from lanescope_collector.server.upkeep_events import TaskFailed, UpkeepEvent
 
 RETRY_SECONDS = 10
 _log = logging.getLogger("lanescope")
 
 
-class Chore:
+class PeriodicTask:
     def __init__(
         self,
         work: Callable[[], object],
-        tell: Callable[[News], None],
+        tell: Callable[[UpkeepEvent], None],
         *,
         interval: float = 1,
         rest: float = 0,
@@ -27,7 +27,10 @@ class Chore:
 
         Work that returns True has more to do, and goes on at once.
         """
-        self._work, self._tell, self._interval, self._rest = work, tell, interval, rest
+        self._work = work
+        self._tell = tell
+        self._interval = interval
+        self._rest = rest
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._thread.start()
@@ -42,17 +45,17 @@ class Chore:
         while not self._stopping.wait(pause):
             started = time.monotonic()
             outcome = attempt(self._work, self._tell)
-            least = max(self._interval, RETRY_SECONDS) if isinstance(outcome, Failed) else self._interval
+            least = max(self._interval, RETRY_SECONDS) if isinstance(outcome, TaskFailed) else self._interval
             pa.default_memory_pool().release_unused()
             pause = 0 if outcome is True else max(least, self._rest * (time.monotonic() - started))
 
 
-def attempt(work: Callable[[], object], tell: Callable[[News], None]) -> object:
+def attempt(work: Callable[[], object], tell: Callable[[UpkeepEvent], None]) -> object:
     try:
         return work()
     except Exception as error:
-        tell(Failed())
+        tell(TaskFailed())
         _log.warning(
             "upkeep failed and will be retried: %s", error, exc_info=not isinstance(error, LanescopeError)
         )
-        return Failed()
+        return TaskFailed()

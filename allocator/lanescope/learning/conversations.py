@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from lanescope import forks
-from lanescope.content.receipts import Counted
-from lanescope.counters.calibration import Belief, ProviderCount
+from lanescope.content.receipts import CountedContent
+from lanescope.counters.calibration import Calibration, ProviderCount
+from lanescope.host import forks
 from lanescope.telemetry.allocations import Origin
 
 MAX_REMEMBERED = 20_000
@@ -23,7 +23,7 @@ class CutPoint(Struct, frozen=True):
 
 class LastCall(Struct, frozen=True):
     count: ProviderCount | None = None
-    belief: Belief | None = None  # What this conversation's own counts have taught.
+    belief: Calibration | None = None  # What this conversation's own counts have taught.
     cut_points: tuple[CutPoint, ...] = ()
 
     def cut_point(self, room: int) -> CutPoint:
@@ -61,7 +61,7 @@ class Conversations:
         self._lock = forks.Lock()
 
     def find(
-        self, origin: Origin, messages: Sequence[Counted], prefix_tokens: int
+        self, origin: Origin, messages: Sequence[CountedContent], prefix_tokens: int
     ) -> tuple[HistoryKeys, LastCall]:
         owner = hash((origin.tenant, origin.conversation, origin.model))
         name = owner if origin.conversation else None

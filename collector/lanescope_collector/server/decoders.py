@@ -10,7 +10,7 @@ from lanescope.telemetry.records import RECORDS
 from lanescope_collector import workers
 from lanescope_collector.arrow_bytes import from_bytes, to_bytes
 from lanescope_collector.ingest.rows import RowMaker, Settings
-from lanescope_collector.server.decoding import Batch, decode
+from lanescope_collector.server.decoding import SpanBatch, decode
 
 MAX_HELPERS = 3  # More would only wait for the one writer.
 MAX_ANSWER_BYTES = 32 * 2**20
@@ -18,14 +18,14 @@ _Packed = tuple[bytes, bytes, bytes]
 _maker = cache(RowMaker)
 
 
-class Helpers:
+class Decoders:
     def __init__(self, settings: Settings) -> None:
         self._settings = Settings(tuple(settings.keep), settings.tenant_attribute)
         count = min(MAX_HELPERS, workers.cores() - 1)
         self._places = threading.Semaphore(2 * count)  # Past that, the collector decodes too.
         self._pool = workers.Pool(count)
 
-    def decode(self, body: bytes, is_json: bool) -> list[Batch] | None:
+    def decode(self, body: bytes, is_json: bool) -> list[SpanBatch] | None:
         """None if the caller must do it: they are all busy, one has died, or the batches are too large to hold."""
         if not self._places.acquire(blocking=False):
             return None
@@ -42,7 +42,8 @@ class Helpers:
 
 
 def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_Packed] | None:
-    batches, size = [], 0
+    batches = []
+    size = 0
     for batch in decode(body, is_json, _maker(settings)):
         if (size := size + batch.size) > MAX_ANSWER_BYTES:
             return None
@@ -50,13 +51,13 @@ def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_Packe
     return batches
 
 
-def _pack(batch: Batch) -> _Packed:
+def _pack(batch: SpanBatch) -> _Packed:
     events = [event and (event[0].span_name, astuple(event[0]), *event[1:]) for event in batch.events]
     rest = msgspec.msgpack.encode((events, batch.rejected, batch.problem, batch.is_last))
     return to_bytes(batch.spans), to_bytes(batch.nodes), rest
 
 
-def _unpack(packed: _Packed) -> Batch:
+def _unpack(packed: _Packed) -> SpanBatch:
     listed, *rest = msgspec.msgpack.decode(packed[2])
     events = [event and (RECORDS[event[0]](*event[1]), event[2], event[3]) for event in listed]
-    return Batch(from_bytes(packed[0]), from_bytes(packed[1]), events, *rest)
+    return SpanBatch(from_bytes(packed[0]), from_bytes(packed[1]), events, *rest)

@@ -9,15 +9,15 @@ from msgspec import Struct
 from lanescope.models.cost import Counts, Rates, input_cost
 from lanescope.models.prices import write_rates
 from lanescope.models.rules import Cache, Models
-from lanescope.prompts.cache import SECOND, Sent
+from lanescope.prompts.cache import SECOND, SentPrompt
 from lanescope.prompts.items import Item
 from lanescope.prompts.misses import Miss, Overlap, diagnose, overlap
 from lanescope.prompts.prefixes import Prefixes
 from lanescope.prompts.tree import upwards
 from lanescope.prompts.window import Window
-from lanescope_collector.calls.caches import Caches, Prompt, route_of
-from lanescope_collector.calls.record import Call
-from lanescope_collector.derived.candidates import Selections
+from lanescope_collector.calls.caches import Caches, SizedPrompt, route_of
+from lanescope_collector.calls.record import StoredCall
+from lanescope_collector.derived.candidates import StoredSelections
 
 # How far back another conversation's call can be a baseline. A conversation's own previous call always can.
 MEMORY_CALLS = 10_000
@@ -26,8 +26,8 @@ Row = dict[str, Any]
 
 
 class _Past(Struct):
-    call: Call
-    sent: Sent
+    call: StoredCall
+    sent: SentPrompt
     number: int
 
 
@@ -40,7 +40,7 @@ class _Route:
         self.by_thread: dict[int | None, _Past] = {}
 
 
-class Reuse:
+class MissFinder:
     """Give it calls in the order that they were sent."""
 
     def __init__(self, models: Models) -> None:
@@ -49,15 +49,15 @@ class Reuse:
         self._previous: dict[tuple[int | None, int | None], _Past] = {}
         self._calls = 0
         self._rows: list[Row] = []
-        self._blamed: list[tuple[Row, Call, Call]] = []
+        self._blamed: list[tuple[Row, StoredCall, StoredCall]] = []
 
-    def remember(self, call: Call) -> None:
+    def remember(self, call: StoredCall) -> None:
         """An earlier call, which later ones may be compared with."""
         if call.input_tokens is not None and not call.accumulated:
             route, now, _ = self._send(call, lambda items: 0)
             self._keep(route, now)
 
-    def judge(self, call: Call, window: Window) -> None:
+    def judge(self, call: StoredCall, window: Window) -> None:
         """`window` holds this call."""
         row = {name: getattr(call, name) for name in _COPIED}
         row |= {"time": call.time_ms * 1000, "conversation": call.known_conversation}
@@ -87,7 +87,7 @@ class Reuse:
                 self._blamed.append((row, call, baseline.call))
         self._keep(route, now)
 
-    def rows(self, selections: Selections) -> list[Row]:
+    def rows(self, selections: StoredSelections) -> list[Row]:
         """Where the allocator chose the prompt, it knows best which item differed, and whether that was its own doing."""
         selections.load(call for _, *pair in self._blamed for call in pair)
         for row, call, baseline in self._blamed:
@@ -97,11 +97,12 @@ class Reuse:
                 row["candidate_role"] = "variable"  # Another conversation's history is bound to differ.
         return self._rows
 
-    def _send(self, call: Call, tokens_before: Callable[[int], int]) -> tuple[_Route, _Past, int]:
+    def _send(self, call: StoredCall, tokens_before: Callable[[int], int]) -> tuple[_Route, _Past, int]:
         """The last of these is the tokens that the cache model expects it to read."""
-        assert call.tip and call.input_tokens is not None
+        assert call.tip
+        assert call.input_tokens is not None
         route = self._routes.get(key := route_of(call)) or self._routes.setdefault(key, _Route())
-        prompt = Prompt(call.tip, call.input_tokens, tokens_before)
+        prompt = SizedPrompt(call.tip, call.input_tokens, tokens_before)
         sent, expected = self._caches.send(call, prompt, call.caching, self._caches.recorded_lifetime(call))
         self._calls += 1
         return route, _Past(call, sent, self._calls), expected
@@ -178,9 +179,10 @@ def _name(item: Item) -> str:
     )
 
 
-def _money(call: Call, sent: Sent, shared: Overlap | None, miss: Miss, rule: Cache) -> Row:
+def _money(call: StoredCall, sent: SentPrompt, shared: Overlap | None, miss: Miss, rule: Cache) -> Row:
     """The lost tokens come right after those that were read, so they are the first to have been written."""
-    counts, lost = call.counts(), miss.lost_tokens or 0
+    counts = call.counts()
+    lost = miss.lost_tokens or 0
     paid = Counts(lost, 0, 0, min(lost, counts.written), min(lost, counts.written_1h))
     row: Row = {"lost_written_tokens": paid.written, "lost_written_1h_tokens": paid.written_1h}
     if rates := call.rates:
@@ -191,7 +193,7 @@ def _money(call: Call, sent: Sent, shared: Overlap | None, miss: Miss, rule: Cac
 
 
 def _other_lifetime(
-    counts: Counts, rates: Rates, sent: Sent, shared: Overlap | None, miss: Miss, rule: Cache
+    counts: Counts, rates: Rates, sent: SentPrompt, shared: Overlap | None, miss: Miss, rule: Cache
 ) -> float | None:
     """What the route's other lifetime would have saved on this call, or cost if below 0."""
     if not rule.long_lifetime_seconds or rule.long_lifetime_seconds <= rule.lifetime_seconds:

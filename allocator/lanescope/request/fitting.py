@@ -8,14 +8,14 @@ from opentelemetry.trace import Span
 from lanescope.content import stand_ins
 from lanescope.content.offer import Offer
 from lanescope.content.receipts import Receipts
-from lanescope.content.selected import Given, Piece, Summarise
-from lanescope.context import Content, Context
+from lanescope.content.selected import FitArguments, Piece, Summarise
 from lanescope.counters import Counter
 from lanescope.counters.calibrated import Calibrated
 from lanescope.errors import typed
-from lanescope.learning import Known, Learning
-from lanescope.outgoing import Outgoing, Shared, Sinks
+from lanescope.learning.learner import ConversationState, Learner
 from lanescope.prompts.itemizer import Itemizer
+from lanescope.request.context import Context, ContextContent
+from lanescope.request.prepared import FitServices, PreparedRequest, Sinks
 from lanescope.selection.allocation import allocate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
@@ -42,12 +42,12 @@ class Fitter:
     ) -> None:
         self.policy = policy
         self.shadow = shadow
-        self.shared = Shared(
+        self.shared = FitServices(
             emitter=sinks.emitter,
             digester=sinks.digester,
             ledger=sinks.ledger,
             recorder=AllocationRecorder(sinks.emitter, policy, max_detail_bytes, detail_rate),
-            learning=Learning(policy, calibrated=counter is None),
+            learning=Learner(policy, calibrated=counter is None),
             fail_open=fail_open or shadow,
         )
         fixed = None if counter is None else Receipts(counter)
@@ -57,7 +57,7 @@ class Fitter:
             if sinks.emitter.metrics:
                 sinks.emitter.metrics.release(policy.release, shadow=shadow)
 
-    def fit(self, origin: Origin, given: Given, summarise: Summarise | None = None) -> Context:
+    def fit(self, origin: Origin, given: FitArguments, summarise: Summarise | None = None) -> Context:
         shared = self.shared
         policy = shared.learning.policy_for(origin)
         try:
@@ -67,12 +67,12 @@ class Fitter:
             policy, known = shared.learning.apply(policy, origin, offer, stand_in_tokens)
         except Exception as failure:
             span = shared.recorder.fail(origin, policy, (), typed(failure))
-            return self._failed(origin, policy, Content(given), failure, span)
+            return self._failed(origin, policy, ContextContent(given), failure, span)
         outcome, span = shared.recorder.attempt(origin, policy, offer.candidates)
         if not isinstance(outcome, Manifest):
-            return self._failed(origin, policy, Content(given, offer), outcome, span, known)
+            return self._failed(origin, policy, ContextContent(given, offer), outcome, span, known)
         stand_in = None if self.shadow else self._stand_in(origin, given, offer, outcome, summarise)
-        outgoing = Outgoing(
+        outgoing = PreparedRequest(
             shared=shared,
             origin=origin,
             policy=policy,
@@ -83,20 +83,20 @@ class Fitter:
             needs_rendering=not self.shadow,
             stand_in_tokens=stand_ins.tokens_of(stand_in) if stand_in else 0,
         )
-        return Context(outgoing, Content(given, offer, stand_in))
+        return Context(outgoing, ContextContent(given, offer, stand_in))
 
     def _failed(
         self,
         origin: Origin,
         policy: Policy,
-        content: Content,
+        content: ContextContent,
         failure: Exception,
         span: Span,
-        known: Known | None = None,
+        known: ConversationState | None = None,
     ) -> Context:
         if not self.shared.fail_open:
             raise failure
-        outgoing = Outgoing(
+        outgoing = PreparedRequest(
             shared=self.shared,
             origin=origin,
             policy=policy,
@@ -109,7 +109,12 @@ class Fitter:
         return Context(outgoing, content, typed(failure))
 
     def _stand_in(
-        self, origin: Origin, given: Given, offer: Offer, manifest: Manifest, summarise: Summarise | None
+        self,
+        origin: Origin,
+        given: FitArguments,
+        offer: Offer,
+        manifest: Manifest,
+        summarise: Summarise | None,
     ) -> Piece | None:
         if not (room := manifest.history.stand_in_tokens if manifest.history else 0):
             return None

@@ -68,7 +68,8 @@ def _is_whole(entry: bytes) -> bool:
 def actions(location: Location, table: str, kind: str) -> Iterator[dict[str, Any]]:
     """Every `add` or `remove` that can still be read."""
     for entry in location.listing(f"{table}/_delta_log"):
-        data, rows = location.read(f"{table}/_delta_log/{entry.base_name}") or b"", []
+        data = location.read(f"{table}/_delta_log/{entry.base_name}") or b""
+        rows = []
         if entry.base_name.endswith(".parquet"):
             with suppress(OSError, pa.ArrowException, ValueError):
                 rows = pq.read_table(pa.BufferReader(data), columns=[kind]).to_pylist()

@@ -14,12 +14,12 @@ from lanescope.selection.allocation import allocate
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis import forgotten
-from lanescope_collector.analysis.fates import Step, describe, list_steps
-from lanescope_collector.analysis.forgotten import Held
+from lanescope_collector.analysis.inspection import item_history
+from lanescope_collector.analysis.inspection.candidate_outcomes import CandidateOutcome, describe, list_steps
+from lanescope_collector.analysis.inspection.item_history import ItemHistory
+from lanescope_collector.analysis.inspection.requests import CALL_DELAY, find
 from lanescope_collector.analysis.queries import Sql, render
-from lanescope_collector.analysis.recorded import Recorded, read_recorded
-from lanescope_collector.analysis.requests import CALL_DELAY, find
+from lanescope_collector.analysis.recorded import RecordedAllocation, read_recorded
 from lanescope_collector.analysis.whatif.policy_text import to_toml
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
@@ -34,12 +34,12 @@ class Explanation(Struct, frozen=True, kw_only=True):
     lanes: list[dict[str, Any]]
     verified: bool | None = None  # None if there is no detail to allocate again from.
     failure: str | None = None
-    steps: list[Step] = []
+    steps: list[CandidateOutcome] = []
     policy: Policy | None = None
     candidates: list[Candidate] = []
     manifest: Manifest | None = None
     other_matches: list[str] = []
-    items: list[Held] = []
+    items: list[ItemHistory] = []
     unapplied: str | None = None  # Why the model was not sent this selection, if it was not.
 
     def why(self, candidate_id: str) -> tuple[str, str]:
@@ -73,7 +73,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
             return "dropped", f"Nothing was sent: {self.failure}"
         return describe(policy, offered, self.steps, applied=applied)
 
-    def tool_result(self, call_id: str) -> Held | None:
+    def tool_result(self, call_id: str) -> ItemHistory | None:
         """Of several forms of it, the largest."""
         found = [item for item in self.items if call_id in item.tool_call_ids]
         return max(found, key=lambda item: (item.kind == "tool_result", item.tokens), default=None)
@@ -165,7 +165,8 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
     if not (found := find(reader, identifier, near)):
         kinds = "trace, allocation, call, response or tool-call id, or manifest digest"
         raise LanescopeError("not_found", f"no request has {identifier[:80]!r} as its {kinds}.")
-    name, time = found[0]["id"], found[0]["time"]
+    name = found[0]["id"]
+    time = found[0]["time"]
     others = [row["id"] for row in found[1:] if row["kind"] == found[0]["kind"]]
     this = Sql(f"allocation_id = {literal(name)}")
     around = {"first": time - CALL_DELAY, "last": time + CALL_DELAY}
@@ -174,7 +175,7 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
         reader.rows(render("request", condition=this, **around)) if found[0]["kind"] == "allocation" else []
     )
     if not requests:
-        items = forgotten.observed(reader, calls[-1]) if calls else []
+        items = item_history.observed(reader, calls[-1]) if calls else []
         return Explanation(id=name, request={}, calls=calls, lanes=[], other_matches=others, items=items)
     time = requests[0]["time"]
     this = Sql(f"time = {literal(time)} AND {this}")
@@ -196,7 +197,8 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
     if not explanation.steps:
         return explanation
     return replace(
-        explanation, items=forgotten.allocated(reader, requests[0], explanation.candidates, explanation.steps)
+        explanation,
+        items=item_history.allocated(reader, requests[0], explanation.candidates, explanation.steps),
     )
 
 
@@ -216,8 +218,9 @@ def _why_unapplied(
     return None
 
 
-def _allocate_again(explanation: Explanation, recorded: Recorded) -> Explanation:
-    policy, candidates = recorded.policy, recorded.candidates
+def _allocate_again(explanation: Explanation, recorded: RecordedAllocation) -> Explanation:
+    policy = recorded.policy
+    candidates = recorded.candidates
     if policy is None:
         return explanation
     explanation = replace(explanation, policy=policy, candidates=candidates)

@@ -8,15 +8,15 @@ from pathlib import Path
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.tree import Node, upwards
 from lanescope_collector import workers
-from lanescope_collector.ingest.files import Content
-from lanescope_collector.ingest.logs.lines import Log, Reading, recognise
+from lanescope_collector.ingest.files import FileContent
+from lanescope_collector.ingest.logs.lines import Log, LogProgress, recognise
 
 PARALLEL_FROM_BYTES = 32 * 2**20  # Less is read before the processes have started.
 MAX_PROCESSES = 4  # More would only wait for the one that stores.
 FILES_AHEAD = 64  # Enough to keep them busy during a commit.
 
 
-def read_ahead(sizes: dict[Path, int]) -> Generator[Reading | None, None, None]:
+def read_ahead(sizes: dict[Path, int]) -> Generator[LogProgress | None, None, None]:
     """For each file in turn, its reading, or None if the caller must look at it itself."""
     processes = min(MAX_PROCESSES, workers.cores(), len(sizes))
     if processes < 2 or sum(sizes.values()) < PARALLEL_FROM_BYTES:
@@ -26,13 +26,13 @@ def read_ahead(sizes: dict[Path, int]) -> Generator[Reading | None, None, None]:
         yield from (reading for _, reading in results)
 
 
-def _read(path: Path) -> tuple[Sequence[Node], Reading | None]:
+def _read(path: Path) -> tuple[Sequence[Node], LogProgress | None]:
     """Its nodes go first, parents before children, or pickle would recurse as deep as a prompt is long."""
     try:
         if not path.is_file():  # A pipe can be read only once.
             return (), None
         with path.open("rb") as file:
-            if (log_format := recognise((content := Content(file)).head)) is None:
+            if (log_format := recognise((content := FileContent(file)).head)) is None:
                 return (), None
             reading = Log(log_format, Digester.from_environment()).read(content.buffered())
     except OSError:

@@ -1,0 +1,1 @@
+"""One request, from the application's messages to the recorded call."""

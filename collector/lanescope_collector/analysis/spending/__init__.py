@@ -1,0 +1,1 @@
+"""Where did the tokens and dollars go?"""

@@ -1,0 +1,1 @@
+"""How do the figures move over time, and between releases?"""
