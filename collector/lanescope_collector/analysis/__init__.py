@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lanescope_collector.analysis.caches import cache_summary
-    from lanescope_collector.analysis.costs import cost
-    from lanescope_collector.analysis.explanation import explain
     from lanescope_collector.analysis.findings.run import doctor
+    from lanescope_collector.analysis.inspection.explanation import explain
     from lanescope_collector.analysis.queries import Scope
-    from lanescope_collector.analysis.releases import compare, scores_by_drops
+    from lanescope_collector.analysis.spending.caches import cache_summary
+    from lanescope_collector.analysis.spending.costs import cost
     from lanescope_collector.analysis.tokens.report import reserve_advice, token_error
-    from lanescope_collector.analysis.whatif.run import replay
+    from lanescope_collector.analysis.trends.releases import compare, scores_by_drops
+    from lanescope_collector.analysis.whatif.replay import replay
     from lanescope_collector.analysis.whatif.search import tune
 
 __all__ = [
