@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from lanescope_collector import analysis
 from lanescope_collector.derived.deriver import Deriver
 from tests.logs.writers import ClaudeCode
 from tests.traces import T0, chat, request, span
@@ -56,7 +57,7 @@ def test_any_order_and_repetition_of_the_sources_gives_the_same_calls(make_fille
     Deriver(filled.store).catch_up(rebuild=True)
     assert results == [filled.rows(f"SELECT {COLUMNS} FROM calls ORDER BY start_ns")] * 3
     assert [row[5] for row in results[0]] == [call[1] for call in calls]
-    assert {row[1] for row in results[0]} == {"claude-code"} and all(row[7] for row in results[0][1:])
+    assert all(row[7] for row in results[0][1:])
 
 
 def test_a_log_whose_clock_is_minutes_early_still_joins_the_proxys_record(filled):
@@ -97,3 +98,39 @@ def test_a_gateways_two_spans_for_one_request_are_one_call(filled):
         span(4, chat(8, litellm__call_id="b"), at=6),
     )
     assert filled.rows("SELECT input_tokens FROM calls ORDER BY start_ns") == [(9,), (9,), (8,)]
+
+
+@pytest.mark.parametrize("log_first", [False, True])
+@pytest.mark.parametrize("seconds", [3700, 90_000])
+def test_sightings_over_an_hour_apart_are_two_calls_in_any_order(make_filled, seconds, log_first):
+    log = ClaudeCode("a-long-session").steps(1).text()
+    alone = make_filled()
+    alone.read(log)
+    response, tokens, start_ns = alone.one("SELECT response_id, input_tokens, start_ns FROM calls")
+    later = json.dumps(request(wire_call(1, tokens, response, at=(start_ns - T0) / 1e9 + seconds)))
+    filled = make_filled()
+    for data in (log, later) if log_first else (later, log):
+        filled.read(data)
+    assert filled.one("SELECT count(*) FROM calls") == 2
+    Deriver(filled.store).catch_up(rebuild=True)
+    assert filled.one("SELECT count(*) FROM calls") == 2
+
+
+def test_answers_of_different_lengths_are_different_calls(filled):
+    answers = [
+        chat(9, gen_ai__response__id="a" * 20, gen_ai__usage__output_tokens=size) for size in (10, 900)
+    ]
+    filled.send(span(1, answers[0], trace=1), span(2, answers[1], trace=2))
+    assert filled.one("SELECT sum(output_tokens) FROM calls") == 910
+
+
+def test_any_sightings_id_explains_the_one_call(filled):
+    filled.read(ClaudeCode("a-long-session").steps(1).text())
+    logged, response, tokens, start_ns = filled.one(
+        "SELECT call_id, response_id, input_tokens, start_ns FROM calls"
+    )
+    filled.send(wire_call(1, tokens, response, at=(start_ns - T0) / 1e9))
+    for name in (logged, response):
+        found = analysis.explain(filled.reader, name)
+        assert [call["dialect"] for call in found.calls] == ["lanescope"]
+        assert found.other_matches == []

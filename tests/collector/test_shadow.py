@@ -60,6 +60,21 @@ def test_a_shadowed_call_is_still_a_call(both):
     assert requests.listed(traffic.narrowed(shadow=True)).found == 60
 
 
+@pytest.mark.parametrize("scope", [Scope(), Scope(shadow=True), Scope(releases=("next",))])
+def test_every_report_counts_the_same_calls(app, filled, scope):
+    for shadow, release in ((True, "next"), (False, "next"), (False, "r1")):
+        context = app.budgeter(policy(release=release), shadow=shadow).allocate(OFFERED)
+        with context.call(provider="openai", model="gpt-4o") as call:
+            call.record(Usage(input_tokens=800, output_tokens=5, cache_read_tokens=0))
+    filled.take(app, range(3))
+    calls = Traffic(filled.reader, scope).calls["calls"].sum()
+    assert calls == (1 if scope.shadow else 2 if scope.releases else 3)
+    for by in ("kind", "model"):
+        assert sum(row["input_tokens"] for row in analysis.cost(filled.reader, scope, by=by)) == 800 * calls
+    assert sum(row["calls"] for row in analysis.cache_summary(filled.reader, scope)) == calls
+    assert analysis.replay(filled.reader, policy(), scope, baseline=policy()).replayed == calls
+
+
 def test_the_shadow_has_metrics_of_its_own(both):
     def total(name):
         samples = (sample for family in both.registry.collect() for sample in family.samples)

@@ -115,7 +115,10 @@ def _describe_request(found: "Explanation") -> list[str]:
     if request["superseded"]:
         heading += " (superseded by a repair)"
     if request["error"]:
-        return [heading, f"Failed with {request['error']}. {found.failure or ''}"]
+        lines = [heading, f"Failed with {request['error']}. {found.failure or ''}"]
+        if found.calls:
+            lines.append("The request went out as it was given.")
+        return lines
     size = f"{request['selected_tokens']} of {request['input_capacity']} tokens"
     return [heading, f"{size}. Manifest {request['manifest_sha256']}: {_VERIFIED[found.verified]}"]
 

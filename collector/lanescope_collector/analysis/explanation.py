@@ -193,6 +193,8 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
         ),
     )
     explanation = _allocate_again(explanation, next(read_recorded(reader.table(query("recorded")))))
+    if requests[0]["error"] and calls:  # The request went out as it was given, so its call has the items.
+        return replace(explanation, items=forgotten.observed(reader, calls[-1]))
     if not explanation.steps:
         return explanation
     return replace(
@@ -203,10 +205,10 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
 def _why_unapplied(
     request: dict[str, Any], calls: list[dict[str, Any]], refusals: list[dict[str, Any]]
 ) -> str | None:
-    if request["shadow"]:
-        return "The policy was in shadow, so the request went out as it was given."
     if request["error"]:
         return None
+    if request["shadow"]:
+        return "The policy was in shadow, so the request went out as it was given."
     if request["superseded"]:
         return "Nothing was sent, since another allocation replaced this one."
     if refusals and not calls:

@@ -53,12 +53,13 @@ def conditions(scope: Scope) -> dict[str, Sql]:
     )
     final = f"NOT superseded AND coalesce(shadow, FALSE) = {literal(scope.shadow)}"
     requests = [*terms, *[by_call] * bool(scope.models)]
+    calls = [*terms, *[model] * bool(scope.models)]
+    if scope.shadow:
+        calls.append("allocation_id IN (SELECT span_id FROM _spans WHERE kind = 'allocation' AND shadow)")
     return {
         "any_requests": Sql(" AND ".join([*requests, final if scope.shadow else "NOT superseded"])),
-        "shown_calls": Sql(
-            "(SELECT * FROM calls WHERE shadow) AS shadowed" if scope.shadow else "_live_calls"
-        ),
-        "calls": Sql(" AND ".join(terms + [model] * bool(scope.models)) or "TRUE"),
+        "shown_calls": Sql("calls" if scope.shadow else "_live_calls"),
+        "calls": Sql(" AND ".join(calls) or "TRUE"),
         "requests": Sql(" AND ".join([*requests, final])),
     }
 

@@ -38,8 +38,32 @@ def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[
     for kinds, condition in (*attempts, (_ANY, "response_id = {1}")):
         wanted = Sql(condition.format(literal(text), literal(given)))
         if found := reader.rows(render("find_request", scope, kinds=kinds, condition=wanted)):
-            return list({row["id"]: row for row in found}.values())
+            return list({row["id"]: row for row in _as_calls(reader, found)}.values())
     return reader.rows(render("find_tool_call", id=given))
+
+
+def _as_calls(reader: Reader, spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Put the call in place of each span that is only another source's account of it."""
+    accounts = [span for span in spans if span["kind"] == "model_call" and span["response_id"]]
+    if not accounts:
+        return spans
+    times = [span["time"] for span in accounts]
+    query = render(
+        "find_responses",
+        responses=sorted({span["response_id"] for span in accounts}),
+        first=min(times) - CALL_DELAY,
+        last=max(times) + CALL_DELAY,
+    )
+    calls = reader.rows(query)
+    call_ids = {call["id"] for call in calls}
+    found = []
+    for span in spans:
+        same = [call for call in calls if call["response_id"] == span["response_id"]]
+        if span["id"] in call_ids or not same:
+            found.append(span)
+        else:
+            found.append(min(same, key=lambda call: abs(call["start_ns"] - span["start_ns"])))
+    return found
 
 
 class Listing(Struct, frozen=True):

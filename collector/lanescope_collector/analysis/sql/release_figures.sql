@@ -23,7 +23,7 @@ FROM (
         ]) AS a,
         unnest([1e0, CAST(input_tokens AS DOUBLE), CAST(stable_prefix_tokens AS DOUBLE), 1e0, 1e0, 1e0]) AS b
     FROM $shown_calls
-    WHERE $calls
+    WHERE $calls AND allocation_id IS NOT NULL
 ) AS measurements
 WHERE a IS NOT NULL AND b IS NOT NULL AND policy_release IS NOT NULL
 GROUP BY 1, 2, 3, 4

@@ -1,12 +1,11 @@
--- Calls as they happened. One that was only shadowed is shown as if it had no policy.
+-- Calls as they happened. One that was only shadowed has none of its policy's predictions or reserves.
 SELECT
-    call_id, trace_id, time, start_ns, service, provider, model, conversation, dialect, error, gap, simulated,
+    call_id, trace_id, time, start_ns, service, policy_release, provider, model, conversation, dialect, error, gap, simulated,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, output_truncated, output_estimated,
     input_cost_usd, cost_usd, cache_savings_usd, price_guessed, thinking_budget, item_count, unseen_tokens, server_pass,
     estimated AND NOT shadow AS estimated,
     suspected_truncation AND NOT shadow AS suspected_truncation,
     CASE WHEN NOT shadow THEN allocation_id END AS allocation_id,
-    CASE WHEN NOT shadow THEN policy_release END AS policy_release,
     CASE WHEN NOT shadow THEN counter_release END AS counter_release,
     CASE WHEN NOT shadow THEN adapter_release END AS adapter_release,
     CASE WHEN NOT shadow THEN selected_tokens END AS selected_tokens,

@@ -12,11 +12,29 @@ WITH sightings AS MATERIALIZED (
     FROM _sightings
 ),
 -- Most calls are seen once, and never come into the windows below.
+repeated AS (
+    SELECT
+        *,
+        start_ns - lag(start_ns) OVER (PARTITION BY response ORDER BY start_ns) > 3600e9 AS is_an_hour_later
+    FROM sightings
+    WHERE response IN (SELECT response FROM sightings GROUP BY response HAVING count(*) > 1)
+),
+-- The deriver looks only an hour around a call, so to join beyond that would depend on the order of arrival.
+nearby AS (
+    SELECT
+        * REPLACE (
+            response || ' ' || count(*) FILTER (WHERE is_an_hour_later) OVER (PARTITION BY response ORDER BY start_ns) AS response
+        ),
+        -- Servers reuse short ids.
+        length(response) >= 16 AS has_long_id
+    FROM repeated
+),
 repeats AS (
     SELECT
-        trace_id, call_id, response, start_ns, duration_ns, service, observer, is_logged,
-        -- A log's clock is rough. Servers reuse short ids, so only a long one can do without the time.
-        is_logged AND (response_id IS NULL OR length(response_id) >= 16) AS is_timeless,
+        trace_id, call_id, response, start_ns, duration_ns, service, observer, is_logged, has_long_id,
+        -- A log's clock is rough.
+        is_logged AND has_long_id AS is_timeless,
+        coalesce(output_tokens, min(output_tokens) OVER (PARTITION BY response, observer)) AS answer,
         coalesce(input_tokens, min(input_tokens) OVER (PARTITION BY response)) AS usage,
         -- The source that knows most comes first: the usage, then the allocation, then the exact request.
         row_number() OVER (
@@ -27,8 +45,7 @@ repeats AS (
         ) AS rank,
         prompt_node, caching, conversation, parent_conversation, tenant, agent, task, service_version, output_cap,
         cache_read_tokens, cache_write_tokens, cache_write_1h_tokens
-    FROM sightings
-    WHERE response IN (SELECT response FROM sightings GROUP BY response HAVING count(*) > 1)
+    FROM nearby
 ),
 -- A cache or a mock gives one response again later, and that is another call. So sightings must overlap in time.
 gaps AS (
@@ -48,7 +65,8 @@ stretches AS (
         ) AS stretch
     FROM gaps
 ),
--- Two spans of ours from one observer are two calls. So are two of anyone's that have only a short id in common.
+-- Within one observer, two spans of ours are two calls. So are two of anyone's whose answers differ in length, or that
+-- are in different traces and have a short id.
 turns AS (
     SELECT
         *,
@@ -56,9 +74,10 @@ turns AS (
             PARTITION BY response, usage, stretch, observer
             ORDER BY CASE
                 WHEN observer IN ('wire', 'allocator') THEN call_id
-                WHEN length(response) >= 16 THEN ''
+                WHEN is_timeless THEN ''
                 WHEN is_logged THEN CAST(start_ns AS VARCHAR)
-                ELSE trace_id
+                WHEN has_long_id THEN concat(answer)
+                ELSE concat(trace_id, answer)
             END
         ) AS turn
     FROM stretches
@@ -67,7 +86,6 @@ merged AS (
     SELECT
         trace_id, call_id,
         rank = min(rank) OVER one_call AS is_kept,
-        conversation IS NULL AS is_unnamed,
         arg_min(CASE WHEN is_logged THEN service END, rank) OVER one_call AS logged_service,
         arg_min(prompt_node, rank) OVER one_call AS prompt_node,
         arg_min(CASE WHEN prompt_node IS NOT NULL THEN caching END, rank) OVER one_call AS caching,
@@ -87,8 +105,8 @@ merged AS (
 )
 SELECT
     s.* EXCLUDE (response, observer, is_logged) REPLACE (
-        -- A call that nothing else names belongs with the rest of its log. One that was allocated stays with that.
-        coalesce(CASE WHEN m.is_unnamed AND s.allocation_id IS NULL THEN m.logged_service END, s.service) AS service,
+        -- A call that the proxy had no name for belongs with the rest of its log. One that was allocated stays with that.
+        coalesce(CASE WHEN s.service = 'proxy' AND s.allocation_id IS NULL THEN m.logged_service END, s.service) AS service,
         coalesce(m.prompt_node, s.prompt_node) AS prompt_node,
         coalesce(m.caching, s.caching) AS caching,
         coalesce(m.conversation, s.conversation) AS conversation,
