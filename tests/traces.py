@@ -105,8 +105,9 @@ class Filled:
         app.exporter.clear()
         if seconds is not None:
             moments = iter(seconds)
+            now = T0
             for each in sorted(spans, key=lambda each: each.start_ns):
-                now = T0 + next(moments) * 10**9 if each.name == "lanescope.allocate" else now + 10**6  # noqa: F821
+                now = T0 + next(moments) * 10**9 if each.name == "lanescope.allocate" else now + 10**6
                 each.start_ns = each.end_ns = now
         self.add(spans)
         return spans

@@ -30,6 +30,7 @@ class Provider(ThreadingHTTPServer):
         """The input, and how much of it an earlier request began with."""
         parts = [body.get(key) for key in ("tools", "system", "instructions", "messages", "input")]
         prompt = json.dumps(parts).rstrip("], nul")
+        # The rule warns against commonprefix for paths. Here it is meant to compare character by character.
         shared = max((len(os.path.commonprefix([prompt, each])) for each in self.prompts), default=0)  # noqa: RUF071
         self.prompts.append(prompt)
         return len(prompt) // 4, shared // 4 // 128 * 128

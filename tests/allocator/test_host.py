@@ -71,6 +71,7 @@ def test_an_exit_gives_up_on_a_collector_that_is_down_or_hung(hung):
     assert "the collector is not answering, so 1 spans may be lost" in done.stderr
 
 
+# Python warns of a fork beside other threads, which is the very case under test.
 @pytest.mark.filterwarnings("ignore:This process")
 def test_a_child_works_though_other_threads_were_using_the_ledger_at_the_fork(tmp_path, app):
     ledger = Ledger.open(f"sqlite:///{tmp_path}/spend.db")

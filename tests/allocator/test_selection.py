@@ -317,6 +317,7 @@ def test_an_eviction_step_keeps_the_prefix_still(step, breaks, reusable, sent, l
         allocate(rules, candidates(system, *[(f"t{i}", "conversation", 100) for i in range(n)])).selected
         for n in range(10, 31)
     ]
+    # The rule warns against commonprefix for paths. Here it is meant to compare character by character.
     common = [len(os.path.commonprefix(prompts[i : i + 2])) for i in range(20)]  # noqa: RUF071
     assert sum(length < len(before) for length, before in zip(common, prompts, strict=False)) == breaks
     assert 100 * sum(common) == reusable

@@ -18,9 +18,15 @@ from tests.traces import chat, span
 
 # The fix is a change of policy, or else the application's own: it stops doing what the finding names.
 BY_POLICY = (
-    "lane_starvation", "oversized_item", "duplicate_content", "stranded_capacity", "framing_offset",
-    "reserve_exhausted", "reserve_oversized", "required_overflow",
-)  # fmt: skip
+    "lane_starvation",
+    "oversized_item",
+    "duplicate_content",
+    "stranded_capacity",
+    "framing_offset",
+    "reserve_exhausted",
+    "reserve_oversized",
+    "required_overflow",
+)
 BY_APPLICATION = (
     "counter_drift",
     "suspected_truncation",

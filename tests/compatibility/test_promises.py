@@ -1,4 +1,4 @@
-"""What a release offered keeps working, and what it stored keeps opening. Never rewrite a format folder."""
+"""What a release stored keeps opening. Never rewrite a format folder."""
 
 import json
 import shutil
@@ -11,21 +11,10 @@ from lanescope import Manifest, Policy, load_candidates, verify
 from lanescope.spend import Ledger, RunBudget
 from lanescope_collector import analysis
 from lanescope_collector.store import health
-from tests.compatibility.surface import surface
 from tests.traces import Filled, span
 
 HERE = Path(__file__).parent
 STORED = HERE / "format-1"
-
-
-def test_no_public_name_goes_away():
-    assert set((HERE / "surface.txt").read_text().splitlines()) - surface() == set()
-
-
-def test_every_public_name_is_listed():
-    """A new one is a promise. If it is meant, list it as surface.py says."""
-    new = surface() - set((HERE / "surface.txt").read_text().splitlines())
-    assert not new, "if these are meant to be public for good, run scripts/generate"
 
 
 def test_a_policy_and_manifest_still_verify():

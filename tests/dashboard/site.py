@@ -13,7 +13,21 @@ from streamlit.util import calc_hash
 
 from tests.builders import ROOT
 
-PAGES = "overview cost conversations lanes token_error cache reserves budgets requests what_if releases sql add_data".split()  # noqa: SIM905
+PAGES = [
+    "overview",
+    "cost",
+    "conversations",
+    "lanes",
+    "token_error",
+    "cache",
+    "reserves",
+    "budgets",
+    "requests",
+    "what_if",
+    "releases",
+    "sql",
+    "add_data",
+]
 # Each AppTest would read every installed package's metadata, which takes longer than most pages do.
 manifest_scanner.scan_component_manifests = cache(manifest_scanner.scan_component_manifests)
 
