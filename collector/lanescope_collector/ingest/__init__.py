@@ -1,1 +1,1 @@
-"""From the wire or a file to spans, and from spans to the rows that are stored."""
+"""Decodes requests and files into spans, and turns spans into the rows that are stored."""

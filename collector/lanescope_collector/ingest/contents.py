@@ -9,126 +9,151 @@ from lanescope.prompts.requests import read_request
 from lanescope_collector.ingest.spans import Attributes, Span
 
 Json = dict[str, Any]
-_HIDDEN = "__REDACTED__"
+_MAX_KEY_DEPTH = 8
+_REDACTED = "__REDACTED__"
 
 
-class Cut(Exception):
+class ContentCut(Exception):
     """The content is there, but a limit on attributes cut it short."""
 
 
 def read_prompt(span: Span, digester: Digester) -> Prompt | None:
-    """None if the span carries no messages. Raises Cut."""
+    """Return the span's prompt, or None if it carries no messages. Raise ContentCut if they were cut short."""
     attributes = span.attributes
     try:
-        if whole := _provider_request(attributes):
-            return read_request(whole, digester, exact="model" in whole)
-        request = _otel(attributes) or _vercel(attributes) or _flattened(span)
+        if body := _provider_request(attributes):
+            return read_request(body, digester, exact="model" in body)
+        request = _otel_request(attributes) or _vercel_request(attributes) or _flattened_request(span)
     except (AttributeError, KeyError, TypeError, IndexError):
         return None
-    if (
-        request is None
-        and str(attributes.get("input.value", "")).startswith('{"')
-        and not parsed(attributes["input.value"])
-    ):
-        raise Cut
-    return read_request(request, digester, exact=False) if request else None
+    if request:
+        return read_request(request, digester, exact=False)
+    input_value = attributes.get("input.value", "")
+    if str(input_value).startswith('{"') and not parsed(input_value):
+        raise ContentCut
+    return None
 
 
 def parsed(value: Any) -> Any:
-    """An attribute that holds JSON, as text or as a structure. None if it does not."""
+    """Return the JSON in an attribute, which may be text or a structure, or None if the text is not JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return None
 
 
-def _whole(attributes: Attributes, key: str) -> Any:
+def _uncut_json(attributes: Attributes, key: str) -> Any:
+    """Return an attribute's JSON, or its plain text. Raise ContentCut if it starts as JSON but does not parse."""
     value = attributes.get(key)
-    if (found := parsed(value)) is None and isinstance(value, str) and value.startswith(("[", "{")):
-        raise Cut
-    return value if found is None else found
+    decoded = parsed(value)
+    if decoded is not None:
+        return decoded
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        raise ContentCut
+    return value
 
 
-def _otel(attributes: Attributes) -> Json | None:
-    if not isinstance(messages := _whole(attributes, "gen_ai.input.messages"), list):
+def _otel_request(attributes: Attributes) -> Json | None:
+    messages = _uncut_json(attributes, "gen_ai.input.messages")
+    if not isinstance(messages, list):
         return None
-    tools = _whole(attributes, "gen_ai.tool.definitions")
+    tools = _uncut_json(attributes, "gen_ai.tool.definitions")
+    if not tools:
+        # Pydantic AI lists its tools here instead.
+        parameters = parsed(attributes.get("model_request_parameters")) or {}
+        tools = parameters.get("function_tools")
     return {
-        "tools": tools or (parsed(attributes.get("model_request_parameters")) or {}).get("function_tools"),
-        "system": _whole(attributes, "gen_ai.system_instructions"),
+        "tools": tools,
+        "system": _uncut_json(attributes, "gen_ai.system_instructions"),
         "messages": messages,
     }
 
 
-def _vercel(attributes: Attributes) -> Json | None:
-    if not isinstance(messages := _whole(attributes, "ai.prompt.messages"), list):
+def _vercel_request(attributes: Attributes) -> Json | None:
+    messages = _uncut_json(attributes, "ai.prompt.messages")
+    if not isinstance(messages, list):
         return None
     tools = parsed(attributes.get("ai.prompt.tools")) or ()
     return {"tools": [parsed(tool) or tool for tool in tools], "messages": messages}
 
 
 def _provider_request(attributes: Attributes) -> Json | None:
-    """OpenInference's `input.value`: the request as it was sent, or LangChain's messages."""
-    if "openinference.span.kind" not in attributes or not isinstance(
-        body := parsed(attributes.get("input.value")), dict
-    ):
+    """Return the request in OpenInference's `input.value`, which holds it as sent, or as LangChain's messages."""
+    if "openinference.span.kind" not in attributes:
         return None
-    messages = body.get("messages", body.get("input") if "model" in body else None)
+    body = parsed(attributes.get("input.value"))
+    if not isinstance(body, dict):
+        return None
+    messages = body.get("messages")
+    if "messages" not in body and "model" in body:
+        messages = body.get("input")
     if not messages:
         return None
     if isinstance(messages[0], list):
-        settings = parsed(attributes.get("llm.invocation_parameters")) or {}
-        # LangChain builds the request later, so its breakpoints may not be here.
-        settings = {key: value for key, value in settings.items() if key not in ("model", "system", "input")}
-        body = settings | {
-            "messages": [each.get("kwargs") or each.get("data") or each for each in messages[0]]
-        }
-    return {"tools": _openinference_tools(attributes)} | body | (body.get("extra_body") or {})
+        body = _langchain_request(attributes, messages[0])
+    extra_body: Json = body.get("extra_body") or {}
+    request: Json = {"tools": _openinference_tools(attributes)} | body
+    return request | extra_body
+
+
+def _langchain_request(attributes: Attributes, messages: list[Json]) -> Json:
+    parameters = parsed(attributes.get("llm.invocation_parameters")) or {}
+    # Without a model the request is not taken as exact. LangChain builds it later, so breakpoints may be missing.
+    request = {key: value for key, value in parameters.items() if key not in ("model", "system", "input")}
+    request["messages"] = [message.get("kwargs") or message.get("data") or message for message in messages]
+    return request
 
 
 def _openinference_tools(attributes: Attributes) -> list[Any]:
-    return [parsed(each["tool"]["json_schema"]) for each in _unflattened(attributes, "llm.tools.")]
+    return [parsed(entry["tool"]["json_schema"]) for entry in _unflattened(attributes, "llm.tools.")]
 
 
-def _flattened(span: Span) -> Json | None:
-    """A key for each field of each message, as OpenInference and older OpenLLMetry have them."""
+def _flattened_request(span: Span) -> Json | None:
+    """Rebuild a request that has an attribute for each field, as in OpenInference and older OpenLLMetry."""
     attributes = span.attributes
-    if messages := [each["message"] for each in _unflattened(attributes, "llm.input_messages.")]:
+    if messages := [entry["message"] for entry in _unflattened(attributes, "llm.input_messages.")]:
         tools = _openinference_tools(attributes)
     elif messages := _unflattened(attributes, "gen_ai.prompt."):
         tools = _unflattened(attributes, "llm.request.functions.")
     else:
         return None
     if span.dropped_attributes:
-        raise Cut
+        raise ContentCut
     for message in messages:
-        if message.get("content") == _HIDDEN:
+        if message.get("content") == _REDACTED:
             return None
-        if "contents" in message:
-            message["content"] = [
-                each.get("message_content") or each for each in _ordered(message["contents"])
-            ]
-            message["content"] = [each for each in message["content"] if each.get("type") != "tool_use"]
-        elif str(message.get("content")).startswith('[{"'):
-            message["content"] = parsed(message["content"]) or message["content"]
-        message["tool_calls"] = [
-            each.get("tool_call", each) for each in _ordered(message.get("tool_calls", {}))
-        ]
-        message.setdefault("role", "user")
+        _restore_message(message)
     return {"tools": tools, "messages": messages}
 
 
+def _restore_message(message: Json) -> None:
+    """Turn an unflattened message's numbered parts into the lists that a provider's request has, in place."""
+    if "contents" in message:
+        blocks = [part.get("message_content") or part for part in _in_numeric_order(message["contents"])]
+        # Tool calls are also listed under `tool_calls`, and must not count twice.
+        message["content"] = [block for block in blocks if block.get("type") != "tool_use"]
+    elif str(message.get("content")).startswith('[{"'):
+        message["content"] = parsed(message["content"]) or message["content"]
+    tool_calls = _in_numeric_order(message.get("tool_calls", {}))
+    message["tool_calls"] = [call.get("tool_call", call) for call in tool_calls]
+    message.setdefault("role", "user")
+
+
 def _unflattened(attributes: Attributes, prefix: str) -> list[Any]:
+    """Rebuild the list of objects that was flattened into keys such as `PREFIX0.message.role`."""
     tree: Json = {}
     for key, value in attributes.items():
         if isinstance(key, str) and key.startswith(prefix):
-            *path, last = key.removeprefix(prefix).split(".", 8)
+            *path, last = key.removeprefix(prefix).split(".", _MAX_KEY_DEPTH)
             branch = tree
             for name in path:
                 branch = branch.setdefault(name, {})
             branch[last] = value
-    return _ordered(tree)
+    return _in_numeric_order(tree)
 
 
-def _ordered(numbered: Json) -> list[Any]:
-    return [numbered[key] for key in sorted(filter(str.isdecimal, numbered), key=lambda key: (len(key), key))]
+def _in_numeric_order(numbered: Json) -> list[Any]:
+    keys = list(filter(str.isdecimal, numbered))
+    # Sorting by length first gives numeric order without `int`, which refuses very long numbers.
+    keys.sort(key=lambda key: (len(key), key))
+    return [numbered[key] for key in keys]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from msgspec import Struct
+
 from lanescope.errors import LanescopeError
 from lanescope_collector.ingest import compression, protobuf
 from lanescope_collector.ingest.documents import Documents
@@ -15,40 +17,51 @@ from lanescope_collector.ingest.spans import Malformed, Span
 HEAD_BYTES = 2**16
 BUFFER_BYTES = 2**18
 MAX_HEAD_BYTES = 8 * 2**20
-_PROTOBUF = {".pb", ".binpb", ".proto", ".protobuf", ".bin"}
-SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF}
-_TRACE_KEY = re.compile(
+_PROTOBUF_SUFFIXES = {".pb", ".binpb", ".proto", ".protobuf", ".bin"}
+SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".otlp", ".gz", ".zst", ".zstd", *_PROTOBUF_SUFFIXES}
+_find_trace_key = re.compile(
     rb'"(resource_?(Spans|spans|Metrics|metrics|Logs|logs)|batches|traceID|trace_?[iI]d)"'
 ).search
-_FIRST_TIME = re.compile(rb'"timestamp": ?"([^"]{10,40})"').search
-Found = Iterator[tuple[str, Span | Malformed]]  # With its place in the file.
+_find_timestamp = re.compile(rb'"timestamp": ?"([^"]{10,40})"').search
+_UTF16_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_LENGTH_PREFIX_BYTES = 4
+# Each span or problem comes with its place in the file, such as ":12", which is appended to the file's name.
+LocatedSpans = Iterator[tuple[str, Span | Malformed]]
 
 
 class FileContent(io.RawIOBase):
-    """A file's bytes, decompressed, with their `head` read ahead."""
+    """A stream of a file's decompressed bytes, whose start can be inspected as `head` without consuming it.
+
+    Reading yields `head` and then the rest. If the file is damaged within its head, the error is raised only once
+    the bytes before the damage have been read.
+    """
 
     def __init__(self, raw: IO[bytes], advance: Callable[[int], None] | None = None) -> None:
-        """`advance` is told how much further the file has been read, if it is one that can tell."""
+        """If the file is seekable, `advance` is called with the number of bytes read since its last call."""
         self._raw = raw
-        self._advance = advance if advance and raw.seekable() else None
-        self._told = 0
-        outer: Any = io.BufferedReader(raw, BUFFER_BYTES)
-        encoding = compression.encoding_of(outer.peek(4))
+        self._advance = advance if raw.seekable() else None
+        self._reported_position = 0
+        buffered_raw: Any = io.BufferedReader(raw, BUFFER_BYTES)
+        encoding = compression.encoding_of(buffered_raw.peek(4))
         self.compressed = encoding != "identity"
-        self._rest: Any = io.BufferedReader(compression.opened(outer, encoding))
-        self._fault: Exception | None = None
+        self._rest: Any = io.BufferedReader(compression.opened(buffered_raw, encoding))
+        self._head_error: Exception | None = None
         self.head = b""
         try:
-            while len(self.head) < HEAD_BYTES and (more := self._rest.read1(HEAD_BYTES)):
-                self.head += more
+            while len(self.head) < HEAD_BYTES:
+                chunk = self._rest.read1(HEAD_BYTES)
+                if not chunk:
+                    break
+                self.head += chunk
+            # A log is recognised by whole lines, so the head runs to the end of one.
             self.head += self._rest.readline(MAX_HEAD_BYTES)
         except compression.ERRORS as error:
-            self._fault = error  # Raised once what came before it has been read.
-        self._ahead = io.BytesIO(self.head)
+            self._head_error = error
+        self._unread_head = io.BytesIO(self.head)
 
     @property
     def damaged(self) -> bool:
-        return self._fault is not None
+        return self._head_error is not None
 
     def buffered(self) -> IO[bytes]:
         return io.BufferedReader(self, BUFFER_BYTES)
@@ -58,20 +71,37 @@ class FileContent(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._advance:
-            self._advance((place := self._raw.tell()) - self._told)
-            self._told = place
-        if count := self._ahead.readinto(buffer):
+            position = self._raw.tell()
+            self._advance(position - self._reported_position)
+            self._reported_position = position
+        if count := self._unread_head.readinto(buffer):
             return count
-        if self._fault:
-            raise self._fault
+        if self._head_error:
+            raise self._head_error
         return int(self._rest.readinto1(buffer))
 
 
+class _LogAge(Struct, frozen=True, order=True):
+    """A sort key that puts older logs first, after the files that have no timestamp."""
+
+    first_timestamp: bytes = b""
+    # A resumed log starts with the same line as its original, which is the shorter of the two.
+    size: int = 0
+
+
+def paths_with_known_suffix(folder: Path) -> Iterator[Path]:
+    """Yield the paths under a folder whose names suggest a trace file or a log, except hidden ones."""
+    for path in folder.rglob("[!.]*"):
+        if path.suffix.lower() in SUFFIXES:
+            yield path
+
+
 def find_files(paths: Iterable[Path]) -> list[Path]:
+    """Return the paths, with each folder replaced by the files in it that may be traces or logs."""
     files = []
     for path in paths:
         if path.is_dir():
-            found = sorted(p for p in path.rglob("[!.]*") if p.is_file() and p.suffix.lower() in SUFFIXES)
+            found = sorted(file for file in paths_with_known_suffix(path) if file.is_file())
             if not found:
                 raise LanescopeError(
                     "invalid_trace", f"{path} holds no .json, .jsonl, .log, .pb, .gz or .zst file."
@@ -85,71 +115,117 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def oldest_first(paths: Iterable[Path]) -> list[Path]:
-    """A resumed or forked log repeats an earlier one's calls, and they belong to whichever is read first."""
+    """Sort logs by their first timestamp.
 
-    def began(path: Path) -> tuple[bytes, int]:
-        try:
-            with path.open("rb") as file:
-                found = _FIRST_TIME(FileContent(file).head)
-                return (found[1], path.stat().st_size) if found else (b"", 0)
-        except OSError:
-            return b"", 0
+    A resumed or forked log repeats an earlier log's calls, and a call belongs to whichever log is read first.
+    """
+    return sorted(paths, key=_log_age)
 
-    return sorted(paths, key=lambda path: began(path) if path.is_file() else (b"", 0))
+
+def _log_age(path: Path) -> _LogAge:
+    if not path.is_file():  # A pipe can be read only once.
+        return _LogAge()
+    try:
+        with path.open("rb") as file:
+            match = _find_timestamp(FileContent(file).head)
+        if match is None:
+            return _LogAge()
+        return _LogAge(first_timestamp=match[1], size=path.stat().st_size)
+    except OSError:
+        return _LogAge()
 
 
 def may_hold_traces(content: FileContent, name: str) -> bool:
-    head = content.head
-    return content.damaged or _is_protobuf(name) or b"\0" in head[:4] or bool(_TRACE_KEY(head))
+    """Return whether a file that was found in a folder is worth reading as traces."""
+    if content.damaged or _has_protobuf_suffix(name):
+        return True
+    # A length prefix and UTF-16 text both have a zero among their first bytes.
+    if b"\0" in content.head[:4]:
+        return True
+    return _find_trace_key(content.head) is not None
 
 
-def read_stream(content: FileContent, name: str) -> Found:
-    """The format is told from the first bytes, so a file's name hardly matters."""
+def read_stream(content: FileContent, name: str) -> LocatedSpans:
+    """Yield the spans in a trace file, and a Malformed for each part that cannot be read.
+
+    The first bytes decide the format. Only a single protobuf message has to be recognised by the file's name.
+    """
     stream = content.buffered()
-    head = content.head[:4]
     try:
-        if head.startswith((b"\xff\xfe", b"\xfe\xff")) or (
-            head[1::2] == b"\0\0" and head[:1] in (b"{", b"[")
-        ):
+        if _is_utf16(content.head):
             yield "", Malformed("this is UTF-16 text. Save it as UTF-8")
-        elif head and head[0] < 4:
-            yield from _framed(stream)
-        elif _is_protobuf(name):
-            body = compression.decompress(stream.read(compression.MAX_BODY_BYTES + 1), "identity")
-            yield from (("", found) for found in protobuf.read_request(body))
+        elif _is_length_prefixed(content.head):
+            yield from _read_length_prefixed(stream)
+        elif _has_protobuf_suffix(name):
+            body = stream.read(compression.MAX_BODY_BYTES + 1)
+            if len(body) > compression.MAX_BODY_BYTES:
+                raise compression.TooLarge
+            for span in protobuf.read_request(body):
+                yield "", span
         else:
-            yield from _json(stream)
+            yield from _read_json(stream)
     except Malformed as problem:
         yield "", problem
     except compression.ERRORS as error:
         yield "", Malformed(f"the file is damaged or cut short ({error})")
 
 
-def _is_protobuf(name: str) -> bool:
-    return bool(_PROTOBUF & {suffix.lower() for suffix in Path(name).suffixes})
+def _is_utf16(head: bytes) -> bool:
+    if head.startswith(_UTF16_BYTE_ORDER_MARKS):
+        return True
+    # Without a mark, JSON in UTF-16 shows as a zero byte after each of its first two characters.
+    return head.startswith((b"{\0", b"[\0")) and head[3:4] == b"\0"
 
 
-def _json(stream: IO[bytes]) -> Found:
-    for line, document in Documents(io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")):
-        place = f":{line}"
-        for found in [document] if isinstance(document, Malformed) else read_document(document):
-            yield place, found
+def _is_length_prefixed(head: bytes) -> bool:
+    """Return whether the file starts with a big-endian length under 64 MiB, as no text or bare protobuf does."""
+    if not head:
+        return False
+    smallest_length = head[0] * 2**24
+    return smallest_length < compression.MAX_BODY_BYTES
 
 
-def _framed(stream: IO[bytes]) -> Found:
-    """The Collector's file exporter puts a four-byte length before each message, and compresses each alone."""
+def _has_protobuf_suffix(name: str) -> bool:
+    return any(suffix.lower() in _PROTOBUF_SUFFIXES for suffix in Path(name).suffixes)
+
+
+def _read_json(stream: IO[bytes]) -> LocatedSpans:
+    text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+    for line_number, document in Documents(text):
+        place = f":{line_number}"
+        if isinstance(document, Malformed):
+            yield place, document
+        else:
+            for span in read_document(document):
+                yield place, span
+
+
+def _read_length_prefixed(stream: IO[bytes]) -> LocatedSpans:
+    """Read the output of the OpenTelemetry Collector's file exporter, which puts a length before each message."""
     number = 0
-    while prefix := stream.read(4):
+    while prefix := stream.read(_LENGTH_PREFIX_BYTES):
         number += 1
-        size = int.from_bytes(prefix)
-        if size > compression.MAX_BODY_BYTES or len(prefix) < 4 or len(body := stream.read(size)) < size:
+        body = _read_message(stream, prefix)
+        if body is None:
             raise Malformed(f"message {number} is cut short or over 64 MiB, or this is not a trace file")
         place = f", message {number}"
         try:
+            # The exporter compresses each message separately.
             body = compression.decompress(body, compression.encoding_of(body))
-            spans = (
-                (f for _, f in _json(io.BytesIO(body))) if body[:1] == b"{" else protobuf.read_request(body)
-            )
-            yield from ((place, found) for found in spans)
+            if body.startswith(b"{"):
+                for _, span in _read_json(io.BytesIO(body)):
+                    yield place, span
+            else:
+                for span in protobuf.read_request(body):
+                    yield place, span
         except Malformed as problem:
             yield place, problem
+
+
+def _read_message(stream: IO[bytes], prefix: bytes) -> bytes | None:
+    """Return the message that follows a length prefix, or None if it is cut short or too large."""
+    size = int.from_bytes(prefix)
+    if len(prefix) < _LENGTH_PREFIX_BYTES or size > compression.MAX_BODY_BYTES:
+        return None
+    body = stream.read(size)
+    return body if len(body) == size else None

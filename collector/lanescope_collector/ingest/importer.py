@@ -8,9 +8,9 @@ from typing import IO
 
 from lanescope.prompts.digests import Digester
 from lanescope_collector.ingest.files import FileContent, may_hold_traces, read_stream
-from lanescope_collector.ingest.logs.lines import Log, LogProgress, recognise
+from lanescope_collector.ingest.logs.lines import NOT_KNOWN, Log, LogProgress, recognise
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
-from lanescope_collector.ingest.logs.spans import Logged, SpanMaker
+from lanescope_collector.ingest.logs.spans import ServiceCall, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
 from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker, Settings, store_rows
 from lanescope_collector.ingest.shapes import Unfinished
@@ -20,33 +20,36 @@ from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import many
 
 BATCH_LOGGED_CALLS = 10_000
-MAX_ALIKE = 3  # More of one problem in one file are only counted.
+MAX_REPEATS = 3  # Further repeats of one problem in one file are counted, but not listed.
 MAX_COUNTED_SPANS = 50_000
 
 
 class Importer:
-    """Add files, then call `finish`. A bad record is reported, and the rest are kept."""
+    """Stores files in batches: add them, then call `finish`. A bad record is reported, and the rest are kept.
+
+    What has been added is either stored or pending, and `flush` stores all that is pending.
+    """
 
     def __init__(self, store: Store, settings: Settings | None = None) -> None:
         self._store = store
-        self._maker = RowMaker(settings or Settings())
+        self._row_maker = RowMaker(settings or Settings())
         self.report = Report()
         self.digester = Digester.from_environment()
-        self._spans_of_logs = SpanMaker(store, self.digester)
-        self._rows: list[Row] = []
-        self._logged: list[Logged] = []
-        self._weight = 0
-        self._alike = Counter[str]()
-        self._noticed: set[str] = set()
-        self._counted: set[str] = set()
+        self._span_maker = SpanMaker(store, self.digester)
+        self._pending_rows: list[Row] = []
+        self._pending_calls: list[ServiceCall] = []
+        self._pending_load = 0
+        self._problem_counts = Counter[str]()
+        self._notice_keys: set[str] = set()
+        self._counted_call_keys: set[str] = set()
         self._call_ids: list[str] = []
 
     def add_paths(
         self, paths: Sequence[Path], named: Collection[Path], advance: Callable[[int], None]
     ) -> None:
-        """A file that was not `named`, only found in a folder, is passed over if it is of no known kind.
+        """Add files. One of no known kind is skipped, unless the user `named` it and not just its folder.
 
-        `advance` is told of bytes as they are read.
+        `advance` is called with numbers of bytes as they are read.
         """
         sizes = {path: path.stat().st_size for path in paths}
         with closing(read_ahead(sizes)) as readings:
@@ -55,7 +58,7 @@ class Importer:
                     self.add_log(reading, str(path))
                     advance(size)
                 else:
-                    self._add_path(path, path in named, advance)
+                    self._add_path(path, named=path in named, advance=advance)
 
     def _add_path(self, path: Path, named: bool, advance: Callable[[int], None]) -> None:
         try:
@@ -70,9 +73,10 @@ class Importer:
         self._add_content(FileContent(stream), name, named)
 
     def _add_content(self, content: FileContent, name: str, named: bool) -> None:
-        self._alike.clear()
+        self._problem_counts.clear()
         if log_format := recognise(content.head):
-            self.add_log(Log(log_format, self.digester).read(content.buffered()), name)
+            log = Log(log_format, self.digester)
+            self.add_log(log.read(content.buffered()), name)
         elif named or may_hold_traces(content, name):
             self._add_traces(content, name)
         else:
@@ -83,35 +87,36 @@ class Importer:
         for problem, number in reading.bad_lines.items():
             self._notice(name, number, problem)
         if reading.damage:
-            self._alike.clear()
+            self._problem_counts.clear()
             self._reject(name, reading.damage)
         for call in reading.calls:
-            if self._counted.isdisjoint([call.key, *call.copy_of]):
-                self._counted.add(call.key)
+            if self._counted_call_keys.isdisjoint([call.key, *call.copy_of]):
+                self._counted_call_keys.add(call.key)
                 self.report.calls[reading.title] += 1
-            self._logged.append((reading.service, call))
-            if len(self._logged) >= BATCH_LOGGED_CALLS:
+            self._pending_calls.append(ServiceCall(reading.service, call))
+            if len(self._pending_calls) >= BATCH_LOGGED_CALLS:
                 self.flush()
 
     def add(self, found: Span | Malformed, place: str = "") -> None:
-        if row := self._row(found, place):
-            self._weight += row.load
+        """Add one span, or report a problem at this place in a file."""
+        if row := self._queue_row(found, place):
+            self._pending_load += row.load
             if row.kind in ("call", "model_call"):
                 self.report.calls[TRACES] += 1
                 if len(self._call_ids) <= MAX_COUNTED_SPANS:
                     self._call_ids.append(row.span_id)
-            if self._weight >= BATCH_LOAD:
+            if self._pending_load >= BATCH_LOAD:
                 self.flush()
 
     def flush(self) -> None:
-        if self._logged:
-            self._add_logged()
-        if self._rows:
-            stored = len(store_rows(self._store, self._rows))
+        if self._pending_calls:
+            self._queue_logged_calls()
+        if self._pending_rows:
+            stored = len(store_rows(self._store, self._pending_rows))
             self.report.stored += stored
-            self.report.duplicates += len(self._rows) - stored
-            self._rows = []
-            self._weight = 0
+            self.report.duplicates += len(self._pending_rows) - stored
+            self._pending_rows = []
+            self._pending_load = 0
         self._store.compact()
 
     def finish(self) -> Report:
@@ -119,7 +124,10 @@ class Importer:
         return self.report
 
     def settle_count(self, reader: DuckDbReader) -> None:
-        """Several spans can tell of one call, which only the views can settle. Past a limit, the spans are counted."""
+        """Correct the report's count of calls, since several spans can describe one call.
+
+        Only the views can tell which do. Above MAX_COUNTED_SPANS, the count of spans is left as it is.
+        """
         if 0 < len(self._call_ids) <= MAX_COUNTED_SPANS:
             reader.refresh()
             (row,) = reader.rows(
@@ -128,45 +136,49 @@ class Importer:
             self.report.calls[TRACES] = row["calls"]
 
     def _add_traces(self, content: FileContent, name: str) -> None:
-        found = None
-        for place, found in read_stream(content, name):
-            self.add(found, f"{name}{place}")
-        if found is None:
+        is_empty = True
+        for place, span in read_stream(content, name):
+            is_empty = False
+            self.add(span, f"{name}{place}")
+        if is_empty:
             self.report.without_spans.append(name)
         else:
             self.report.files[TRACES] += 1
 
-    def _add_logged(self) -> None:
-        logged = self._logged
-        self._logged = []
-        for (service, _), span in zip(logged, self._spans_of_logs.new_spans(logged), strict=True):
+    def _queue_logged_calls(self) -> None:
+        calls = self._pending_calls
+        self._pending_calls = []
+        spans = self._span_maker.new_spans(calls)
+        for logged, span in zip(calls, spans, strict=True):
             if span is None:
                 self.report.duplicates += 1
             else:
-                self._row(span, f"a call in a log of {service}")
+                self._queue_row(span, f"a call in a log of {logged.service}")
 
-    def _row(self, found: Span | Malformed, place: str) -> Row | None:
-        row = found if isinstance(found, Malformed) else self._maker.make(found)
+    def _queue_row(self, found: Span | Malformed, place: str) -> Row | None:
+        """Add a span's row to the pending rows and return it, or report why it has none."""
+        row = found if isinstance(found, Malformed) else self._row_maker.make(found)
         if isinstance(row, Unfinished):
             self.report.unfinished += 1
         elif isinstance(row, Malformed):
             self._reject(place, str(row))
         else:
-            self._rows.append(row)
+            self._pending_rows.append(row)
             return row
         return None
 
     def _notice(self, name: str, number: int, problem: str) -> None:
-        """What is unknown is said once for all files, and what is damaged once for each."""
-        key = problem if "not known" in problem else f"{name} {problem}"
-        if key not in self._noticed and len(self.report.notices) < MAX_PROBLEMS:
-            self._noticed.add(key)
+        """Report a bad line of a log: an unknown type once for all files, and other problems once for each file."""
+        key = problem if NOT_KNOWN in problem else f"{name} {problem}"
+        if key not in self._notice_keys and len(self.report.notices) < MAX_PROBLEMS:
+            self._notice_keys.add(key)
             self.report.notices.append(f"{name}:{number}: {problem}.")
 
     def _reject(self, place: str, problem: str) -> None:
         self.report.rejected += 1
         if len(self.report.problems) < MAX_PROBLEMS:
-            self._alike[problem] += 1
+            self._problem_counts[problem] += 1
             message = f"{place}: {problem}."
-            if self._alike[problem] <= MAX_ALIKE and message not in self.report.problems[-1:]:
+            repeats_last = self.report.problems[-1:] == [message]
+            if self._problem_counts[problem] <= MAX_REPEATS and not repeats_last:
                 self.report.problems.append(message)

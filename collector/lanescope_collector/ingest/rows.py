@@ -1,7 +1,7 @@
 """Turns spans into rows of the store. Whatever is not named here, or in the dialects, is left behind."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from fnmatch import translate
 from functools import cache, lru_cache, partial
@@ -37,21 +37,32 @@ _KINDS = {
     "lanescope.score": "score",
 }
 _THRESHOLD = re.compile(r"\bth:([0-9a-f]{1,14})\b")
-_DROP = re.compile(rf"({'|'.join(LANES)}):({'|'.join(REASONS)}):[0-9]{{1,9}}:[0-9]{{1,15}}").fullmatch
+_is_valid_drop = re.compile(
+    rf"({'|'.join(LANES)}):({'|'.join(REASONS)}):[0-9]{{1,9}}:[0-9]{{1,15}}"
+).fullmatch
 _PRICE_COLUMNS = ("price_model", "price_guessed", "price_factor", *schema.PRICES)
-BATCH_LOAD, LOAD_BYTES = 100_000, 400  # See Row.load.
+LOAD_BYTES = 400  # Memory is estimated in units of this size, which is about that of one candidate or item.
+BATCH_LOAD = 100_000  # A batch is stored once its rows take this many units.
+_EMPTY_ROW_LOAD = 10
+_MAX_LABEL_LENGTH = 512
+_HALF_HOUR_SECONDS = 1800
+_HALF_HOUR_NS = _HALF_HOUR_SECONDS * 10**9
+_ARRAY_ATTRIBUTES = ("lanescope.lane_", "lanescope.drops", "lanescope.starved")
+# This holds one value for each of _PRICE_COLUMNS.
 Prices = tuple[str | bool | float | None, ...]
 _UNPRICED: Prices = (None,) * len(_PRICE_COLUMNS)
 
 
 class Settings(Struct, frozen=True):
-    """What the user says about the spans that come in."""
+    """The user's options for the spans that come in."""
 
     keep: Sequence[str] = ()  # More attributes to store. A name may hold `*`.
     tenant_attribute: str | None = None
 
 
 class Row(Struct, gc=False):
+    """One span, as it will be stored. `to_arrow` spreads `record`, `candidates` and `prices` over many columns."""
+
     trace_id: str
     span_id: str
     parent_span_id: str | None
@@ -67,7 +78,7 @@ class Row(Struct, gc=False):
     service_version: str | None = None
     gap: str | None = None
     revision: int | None = None
-    call_id: str | None = None  # A gateway's.
+    call_id: str | None = None  # The id that a gateway gave the request.
     tip: Node | None = None
     caching: str | None = None
     policy: str | None = None
@@ -78,9 +89,11 @@ class Row(Struct, gc=False):
 
     @property
     def load(self) -> int:
-        """About how much memory it takes until it is stored, in units of LOAD_BYTES."""
-        held = (len(self.candidates.id) if self.candidates else 0) + (self.tip.depth if self.tip else 0)
-        return 10 + held + (len(self.extras or "") + len(self.attributes or "")) // LOAD_BYTES
+        """Estimate the memory that the row takes until it is stored, in units of LOAD_BYTES."""
+        candidates = len(self.candidates.id) if self.candidates else 0
+        items = self.tip.depth if self.tip else 0
+        text_bytes = len(self.extras or "") + len(self.attributes or "")
+        return _EMPTY_ROW_LOAD + candidates + items + text_bytes // LOAD_BYTES
 
 
 class _Detail(Struct):
@@ -94,35 +107,47 @@ _decode_detail = msgspec.json.Decoder(_Detail).decode
 
 class RowMaker:
     def __init__(self, settings: Settings) -> None:
-        self._keep = re.compile("|".join(map(translate, settings.keep))).match if settings.keep else None
+        self._should_keep = None
+        if settings.keep:
+            patterns = [translate(name) for name in settings.keep]
+            self._should_keep = re.compile("|".join(patterns)).match
         self._keeps_names = names.KEEP_ALL in settings.keep
         self._tenant_key = settings.tenant_attribute
         self._digester = Digester.from_environment()
 
     def make(self, span: Span) -> Row | Malformed:
+        """Return the span's row, or the reason why it cannot be stored."""
         if not 0 < span.start_ns <= checks.MAX_NS:
             return Malformed("a span's start time is missing or out of range")
+        duration_ns = max(0, span.end_ns - span.start_ns)
+        duration_ns = min(duration_ns, checks.MAX_NS - span.start_ns)
+        service = str(span.resource.get("service.name") or "unknown")[:_MAX_LABEL_LENGTH]
+        name = span.name[:_MAX_LABEL_LENGTH] if self._keeps_names else names.stored_name(span)
+        simulated = span.resource.get(records.SIMULATED) in (True, "true")
+        weight = _sampling_weight(span.trace_state) if span.trace_state else None
+        # This runs for every span, so Row takes its fields by position, which is quicker.
         row = Row(
             span.trace_id,
             span.span_id,
             span.parent_span_id,
             span.start_ns,
-            min(max(0, span.end_ns - span.start_ns), checks.MAX_NS - span.start_ns),
-            str(span.resource.get("service.name") or "unknown")[:512],
-            (span.name[:512] if self._keeps_names else names.stored_name(span)).replace("\0", ""),
-            span.resource.get(records.SIMULATED) in (True, "true"),
-            _weight(span.trace_state) if span.trace_state else None,
-            self._kept(span),
+            duration_ns,
+            service,
+            name.replace("\0", ""),
+            simulated,
+            weight,
+            self._kept_attributes(span),
         )
         if version := span.resource.get("service.version"):
-            row.service_version = str(version)[:512]
+            row.service_version = str(version)[:_MAX_LABEL_LENGTH]
         if kind := RECORDS.get(span.name):
             if problem := checks.version_problem(span.attributes):
                 return Malformed(problem)
             row.kind = _KINDS[span.name]
-            row.record = _read_record(span.attributes, kind)
-            if isinstance(record := row.record, AllocationRecord):
-                record.drops = [entry for entry in record.drops if _DROP(entry)]
+            record = _read_record(span.attributes, kind)
+            row.record = record
+            if isinstance(record, AllocationRecord):
+                record.drops = [entry for entry in record.drops if _is_valid_drop(entry)]
                 _read_detail(row, record)
             elif isinstance(record, CallRecord):
                 _describe_call(row, _own_call(record))
@@ -133,24 +158,28 @@ class RowMaker:
             row.record = read_names(span, self._tenant_key)
         if problem := checks.record_problem(row.record):
             return Malformed(problem)
+        # Dropped attributes do not matter if both the prompt and the usage came through.
         recovered = row.tip and getattr(row.record, "input_tokens", None)
         if span.dropped_attributes and row.kind != "other" and not recovered:
             row.gap = "attributes_dropped"
         return row
 
     def _foreign_call(self, span: Span) -> ModelCall | None:
+        """Return the call in another instrumentation's span, with its prompt if the span carries one."""
         if call := read_call(span, self._tenant_key):
             try:
                 _add_prompt(call, contents.read_prompt(span, self._digester))
-            except contents.Cut:
+            except contents.ContentCut:
                 call.gap = "content_cut"
         return call
 
-    def _kept(self, span: Span) -> str | None:
-        if not self._keep:
+    def _kept_attributes(self, span: Span) -> str | None:
+        """Return the attributes that the user asked to keep, as JSON."""
+        if not self._should_keep:
             return None
+        attributes = span.resource | span.attributes
         kept = {
-            k: v for k, v in (span.resource | span.attributes).items() if isinstance(k, str) and self._keep(k)
+            key: value for key, value in attributes.items() if isinstance(key, str) and self._should_keep(key)
         }
         try:
             return msgspec.json.encode(kept).decode() if kept else None
@@ -159,7 +188,8 @@ class RowMaker:
 
 
 def _own_call(record: CallRecord) -> ModelCall:
-    call = ModelCall(None, record)
+    """Return the call in one of lanescope's own spans, with its packed items moved out of the record."""
+    call = ModelCall(dialect=None, record=record)
     packed = record.items
     record.items = None
     if packed:
@@ -175,7 +205,8 @@ def _add_prompt(call: ModelCall, prompt: Prompt | None) -> None:
 
 
 def _describe_call(row: Row, call: ModelCall) -> None:
-    record = row.record = call.record
+    record = call.record
+    row.record = record
     row.dialect = call.dialect
     row.tip = call.tip
     row.gap = call.gap
@@ -183,16 +214,32 @@ def _describe_call(row: Row, call: ModelCall) -> None:
     row.call_id = call.gateway_id
     row.caching = msgspec.json.encode(call.caching).decode() if call.tip else None
     if record.model:
-        # Price tiers start at multiples of 1,000 tokens, and prices change no faster than by the half hour.
-        thousands = -(-(record.input_tokens or record.selected_tokens or 0) // 1000)
-        route = (record.provider, record.model, record.response_model, record.service_tier, call.local)
-        row.prices = _prices(*route, call.caching.longest, thousands, row.start_ns // 1_800_000_000_000)
+        # Rounding lets calls share a cached price. Price tiers start at multiples of 1,000 tokens, and prices change
+        # no faster than by the half hour. The arguments go by position, since that makes a cheaper cache key.
+        input_tokens = record.input_tokens or record.selected_tokens or 0
+        thousands = (input_tokens + 999) // 1000
+        half_hour = row.start_ns // _HALF_HOUR_NS
+        row.prices = _prices(
+            record.provider,
+            record.model,
+            record.response_model,
+            record.service_tier,
+            call.local,
+            call.caching.longest,
+            thousands,
+            half_hour,
+        )
 
 
-def _weight(trace_state: str) -> float | None:
-    """How many spans a sampled one stands for, from OpenTelemetry's `ot=th:` threshold."""
+def _sampling_weight(trace_state: str) -> float | None:
+    """Return how many spans a sampled one stands for, from OpenTelemetry's `ot=th:` threshold."""
     match = _THRESHOLD.search(trace_state)
-    return 1 / (1 - int(match[1].ljust(14, "0")[:13], 16) / 2**52) if match else None
+    if match is None:
+        return None
+    # The threshold is the hex fraction of spans that are dropped. A float holds 13 of its digits exactly.
+    digits = match[1].ljust(13, "0")[:13]
+    dropped_share = int(digits, 16) / 16**13
+    return 1 / (1 - dropped_share)
 
 
 def _read_record(attributes: Attributes, kind: type[Record]) -> Record:
@@ -200,15 +247,12 @@ def _read_record(attributes: Attributes, kind: type[Record]) -> Record:
         return msgspec.convert(attributes, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError):
         pass
-    readable = {}  # One bad value makes that value unknown, and costs nothing else.
+    # Some value is bad. Try each separately, so that only the bad ones are lost.
+    readable = {}
     for key in kind.__struct_encode_fields__:
         value = attributes.get(key)
         try:
-            if (
-                isinstance(value, str)
-                and value.startswith("[")
-                and key.startswith(("lanescope.lane_", "lanescope.drops", "lanescope.starved"))
-            ):
+            if isinstance(value, str) and value.startswith("[") and key.startswith(_ARRAY_ATTRIBUTES):
                 value = msgspec.json.decode(value)  # Jaeger turns arrays into strings.
             msgspec.convert({key: value}, kind, strict=False)
             readable[key] = value
@@ -218,20 +262,23 @@ def _read_record(attributes: Attributes, kind: type[Record]) -> Record:
 
 
 def _read_detail(row: Row, record: AllocationRecord) -> None:
+    """Move an allocation's policy and candidates from its packed attribute into the row, if they are valid."""
     text = record.detail
     record.detail = None
+    if not text:
+        return
     try:
-        if text:
-            detail = _decode_detail(inflate(text))
-            if len(detail.candidates.id) > MAX_CANDIDATES or max(
-                detail.candidates.counter, default=-1
-            ) >= len(detail.extras.counters):
-                return
-            row.policy = _checked_policy(bytes(detail.policy))
-            row.extras = msgspec.json.encode(detail.extras).decode()
-            row.candidates = detail.candidates
+        detail = _decode_detail(inflate(text))
+        if len(detail.candidates.id) > MAX_CANDIDATES:
+            return
+        highest_counter_index = max(detail.candidates.counter, default=-1)
+        if highest_counter_index >= len(detail.extras.counters):
+            return
+        row.policy = _checked_policy(bytes(detail.policy))
+        row.extras = msgspec.json.encode(detail.extras).decode()
+        row.candidates = detail.candidates
     except (msgspec.DecodeError, RecursionError, LanescopeError, UnicodeError):
-        pass  # Cut by an attribute limit. The totals stand, and the request is not replayable.
+        pass  # An attribute limit cut the detail. The totals are still stored, but the request cannot be replayed.
 
 
 @lru_cache(maxsize=256)
@@ -250,7 +297,7 @@ def _prices(
     thousands: int,
     half_hour: int,
 ) -> Prices:
-    at = datetime.fromtimestamp(half_hour * 1800, UTC)
+    at = datetime.fromtimestamp(half_hour * _HALF_HOUR_SECONDS, UTC)
     found = quote(
         provider,
         model,
@@ -262,12 +309,14 @@ def _prices(
         local=local,
     )
     rates = map(float, found.rates) if found.rates else [None] * len(schema.PRICES)
-    return (found.model, found.guessed, None if found.factor is None else float(found.factor), *rates)
+    factor = None if found.factor is None else float(found.factor)
+    return (found.model, found.guessed, factor, *rates)
 
 
 def store_rows(store: Store, rows: list[Row]) -> list[Row]:
-    """Returns those that were new."""
-    return [rows[index] for index in store.append(to_arrow(rows), nodes_of(rows))]
+    """Store the rows, and return those that were new."""
+    new_indexes = store.append(to_arrow(rows), nodes_of(rows))
+    return [rows[index] for index in new_indexes]
 
 
 def nodes_of(rows: list[Row]) -> pa.Table:
@@ -275,55 +324,76 @@ def nodes_of(rows: list[Row]) -> pa.Table:
 
 
 def to_arrow(rows: list[Row]) -> pa.Table:
-    """Sorts `rows` by kind, in place, and returns them as a table in that order."""
+    """Sort `rows` by kind, in place, and return them as a table in that order."""
     rows.sort(key=lambda row: row.kind)
     by_kind: dict[str, list[Row]] = {}
     for row in rows:
         by_kind.setdefault(row.kind, []).append(row)
-    return pa.concat_tables([_table(same) for same in by_kind.values()])
+    return pa.concat_tables([_table(group) for group in by_kind.values()])
 
 
-def _transposed(structs: Sequence[Any], prefix: str = "") -> dict[str, Any]:
-    names = [prefix + name for name in structs[0].__struct_fields__]
-    return dict(zip(names, zip(*map(msgspec.structs.astuple, structs), strict=True), strict=True))
+def _columns(names: Iterable[str], rows: Iterable[Sequence[Any]]) -> dict[str, Any]:
+    """Transpose rows of values into named columns."""
+    columns = zip(*rows, strict=True)
+    return dict(zip(names, columns, strict=True))
+
+
+def _struct_columns(structs: Sequence[Any]) -> dict[str, Any]:
+    """Return a column for each field of some structs of one type."""
+    return _columns(structs[0].__struct_fields__, map(msgspec.structs.astuple, structs))
 
 
 def _table(rows: list[Row]) -> pa.Table:
-    columns = _transposed(rows)
-    columns["time"] = [start // 1_000_000 * 1000 for start in columns["start_ns"]]
-    columns |= zip(_PRICE_COLUMNS, zip(*columns["prices"], strict=True), strict=True)
+    """Return a table of rows that are all of one kind."""
+    columns = _struct_columns(rows)
+    # The time is in microseconds, rounded down to the millisecond.
+    columns["time"] = [start_ns // 1_000_000 * 1000 for start_ns in columns["start_ns"]]
+    columns |= _columns(_PRICE_COLUMNS, columns["prices"])
     columns["prompt_node"] = [tip.id if tip else None for tip in columns["tip"]]
     if rows[0].record is not None:
-        columns |= _transposed(columns["record"])
+        columns |= _struct_columns(columns["record"])
     if rows[0].kind == "allocation":
-        _spread_allocations(columns)
+        _add_lane_columns(columns)
+        _add_drop_columns(columns)
+        _add_candidate_columns(columns)
+    # Most columns are empty for any one kind, so those of one type share an array of nulls.
     nulls = cache(partial(pa.nulls, len(rows)))
-    arrays = [
-        pa.array(values, field.type)
-        if (values := columns.get(field.name)) and (values[0] is not None or values.count(None) < len(rows))
-        else nulls(field.type)
-        for field in schema.SPANS
-    ]
+    arrays = []
+    for field in schema.SPANS:
+        values = columns.get(field.name)
+        # Testing the first value saves counting through a column that is full.
+        if not values or (values[0] is None and values.count(None) == len(rows)):
+            arrays.append(nulls(field.type))
+        else:
+            arrays.append(pa.array(values, field.type))
     return pa.Table.from_arrays(arrays, schema=schema.SPANS)
 
 
-def _spread_allocations(columns: dict[str, Any]) -> None:
-    totalled = [values is not None for values in columns["lane_offered_tokens"]]
+def _add_lane_columns(columns: dict[str, Any]) -> None:
+    """Add a column for each lane and figure. A missing figure is zero if the row has lane totals, and else null."""
+    zeros = (0,) * len(LANES)
+    unknown = (None,) * len(LANES)
+    defaults = [unknown if offered is None else zeros for offered in columns["lane_offered_tokens"]]
     for figure in schema.LANE_FIGURES:
-        by_row = [
-            v or (0 if known else None,) * 6
-            for v, known in zip(columns[f"lane_{figure}"], totalled, strict=True)
-        ]
-        columns |= zip((f"{lane}_{figure}" for lane in LANES), zip(*by_row, strict=True), strict=True)
+        recorded = columns[f"lane_{figure}"]
+        by_row = [values or default for values, default in zip(recorded, defaults, strict=True)]
+        columns |= _columns([f"{lane}_{figure}" for lane in LANES], by_row)
     for lane in LANES:
         columns[f"{lane}_starved"] = [lane in starved for starved in columns["starved"]]
-    drops = [list(map(records.split_drop, entries)) for entries in columns["drops"]]
+
+
+def _add_drop_columns(columns: dict[str, Any]) -> None:
+    drops_by_row = [list(map(records.split_drop, entries)) for entries in columns["drops"]]
     for index, name in enumerate(("drop_lane", "drop_reason", "drop_candidates", "drop_tokens")):
-        columns[name] = [[drop[index] for drop in entries] for entries in drops]
+        columns[name] = [[drop[index] for drop in drops] for drops in drops_by_row]
     columns["dropped_candidates"] = list(map(sum, columns["drop_candidates"]))
     columns["dropped_tokens"] = list(map(sum, columns["drop_tokens"]))
+
+
+def _add_candidate_columns(columns: dict[str, Any]) -> None:
     names = [f"candidate_{name}" for name in Columns.__struct_fields__]
-    lists = [
-        msgspec.structs.astuple(each) if each else (None,) * len(names) for each in columns["candidates"]
+    unknown = (None,) * len(names)
+    by_row = [
+        msgspec.structs.astuple(candidates) if candidates else unknown for candidates in columns["candidates"]
     ]
-    columns |= zip(names, zip(*lists, strict=True), strict=True)
+    columns |= _columns(names, by_row)

@@ -1,4 +1,4 @@
-"""A span as every reader hands it on, whatever shape it came in."""
+"""The span that every reader produces, whatever format it read, and helpers to read its fields."""
 
 import base64
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ from lanescope.providers.reports import is_overflow
 from lanescope.telemetry.records import CallRecord
 
 Attributes = dict[str, Any]
+TRACE_ID_BYTES = 16
+SPAN_ID_BYTES = 8
 
 
 class Malformed(ValueError):
@@ -19,7 +21,7 @@ class Malformed(ValueError):
 
 
 class ModelCall(Struct):
-    """One call to a model, in the same form whoever told of it."""
+    """One call to a model, in the same form whichever source described it."""
 
     dialect: str | None  # None for our own spans.
     record: CallRecord
@@ -43,29 +45,34 @@ class Span(Struct, gc=False):
     failed: bool = False
     trace_state: str = ""
     dropped_attributes: int = 0
-    exception: str | None = None  # What `failure` made of the status and the exception events.
+    exception: str | None = None  # The result of `classify_failure`.
     call: ModelCall | None = None  # Given by a reader that knows the call already.
 
 
-def failure(status_message: Any, exceptions: Iterable[Attributes]) -> str | None:
-    """`context_overflow`, or an exception's class. The words themselves can quote a prompt, and go no further."""
-    found = None
-    for each in [{"exception.message": status_message}, *exceptions]:
-        if is_overflow(each.get("exception.message")) or is_overflow(each.get("exception.type")):
+def classify_failure(status_message: Any, exceptions: Iterable[Attributes]) -> str | None:
+    """Return `context_overflow`, the last exception's class, or None. Messages can quote a prompt, so none is kept."""
+    # Read every event first, so that a malformed one is noticed whatever the status says.
+    exceptions = list(exceptions)
+    if is_overflow(status_message):
+        return "context_overflow"
+    last_type = None
+    for exception in exceptions:
+        exception_type = exception.get("exception.type")
+        if is_overflow(exception.get("exception.message")) or is_overflow(exception_type):
             return "context_overflow"
-        found = each.get("exception.type") or found
-    return str(found) if found else None
+        if exception_type:
+            last_type = exception_type
+    return str(last_type) if last_type else None
 
 
 def read_id(value: object, size: int, what: str) -> str:
-    """Lower-case hex, from hex in either case, with or without 0x and leading zeros, or from base64."""
+    """Return an id as lower-case hex. It may be base64, or hex with or without 0x and leading zeros."""
     if not isinstance(value, str) or not value:
         raise Malformed(f"a span has no {what}")
     try:
         if value.endswith("="):
-            raw = base64.b64decode(
-                value, altchars=b"-_" if "-" in value or "_" in value else None, validate=True
-            )
+            is_url_safe = "-" in value or "_" in value
+            raw = base64.b64decode(value, altchars=b"-_" if is_url_safe else None, validate=True)
         else:
             raw = bytes.fromhex(value.lower().removeprefix("0x").zfill(2 * size))
     except ValueError:
@@ -81,20 +88,25 @@ def checked_id(raw: bytes, size: int, what: str) -> str:
 
 def read_parent(value: object) -> str | None:
     try:
-        return read_id(value, 8, "parent id")
+        return read_id(value, SPAN_ID_BYTES, "parent id")
     except Malformed:
         return None
 
 
 def read_time(value: Any, scale: int = 1) -> int:
+    """Return a time in nanoseconds, from a number or its text in units of `scale` nanoseconds."""
     try:
-        return int(float(value) if isinstance(value, str) and not value.isdigit() else value or 0) * scale
+        if isinstance(value, str) and not value.isdigit():
+            value = float(value)
+        return int(value or 0) * scale
     except (TypeError, ValueError, OverflowError):
         raise Malformed("a span's time is not a number") from None
 
 
 def clean(value: Any) -> Any:
-    """JSON can spell half a surrogate pair, which UTF-8 cannot hold."""
+    """Make a JSON value storable: replace lone surrogates, which UTF-8 cannot hold, and drop nested lists."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="replace").decode()
-    return [clean(item) for item in value if not isinstance(item, list)] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [clean(item) for item in value if not isinstance(item, list)]
+    return value

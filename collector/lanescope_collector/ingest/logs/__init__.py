@@ -1,1 +1,1 @@
-"""Coding agents' own logs, read as the spans and items that any sender gives."""
+"""Reads coding agents' own logs, and turns their calls into spans and items."""

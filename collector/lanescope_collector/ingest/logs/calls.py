@@ -1,4 +1,4 @@
-"""What a log format is, and what its reader gives."""
+"""The contract that a log format implements, and helpers that the formats share."""
 
 import hashlib
 import re
@@ -17,44 +17,53 @@ from lanescope.telemetry.records import CallRecord
 from lanescope.telemetry.summaries import describe_usage
 
 Line = dict[str, Any]
-# A log says when an answer came, and the line before it says when the request went. Past this, that line is too old.
+NS_PER_MS = 10**6
+MAX_LABEL_LENGTH = 512
+# A line that is more than this much older than an answer does not show when the request was sent.
 LONGEST_WAIT_NS = 15 * 60 * 10**9
 
 
 class LoggedCall(Struct, kw_only=True):
-    key: str  # The same wherever and whenever this call is logged again.
+    """One model call, as a log describes it."""
+
+    key: str  # Identifies the call in every log that repeats it. Its hash is stored, so it must not change.
     start_ns: int
     end_ns: int
     record: CallRecord
     tip: Node | None  # The prompt's last item.
-    revision: int = 0  # Of two accounts of one call, the higher is the fuller.
+    revision: int = 0  # A fuller account of the same call has a higher revision.
     copy_of: tuple[str, ...] = ()  # If a call with one of these keys is known, this one only repeats it.
-    settings: int | None = None  # Differs between calls whose settings void each other's cache.
-    version: str | None = None  # The agent's.
+    settings: int | None = None  # A hash of the settings that invalidate the cache when they change.
+    version: str | None = None  # The agent's version.
 
 
 class UnknownLine(Exception):
-    """A line of a type that the reader has not been taught."""
+    """A reader raises this for a line whose type it does not know."""
 
 
 class LogReader(Protocol):
+    """Reads the lines of one log in order, and collects its calls."""
+
     def read(self, line: Line) -> None: ...
 
     def take(self) -> Iterable[LoggedCall]:
-        """The calls that are new, or better known, since the last time."""
+        """Return the calls that are new, or have more detail, since the last `take`."""
 
 
 class LogFormat(Struct, frozen=True, kw_only=True):
+    """Describes how to find, recognise and read one agent's logs."""
+
     service: str
     title: str
-    # Asked of a file's first lines in turn. If two formats claim one line, the first by module name has it.
+    # This is called on each of a file's first lines. If two formats accept a line, the first by module name wins.
     recognises: Callable[[Line], bool]
     reader: Callable[[Itemizer], LogReader]
-    # The usual ones, given the home and the environment.
+    # This returns the agent's usual log folders, given the home folder and the environment variables.
     folders: Callable[[Path, Mapping[str, str]], list[Path]]
 
 
 def call_record(usage: Usage, **names: Any) -> CallRecord:
+    """Return the record of a call from its usage and its labels, such as `model` and `conversation`."""
     fields: dict[str, Any] = {key: label(value) for key, value in names.items()}
     record = CallRecord(**fields)
     describe_usage(record, usage)
@@ -62,27 +71,38 @@ def call_record(usage: Usage, **names: Any) -> CallRecord:
 
 
 def label(value: Any) -> str | None:
-    return utf8(value[:512]).decode(errors="replace") or None if isinstance(value, str) else None
+    """Return a log's value as short, valid UTF-8 text, or None if it is empty or not text."""
+    if not isinstance(value, str) or not value:
+        return None
+    return utf8(value[:MAX_LABEL_LENGTH]).decode(errors="replace")
 
 
 def folder_name(path: Any) -> str | None:
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1] if isinstance(path, str) else None
+    """Return the last part of a POSIX or Windows path."""
+    if not isinstance(path, str):
+        return None
+    parts = re.split(r"[/\\]", path.rstrip("/\\"))
+    return parts[-1]
 
 
-def moment(value: Any) -> int:
-    """Nanoseconds, from ISO 8601 or Unix milliseconds. 0 if it is neither."""
+def timestamp_ns(value: Any) -> int:
+    """Return Unix nanoseconds for ISO 8601 text or Unix milliseconds, and 0 for anything else."""
     try:
         if isinstance(value, int | float):
-            return int(value) * 10**6
+            return int(value) * NS_PER_MS
         parsed = datetime.fromisoformat(value)
-        return round((parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp() * 1000) * 10**6
+        if parsed.tzinfo is None:
+            parsed = parsed.replace(tzinfo=UTC)
+        return round(parsed.timestamp() * 1000) * NS_PER_MS
     except (TypeError, ValueError, OverflowError):
         return 0
 
 
 def sent_at(asked_ns: int, answered_ns: int) -> int:
+    """Estimate when a request was sent: at the time of the line before its answer, unless that is implausible."""
     return asked_ns if 0 <= answered_ns - asked_ns <= LONGEST_WAIT_NS else answered_ns
 
 
 def hex_id(*parts: object) -> str:
+    """Return a stable id of 32 hex digits. It hashes the `repr` of the parts, so their types matter."""
     return hashlib.sha256(utf8(repr(parts))).hexdigest()[:32]

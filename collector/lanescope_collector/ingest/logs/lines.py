@@ -1,4 +1,4 @@
-"""Feeds a log's lines to its format's reader. A bad line costs only itself."""
+"""Feeds a log's lines to its format's reader. A bad line is reported and skipped, and the rest are read."""
 
 import json
 import re
@@ -17,9 +17,11 @@ from lanescope_collector.ingest.logs.formats import log_formats
 from lanescope_collector.ingest.report import MAX_PROBLEMS
 
 MAX_LINE_BYTES = 64 * 2**20
-FIRST_LINES = 50  # A log is known by one of these.
-_TYPE_NAME = re.compile(r"[a-zA-Z_-]{1,40}").fullmatch
-_MISSHAPEN = (
+FIRST_LINES = 50  # A log must be recognisable by one of this many lines at its start.
+NOT_KNOWN = "not known"  # These words are in every problem that is about an unknown type of line or block.
+_is_type_name = re.compile(r"[a-zA-Z_-]{1,40}").fullmatch
+# Readers do not validate lines, so a missing or mistyped field raises one of these.
+_BAD_FIELD_ERRORS = (
     AttributeError,
     KeyError,
     TypeError,
@@ -32,10 +34,11 @@ _MISSHAPEN = (
 
 
 def recognise(head: bytes) -> LogFormat | None:
+    """Return the format of the log that starts with these bytes, or None if it is not a known log."""
     for text in head.split(b"\n", FIRST_LINES)[:FIRST_LINES]:
         if line := _parse(text):
             for log_format in log_formats():
-                with suppress(*_MISSHAPEN):
+                with suppress(*_BAD_FIELD_ERRORS):
                     if log_format.recognises(line):
                         return log_format
     return None
@@ -46,26 +49,30 @@ class LogProgress(Struct):
 
     service: str
     title: str
-    calls: list[LoggedCall]  # Those that are new, or better known.
-    bad_lines: dict[
-        str, int
-    ]  # Words for each problem, which quote no content, and the first line that has it.
+    calls: list[LoggedCall]  # The calls that are new, or have more detail than before.
+    # This maps each problem's description, which quotes no content, to the number of the first line that has it.
+    bad_lines: dict[str, int]
     damage: str | None  # Why the rest could not be read.
 
 
 class Log:
-    """One log, which may be read in parts as it grows."""
+    """One log, which may be read in parts as it grows. The reader has seen exactly the bytes before `offset`."""
 
     def __init__(self, log_format: LogFormat, digester: Digester) -> None:
         self.format = log_format
         self.offset = 0
-        self._number = 0
+        self._whole_lines = 0
         self._itemizer = Itemizer(digester)
         self._reader = log_format.reader(self._itemizer)
 
     def read(self, stream: IO[bytes], *, growing: bool = False) -> LogProgress:
-        """Read on from `offset`."""
-        reading = LogProgress(self.format.service, self.format.title, [], {}, None)
+        """Read the rest of the log from a stream that is positioned at `offset`.
+
+        If the log is `growing`, an incomplete last line is left for the next reading.
+        """
+        reading = LogProgress(
+            service=self.format.service, title=self.format.title, calls=[], bad_lines={}, damage=None
+        )
         try:
             for number, problem in self._read_lines(stream, growing):
                 if len(reading.bad_lines) < MAX_PROBLEMS:
@@ -76,17 +83,21 @@ class Log:
         return reading
 
     def _read_lines(self, stream: IO[bytes], growing: bool) -> Iterator[tuple[int, str]]:
+        """Feed each line to the reader, and yield the line number and description of each problem."""
         while text := stream.readline(MAX_LINE_BYTES):
             size = len(text)
             line = _parse(text)
             if size == MAX_LINE_BYTES:
-                while not text.endswith(b"\n") and (text := stream.readline(2**20)):
+                # Skip the rest of a line that is too long.
+                while text and not text.endswith(b"\n"):
+                    text = stream.readline(2**20)
                     size += len(text)
             elif line is None and growing and not text.endswith(b"\n"):
-                return  # The rest of it has yet to be written.
+                return  # The rest of the line has yet to be written.
             self.offset += size
-            self._number += text.endswith(b"\n")
-            number = self._number + (not text.endswith(b"\n"))
+            number = self._whole_lines + 1
+            if text.endswith(b"\n"):
+                self._whole_lines += 1
             if size >= MAX_LINE_BYTES:
                 yield number, "the line is over 64 MiB"
             elif line is not None:
@@ -99,11 +110,13 @@ class Log:
         try:
             self._reader.read(line)
         except UnknownLine:
-            yield f"{self.format.title} lines of {_named(line.get('type'))} are not known, and are passed over"
-        except _MISSHAPEN:
+            line_type = _describe_type(line.get("type"))
+            yield f"{self.format.title} lines of {line_type} are {NOT_KNOWN}, and are skipped"
+        except _BAD_FIELD_ERRORS:
             yield "the line does not have the fields that its type should"
         while self._itemizer.unknown_types:
-            yield f"blocks of {_named(self._itemizer.unknown_types.pop())} are not known, and count as `other`"
+            block_type = _describe_type(self._itemizer.unknown_types.pop())
+            yield f"blocks of {block_type} are {NOT_KNOWN}, and count as `other`"
 
 
 def _parse(text: bytes) -> Line | None:
@@ -114,5 +127,8 @@ def _parse(text: bytes) -> Line | None:
     return line if isinstance(line, dict) else None
 
 
-def _named(kind: object) -> str:
-    return f"type {kind!r}" if isinstance(kind, str) and _TYPE_NAME(kind) else "some other type"
+def _describe_type(kind: object) -> str:
+    """Name a type for a message. Anything that does not look like a type's name may be content, and is withheld."""
+    if isinstance(kind, str) and _is_type_name(kind):
+        return f"type {kind!r}"
+    return "some other type"

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from itertools import takewhile
 from pathlib import Path
 
 from lanescope.prompts.digests import Digester
@@ -11,37 +10,53 @@ from lanescope_collector import workers
 from lanescope_collector.ingest.files import FileContent
 from lanescope_collector.ingest.logs.lines import Log, LogProgress, recognise
 
-PARALLEL_FROM_BYTES = 32 * 2**20  # Less is read before the processes have started.
-MAX_PROCESSES = 4  # More would only wait for the one that stores.
-FILES_AHEAD = 64  # Enough to keep them busy during a commit.
+PARALLEL_FROM_BYTES = 32 * 2**20  # One process reads less than this faster than others can start.
+MAX_PROCESSES = 4  # More readers would only wait for the process that stores.
+FILES_AHEAD = 64  # This is enough to keep the readers busy during a commit.
 
 
 def read_ahead(sizes: dict[Path, int]) -> Generator[LogProgress | None, None, None]:
-    """For each file in turn, its reading, or None if the caller must look at it itself."""
+    """Yield each file's reading in order, or None for a file that the caller must read itself."""
     processes = min(MAX_PROCESSES, workers.cores(), len(sizes))
     if processes < 2 or sum(sizes.values()) < PARALLEL_FROM_BYTES:
-        yield from [None] * len(sizes)
+        for _ in sizes:
+            yield None
         return
-    with closing(workers.in_order(_read, zip(sizes), processes, FILES_AHEAD)) as results:
-        yield from (reading for _, reading in results)
+    jobs = [(path,) for path in sizes]
+    with closing(workers.in_order(_read, jobs, processes, FILES_AHEAD)) as results:
+        for _nodes, reading in results:
+            yield reading
 
 
 def _read(path: Path) -> tuple[Sequence[Node], LogProgress | None]:
-    """Its nodes go first, parents before children, or pickle would recurse as deep as a prompt is long."""
+    """Read one log in a worker process.
+
+    The nodes are returned only so that they are pickled first, parents before children. Otherwise pickle would
+    recurse once for each item of a prompt.
+    """
     try:
         if not path.is_file():  # A pipe can be read only once.
             return (), None
         with path.open("rb") as file:
-            if (log_format := recognise((content := FileContent(file)).head)) is None:
+            content = FileContent(file)
+            log_format = recognise(content.head)
+            if log_format is None:
                 return (), None
             reading = Log(log_format, Digester.from_environment()).read(content.buffered())
     except OSError:
         return (), None
-    nodes: dict[Node, None] = {}
+    return _nodes_parents_first(reading), reading
 
-    def is_new(node: Node) -> bool:
-        return node not in nodes
 
+def _nodes_parents_first(reading: LogProgress) -> list[Node]:
+    nodes: list[Node] = []
+    seen: set[Node] = set()
     for call in reading.calls:
-        nodes |= dict.fromkeys([*takewhile(is_new, upwards(call.tip))][::-1])
-    return list(nodes), reading
+        new_nodes = []
+        for node in upwards(call.tip):
+            if node in seen:
+                break
+            new_nodes.append(node)
+        seen.update(new_nodes)
+        nodes.extend(reversed(new_nodes))
+    return nodes

@@ -1,4 +1,4 @@
-"""One module for each agent. Each has a `FORMAT`, and is found by being here."""
+"""The log formats. Each module here describes one agent's in its `FORMAT`, and is discovered automatically."""
 
 import pkgutil
 from functools import cache
@@ -13,5 +13,6 @@ def log_formats() -> list[LogFormat]:
 
 
 def agents_in_words() -> str:
-    *others, last = (each.title for each in log_formats())
+    """Return the agents' names for use in a sentence, as in "Claude Code, Codex or pi"."""
+    *others, last = (log_format.title for log_format in log_formats())
     return f"{', '.join(others)} or {last}"

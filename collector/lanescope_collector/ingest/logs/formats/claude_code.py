@@ -1,4 +1,8 @@
-"""Claude Code. Lines form a tree, and an answer takes a line for each block, each of which repeats the usage."""
+"""Reads Claude Code's logs.
+
+Each line names its parent, so the lines form a tree. An answer takes one line for each of its blocks, and each of
+those lines repeats the usage. A subagent's lines are called a sidechain.
+"""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,8 +24,8 @@ from lanescope_collector.ingest.logs.calls import (
     call_record,
     folder_name,
     label,
-    moment,
     sent_at,
+    timestamp_ns,
 )
 
 # These hold no call. Attachments do reach the model, in a form that the log does not show, so they stay unseen.
@@ -30,83 +34,138 @@ _OTHER_TYPES = {
     "file-history-snapshot", "last-prompt", "mode", "permission-mode", "pr-link", "progress", "queue-operation",
     "summary", "system", "tag", "worktree-state",
 }  # fmt: skip
-_CLEARED = "[Old tool result content cleared]"
-# How fully each kind of line tells of a call. Progress lines leave out a subagent's text and thinking.
-_PROGRESS, _SIDECHAIN, _MAIN = range(3)
+_CLEARED_TEXT = "[Old tool result content cleared]"
+_MAX_CALL_NS = 3600 * 10**9
+
+# These are the kinds of line that describe a call, from the least complete to the most. Progress lines leave out a
+# subagent's text and thinking. The numbers are part of the stored revision.
+_FROM_PROGRESS = 0
+_FROM_SIDECHAIN = 1
+_FROM_MAIN = 2
+
+# These give the layout of a revision number. Revisions are stored, so it must not change.
+_SOURCE_SHIFT = 52
+_BLOCKS_SHIFT = 32
+_OUTPUT_SHIFT = 1
+_MAX_OUTPUT_IN_REVISION = 2**30
 
 
-class _Step(Struct, eq=False):
-    """One answer, with the results of its tool calls. Those of parallel calls hang from different lines of it."""
+class _Step(Struct, eq=False, kw_only=True):
+    """One answer, with the results of its tool calls.
+
+    The results of parallel tool calls each name a different line of the answer as their parent, so they are
+    gathered here and not along one branch of the tree.
+    """
 
     key: str
     prompt: Node | None
     start_ns: int
-    names: dict[str, str | None]
-    source: int
+    labels: dict[str, str | None]
+    source: int  # One of the _FROM_ constants.
     version: str | None
     model: str | None
     usage: Usage = Usage()
     end_ns: int = 0
-    final: bool = False  # Its output count is more than a placeholder.
+    output_is_final: bool = False  # Until it is, the logged output count may be a placeholder.
     blocks: list[Item] = []
     results: list[Item] = []
     results_ns: int = 0
 
+    def add_answer_line(self, items: list[Item], usage: Usage, time_ns: int, *, has_stopped: bool) -> None:
+        self.blocks += [item for item in items if item not in self.blocks]
+        known_output = self.usage.output_tokens or 0
+        new_output = usage.output_tokens or 0
+        # Every line repeats the same placeholder, so a count that has grown is the real one.
+        if has_stopped or 0 < known_output < new_output:
+            self.output_is_final = True
+        if new_output >= known_output:
+            self.usage = usage
+        latest_end_ns = self.start_ns + _MAX_CALL_NS
+        self.end_ns = max(self.end_ns, min(time_ns, latest_end_ns))
 
-class _Place(Struct):
-    """What has been said up to a line."""
+    def revision(self, reported_output: int) -> int:
+        """Return a number by which a fuller account of a call sorts higher.
 
-    history: Node | _Step | None = None
+        The source counts most, then the number of blocks, then the output count, and last whether that is final.
+        """
+        source = self.source << _SOURCE_SHIFT
+        blocks = len(self.blocks) << _BLOCKS_SHIFT
+        output = min(reported_output, _MAX_OUTPUT_IN_REVISION) << _OUTPUT_SHIFT
+        return source | blocks | output | int(self.output_is_final)
+
+
+class _History(Struct):
+    """The conversation up to and including one line."""
+
+    # After an answer this is its step, to which later lines can still add blocks and results.
+    last: Node | _Step | None = None
     time_ns: int = 0
 
     def tip(self) -> Node | None:
-        step = self.history
-        return extend(step.prompt, [*step.blocks, *step.results]) if isinstance(step, _Step) else step
+        """Return the last item of the prompt that would be sent next."""
+        if isinstance(self.last, _Step):
+            return extend(self.last.prompt, [*self.last.blocks, *self.last.results])
+        return self.last
 
     def asked_ns(self) -> int:
-        return max(self.time_ns, self.history.results_ns if isinstance(self.history, _Step) else 0)
+        """Return the time of the latest input, which is about when the next request is sent."""
+        results_ns = self.last.results_ns if isinstance(self.last, _Step) else 0
+        return max(self.time_ns, results_ns)
 
 
 class ClaudeCodeReader:
+    """Rebuilds each call's prompt from the tree. Every line with a uuid has a history, even if it was unreadable."""
+
     def __init__(self, itemizer: Itemizer) -> None:
         self._itemizer = itemizer
-        self._places: dict[str, _Place] = {}
-        self._latest: dict[str | None, _Place] = {}  # By subagent.
+        self._history_by_uuid: dict[str, _History] = {}
+        # The key is the subagent, or None for the main conversation.
+        self._latest_history: dict[str | None, _History] = {}
+        # The key is the subagent, the source and the call's key.
         self._steps: dict[tuple[str | None, int, str], _Step] = {}
-        self._changed: dict[_Step, None] = {}
+        # This dict serves as an ordered set.
+        self._changed_steps: dict[_Step, None] = {}
         self._task: str | None = None
 
     def read(self, line: Line) -> None:
         kind = line.get("type")
-        self._task = self._task or folder_name(line.get("cwd"))
-        subagent = str(line.get("agentId") or "sidechain") if line.get("isSidechain") else None
-        place = self._place_before(line, subagent)
+        if not self._task:
+            self._task = folder_name(line.get("cwd"))
+        subagent = None
+        if line.get("isSidechain"):
+            subagent = str(line.get("agentId") or "sidechain")
+        history = self._history_before(line, subagent)
         try:
             if kind in ("user", "assistant"):
-                place = self._message(line, line, place, subagent, _SIDECHAIN if subagent else _MAIN)
+                source = _FROM_SIDECHAIN if subagent else _FROM_MAIN
+                history = self._read_message(line, history, line=line, subagent=subagent, source=source)
             elif kind == "progress" and at(line, "data", "type") == "agent_progress":
-                self._progress(line, line["data"])
+                self._read_progress(line)
             elif line.get("subtype") == "microcompact_boundary":
-                place = self._cleared(place, at(line, "microcompactMetadata", "compactedToolIds") or [])
+                call_ids = at(line, "microcompactMetadata", "compactedToolIds") or []
+                history = self._clear_results(history, call_ids)
             elif line.get("subtype") == "compact_boundary":
-                place = _Place()
+                history = _History()
             elif kind not in _OTHER_TYPES:
                 raise UnknownLine
-        finally:  # Whatever it was, later lines may name it as their parent.
-            if isinstance(uuid := line.get("uuid"), str):
-                self._places[uuid] = place
+        finally:
+            # Later lines may name this one as their parent, even if it could not be read.
+            uuid = line.get("uuid")
+            if isinstance(uuid, str):
+                self._history_by_uuid[uuid] = history
             if kind in ("user", "assistant", "system"):
-                self._latest[subagent] = place
+                self._latest_history[subagent] = history
 
     def take(self) -> Iterator[LoggedCall]:
-        steps = self._changed
-        self._changed = {}
+        steps = self._changed_steps
+        self._changed_steps = {}
         for step in steps:
-            record = call_record(step.usage, provider="anthropic", model=step.model, **step.names)
-            reported = record.output_tokens or 0
-            estimate = sum(item.tokens for item in step.blocks)
-            if not step.final and estimate > reported and record.input_tokens:
-                record.output_tokens = estimate
+            record = call_record(step.usage, provider="anthropic", model=step.model, **step.labels)
+            reported_output = record.output_tokens or 0
+            estimated_output = sum(item.tokens for item in step.blocks)
+            is_placeholder = not step.output_is_final and estimated_output > reported_output
+            if is_placeholder and record.input_tokens:
+                record.output_tokens = estimated_output
                 record.output_estimated = True
             call = LoggedCall(
                 key=step.key,
@@ -114,97 +173,120 @@ class ClaudeCodeReader:
                 end_ns=step.end_ns,
                 record=record,
                 tip=step.prompt,
-                revision=step.source << 52 | len(step.blocks) << 32 | min(reported, 2**30) << 1 | step.final,
+                revision=step.revision(reported_output),
                 version=step.version,
             )
             yield call
-            for number, extra in enumerate(step.usage.passes):
-                yield replace(call, key=f"{step.key}/{number}", record=describe_pass(record, extra), tip=None)
+            for number, extra_pass in enumerate(step.usage.passes):
+                pass_record = describe_pass(record, extra_pass)
+                yield replace(call, key=f"{step.key}/{number}", record=pass_record, tip=None)
 
-    def _place_before(self, line: Line, subagent: str | None) -> _Place:
+    def _history_before(self, line: Line, subagent: str | None) -> _History:
         parent = line.get("parentUuid", "")
         if parent is None:
-            return _Place()
-        # The parent may have been a torn line.
-        return self._places.get(str(parent)) or self._latest.get(subagent) or _Place()
+            return _History()
+        if history := self._history_by_uuid.get(str(parent)):
+            return history
+        # The parent may have been a torn line, so continue from the latest line that was read.
+        return self._latest_history.get(subagent) or _History()
 
-    def _progress(self, line: Line, data: Line) -> None:
+    def _read_progress(self, line: Line) -> None:
+        """Read a subagent's message that is wrapped in a progress line of its parent's log."""
+        data = line["data"]
         subagent = str(data.get("agentId") or line.get("parentToolUseID"))
-        inner = data["message"]
-        if inner.get("type") in ("user", "assistant"):
+        entry = data["message"]
+        if entry.get("type") in ("user", "assistant"):
+            # The same subagent may also have sidechain lines, whose history must be kept apart.
             key = f"progress of {subagent}"
-            self._latest[key] = self._message(
-                inner, line, self._latest.get(key) or _Place(), subagent, _PROGRESS
+            before = self._latest_history.get(key) or _History()
+            self._latest_history[key] = self._read_message(
+                entry, before, line=line, subagent=subagent, source=_FROM_PROGRESS
             )
 
-    def _message(self, entry: Line, line: Line, before: _Place, subagent: str | None, source: int) -> _Place:
+    def _read_message(
+        self, entry: Line, before: _History, *, line: Line, subagent: str | None, source: int
+    ) -> _History:
+        """Return the history after a message. `entry` is the line itself, or what a progress line wraps."""
         message = entry["message"]
-        time_ns = moment(entry.get("timestamp") or line.get("timestamp"))
-        if message.get("model") == "<synthetic>":
+        time_ns = timestamp_ns(entry.get("timestamp") or line.get("timestamp"))
+        if message.get("model") == "<synthetic>":  # Claude Code wrote this answer itself, with no call.
             return before
         items = self._itemizer.message({"role": entry["type"], "content": message.get("content")})
         if entry["type"] == "user":
-            return self._said(entry, items, before, time_ns)
+            return self._add_user_items(entry, items, before, time_ns)
         key = str(message.get("id") or entry.get("requestId") or entry["uuid"])
         usage = Usage.from_response(message, api="anthropic_messages")
-        if (step := self._steps.get((subagent, source, key))) is None:
-            step = self._steps[subagent, source, key] = _Step(
-                key,
-                before.tip(),
-                sent_at(before.asked_ns(), time_ns),
-                self._names(line, subagent),
-                source,
-                label(line.get("version")),
-                label(message.get("model")),
+        step = self._steps.get((subagent, source, key))
+        if step is None:
+            step = _Step(
+                key=key,
+                prompt=before.tip(),
+                start_ns=sent_at(before.asked_ns(), time_ns),
+                labels=self._labels(line, subagent),
+                source=source,
+                version=label(line.get("version")),
+                model=label(message.get("model")),
             )
-        step.blocks += [item for item in items if item not in step.blocks]
-        step.final |= bool(message.get("stop_reason"))
-        if (usage.output_tokens or 0) >= (step.usage.output_tokens or 0):
-            step.final |= (usage.output_tokens or 0) > (step.usage.output_tokens or 2**48)
-            step.usage = usage
-        step.end_ns = max(step.end_ns, min(time_ns, step.start_ns + 3600 * 10**9))
-        self._changed[step] = None
-        return _Place(step, time_ns)
+            self._steps[subagent, source, key] = step
+        step.add_answer_line(items, usage, time_ns, has_stopped=bool(message.get("stop_reason")))
+        self._changed_steps[step] = None
+        return _History(step, time_ns)
 
-    def _said(self, entry: Line, items: list[Item], before: _Place, time_ns: int) -> _Place:
+    def _add_user_items(self, entry: Line, items: list[Item], before: _History, time_ns: int) -> _History:
+        """Return the history after a user line. Tool results join the step that asked for them."""
         if entry.get("isCompactSummary"):
             items = [Item("compaction", item.digest, item.tokens) for item in items]
-        if isinstance(step := before.history, _Step) and any(item.kind == "tool_result" for item in items):
+        step = before.last
+        if isinstance(step, _Step) and any(item.kind == "tool_result" for item in items):
             step.results += [item for item in items if item not in step.results]
             step.results_ns = max(step.results_ns, time_ns)
             return before
-        return _Place(extend(before.tip(), items), time_ns)
+        return _History(extend(before.tip(), items), time_ns)
 
-    def _cleared(self, before: _Place, call_ids: list[str]) -> _Place:
-        cleared = set(call_ids)
-        items = [
-            self._itemizer.item("tool_result", _CLEARED, item.tool, item.tool_call_id, item.target)
-            if item.kind == "tool_result" and item.tool_call_id in cleared
-            else item
-            for item in items_of(before.tip())
-            if not (item.kind == "media" and item.tool_call_id in cleared)
-        ]
-        return _Place(extend(None, items), before.asked_ns())
+    def _clear_results(self, before: _History, call_ids: list[str]) -> _History:
+        """Return the history with these tool calls' results replaced by a note, and their media removed."""
+        cleared_ids = set(call_ids)
+        items = []
+        for item in items_of(before.tip()):
+            if item.kind not in ("tool_result", "media") or item.tool_call_id not in cleared_ids:
+                items.append(item)
+            elif item.kind == "tool_result":
+                note = self._itemizer.item(
+                    "tool_result",
+                    _CLEARED_TEXT,
+                    tool=item.tool,
+                    call_id=item.tool_call_id,
+                    target=item.target,
+                )
+                items.append(note)
+        return _History(extend(None, items), before.asked_ns())
 
-    def _names(self, line: Line, subagent: str | None) -> dict[str, str | None]:
+    def _labels(self, line: Line, subagent: str | None) -> dict[str, str | None]:
         session = str(line.get("sessionId") or "unknown")
         if subagent is None:
             return {"conversation": session, "task": self._task}
-        child = {"conversation": f"{session}/{subagent}", "parent_conversation": session, "agent": "subagent"}
-        return {**child, "task": self._task}
+        return {
+            "conversation": f"{session}/{subagent}",
+            "parent_conversation": session,
+            "agent": "subagent",
+            "task": self._task,
+        }
 
 
 def _recognises(line: Line) -> bool:
-    if line.get("type") in ("user", "assistant"):
-        return isinstance(line.get("message"), dict) and bool(line.keys() & {"uuid", "sessionId"})
-    return line.get("type") in _OTHER_TYPES and bool(line.keys() & {"sessionId", "leafUuid", "snapshot"})
+    kind = line.get("type")
+    if kind in ("user", "assistant"):
+        has_id = "uuid" in line or "sessionId" in line
+        return has_id and isinstance(line.get("message"), dict)
+    return kind in _OTHER_TYPES and any(key in line for key in ("sessionId", "leafUuid", "snapshot"))
 
 
 def _folders(home: Path, environment: Mapping[str, str]) -> list[Path]:
-    given = [
-        Path(each.strip()) for each in environment.get("CLAUDE_CONFIG_DIR", "").split(",") if each.strip()
-    ]
-    return [folder / "projects" for folder in given or (home / ".claude", home / ".config/claude")]
+    names = [name.strip() for name in environment.get("CLAUDE_CONFIG_DIR", "").split(",")]
+    config_folders = [Path(name) for name in names if name]
+    if not config_folders:
+        config_folders = [home / ".claude", home / ".config/claude"]
+    return [folder / "projects" for folder in config_folders]
 
 
 FORMAT = LogFormat(

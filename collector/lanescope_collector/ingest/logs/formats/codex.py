@@ -1,14 +1,21 @@
-"""Codex. Its lines hold Responses items in order, and after each answer a running total of tokens."""
+"""Reads Codex's logs.
+
+The lines hold the items of OpenAI's Responses API in order. After each answer comes a running total of tokens or,
+in newer versions, also a usage record. Codex calls a conversation a thread.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
 from lanescope.prompts.tree import Node, extend, items_of
 from lanescope.providers.reports import at, tier_of
 from lanescope.providers.usage import Usage
+from lanescope.telemetry.records import CallRecord
 from lanescope_collector.ingest.logs.calls import (
     Line,
     LogFormat,
@@ -17,146 +24,246 @@ from lanescope_collector.ingest.logs.calls import (
     call_record,
     folder_name,
     label,
-    moment,
     sent_at,
+    timestamp_ns,
 )
 
 _TYPES = {"session_meta", "turn_context", "response_item", "event_msg", "compacted", "token_usage_record"}
 _OTHER_TYPES = {"world_state", "inter_agent_communication", "inter_agent_communication_metadata"}
 _NEVER_SENT = {"ghost_snapshot"}
-_ANSWERS = {"assistant", "thinking", "tool_call"}
-_REPLAY_NS = 10**9  # A fork copies its parent's lines at once, and no real call ends this soon.
+_ANSWER_KINDS = {"assistant", "thinking", "tool_call"}
+_FORK_COPY_NS = 10**9  # A fork copies its parent's lines at once, and no real call ends this soon.
+
+
+class _Tokens(Struct, frozen=True):
+    input: int = 0
+    output: int = 0
+
+    @classmethod
+    def from_counts(cls, counts: Line) -> "_Tokens":
+        return cls(input=int(counts.get("input_tokens") or 0), output=int(counts.get("output_tokens") or 0))
+
+    def __add__(self, other: "_Tokens") -> "_Tokens":
+        return _Tokens(input=self.input + other.input, output=self.output + other.output)
+
+    def key_text(self) -> str:
+        """Return these counts as they are written in a call's key, which must not change."""
+        return f"({self.input}, {self.output})"
+
+
+class _Request(Struct):
+    """The prompt and start time of a call."""
+
+    prompt: Node | None
+    start_ns: int
+
+
+class _Thread:
+    """What the log says about its own thread. `meta` is from the first `session_meta` line, and never replaced."""
+
+    def __init__(self) -> None:
+        self.meta: Line = {}
+        self.start_ns = 0
+        self.ancestor_ids: list[str] = []
+        self.model: Any = None
+        self.tier: str | None = None
+
+    def add_ancestors(self, meta: Line) -> None:
+        thread_ids = [meta.get("forked_from_id"), _parent_id(meta)]
+        if self.meta:
+            # Any `session_meta` line after the first was copied from an ancestor.
+            thread_ids.append(meta.get("id"))
+        for thread_id in thread_ids:
+            if isinstance(thread_id, str) and thread_id != self.meta.get("id"):
+                self.ancestor_ids.append(thread_id)
+
+    def possible_callers(self, time_ns: int) -> list[Any]:
+        """Return the ids of the threads that may have made a call that was logged at this time, likeliest first."""
+        if self.ancestor_ids and time_ns - self.start_ns < _FORK_COPY_NS:
+            return self.ancestor_ids
+        return [self.meta.get("id"), *self.ancestor_ids]
+
+    def record(self, usage: Usage) -> CallRecord:
+        parent_id = _parent_id(self.meta)
+        return call_record(
+            usage,
+            provider=self.meta.get("model_provider") or "openai",
+            model=self.model,
+            conversation=self.meta.get("id"),
+            parent_conversation=parent_id,
+            agent="subagent" if parent_id else None,
+            task=folder_name(self.meta.get("cwd")),
+        )
+
+
+class _History:
+    """The items that Codex would send next.
+
+    `awaiting_usage` is the request behind the latest answer, from the answer's first item until its usage is logged.
+    """
+
+    def __init__(self) -> None:
+        self.awaiting_usage: _Request | None = None
+        self._tip: Node | None = None
+        self._asked_ns = 0
+        self._instructions: Node | None = None
+        # Until a line shows where the instructions are sent, they are assumed to come first.
+        self._instructions_assumed_first = False
+        self._tips_before_turns: list[Node | None] = []
+
+    def set_instructions(self, item: Item) -> None:
+        self._instructions = Node(None, item)
+        self._restart([])
+
+    def add(self, items: list[Item], time_ns: int) -> None:
+        is_answer = any(item.kind in _ANSWER_KINDS for item in items)
+        if not is_answer:
+            self._asked_ns = time_ns
+        elif self.awaiting_usage is None:
+            self.awaiting_usage = self.request_answered_at(time_ns)
+        self._extend(items)
+
+    def request_answered_at(self, time_ns: int) -> _Request:
+        return self.awaiting_usage or _Request(self._tip, sent_at(self._asked_ns, time_ns))
+
+    def compact(self, items: list[Item], time_ns: int) -> None:
+        self._restart(items)
+        self._asked_ns = time_ns
+        self.awaiting_usage = None
+        self._tips_before_turns = []
+
+    def start_turn(self) -> None:
+        self._tips_before_turns.append(self._tip)
+        self.awaiting_usage = None  # An answer that was cut off never gets its usage.
+
+    def roll_back(self, turns: int) -> None:
+        if 0 < turns <= len(self._tips_before_turns):
+            self._tip = self._tips_before_turns[-turns]
+            del self._tips_before_turns[-turns:]
+
+    def _restart(self, items: list[Item]) -> None:
+        self._tip = self._instructions
+        self._instructions_assumed_first = self._instructions is not None
+        self._extend(items)
+
+    def _extend(self, items: list[Item]) -> None:
+        instructions = self._instructions
+        if instructions and self._instructions_assumed_first and instructions.item in items:
+            # Newer versions log the instructions again, as a developer message in the place where they are sent.
+            self._instructions_assumed_first = False
+            others = [item for item in items_of(self._tip) if item != instructions.item]
+            self._tip = extend(None, others)
+        self._tip = extend(self._tip, items)
 
 
 class CodexReader:
+    """Makes a call of each answer's usage.
+
+    Calls come from running totals until the first usage record, and only from usage records after it.
+    """
+
     def __init__(self, itemizer: Itemizer) -> None:
         self._itemizer = itemizer
-        self._meta: Line = {}
-        self._began_ns = 0
-        self._ancestors: list[str] = []
-        self._model: Any = None
-        self._tier: str | None = None
-        self._system: Node | None = None  # The instructions in the log's first line.
-        self._system_is_assumed = False  # They lead the history only because no line has placed them.
-        self._tip: Node | None = None
-        self._asked_ns = 0
-        self._open: tuple[Node | None, int] | None = (
-            None  # The prompt and start of an answer not yet counted.
-        )
-        self._turns: list[Node | None] = []  # The history before each of the user's turns.
-        self._total = (0, 0)
-        self._has_records = False
-        self._responses: set[str] = set()
-        self._last: LoggedCall | None = None
+        self._thread = _Thread()
+        self._history = _History()
+        self._running_total = _Tokens()
+        self._has_usage_records = False
+        self._response_ids: set[str] = set()
+        self._last_call: LoggedCall | None = None
         self._calls: list[LoggedCall] = []
 
     def read(self, line: Line) -> None:
         kind = line.get("type")
         payload = line.get("payload")
-        time_ns = moment(line.get("timestamp"))
+        time_ns = timestamp_ns(line.get("timestamp"))
         if kind in _OTHER_TYPES:
             return
         if kind not in _TYPES or not isinstance(payload, dict):
             raise UnknownLine
         if kind == "session_meta":
-            self._session(payload, time_ns)
+            self._read_session(payload, time_ns)
         elif kind == "turn_context":
-            self._model = payload.get("model") or self._model
+            self._thread.model = payload.get("model") or self._thread.model
         elif kind == "response_item" and payload.get("type") not in _NEVER_SENT:
-            self._add(self._itemizer.message(payload), time_ns)
+            self._history.add(self._itemizer.message(payload), time_ns)
         elif kind == "compacted":
-            self._compact(payload, time_ns)
+            self._history.compact(self._compacted_items(payload), time_ns)
         elif kind == "token_usage_record":
-            self._record(payload, time_ns)
+            self._read_usage_record(payload, time_ns)
         elif kind == "event_msg":
-            self._event(payload, time_ns)
+            self._read_event(payload, time_ns)
 
     def take(self) -> list[LoggedCall]:
         calls = self._calls
         self._calls = []
         return calls
 
-    def _session(self, payload: Line, time_ns: int) -> None:
-        named = [payload.get("forked_from_id"), _parent(payload), payload.get("id") if self._meta else None]
-        self._ancestors += [each for each in named if isinstance(each, str) and each != self._meta.get("id")]
-        if self._meta:  # A fork repeats its ancestors' first lines.
+    def _read_session(self, payload: Line, time_ns: int) -> None:
+        self._thread.add_ancestors(payload)
+        if self._thread.meta:  # A fork repeats its ancestors' first lines.
             return
-        self._meta = payload
-        self._began_ns = time_ns
+        self._thread.meta = payload
+        self._thread.start_ns = time_ns
         text = at(payload, "base_instructions", "text") or payload.get("base_instructions")
         if isinstance(text, str):
-            self._system = Node(None, self._itemizer.item("system", text))
-            self._start_history([])
+            self._history.set_instructions(self._itemizer.item("system", text))
 
-    def _add(self, items: list[Item], time_ns: int) -> None:
-        if not any(item.kind in _ANSWERS for item in items):
-            self._asked_ns = time_ns
-        elif self._open is None:
-            self._open = (self._tip, sent_at(self._asked_ns, time_ns))
-        self._extend_history(items)
+    def _compacted_items(self, payload: Line) -> list[Item]:
+        """Return the history that a compaction leaves, with its summary as a `compaction` item."""
+        items: list[Item] = []
+        for message in payload.get("replacement_history") or ():
+            items += self._itemizer.message(message)
+        if any(item.kind == "compaction" for item in items):
+            return items
+        summary_text = payload.get("message")
+        if items and summary_text:
+            # A local compaction ends its history with the summary, as a user message.
+            summary = items.pop()
+        else:
+            text = str(summary_text or "")
+            summary = self._itemizer.item("compaction", text)
+        return [*items, Item("compaction", summary.digest, summary.tokens)]
 
-    def _start_history(self, items: list[Item]) -> None:
-        self._tip = self._system
-        self._system_is_assumed = self._system is not None
-        self._extend_history(items)
-
-    def _extend_history(self, items: list[Item]) -> None:
-        if self._system and self._system_is_assumed and self._system.item in items:
-            # Newer versions log the instructions again, as a developer message in the place where they are sent.
-            self._system_is_assumed = False
-            self._tip = extend(None, [item for item in items_of(self._tip) if item != self._system.item])
-        self._tip = extend(self._tip, items)
-
-    def _compact(self, payload: Line, time_ns: int) -> None:
-        summary = payload.get("message")
-        items = [
-            item for each in payload.get("replacement_history") or () for item in self._itemizer.message(each)
-        ]
-        if not any(item.kind == "compaction" for item in items):
-            # A local compaction ends its history with the summary, as a message of the user's.
-            last = items.pop() if items and summary else self._itemizer.item("compaction", str(summary or ""))
-            items.append(Item("compaction", last.digest, last.tokens))
-        self._start_history(items)
-        self._asked_ns = time_ns
-        self._open = None
-        self._turns = []
-
-    def _event(self, payload: Line, time_ns: int) -> None:
+    def _read_event(self, payload: Line, time_ns: int) -> None:
         kind = payload.get("type")
         if kind == "token_count" and at(payload, "info", "total_token_usage"):
-            before = self._total
-            self._total = _totals(payload["info"]["total_token_usage"])
-            if self._total != before and not self._has_records:
-                self._count(payload["info"].get("last_token_usage") or {}, time_ns)
+            self._read_running_total(payload["info"], time_ns)
         elif kind == "thread_settings_applied":
-            self._tier = tier_of(at(payload, "thread_settings", "service_tier"))
+            self._thread.tier = tier_of(at(payload, "thread_settings", "service_tier"))
         elif kind == "task_started":
-            self._turns.append(self._tip)
-            self._open = None  # An answer that was cut off is never counted.
-        elif kind == "thread_rolled_back" and 0 < (turns := payload.get("num_turns", 0)) <= len(self._turns):
-            self._tip, self._turns = self._turns[-turns], self._turns[:-turns]
+            self._history.start_turn()
+        elif kind == "thread_rolled_back":
+            self._history.roll_back(payload.get("num_turns", 0))
 
-    def _record(self, payload: Line, time_ns: int) -> None:
+    def _read_running_total(self, info: Line, time_ns: int) -> None:
+        previous_total = self._running_total
+        self._running_total = _Tokens.from_counts(info["total_token_usage"])
+        # Codex also repeats an unchanged total when no call was made.
+        if self._running_total != previous_total and not self._has_usage_records:
+            self._add_call(info.get("last_token_usage") or {}, time_ns)
+
+    def _read_usage_record(self, payload: Line, time_ns: int) -> None:
         counts = payload.get("usage")
-        response = label(payload.get("response_id"))
-        if not counts or response in self._responses:
+        response_id = label(payload.get("response_id"))
+        if not counts or response_id in self._response_ids:
             return
-        if response:
-            self._responses.add(response)
-        last = self._last
-        first = not self._has_records
-        self._has_records = True
-        if (
-            first
-            and last
-            and not self._open
-            and _totals(counts) == (last.record.input_tokens, last.record.output_tokens)
-        ):
-            return  # Its running total came first, and has been counted.
-        self._total = (self._total[0] + _totals(counts)[0], self._total[1] + _totals(counts)[1])
-        self._count(counts, time_ns, response)
+        if response_id:
+            self._response_ids.add(response_id)
+        is_first_record = not self._has_usage_records
+        self._has_usage_records = True
+        tokens = _Tokens.from_counts(counts)
+        if is_first_record and self._repeats_last_call(tokens):
+            return  # This call's running total came before its record, so the call has been added already.
+        self._running_total += tokens
+        self._add_call(counts, time_ns, response_id)
 
-    def _count(self, counts: Line, time_ns: int, response: str | None = None) -> None:
+    def _repeats_last_call(self, tokens: _Tokens) -> bool:
+        if self._last_call is None or self._history.awaiting_usage:
+            return False
+        record = self._last_call.record
+        return tokens.input == record.input_tokens and tokens.output == record.output_tokens
+
+    def _add_call(self, counts: Line, time_ns: int, response_id: str | None = None) -> None:
         if not counts.get("input_tokens"):
             return
         usage = Usage(
@@ -165,44 +272,35 @@ class CodexReader:
             cache_read_tokens=counts.get("cached_input_tokens"),
             cache_write_tokens=counts.get("cache_write_input_tokens") or 0,
             reasoning_tokens=counts.get("reasoning_output_tokens"),
-            response_id=response,
-            service_tier=self._tier,
+            response_id=response_id,
+            service_tier=self._thread.tier,
         )
-        own = self._meta.get("id")
-        parent = _parent(self._meta)
-        record = call_record(
-            usage,
-            provider=self._meta.get("model_provider") or "openai",
-            model=self._model,
-            conversation=own,
-            parent_conversation=parent,
-            agent=parent and "subagent",
-            task=folder_name(self._meta.get("cwd")),
-        )
-        # A copied call has a new time and no id, so it is known by its thread and the running total after it.
-        keys = [f"{thread} {self._total} {_totals(counts)}" for thread in (own, *self._ancestors)]
-        if self._ancestors and time_ns - self._began_ns < _REPLAY_NS:
-            del keys[0]
-        tip, start_ns = self._open or (self._tip, sent_at(self._asked_ns, time_ns))
-        self._last = LoggedCall(
+        record = self._thread.record(usage)
+        # A copied call has a new time and no id, so its key is its thread, the running total and its own tokens.
+        tokens_text = f"{self._running_total.key_text()} {_Tokens.from_counts(counts).key_text()}"
+        keys = [f"{thread_id} {tokens_text}" for thread_id in self._thread.possible_callers(time_ns)]
+        request = self._history.request_answered_at(time_ns)
+        self._last_call = LoggedCall(
             key=keys[0],
             copy_of=tuple(keys[1:]),
-            start_ns=start_ns,
+            start_ns=request.start_ns,
             end_ns=time_ns,
             record=record,
-            tip=tip,
-            version=label(self._meta.get("cli_version")),
+            tip=request.prompt,
+            version=label(self._thread.meta.get("cli_version")),
         )
-        self._calls.append(self._last)
-        self._open = None
+        self._calls.append(self._last_call)
+        self._history.awaiting_usage = None
 
 
-def _totals(counts: Line) -> tuple[int, int]:
-    return int(counts.get("input_tokens") or 0), int(counts.get("output_tokens") or 0)
+def _parent_id(meta: Line) -> Any:
+    """Return the id of the thread that started this one as a subagent, if any did."""
+    spawned_by = at(meta, "source", "subagent", "thread_spawn", "parent_thread_id")
+    return spawned_by or meta.get("parent_thread_id")
 
 
-def _parent(meta: Line) -> Any:
-    return at(meta, "source", "subagent", "thread_spawn", "parent_thread_id") or meta.get("parent_thread_id")
+def _recognises(line: Line) -> bool:
+    return line.get("type") in _TYPES and isinstance(line.get("payload"), dict)
 
 
 def _folders(home: Path, environment: Mapping[str, str]) -> list[Path]:
@@ -213,7 +311,7 @@ def _folders(home: Path, environment: Mapping[str, str]) -> list[Path]:
 FORMAT = LogFormat(
     service="codex",
     title="Codex",
-    recognises=lambda line: line.get("type") in _TYPES and isinstance(line.get("payload"), dict),
+    recognises=_recognises,
     reader=CodexReader,
     folders=_folders,
 )
