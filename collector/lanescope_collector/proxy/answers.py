@@ -1,4 +1,4 @@
-"""Keeps what a passing answer says of its usage. It never raises: an answer that cannot be read has no usage."""
+"""Collects the usage from an answer as it is relayed. It never raises: an unreadable answer has no usage."""
 
 import re
 import zlib
@@ -14,14 +14,15 @@ from lanescope.intercept.exchange import Reply
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
 
-# Most of a stream is pieces of text, which are passed over unparsed.
-_TELLING = re.compile(
+# Most of a stream is pieces of text, which are skipped unparsed. This matches the other events.
+_is_informative = re.compile(
     rb'"usage": ?\{|"finish_reason": ?"|"error"|"message_|"content_block_start"|"response\.(completed|incomplete|failed)"'
 ).search
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # With this, zlib detects either header.
 _DECODERS: dict[str, Callable[[], Callable[[bytes], bytes]]] = {
     "identity": lambda: bytes,
-    "gzip": lambda: zlib.decompressobj(47).decompress,
-    "deflate": lambda: zlib.decompressobj(47).decompress,
+    "gzip": lambda: zlib.decompressobj(_GZIP_OR_ZLIB).decompress,
+    "deflate": lambda: zlib.decompressobj(_GZIP_OR_ZLIB).decompress,
     "br": lambda: brotli.Decompressor().process,
     "zstd": lambda: zstandard.ZstdDecompressor().decompressobj().decompress,
 }
@@ -30,6 +31,11 @@ LAST_EVENTS = 64
 
 
 class Answer:
+    """Keeps an answer's whole body or, for a stream, its first events and its last informative ones.
+
+    `_decode` is None once the answer is unreadable or too large, and later chunks are then ignored.
+    """
+
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         self._status = status
         # ChatGPT's backend streams with no Content-Type. There, an answer that is not JSON is a stream.
@@ -38,31 +44,38 @@ class Answer:
         decoder = _DECODERS.get(headers.get("content-encoding", "identity").strip().lower())
         self._decode = decoder() if decoder else None
         self._pending = bytearray()
-        self._first: list[bytes] = []
-        self._last: deque[bytes] = deque(maxlen=LAST_EVENTS)
+        self._first_events: list[bytes] = []
+        self._last_events: deque[bytes] = deque(maxlen=LAST_EVENTS)
 
     def feed(self, chunk: bytes) -> None:
-        if (decode := self._decode) is None:
+        decode = self._decode
+        if decode is None:
             return
+        # The guard swallows any error, so the decoder is put back only if the block reaches its end.
         self._decode = None
         with guard:
-            self._pending += (data := decode(chunk))
+            data = decode(chunk)
+            self._pending += data
             if self._is_stream is None and self._pending.strip():
                 self._is_stream = not self._pending.lstrip().startswith(b"{")
             if self._is_stream and b"\n" in data:
                 *lines, self._pending = self._pending.split(b"\n")
-                for line in (bytes(line[5:]) for line in lines if line.startswith(b"data:")):
-                    if len(self._first) < FIRST_EVENTS:
-                        self._first.append(line)
-                    elif _TELLING(line):
-                        self._last.append(line)
-            self._decode = decode if len(self._pending) <= MAX_BODY_BYTES else None
+                for line in lines:
+                    if not line.startswith(b"data:"):
+                        continue
+                    event = bytes(line.removeprefix(b"data:"))
+                    if len(self._first_events) < FIRST_EVENTS:
+                        self._first_events.append(event)
+                    elif _is_informative(event):
+                        self._last_events.append(event)
+            if len(self._pending) <= MAX_BODY_BYTES:
+                self._decode = decode
 
     def reply(self) -> Reply:
         if not self._is_stream:
             return Reply(self._status, _parsed(self._pending))
-        lines = [*self._first, *self._last, bytes(self._pending).removeprefix(b"data:")]
-        events = list(filter(None, map(_parsed, lines)))
+        lines = [*self._first_events, *self._last_events, bytes(self._pending).removeprefix(b"data:")]
+        events = [event for event in map(_parsed, lines) if event]
         # An error can come as plain JSON, whatever the Content-Type says.
         return Reply(self._status, _parsed(self._pending), events)
 

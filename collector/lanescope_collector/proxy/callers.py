@@ -1,4 +1,4 @@
-"""Whose call it is, from the request's headers. An agent's service and conversations are named as in its logs."""
+"""Works out whose call it is from the request's headers. An agent's calls get the same names as in its logs."""
 
 from collections.abc import Callable, Mapping
 
@@ -7,12 +7,12 @@ from msgspec import Struct
 from lanescope.intercept.requests import Caller
 from lanescope.telemetry.records import printable
 
-OWN_PREFIX = "x-lanescope-"  # These are for the proxy, and go no further.
+OWN_PREFIX = "x-lanescope-"  # Headers with this prefix are for the proxy, and are not relayed.
 Header = Callable[[str], str | None]
 
 
 class Session(Struct, frozen=True):
-    """What a client's own headers say."""
+    """The service and conversation that a client's own headers name."""
 
     service: str | None
     conversation: str | None
@@ -27,12 +27,17 @@ class Naming(Struct, frozen=True, kw_only=True):
     tenant: str | None = None
 
     def of(self, headers: Mapping[str, str]) -> tuple[str, Caller]:
-        """The service, and the caller."""
+        """Return the service and the caller of a request."""
 
         def header(name: str) -> str | None:
             return printable(headers.get(name, "").strip()[:250]) or None
 
-        session = _claude_code(header) or _pi(header) or _codex(header) or _unknown(header)
+        session = (
+            _claude_code_session(header)
+            or _pi_session(header)
+            or _codex_session(header)
+            or _other_session(header)
+        )
         caller = Caller(
             tenant=header(OWN_PREFIX + "tenant") or self.tenant,
             task=header(OWN_PREFIX + "task"),
@@ -45,50 +50,56 @@ class Naming(Struct, frozen=True, kw_only=True):
 
 
 def is_codex(headers: Mapping[str, str]) -> bool:
-    return _codex(headers.get) is not None
+    return _codex_session(headers.get) is not None
 
 
-def _claude_code(header: Header) -> Session | None:
-    if not (own := header("x-claude-code-session-id")):
+def _claude_code_session(header: Header) -> Session | None:
+    session_id = header("x-claude-code-session-id")
+    if not session_id:
         return None
-    session = _named(header) or own
-    if not (agent := header("x-claude-code-agent-id")):
-        return Session("claude-code", session)
-    above = header("x-claude-code-parent-agent-id")
-    return Session("claude-code", f"{session}/{agent}", parent=f"{session}/{above}" if above else session)
+    conversation = _explicit_conversation(header) or session_id
+    agent = header("x-claude-code-agent-id")
+    if not agent:
+        return Session("claude-code", conversation)
+    parent_agent = header("x-claude-code-parent-agent-id")
+    parent = f"{conversation}/{parent_agent}" if parent_agent else conversation
+    return Session("claude-code", f"{conversation}/{agent}", parent=parent)
 
 
-def _pi(header: Header) -> Session | None:
-    """It names itself to ChatGPT. To OpenAI it gives its session in two headers, and to Anthropic nothing."""
+def _pi_session(header: Header) -> Session | None:
+    """Recognise pi. It names itself to ChatGPT, sends OpenAI its session in two headers, and sends Anthropic neither."""
     session = header("session_id") or header("session-id")
     uses_the_sdk = (header("user-agent") or "").startswith("OpenAI/JS")
-    if header("originator") == "pi" or (
-        uses_the_sdk and session and session == header("x-client-request-id")
-    ):
-        return Session("pi", _named(header) or session)
+    repeats_session = session and session == header("x-client-request-id")
+    if header("originator") == "pi" or (uses_the_sdk and repeats_session):
+        return Session("pi", _explicit_conversation(header) or session)
     return None
 
 
-def _codex(header: Header) -> Session | None:
-    """Its subagents share the session, and each has a thread of its own."""
+def _codex_session(header: Header) -> Session | None:
+    """Recognise Codex. Its subagents share the session, and each has a thread of its own."""
     client = header("originator") or header("user-agent") or ""
     thread = header("thread-id")
     session = header("session-id") or header("session_id") or header("conversation_id")
-    if not (client.lower().startswith("codex") or header("x-codex-window-id") or (thread and session)):
+    names_codex = client.lower().startswith("codex") or header("x-codex-window-id")
+    has_codex_ids = thread and session
+    if not names_codex and not has_codex_ids:
         return None
     parent = header("x-codex-parent-thread-id")
     if parent is None and thread and thread != session:
         parent = session
-    if named := _named(header):
-        return Session("codex", f"{named}/{thread}", parent=named) if parent else Session("codex", named)
-    return Session("codex", thread or session, parent)
+    explicit = _explicit_conversation(header)
+    if not explicit:
+        return Session("codex", thread or session, parent=parent)
+    if parent:
+        return Session("codex", f"{explicit}/{thread}", parent=explicit)
+    return Session("codex", explicit)
 
 
-def _unknown(header: Header) -> Session:
-    return Session(
-        None, _named(header) or header("session-id") or header("session_id") or header("conversation_id")
-    )
+def _other_session(header: Header) -> Session:
+    session = header("session-id") or header("session_id") or header("conversation_id")
+    return Session(service=None, conversation=_explicit_conversation(header) or session)
 
 
-def _named(header: Header) -> str | None:
+def _explicit_conversation(header: Header) -> str | None:
     return header(OWN_PREFIX + "conversation")

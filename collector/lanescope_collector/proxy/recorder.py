@@ -22,11 +22,11 @@ from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.proxy.answers import Answer
 from lanescope_collector.proxy.services import Services
 
-# The queue of requests that wait to be read.
+# These two limit the queue of requests that wait to be read.
 MAX_QUEUED_BYTES = 256 * 2**20
 MAX_QUEUED_FITS = 1000
-LEDGER_SECONDS = 2  # After that, the request goes out without a hold.
-LEARNING_SECONDS = 1  # How long a fit waits for the counts of answers that have already ended.
+LEDGER_SECONDS = 2  # If the ledger takes longer than this, the request goes out without a hold.
+USAGE_WAIT_SECONDS = 1  # How long a fit waits for the counts of answers that have already ended.
 MAX_BACKGROUND_RESPONSES = 10_000
 WORKERS = 4
 _log = logging.getLogger("lanescope")
@@ -48,7 +48,11 @@ class Recording(Struct):
 
 
 class Recorder:
-    """Reading, holding and finishing each have their own threads, so that a queue for one never delays another."""
+    """Records calls without blocking the event loop.
+
+    Reading requests, holding budgets and finishing calls each have their own threads, so that a queue for one never
+    delays another. A task is in `_queued_bytes` until its request is read, and in `_ending` until its call is recorded.
+    """
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -56,28 +60,29 @@ class Recorder:
         self._readers = ThreadPoolExecutor(WORKERS)
         self._holders = ThreadPoolExecutor(WORKERS)
         self._finishers = ThreadPoolExecutor(WORKERS)
-        self._queued: dict[asyncio.Task[Exchange], int] = {}  # With each one's bytes.
+        self._queued_bytes: dict[asyncio.Task[Exchange], int] = {}
         self._ending: set[asyncio.Task[None]] = set()
-        # By the id of a response that the provider is still writing.
-        self._background: dict[str, Exchange] = {}
+        # The key is the id of a background response that the provider is still writing.
+        self._background_exchanges: dict[str, Exchange] = {}
 
     @property
     def governs_calls(self) -> bool:
         return self.rules.enforce or self.rules.ledger is not None
 
     def must_wait(self, call: Incoming) -> bool:
-        """Whether the policy or the ledger has a say before the request goes out."""
+        """Return whether the request must wait for the policy or the ledger before it goes out."""
         return self._is_enforced(call) or self._is_charged(call)
 
     def has_room(self, call: Incoming) -> bool:
-        if self.must_wait(call) and len(self._queued) >= MAX_QUEUED_FITS:
+        if self.must_wait(call) and len(self._queued_bytes) >= MAX_QUEUED_FITS:
             return False
-        return sum(self._queued.values()) + len(call.request.body) <= MAX_QUEUED_BYTES
+        return sum(self._queued_bytes.values()) + len(call.request.body) <= MAX_QUEUED_BYTES
 
     def start(self, call: Incoming, *, with_policy: bool = True) -> Recording:
+        """Start reading a call's request in the background."""
         opened = asyncio.create_task(self._open(call, with_policy, set(self._ending)))
-        self._queued[opened] = len(call.request.body)
-        opened.add_done_callback(self._queued.pop)
+        self._queued_bytes[opened] = len(call.request.body)
+        opened.add_done_callback(self._queued_bytes.pop)
         return Recording(opened)
 
     async def prepare(self, call: Incoming, recording: Recording) -> Exchange:
@@ -90,26 +95,28 @@ class Recorder:
         return exchange
 
     def end(self, recording: Recording, answer: Answer | None, error: BaseException | None) -> None:
+        """Record, in the background, how a request that was sent ended."""
         end_ns = time.time_ns()
-        self._afterwards(recording, lambda exchange: self._finish(exchange, answer, error, end_ns))
+        self._when_ready(recording, lambda exchange: self._finish(exchange, answer, error, end_ns))
 
     def abandon(self, recording: Recording) -> None:
-        """The request never went out."""
+        """Give up the recording of a request that was never sent."""
         if not recording.opened.cancel():
-            self._afterwards(recording, Exchange.abandon)
+            self._when_ready(recording, Exchange.abandon)
 
     def record_refused_edit(self, call: Incoming, recording: Recording) -> None:
-        self._afterwards(recording, self._services.interceptor(call.service).record_refused_edit)
+        self._when_ready(recording, self._services.interceptor(call.service).record_refused_edit)
 
     def see_response(self, answer: Answer) -> None:
-        """Take the answer to a request that asked after a response."""
+        """Finish a background call, if this answer to the client's polling shows that it has ended."""
         end_ns = time.time_ns()
 
         def finish() -> None:
             reply = answer.reply()
-            if not _is_running(reply) and (
-                exchange := self._background.pop(str(reply.response.get("id")), None)
-            ):
+            if _is_running(reply):
+                return
+            response_id = str(reply.response.get("id"))
+            if exchange := self._background_exchanges.pop(response_id, None):
                 exchange.finish(reply, None, end_ns)
 
         async def run(ending: set[asyncio.Task[None]]) -> None:
@@ -117,12 +124,12 @@ class Recorder:
                 await asyncio.wait(ending)
             await self._on_finisher(finish)
 
-        self._in_background(run(set(self._ending)))
+        self._start_ending_task(run(set(self._ending)))
 
     async def close(self, seconds: float) -> None:
         if self._ending:
             await asyncio.wait(self._ending, timeout=seconds)
-        while self._background:
+        while self._background_exchanges:
             await self._on_finisher(self._give_up_oldest)
 
     def _is_enforced(self, call: Incoming) -> bool:
@@ -134,8 +141,9 @@ class Recorder:
     async def _open(self, call: Incoming, with_policy: bool, ending: set[asyncio.Task[None]]) -> Exchange:
         if ending and self.rules.policy:
             # One of them may be this conversation's last call, whose count decides what fits now.
-            await asyncio.wait(ending, timeout=LEARNING_SECONDS)
+            await asyncio.wait(ending, timeout=USAGE_WAIT_SECONDS)
         loop = asyncio.get_running_loop()
+        # A fresh context keeps one request's traceparent from staying on the thread for the next.
         return await loop.run_in_executor(
             self._readers, contextvars.Context().run, self._read, call, with_policy
         )
@@ -144,7 +152,8 @@ class Recorder:
         if traceparent := call.headers.get("traceparent"):
             otel_context.attach(TraceContextTextMapPropagator().extract({"traceparent": traceparent}))
         request = call.request
-        if (encoding := call.headers.get("content-encoding", "identity").strip().lower()) != "identity":
+        encoding = call.headers.get("content-encoding", "identity").strip().lower()
+        if encoding != "identity":
             with suppress(Malformed):  # The provider says what is wrong with it.
                 request = replace(request, body=decompress(request.body, encoding))
         interceptor = self._services.interceptor(call.service)
@@ -155,18 +164,21 @@ class Recorder:
     ) -> None:
         reply = answer.reply() if answer else None
         if reply and _is_running(reply):
-            self._background[str(reply.response.get("id"))] = exchange
-            if len(self._background) > MAX_BACKGROUND_RESPONSES:
+            self._background_exchanges[str(reply.response.get("id"))] = exchange
+            if len(self._background_exchanges) > MAX_BACKGROUND_RESPONSES:
                 self._give_up_oldest()
         else:
             exchange.finish(reply, error, end_ns)
 
     def _give_up_oldest(self) -> None:
         """Record a background response without its usage."""
-        exchange = self._background.pop(next(iter(self._background)))
+        oldest_id = next(iter(self._background_exchanges))
+        exchange = self._background_exchanges.pop(oldest_id)
         exchange.finish(None, None, time.time_ns())
 
-    def _afterwards(self, recording: Recording, work: Callable[[Exchange], object]) -> None:
+    def _when_ready(self, recording: Recording, work: Callable[[Exchange], object]) -> None:
+        """Run `work` on a finisher thread, once the request has been read and any hold has been decided."""
+
         async def run() -> None:
             exchange = await recording.opened
             if recording.held:
@@ -174,21 +186,25 @@ class Recorder:
                     await recording.held
             await self._on_finisher(lambda: work(exchange))
 
-        self._in_background(run())
+        self._start_ending_task(run())
 
     async def _on_finisher(self, work: Callable[[], object]) -> None:
         await asyncio.get_running_loop().run_in_executor(self._finishers, work)
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start_ending_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._ending.add(task)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._on_task_done)
 
-    def _ended(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._ending.discard(task)
-        if not task.cancelled() and (failure := task.exception()):
-            # Only its class is logged, since its words could quote the prompt.
-            _log.warning("a call was relayed but not recorded, after %s", type(failure).__name__)
+        if task.cancelled():
+            return
+        if failure := task.exception():
+            # Only its class is logged, since its message could quote the prompt.
+            _log.warning(
+                "a call was relayed but not recorded, because recording raised %s", type(failure).__name__
+            )
 
 
 def _is_running(reply: Reply) -> bool:

@@ -13,6 +13,7 @@ _OPENAI_TYPES = {402: "insufficient_quota", 502: "server_error", 503: "server_er
 
 
 def refusal(provider: str, status: int, message: str) -> web.Response:
+    """Return an error response that the provider's SDK understands, and retries only if the status is 5xx."""
     message = f"lanescope proxy: {message}"
     headers = {"x-should-retry": "true" if status >= 500 else "false"}
     if status == 503:

@@ -1,4 +1,4 @@
-"""The server. Bytes pass as they come, and no fault in recording them can fail a call."""
+"""The proxy's server. It relays bytes as they arrive, and no fault in recording them can fail a call."""
 
 import asyncio
 import logging
@@ -44,6 +44,7 @@ _HOP_BY_HOP = {
     "transfer-encoding",
     "upgrade",
 }
+# These errors mean that the request never reached the upstream.
 _NEVER_SENT = (
     aiohttp.ClientConnectorError,
     aiohttp.ClientHttpProxyError,
@@ -60,7 +61,7 @@ class _EditRefused(Exception):
     """The provider called an edited request invalid. Nothing has gone to the client yet."""
 
 
-class _Passage(Struct, frozen=True):
+class _RoutedRequest(Struct, frozen=True):
     """A client's request, and where it goes."""
 
     request: web.BaseRequest
@@ -69,6 +70,8 @@ class _Passage(Struct, frozen=True):
 
 
 class Relay:
+    """Handles each request to the proxy, and counts it under one of OUTCOMES."""
+
     def __init__(self, recorder: Recorder, naming: Naming, registry: CollectorRegistry) -> None:
         self._recorder = recorder
         self._naming = naming
@@ -83,7 +86,7 @@ class Relay:
 
     @property
     def calls(self) -> int:
-        """The model calls that went out."""
+        """Return the number of model calls that were sent upstream."""
         return self.counts["recorded"] + self.counts["unfitted"] + self.counts["unrecorded"]
 
     @property
@@ -106,34 +109,37 @@ class Relay:
             encode, content_type = choose_encoder(request.headers.get("accept", ""))
             metrics = await asyncio.to_thread(encode, self._registry)
             return web.Response(body=metrics, headers={"Content-Type": content_type})
-        if (body := await _read(request)) is None:
+        body = await _read_body(request)
+        if body is None:
             return self._refuse(request, 413, "the request is over 64 MiB.")
         try:
-            passage = _Passage(request, route.resolve(request.raw_path, request.headers), body)
+            routed = _RoutedRequest(request, route.resolve(request.raw_path, request.headers), body)
         except Misdirected as error:
             return self._refuse(request, 403, str(error))
         if "websocket" in request.headers.get("upgrade", "").lower():
-            return await self._websocket(passage)
-        if endpoint := endpoint_of(request.method, passage.destination.path.partition("?")[0]):
-            return await self._call(passage, endpoint)
+            return await self._relay_websocket(routed)
+        path, _, _query = routed.destination.path.partition("?")
+        if endpoint := endpoint_of(request.method, path):
+            return await self._relay_call(routed, endpoint)
         self._count("relayed")
         if asks_for_a_response(request.path):
-            return await self._send(passage, self._see_response)
-        return await self._send(passage)
+            return await self._send(routed, self._see_response)
+        return await self._send(routed)
 
-    async def _websocket(self, passage: _Passage) -> web.StreamResponse:
-        request = passage.request
-        upstream = passage.destination.upstream
-        # Codex then uses HTTP, where its calls are seen. No call may pass a policy or a limit unseen.
+    async def _relay_websocket(self, routed: _RoutedRequest) -> web.StreamResponse:
+        request = routed.request
+        upstream = routed.destination.upstream
+        # Calls over a WebSocket are not read, so they would bypass a policy or a limit. Codex is always refused,
+        # because it then falls back to HTTP, where its calls are recorded.
         if is_codex(request.headers) or self._recorder.governs_calls:
             return self._refuse(request, 426, "calls over a WebSocket cannot be fitted or charged. Use HTTP.")
         handshake = [name.lower() for name in request.headers if name.lower().startswith("sec-websocket-")]
         protocols = request.headers.get("sec-websocket-protocol", "").replace(",", " ").split()
-        session, forward_proxy = self._sessions.to(upstream)
+        session, forward_proxy = self._sessions.for_upstream(upstream)
         try:
             socket = await session.ws_connect(
-                URL(upstream.origin + passage.destination.path, encoded=True),
-                headers=_end_to_end(request.headers, "host", *handshake),
+                URL(upstream.origin + routed.destination.path, encoded=True),
+                headers=_forwarded_headers(request.headers, "host", *handshake),
                 protocols=protocols,
                 proxy=forward_proxy,
                 max_msg_size=0,
@@ -141,34 +147,36 @@ class Relay:
         except aiohttp.WSServerHandshakeError as error:
             return self._refuse(request, error.status, f"{upstream.origin} refused the WebSocket.")
         except (aiohttp.ClientError, OSError, *_NEVER_SENT) as error:
-            return self._unreachable(passage, error)
+            return self._unreachable(routed, error)
         self._count("relayed")
         _log.warning("a WebSocket is being relayed, and the calls over it are not recorded")
         async with socket:
             return await tunnel(request, socket)
 
-    async def _call(self, passage: _Passage, endpoint: Endpoint) -> web.StreamResponse:
-        call = self._incoming(passage, endpoint)
+    async def _relay_call(self, routed: _RoutedRequest, endpoint: Endpoint) -> web.StreamResponse:
+        """Relay and record a model call. If the provider rejects the fitted request, send the original instead."""
+        call = self._incoming(routed, endpoint)
         if not self._recorder.has_room(call):
             if self._recorder.must_wait(call):
-                return self._refuse(passage.request, 503, "too many requests are waiting. Try again.")
+                return self._refuse(routed.request, 503, "too many requests are waiting. Try again.")
             self._count("unrecorded")
-            return await self._send(passage)
+            return await self._send(routed)
         recording = self._recorder.start(call)
         try:
-            return await self._attempt(passage, call, recording)
+            return await self._attempt(routed, call, recording)
         except _EditRefused:
-            again = self._recorder.start(call, with_policy=False)
-            response = await self._attempt(passage, call, again, counted=False)
-            was_our_fault = response.status < 400
-            if was_our_fault:
+            retry = self._recorder.start(call, with_policy=False)
+            response = await self._attempt(routed, call, retry, counted=False)
+            edit_was_at_fault = response.status < 400
+            if edit_was_at_fault:
                 self._recorder.record_refused_edit(call, recording)
-            self._count("unfitted" if was_our_fault else "recorded")
+            self._count("unfitted" if edit_was_at_fault else "recorded")
             return response
 
     async def _attempt(
-        self, passage: _Passage, call: Incoming, recording: Recording, *, counted: bool = True
+        self, routed: _RoutedRequest, call: Incoming, recording: Recording, *, counted: bool = True
     ) -> web.StreamResponse:
+        """Send the call once, after waiting for its fit and its budget hold if it needs them."""
         edit = None
         is_unfitted = False
         if self._recorder.must_wait(call):
@@ -177,29 +185,29 @@ class Relay:
                 edit = exchange.edit
                 is_unfitted = exchange.unfitted is not None
             except BudgetExhausted as error:
-                return self._refuse(passage.request, 402, str(error))
+                return self._refuse(routed.request, 402, str(error))
             except asyncio.CancelledError:
                 self._recorder.abandon(recording)
                 raise
             except Exception as error:
                 is_unfitted = True
-                _log.warning("a request went out unfitted, after %s", type(error).__name__)
+                _log.warning("a request went out unfitted, because fitting raised %s", type(error).__name__)
         if counted:
             self._count("unfitted" if is_unfitted else "recorded")
         return await self._send(
-            passage, lambda answer, error: self._recorder.end(recording, answer, error), edit
+            routed, lambda answer, error: self._recorder.end(recording, answer, error), edit
         )
 
-    def _incoming(self, passage: _Passage, endpoint: Endpoint) -> Incoming:
-        headers = passage.request.headers
+    def _incoming(self, routed: _RoutedRequest, endpoint: Endpoint) -> Incoming:
+        headers = routed.request.headers
         service, caller = self._naming.of(headers)
         request = WireRequest(
             endpoint=endpoint,
-            body=passage.body,
+            body=routed.body,
             caller=caller,
             start_ns=time.time_ns(),
             betas=",".join(headers.getall("anthropic-beta", ())),
-            is_local=passage.destination.upstream.local,
+            is_local=routed.destination.upstream.local,
         )
         return Incoming(service, request, headers)
 
@@ -208,23 +216,25 @@ class Relay:
             self._recorder.see_response(answer)
 
     async def _send(
-        self, passage: _Passage, on_end: OnEnd | None = None, edit: Edit | None = None
+        self, routed: _RoutedRequest, on_end: OnEnd | None = None, edit: Edit | None = None
     ) -> web.StreamResponse:
-        request = passage.request
+        """Send the request upstream, stream the answer to the client, and call `on_end` however that ends."""
+        request = routed.request
         response = web.StreamResponse()
         answer = None
         failure = None
         try:
-            async with self._upstream_request(passage, edit) as reply:
+            async with self._upstream_request(routed, edit) as reply:
                 answer = Answer(reply.status, reply.headers) if on_end else None
                 error_body = b""
                 if answer and edit and reply.status in (400, 422):
                     error_body = await reply.read()
                     answer.feed(error_body)
                     # If the fitted request is too long, the client's longer one would be too.
-                    if len(edit.body) > len(passage.body) or not is_overflow(answer.reply().body):
+                    edit_is_longer = len(edit.body) > len(routed.body)
+                    if edit_is_longer or not is_overflow(answer.reply().body):
                         raise _EditRefused
-                headers = _answer_headers(reply.headers, passage)
+                headers = _answer_headers(reply.headers, routed)
                 response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
                 await response.prepare(request)
                 if error_body:
@@ -234,11 +244,13 @@ class Relay:
                         answer.feed(chunk)
                     await response.write(chunk)
         except (aiohttp.ClientError, OSError, *_NEVER_SENT) as error:
-            failure = _as_recorded(error, hung_up=request.transport is None or request.transport.is_closing())
+            hung_up = request.transport is None or request.transport.is_closing()
+            failure = _error_to_record(error, hung_up=hung_up)
             if not response.prepared:
-                return self._unreachable(passage, error)
+                return self._unreachable(routed, error)
             if request.transport:
-                request.transport.close()  # Without the last chunk, so that the client sees that the answer was cut.
+                # Closing without the last chunk shows the client that the answer was cut short.
+                request.transport.close()
         except asyncio.CancelledError:
             failure = asyncio.CancelledError()
             raise
@@ -247,26 +259,28 @@ class Relay:
                 on_end(answer, failure)
         return response
 
-    def _upstream_request(self, passage: _Passage, edit: Edit | None) -> Any:
-        request = passage.request
-        upstream = passage.destination.upstream
-        headers = _end_to_end(request.headers, "host", "content-length", "expect")
+    def _upstream_request(self, routed: _RoutedRequest, edit: Edit | None) -> Any:
+        request = routed.request
+        upstream = routed.destination.upstream
+        headers = _forwarded_headers(request.headers, "host", "content-length", "expect")
+        body = routed.body
         if edit:
+            body = edit.body
             headers.popall("content-encoding", None)
             headers.update(edit.headers)
-        session, forward_proxy = self._sessions.to(upstream)
+        session, forward_proxy = self._sessions.for_upstream(upstream)
         return session.request(
             request.method,
-            URL(upstream.origin + passage.destination.path, encoded=True),
+            URL(upstream.origin + routed.destination.path, encoded=True),
             headers=headers,
-            data=(edit.body if edit else passage.body) or None,
+            data=body or None,
             allow_redirects=False,
             proxy=forward_proxy,
         )
 
-    def _unreachable(self, passage: _Passage, error: Exception) -> web.Response:
-        message = f"{passage.destination.upstream.origin} cannot be reached ({type(error).__name__})."
-        return self._refuse(passage.request, 502, message)
+    def _unreachable(self, routed: _RoutedRequest, error: Exception) -> web.Response:
+        message = f"{routed.destination.upstream.origin} cannot be reached ({type(error).__name__})."
+        return self._refuse(routed.request, 502, message)
 
     def _refuse(self, request: web.BaseRequest, status: int, message: str) -> web.Response:
         self._count(_OUTCOME_BY_STATUS.get(status, "refused"))
@@ -277,8 +291,8 @@ class Relay:
         self._requests.labels(outcome).inc()
 
 
-async def _read(request: web.BaseRequest) -> bytes | None:
-    """None if it is too large."""
+async def _read_body(request: web.BaseRequest) -> bytes | None:
+    """Return the request's body, or None if it is too large."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         return None
     if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
@@ -286,23 +300,25 @@ async def _read(request: web.BaseRequest) -> bytes | None:
     chunks = []
     size = 0
     async for chunk in request.content.iter_any():
-        if (size := size + len(chunk)) > MAX_BODY_BYTES:
+        size += len(chunk)
+        if size > MAX_BODY_BYTES:
             return None
         chunks.append(chunk)
     return b"".join(chunks)
 
 
-def _answer_headers(given: Mapping[str, str], passage: _Passage) -> CIMultiDict[str]:
-    headers = _end_to_end(given)
-    origin = passage.destination.upstream.origin
-    is_exact = passage.destination.path == passage.request.raw_path
-    if is_exact and headers.get("location", "").startswith(f"{origin}/"):
-        # A client drops its key when it is sent to another origin, and to it the upstream is one.
-        headers["Location"] = f"http://{passage.request.host}{headers['location'].removeprefix(origin)}"
+def _answer_headers(given: Mapping[str, str], routed: _RoutedRequest) -> CIMultiDict[str]:
+    headers = _forwarded_headers(given)
+    origin = routed.destination.upstream.origin
+    path_is_unchanged = routed.destination.path == routed.request.raw_path
+    if path_is_unchanged and headers.get("location", "").startswith(f"{origin}/"):
+        # A client drops its key on a redirect to another origin, so point the redirect back at the proxy.
+        headers["Location"] = f"http://{routed.request.host}{headers['location'].removeprefix(origin)}"
     return headers
 
 
-def _end_to_end(headers: Mapping[str, str], *others: str) -> CIMultiDict[str]:
+def _forwarded_headers(headers: Mapping[str, str], *others: str) -> CIMultiDict[str]:
+    """Return the headers to pass on: all but the hop-by-hop ones, the proxy's own, and `others`."""
     named = {name.strip().lower() for name in headers.get("connection", "").split(",")}
     dropped = _HOP_BY_HOP.union(named, others)
     return CIMultiDict(
@@ -312,8 +328,8 @@ def _end_to_end(headers: Mapping[str, str], *others: str) -> CIMultiDict[str]:
     )
 
 
-def _as_recorded(error: Exception, *, hung_up: bool) -> BaseException:
-    """Without its words, which can hold a URL with a key in it."""
+def _error_to_record(error: Exception, *, hung_up: bool) -> BaseException:
+    """Return a stand-in for the error without its message, which can hold a URL with a key in it."""
     if hung_up:
         return asyncio.CancelledError()
     return ConnectionRefusedError() if isinstance(error, _NEVER_SENT) else ConnectionError()

@@ -1,4 +1,4 @@
-"""Where a request goes. Each port has one route, so that `run` need not guess where a request was meant for."""
+"""Decides where a request goes. Each port has one route, so that `run` need not guess where a request was meant for."""
 
 import secrets
 import socket
@@ -17,7 +17,7 @@ DEFAULTS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.ant
 CHATGPT = "https://chatgpt.com/backend-api/codex"
 ORIGIN_HEADER = "x-lanescope-origin"
 SECRET_HEADER = "x-lanescope-secret"
-# How other companies' keys begin. One of these in a request means that it was not meant for OpenAI or Anthropic.
+# Other companies' keys start with these. One of these in a request means that it was not meant for OpenAI or Anthropic.
 _FOREIGN_KEYS = (
     "sk-or-",
     "gsk_",
@@ -48,11 +48,11 @@ class Destination(Struct, frozen=True):
 
 class Route(Protocol):
     def resolve(self, path: str, headers: Headers) -> Destination:
-        """`path` is as the client wrote it, with its query. Raises Misdirected."""
+        """Return where a request goes, or raise Misdirected. `path` is as the client wrote it, with its query."""
 
 
 class ToOrigin(Struct, frozen=True):
-    """To the host that the program was set to call, with the path unchanged."""
+    """Routes to the host that the program was set to call, with the path unchanged."""
 
     upstream: Upstream
 
@@ -61,21 +61,23 @@ class ToOrigin(Struct, frozen=True):
 
 
 class ToProvider(Struct, frozen=True):
-    """To a provider, or to the upstream that the user named in its place."""
+    """Routes to a provider, or to the upstream that the user named in its place."""
 
     provider: str
     named: Upstream | None
-    # The program was given this address unasked. Clients that take it need not have meant this provider.
+    # `run` set this address by default, so a client that picks it up may have meant another provider.
     unasked: bool = False
     azure: Upstream | None = None  # Where an Azure client would have gone without it.
 
     def resolve(self, path: str, headers: Headers) -> Destination:
         if self.provider == "anthropic" and path.startswith("/messages"):
             path = f"/v1{path}"  # Vercel AI takes the base URL to hold the version.
-        if self.provider == "openai" and (self.unasked or not self.named) and _is_for_azure(path, headers):
+        may_be_misdirected = self.unasked or not self.named
+        if self.provider == "openai" and may_be_misdirected and _is_for_azure(path, headers):
             if self.azure:
                 return Destination(self.azure, f"{self.azure.path}/openai{path.removeprefix('/v1')}")
-            if not (self.named and "azure" in self.named.origin):
+            named_is_azure = self.named is not None and "azure" in self.named.origin
+            if not named_is_azure:
                 raise Misdirected(
                     "this request is for Azure. Set AZURE_OPENAI_ENDPOINT, or name it with --openai."
                 )
@@ -86,6 +88,7 @@ class ToProvider(Struct, frozen=True):
         return Destination(upstream, root + path)
 
     def _default(self, headers: Headers) -> Upstream:
+        """Return the provider's own upstream, unless the request's key shows that it is for another."""
         key = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
         if key.startswith(_FOREIGN_KEYS + _OTHER_PROVIDERS_KEYS[self.provider]):
             raise Misdirected(
@@ -97,7 +100,7 @@ class ToProvider(Struct, frozen=True):
 
 
 class ToEither(Struct, frozen=True):
-    """To the provider whose API the request is in."""
+    """Routes to the provider whose API the request is in."""
 
     providers: dict[str, ToProvider]
 
@@ -106,7 +109,7 @@ class ToEither(Struct, frozen=True):
 
 
 class ToAnyOrigin(Struct, frozen=True):
-    """To the origin that the request names. Only the program that was given the `secret` can use it."""
+    """Routes to the origin that the request names. Only the program that was given the `secret` can use it."""
 
     secret: str
     named: dict[str, Upstream]  # What the user put in place of a provider.
@@ -140,29 +143,34 @@ class Ports:
         return [_origin_of(listener) for listener, _ in self.routes]
 
     def to_either(self, port: int, otherwise: Mapping[str, str | None] = {}) -> str:
-        """The origin of a port for both APIs. `otherwise` has upstreams for the providers that have no named one."""
-        upstreams = {provider: Upstream.of(url) for provider, url in otherwise.items() if url} | self.named
-        origin = self._open(
-            ToEither({name: ToProvider(name, upstreams.get(name)) for name in DEFAULTS}), port
-        )
+        """Open a port for both APIs, and return its origin. `otherwise` has upstreams for providers with none named."""
+        upstreams = {provider: Upstream.of(url) for provider, url in otherwise.items() if url}
+        upstreams.update(self.named)
+        providers = {name: ToProvider(name, upstreams.get(name)) for name in DEFAULTS}
+        origin = self._open(ToEither(providers), port)
         for upstream in upstreams.values():
-            if upstream.local and upstream.origin.rpartition(":")[2] == origin.rpartition(":")[2]:
+            if upstream.local and _port_of(upstream.origin) == _port_of(origin):
                 message = "an upstream is the proxy's own address. Name the provider's."
                 raise LanescopeError("invalid_request", message)
         return origin
 
     def to_provider(self, name: str, *, unasked: bool = False, azure: str | None = None) -> str:
-        """A base URL, as that provider's SDK takes it."""
-        route = ToProvider(name, self.named.get(name), unasked, Upstream.of(azure) if azure else None)
-        return self._open(route) + ("/v1" if name == "openai" else "")
+        """Open a port for one provider, and return the base URL that its SDK takes."""
+        azure_upstream = Upstream.of(azure) if azure else None
+        route = ToProvider(name, named=self.named.get(name), unasked=unasked, azure=azure_upstream)
+        origin = self._open(route)
+        return f"{origin}/v1" if name == "openai" else origin
 
     def to_url(self, url: str) -> str:
-        """A base URL that stands for `url` exactly."""
+        """Open a port for one upstream, and return the base URL that stands for `url` exactly."""
         upstream = Upstream.of(url)
-        return self._open(ToOrigin(upstream)) + upstream.path + ("/" if url.endswith("/") else "")
+        base_url = self._open(ToOrigin(upstream)) + upstream.path
+        if url.endswith("/"):
+            base_url += "/"
+        return base_url
 
     def to_any_origin(self) -> tuple[str, str]:
-        """The port's origin, and the secret that it wants."""
+        """Open a port that relays to any origin, and return its own origin and the secret that it requires."""
         secret = secrets.token_urlsafe(16)
         return self._open(ToAnyOrigin(secret, self.named)), secret
 
@@ -173,15 +181,12 @@ class Ports:
 
 
 def provider_for(path: str, headers: Headers) -> str:
-    """Whose API a request is in."""
+    """Return the provider whose API a request uses."""
     path = path.partition("?")[0]
     if endpoint := endpoint_of("POST", path):
         return endpoint.provider
-    if (
-        path.startswith(("/v1/messages/", "/api/"))
-        or "anthropic-version" in headers
-        or "x-api-key" in headers
-    ):
+    has_anthropic_header = "anthropic-version" in headers or "x-api-key" in headers
+    if has_anthropic_header or path.startswith(("/v1/messages/", "/api/")):
         return "anthropic"
     return "openai"
 
@@ -192,3 +197,7 @@ def _is_for_azure(path: str, headers: Headers) -> bool:
 
 def _origin_of(listener: socket.socket) -> str:
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def _port_of(origin: str) -> str:
+    return origin.rpartition(":")[2]

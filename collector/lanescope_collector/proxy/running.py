@@ -46,23 +46,25 @@ def running(
     on_delivery: OnDelivery = lambda spans: None,
     stays_up: bool = True,
 ) -> Iterator[Relay]:
-    """It serves from a thread of its own. With a `collector`, spans go there and not to `store`."""
+    """Run the proxy in a thread of its own. Given a `collector`, spans go there and not to `store`."""
     with ExitStack() as stack:
-        served = own = CollectorRegistry()
+        allocator_registry = CollectorRegistry()
         if collector:
+            served_registry = allocator_registry
             sender = Sender(lambda: _Reporting(otlp(collector, token), on_delivery), delay=BATCH_SECONDS)
         else:
             to_store = stack.enter_context(_storing(store, stays_up))
-            served = to_store.registry
+            served_registry = to_store.registry
             sender = Sender(
                 lambda: _Reporting(to_store, on_delivery), patience=DRAIN_SECONDS, delay=BATCH_SECONDS
             )
         stack.callback(sender.shutdown)
-        services = Services(rules, sender, own)
+        services = Services(rules, sender, allocator_registry)
+        # Build the interceptor and load the table of models now, so that the first call does not wait for them.
         services.interceptor(naming.service or naming.default_service)
-        limits_of(None, "gpt-5")  # Loads the table of models now, and not on the first call.
+        limits_of(None, "gpt-5")
         sys.setswitchinterval(SWITCH_SECONDS)
-        relay = Relay(Recorder(services), naming, served)
+        relay = Relay(Recorder(services), naming, served_registry)
         started = Future[None]()
         stopping = Future[None]()
         thread = threading.Thread(
@@ -71,12 +73,13 @@ def running(
         thread.start()
         stack.callback(thread.join)
         stack.callback(stopping.set_result, None)
-        started.result(60)
+        started.result(timeout=60)
         yield relay
 
 
 async def _serve(relay: Relay, ports: Ports, started: Future[None], stopping: Future[None]) -> None:
-    silent = logging.Logger("silent", logging.CRITICAL + 1)  # A malformed request's error quotes its headers.
+    # aiohttp must log nothing, because its error for a malformed request quotes the headers, with their keys.
+    silent = logging.Logger("silent", logging.CRITICAL + 1)
     runners = []
     for listener, route in ports.routes:
         server = web.Server(
@@ -98,6 +101,8 @@ async def _serve(relay: Relay, ports: Ports, started: Future[None], stopping: Fu
 
 
 class _Reporting(SpanExporter):
+    """Wraps an exporter, and calls `on_delivery` with each batch that it delivers."""
+
     def __init__(self, exporter: SpanExporter, on_delivery: OnDelivery) -> None:
         self._exporter = exporter
         self._on_delivery = on_delivery
@@ -121,7 +126,7 @@ class _ToStore(SpanExporter):
 
 @contextmanager
 def _storing(address: str, stays_up: bool) -> Iterator[_ToStore]:
-    """The collector's own path into the store, and its upkeep."""
+    """Yield an exporter that writes to the store as the collector does, and run the store's upkeep meanwhile."""
     store = Store(address, create=True)
     monitoring = Monitoring()
     intake = Intake(store, monitoring, Settings())

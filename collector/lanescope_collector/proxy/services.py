@@ -24,13 +24,15 @@ _NO_LIMITS = SpanLimits(
 
 
 class Rules(Struct, frozen=True):
+    """What the proxy does with calls: the policy to shadow or enforce, and the ledger to charge."""
+
     policy: Policy | None = None
     enforce: bool = False
     ledger: Ledger | None = None
 
 
 class Services:
-    """A service's name is a property of its tracer, so each has its own."""
+    """Keeps an interceptor for each service, because a service's name is a property of its tracer."""
 
     def __init__(self, rules: Rules, processor: SpanProcessor, registry: CollectorRegistry) -> None:
         self.rules = rules
@@ -56,4 +58,5 @@ class Services:
         sinks = Sinks(Emitter(tracing, self._registry), Digester.from_environment(), rules.ledger)
         if rules.policy is None:
             return Interceptor(sinks)
-        return Interceptor(sinks, Fitter(rules.policy, sinks, shadow=not rules.enforce, fail_open=True))
+        fitter = Fitter(rules.policy, sinks, shadow=not rules.enforce, fail_open=True)
+        return Interceptor(sinks, fitter)

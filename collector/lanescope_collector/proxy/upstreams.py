@@ -1,4 +1,4 @@
-"""A server that calls are relayed to, and the way there."""
+"""The servers that calls are relayed to, and the connections to them."""
 
 import os
 import ssl
@@ -21,12 +21,13 @@ _CERTIFICATE_VARIABLES = (
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
 )
+# aiohttp would add these, but a relayed request must have only the client's headers.
 _NEVER_ADDED = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")
 
 
 class Upstream(Struct, frozen=True):
     origin: str  # Its scheme, host and port, which are safe to show.
-    path: str  # What the URL that it was given by had after those.
+    path: str  # The rest of its base URL, such as /v1.
     local: bool
     via: str | None  # A forward proxy, from HTTPS_PROXY and its like.
 
@@ -34,8 +35,9 @@ class Upstream(Struct, frozen=True):
     def of(cls, url: str) -> "Upstream":
         try:
             parts = urlsplit(url.strip().rstrip("/"))
-            is_plain = not ("@" in parts.netloc or parts.query or parts.fragment or parts.port == 0)
-            if parts.scheme not in ("http", "https") or not parts.hostname or not is_plain:
+            is_http = parts.scheme in ("http", "https")
+            has_extras = "@" in parts.netloc or parts.query or parts.fragment
+            if not is_http or not parts.hostname or has_extras or parts.port == 0:
                 raise ValueError
         except ValueError:
             message = "an upstream must be like https://api.openai.com/v1, with no password or query in it."
@@ -43,11 +45,11 @@ class Upstream(Struct, frozen=True):
         local = is_loopback(parts.hostname)
         is_direct = local or proxy_bypass(parts.netloc) or _is_in_a_bypassed_network(parts.hostname)
         via = None if is_direct else _forward_proxy(parts.scheme)
-        return cls(f"{parts.scheme}://{parts.netloc}", parts.path, local, via)
+        return cls(origin=f"{parts.scheme}://{parts.netloc}", path=parts.path, local=local, via=via)
 
 
 def _is_in_a_bypassed_network(host: str) -> bool:
-    """NO_PROXY may name a network, such as 10.0.0.0/8, which urllib does not read."""
+    """Return whether NO_PROXY names the host's network, such as 10.0.0.0/8. urllib does not check networks."""
     for entry in getproxies().get("no", "").split(","):
         with suppress(ValueError):
             if ip_address(host) in ip_network(entry.strip(), strict=False):
@@ -58,7 +60,9 @@ def _is_in_a_bypassed_network(host: str) -> bool:
 def _forward_proxy(scheme: str) -> str | None:
     proxies = getproxies()
     via = proxies.get(scheme) or proxies.get("all")
-    return via if via is None or "://" in via else f"http://{via}"
+    if via is not None and "://" not in via:
+        return f"http://{via}"
+    return via
 
 
 class Sessions:
@@ -72,9 +76,14 @@ class Sessions:
             with suppress(OSError):
                 self._tls.load_verify_locations(path)
 
-    def to(self, upstream: Upstream) -> tuple[aiohttp.ClientSession, str | None]:
-        """The session, and the HTTP proxy to name in each of its requests."""
-        socks = upstream.via if upstream.via and upstream.via.startswith("socks") else None
+    def for_upstream(self, upstream: Upstream) -> tuple[aiohttp.ClientSession, str | None]:
+        """Return the session for an upstream, and the HTTP proxy to name in each of its requests."""
+        if upstream.via and upstream.via.startswith("socks"):
+            socks = upstream.via
+            http_proxy = None
+        else:
+            socks = None
+            http_proxy = upstream.via
         if socks not in self._sessions:
             self._sessions[socks] = aiohttp.ClientSession(
                 connector=self._connector(socks),
@@ -84,7 +93,7 @@ class Sessions:
                 skip_auto_headers=_NEVER_ADDED,
                 max_field_size=2**16,
             )
-        return self._sessions[socks], None if socks else upstream.via
+        return self._sessions[socks], http_proxy
 
     async def close(self) -> None:
         for session in self._sessions.values():

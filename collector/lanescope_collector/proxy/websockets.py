@@ -24,9 +24,9 @@ async def _pass_on(source: Socket, target: Socket) -> None:
         elif message.type == aiohttp.WSMsgType.BINARY:
             await target.send_bytes(message.data)
         elif message.type == aiohttp.WSMsgType.CLOSE:
-            await target.close(
-                code=message.data or aiohttp.WSCloseCode.OK, message=(message.extra or "").encode()
-            )
+            code = message.data or aiohttp.WSCloseCode.OK
+            reason = message.extra or ""
+            await target.close(code=code, message=reason.encode())
             return
         else:
             await target.close(code=aiohttp.WSCloseCode.GOING_AWAY)
