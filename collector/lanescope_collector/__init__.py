@@ -12,7 +12,7 @@ _MODULES = {"Reader": "store.reader", "connect": "reading"}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: a process that only reads logs needs no DuckDB.
+    # These are imported on first use, because a process that only reads logs needs no DuckDB.
     if name not in _MODULES:
         raise AttributeError(name)
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,10 +1,11 @@
-"""An Arrow table as bytes, and back."""
+"""Converts an Arrow table to bytes and back, to pass it between processes."""
 
 import pyarrow as pa
 
 
 def to_bytes(table: pa.Table) -> bytes:
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return bytes(sink.getvalue().to_pybytes())
 

@@ -1,4 +1,4 @@
-"""Rows as CSV or JSON."""
+"""Writes rows as CSV or JSON."""
 
 import csv
 import io
@@ -17,23 +17,23 @@ def to_json(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return (
-        value.item()
-        if hasattr(value, "item")
-        else value.isoformat()
-        if isinstance(value, datetime)
-        else str(value)
-    )
+    """Convert a value that msgspec cannot encode to one that it can."""
+    if hasattr(value, "item"):  # NumPy's scalars convert themselves.
+        return value.item()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return str(value)
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Yield the header and each row as CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
     yield _line(columns)
     yield from map(_line, rows)
 
 
 def _line(values: Sequence[Any]) -> str:
-    csv.writer(line := io.StringIO()).writerow(map(_cell, values))
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_cell, values))
     return line.getvalue()
 
 
@@ -42,4 +42,6 @@ def _cell(value: Any) -> Any:
         return msgspec.json.encode(value, enc_hook=_plain).decode()
     if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
         return "'" + value
-    return None if isinstance(value, float) and math.isnan(value) else value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value

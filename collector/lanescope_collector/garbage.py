@@ -1,9 +1,12 @@
-"""Python's collector of cycles, set for a process that is ours alone."""
+"""Tunes Python's garbage collector, in a process that runs only lanescope."""
 
 import gc
 
 
 def collect_seldom() -> None:
-    """Our work makes a great many objects with no cycles. At the default threshold, scans cost a seventh of ingest."""
+    """Make garbage collection rare.
+
+    Ingest makes a great many objects with no cycles. At the default threshold, scanning them takes a seventh of its time.
+    """
     gc.freeze()
     gc.set_threshold(100_000)

@@ -1,7 +1,7 @@
 """Starts a child process, and talks to it.
 
-Each child has a socket of its own, so either side sees the other's death at once. The standard library's way runs the
-parent's main script again, and imports from the current folder.
+Each child has a socket of its own, so either side sees the other's death at once. `multiprocessing` is not used,
+because it runs the parent's main script again, and imports from the current folder.
 """
 
 import pickle
@@ -16,6 +16,8 @@ from typing import Any
 
 from lanescope_collector.garbage import collect_seldom
 
+_LENGTH_BYTES = 8
+
 
 class Channel:
     """Carries any object that pickles. Both methods raise ConnectionError once the other side has gone."""
@@ -27,10 +29,10 @@ class Channel:
     def send(self, message: object) -> None:
         data = pickle.dumps(message)
         with self._sending:
-            self._socket.sendall(len(data).to_bytes(8) + data)
+            self._socket.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
 
     def receive(self) -> Any:
-        size = int.from_bytes(self._read(8))
+        size = int.from_bytes(self._read(_LENGTH_BYTES))
         return pickle.loads(self._read(size))
 
     def close(self) -> None:
@@ -39,15 +41,16 @@ class Channel:
     def _read(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
-            # It asks for all of it in one call, since each return must wait for the interpreter.
-            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+            # Ask for all the bytes in one call, since each return has to wait for the interpreter lock.
+            more = self._socket.recv(size - len(data), socket.MSG_WAITALL)
+            if not more:
                 raise ConnectionResetError
             data += more
         return data
 
 
 class Child:
-    """Runs `main(channel, *arguments)` in a new interpreter. That must return when its channel closes."""
+    """Runs `main(channel, *arguments)` in a new interpreter. `main` must return when its channel closes."""
 
     def __init__(
         self, main: Callable[..., object], *arguments: object, descriptors: Sequence[int] = ()
@@ -65,7 +68,7 @@ class Child:
             self.channel.send((main, arguments))
 
     def close(self, seconds: float = 0) -> None:
-        """It has that long to end by itself."""
+        """Close the channel, give the child this many seconds to exit, and then kill it."""
         self.channel.close()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)

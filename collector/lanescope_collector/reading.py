@@ -14,15 +14,20 @@ PAGE_PATIENCE = timedelta(seconds=60)
 def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Reader:
     """Read a store with the embedded DuckDB or, given `trino://host:port/catalog/schema`, with Trino."""
     opened = Store(store)
-    return _trino(opened, engine) or DuckDbReader(opened, catch_up=partial(_catch_up, opened))
+    if trino := _trino_reader(opened, engine):
+        return trino
+    return DuckDbReader(opened, catch_up=partial(_catch_up, opened))
 
 
 def connect_for_pages(store: str, engine: str | None) -> Reader:
-    """It shows what it can of a damaged store, and does not compete with the collector of a large one."""
+    """Return a reader for the dashboard.
+
+    It shows what it can of a damaged store, and leaves the deriving of a large store to the collector.
+    """
     opened = Store(store)
-    return _trino(opened, engine) or DuckDbReader(
-        opened, catch_up=partial(_catch_up, opened), patience=PAGE_PATIENCE, partial=True
-    )
+    if trino := _trino_reader(opened, engine):
+        return trino
+    return DuckDbReader(opened, catch_up=partial(_catch_up, opened), patience=PAGE_PATIENCE, partial=True)
 
 
 def _catch_up(store: Store) -> None:
@@ -32,7 +37,7 @@ def _catch_up(store: Store) -> None:
     Deriver(store).catch_up()
 
 
-def _trino(store: Store, engine: str | None) -> Reader | None:
+def _trino_reader(store: Store, engine: str | None) -> Reader | None:
     if not engine or engine == "duckdb":
         return None
     try:

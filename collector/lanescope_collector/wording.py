@@ -1,4 +1,4 @@
-"""Codes and numbers as a reader would say them."""
+"""Formats codes, numbers and times for people to read."""
 
 import math
 from datetime import datetime
@@ -52,24 +52,34 @@ UNSEEN = (
 
 
 def usd(value: float | None) -> str:
+    """Format dollars to the cent or, below ten cents, to two significant digits."""
     if value is None or math.isnan(value):
         return UNKNOWN
     if abs(value) >= 0.1 or abs(value) < 1e-12:
         return f"${value:,.2f}"
-    return f"${value:.{1 - math.floor(math.log10(abs(value)))}f}"  # Two digits, however small.
+    magnitude = math.floor(math.log10(abs(value)))
+    decimals = 1 - magnitude
+    return f"${value:.{decimals}f}"
 
 
 def share(value: float | None) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Format a fraction as a percentage, without rounding it to 0% or 100%."""
     if value is None or math.isnan(value):
         return UNKNOWN
-    return "<0.1%" if 0 < value < 0.0005 else ">99.9%" if 0.9995 <= value < 1 else f"{value:.1%}"
+    if 0 < value < 0.0005:
+        return "<0.1%"
+    if 0.9995 <= value < 1:
+        return ">99.9%"
+    return f"{value:.1%}"
 
 
 def number(value: float | None, sign: str = "") -> str:
+    """Format a number as an integer or, below 10, to two significant digits. A `sign` of "+" shows the sign."""
     if value is None or math.isnan(value):
         return UNKNOWN
-    return f"{value:{sign},.0f}" if abs(value) >= 10 or value == round(value) else f"{value:{sign}.2g}"
+    if abs(value) >= 10 or value == round(value):
+        return f"{value:{sign},.0f}"
+    return f"{value:{sign}.2g}"
 
 
 def moment(time: datetime) -> str:
@@ -77,17 +87,24 @@ def moment(time: datetime) -> str:
 
 
 def count(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+    """Format a number with its noun, as in "1 call" or "1,200 calls"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,.0f} {noun}{ending}"
 
 
 def dates(first: datetime, last: datetime) -> str:
     if first.date() == last.date():
         return f"on {first.day} {first:%b %Y}"
-    return f"from {first.day} {first:%b}{f' {first.year}' * (first.year != last.year)} to {last.day} {last:%b %Y}"
+    start = f"{first.day} {first:%b}"
+    if first.year != last.year:
+        start += f" {first.year}"
+    return f"from {start} to {last.day} {last:%b %Y}"
 
 
 def duration(seconds: int) -> str:
-    size, unit = next(
-        each for each in ((3600, "hour"), (60, "minute"), (1, "second")) if seconds % each[0] == 0
-    )
-    return count(seconds // size, unit)
+    """Format a duration in the largest unit that divides it exactly."""
+    if seconds % 3600 == 0:
+        return count(seconds // 3600, "hour")
+    if seconds % 60 == 0:
+        return count(seconds // 60, "minute")
+    return count(seconds, "second")

@@ -15,15 +15,21 @@ T = TypeVar("T")
 
 class WorkerDied(OSError):
     def __str__(self) -> str:
-        return "a worker process was killed, perhaps for want of memory"
+        return "a worker process was killed, perhaps because memory ran out"
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Pool:
-    """Its processes start as they are needed. Safe to share between threads."""
+    """Runs functions in processes that start as they are needed. It is safe to share between threads.
+
+    The queue has an entry for each free slot: an idle process, or None if the slot has no process yet.
+    """
 
     def __init__(self, processes: int) -> None:
         self._idle: queue.LifoQueue[Child | None] = queue.LifoQueue()
@@ -31,11 +37,12 @@ class Pool:
             self._idle.put(None)
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Waits for a free process, and raises what `work` does."""
+        """Wait for a free process, run `work` in it, and return its result or raise its exception."""
         result: T
         worker = self._idle.get()
         try:
-            worker = worker or Child(_serve)
+            if worker is None:
+                worker = Child(_serve)
             worker.channel.send((work, arguments))
             result, failure = worker.channel.receive()
         except OSError as error:
@@ -50,7 +57,7 @@ class Pool:
         return result
 
     def close(self) -> None:
-        """Call it once no work is under way."""
+        """Stop the processes. Call this only when no work is running."""
         for worker in filter(None, self._idle.queue):
             worker.close()
 
@@ -58,7 +65,10 @@ class Pool:
 def in_order(
     work: Callable[..., T], jobs: Iterable[tuple[Any, ...]], processes: int, ahead: int
 ) -> Generator[T, None, None]:
-    """Only so many jobs are begun `ahead` of the result that is taken. Executor.map would hold them all."""
+    """Run `work` on each tuple of arguments in parallel, and yield the results in order.
+
+    At most `ahead` jobs run ahead of the caller. `Executor.map` would hold every result in memory.
+    """
     if processes == 1:
         yield from (work(*job) for job in jobs)
         return
