@@ -105,7 +105,7 @@ def test_a_newer_schema_an_absurd_total_and_a_far_date_are_rejected_by_name(fill
     )
     assert report.stored == 1
     assert all(
-        words in " ".join(report.problems) for words in ("newer lanescope", "absurdly large", "start time")
+        words in " ".join(report.problems) for words in ("newer lanescope", "implausibly large", "start time")
     )
 
 

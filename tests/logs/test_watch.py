@@ -131,7 +131,7 @@ def test_ingest_counts_the_calls_of_each_kind_of_file_and_passes_over_the_rest(t
         "Traces: 1 model call ",
     ]
     assert ran.exit_code == 0
-    assert all(each in ran.stderr for each in [*counts, "Passed over 2 other files"])
+    assert all(each in ran.stderr for each in [*counts, "Skipped 2 other files"])
     assert connect(tmp_path / "store").rows("SELECT count(*) AS calls FROM calls") == [{"calls": 5}]
 
 
