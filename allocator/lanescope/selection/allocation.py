@@ -16,6 +16,9 @@ from lanescope.selection.policy import Policy
 from lanescope.selection.totals import lane_totals
 from lanescope.selection.units import Unit
 
+# This is the `form` of a candidate that takes no fallback.
+WHOLE = 0
+
 
 def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collection[str] = ()) -> Manifest:
     """Choose what enters the window. The same inputs, in any order, give the same manifest.
@@ -28,14 +31,21 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
     if removed:
         remove(units, set(removed))
     decisions = decide(ordered, units)
-    kept = [pair for pair in zip(ordered, decisions, strict=True) if pair[1].reason is None]
+    kept = [
+        (candidate, decision)
+        for candidate, decision in zip(ordered, decisions, strict=True)
+        if decision.reason is None
+    ]
     selected_tokens = sum([decision.tokens for _, decision in kept])
+    # The layout of these entries is part of `stable_prefix_sha256`.
     prefix = []
+    prefix_tokens = 0
     for candidate, decision in kept:
         if candidate.placement != "stable_prefix":
             break
         form = candidate.form(decision.form)
         prefix.append((candidate.id, form.content_sha256, decision.tokens, form.token_count.counter_release))
+        prefix_tokens += decision.tokens
     remaining = policy.input_capacity - selected_tokens
     manifest = Manifest(
         allocator_release=HISTORY_RELEASE if history else ALLOCATOR_RELEASE,
@@ -46,7 +56,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
         selected_tokens=selected_tokens,
         remaining_tokens=remaining,
         selected_utility=sum([candidate.utility_microunits for candidate, _ in kept]),
-        stable_prefix_tokens=sum([item[2] for item in prefix]),
+        stable_prefix_tokens=prefix_tokens,
         stable_prefix_sha256=digest(prefix),
         selected=tuple([decision.id for _, decision in kept]),
         decisions=decisions,
@@ -54,6 +64,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
         removed=tuple(sorted(set(removed))),
         history=history,
     )
+    # The manifest's own digest is taken while that field is still empty.
     force_setattr(manifest, "manifest_sha256", digest(manifest))
     return manifest
 
@@ -71,39 +82,55 @@ def verify(policy: Policy, candidates: Iterable[Candidate], manifest: Manifest) 
 
 
 def by_position(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Return the candidates sorted by position, after checking their number and their type."""
     listed = list(candidates)
     check_count(len(listed))
-    if not all(issubclass(kind, Candidate) for kind in set(map(type, listed))):
+    distinct_types = set(map(type, listed))
+    if not all(issubclass(kind, Candidate) for kind in distinct_types):
         raise InvalidInput("invalid_candidate", "every candidate must be a lanescope.Candidate.")
     listed.sort(key=attrgetter("original_position"))
     return listed
 
 
 def decide(candidates: Sequence[Candidate], units: Sequence[Unit]) -> tuple[Decision, ...]:
-    """One decision for each candidate, in the candidates' order."""
+    """Return one decision for each candidate, in the candidates' order."""
     decisions = {}
     for rank, unit in enumerate(units):
-        if unit.reason is None and (unit.form or unit.forms):
+        is_sent_smaller = unit.reason is None and (unit.form or unit.forms)
+        if is_sent_smaller:
             for member, form in zip(unit.members, unit.sent_forms(), strict=True):
-                tokens = member.form(form).token_count.tokens
-                cleared = 0 < form == len(member.fallbacks) and bool(
-                    member.step and member.step.when_old == "cleared"
-                )
+                is_last_fallback = form > 0 and form == len(member.fallbacks)
+                clears_when_old = member.step is not None and member.step.when_old == "cleared"
                 decisions[member.id] = Decision(
-                    member.id, member.lane, tokens, None, unit.shortfall, form, rank, cleared
+                    id=member.id,
+                    lane=member.lane,
+                    tokens=member.form(form).token_count.tokens,
+                    reason=None,
+                    shortfall=unit.shortfall,
+                    form=form,
+                    turn=rank,
+                    cleared=is_last_fallback and clears_when_old,
                 )
-            continue
-        for member in unit.members:
-            decisions[member.id] = Decision(
-                member.id, member.lane, member.token_count.tokens, unit.reason, unit.shortfall, 0, rank
-            )
+        else:
+            # Nearly every candidate comes this way, and positional arguments are faster.
+            for member in unit.members:
+                decisions[member.id] = Decision(
+                    member.id,
+                    member.lane,
+                    member.token_count.tokens,
+                    unit.reason,
+                    unit.shortfall,
+                    WHOLE,
+                    rank,
+                )
     return tuple([decisions[candidate.id] for candidate in candidates])
 
 
 def check_set(candidates: Sequence[Candidate]) -> None:
+    """Raise unless the candidates, which are sorted by position, are consistent with each other."""
     ids = [candidate.id for candidate in candidates]
     if len(set(ids)) < len(ids):
-        repeated = Counter(ids).most_common(1)[0][0]
+        repeated, _ = Counter(ids).most_common(1)[0]
         raise LanescopeError("duplicate_candidate_id", f"id {repeated!r} is used twice. Give each its own.")
     for earlier, later in pairwise(candidates):
         if earlier.original_position == later.original_position:
@@ -118,17 +145,17 @@ def check_set(candidates: Sequence[Candidate]) -> None:
                 "Move it earlier, or place it in variable_body.",
             )
     for candidate in candidates:
-        if candidate.content_sha256 != candidate.token_count.counted_content_sha256 or (
-            candidate.fallbacks
-            and any(
-                form.content_sha256 != form.token_count.counted_content_sha256 for form in candidate.fallbacks
-            )
-        ):
-            message = f"the count for {candidate.id!r} is of other content. Count it again."
+        counts_match = candidate.content_sha256 == candidate.token_count.counted_content_sha256
+        for form in candidate.fallbacks:
+            if form.content_sha256 != form.token_count.counted_content_sha256:
+                counts_match = False
+        if not counts_match:
+            message = f"the count for {candidate.id!r} was made from different content. Count it again."
             raise LanescopeError("count_content_mismatch", message)
 
 
 def remove(units: list[Unit], ids: set[str]) -> None:
+    """Drop every selected unit that holds one of these ids, as a preflight repair."""
     for unit in units:
         if unit.reason is None and any(member.id in ids for member in unit.members):
             if unit.required:

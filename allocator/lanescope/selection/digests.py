@@ -8,5 +8,5 @@ _encode = msgspec.json.Encoder().encode
 
 
 def digest(value: object) -> str:
-    """SHA-256 of compact UTF-8 JSON: keys in declared order, options at their default left out."""
+    """Return the SHA-256 of the value as compact UTF-8 JSON, with keys in declared order and defaults left out."""
     return hashlib.sha256(_encode(value)).hexdigest()

@@ -10,29 +10,46 @@ from lanescope.vocabulary import Lane, Reason
 
 # Any change to what is selected or hashed needs a new release, with these kept for old manifests.
 ALLOCATOR_RELEASE = "greedy-1"
-HISTORY_RELEASE = "greedy-2"  # For candidates with steps, which the first release did not have.
+# This release applies when any candidate has a `step`.
+HISTORY_RELEASE = "greedy-2"
 
 
 class Decision(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, gc=False):
-    """What became of one candidate."""
+    """What became of one candidate.
+
+    id: The candidate's id.
+    lane: The candidate's lane.
+    tokens: The size of the form that was sent, or of the whole candidate if it was dropped.
+    reason: Why it was dropped, or None if it was selected.
+    shortfall: The tokens by which it missed the limit that dropped it.
+    form: 0 for the whole, 1 for the first fallback, and so on.
+    turn: Its rank, which is its place in the order in which candidates were considered.
+    cleared: Whether a note was sent in place of its content.
+    """
 
     id: str
     lane: Lane
-    tokens: int  # Of the form that was sent; of the whole if it was dropped.
+    tokens: int
     reason: Reason | None
-    shortfall: int  # How many tokens the broken limit lacked.
-    form: int  # 0 for the whole, 1 for the first fallback, and so on.
-    turn: int  # Its place in the order of consideration.
-    cleared: bool = False  # The form that was sent is a note in place of its content.
+    shortfall: int
+    form: int
+    turn: int
+    cleared: bool = False
 
 
 class HistoryCut(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where a history was cut, in step numbers."""
+    """Where a history was cut, in step numbers.
 
-    cut: int  # Earlier steps are dropped, but for pinned ones and the question that they answer.
-    shrunk: int  # Earlier steps are cleared, summarised or shortened, where they have such a form.
-    shrunk_before: int  # The same, on the call before this one.
-    stand_in_tokens: int  # Room that is kept for a marker or summary.
+    cut: Earlier steps are dropped, except pinned ones and the question that the kept steps answer.
+    shrunk: Earlier steps are cleared, summarised or shortened, where they have such a form.
+    shrunk_before: The value of `shrunk` on the call before this one.
+    stand_in_tokens: The room kept for a marker or summary of the dropped steps.
+    """
+
+    cut: int
+    shrunk: int
+    shrunk_before: int
+    stand_in_tokens: int
 
 
 class LaneUsage(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
@@ -49,7 +66,11 @@ class LaneUsage(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
 
 
 class Manifest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What entered the window, what did not, and why."""
+    """What entered the window, what did not, and why.
+
+    `selected` holds ids in the order in which they are rendered, and `decisions` is sorted by position. `removed`
+    holds the ids that a preflight repair took out.
+    """
 
     allocator_release: str
     policy_sha256: str
@@ -61,10 +82,10 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     selected_utility: int
     stable_prefix_tokens: int
     stable_prefix_sha256: str
-    selected: tuple[str, ...]  # Ids, in render order.
-    decisions: tuple[Decision, ...]  # By position.
+    selected: tuple[str, ...]
+    decisions: tuple[Decision, ...]
     lanes: dict[Lane, LaneUsage]
-    removed: tuple[str, ...] = ()  # What a preflight repair took out.
+    removed: tuple[str, ...] = ()
     history: HistoryCut | None = None
 
     @classmethod

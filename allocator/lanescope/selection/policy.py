@@ -46,7 +46,7 @@ class LanePolicy(_Section, frozen=True):
 
     max_tokens: The most that the lane may hold.
     order: `recent` keeps an unbroken newest run, in place of the best-ranked items.
-    eviction_step: With `recent`, cut the old end in multiples of this, so that the cached prefix stays put.
+    eviction_step: With `recent`, cut the old end in multiples of this, so that the cached prefix changes rarely.
     overflow_expected: Judge starvation against the lane's maximum. Implied by `recent`.
     min_tokens: A floor, held as far as the lane has candidates to fill it.
     target_tokens: Past this, the lane draws on the policy's `shared_pool`.
@@ -69,11 +69,13 @@ class LanePolicy(_Section, frozen=True):
         for key in ("eviction_step", "min_tokens", "target_tokens"):
             value = getattr(self, key) or 0
             _require(
-                value <= self.max_tokens, f"{key} ({value}) must not pass max_tokens ({self.max_tokens})"
+                value <= self.max_tokens, f"{key} ({value}) must not exceed max_tokens ({self.max_tokens})"
             )
         _require(not self.eviction_step or self.order == "recent", 'eviction_step needs order = "recent"')
+        # Equal policies must have equal digests. So keys are sorted, and `order` is interned, because the
+        # encoder leaves a default out only if it is the same object.
         force_setattr(self, "modalities", dict(sorted(self.modalities.items())))
-        force_setattr(self, "order", sys.intern(self.order))  # Defaults are left out of digests by identity.
+        force_setattr(self, "order", sys.intern(self.order))
 
 
 class AdaptiveOutput(_Section, frozen=True):
@@ -111,7 +113,7 @@ class Clear(_Section, frozen=True, omit_defaults=False):
 
 
 class Learned(_Section, frozen=True):
-    """What a Budgeter brought to one request. It shows in an exported policy, and is not for writing by hand.
+    """The adjustments that a Budgeter made for one request. They appear in an exported policy. Do not write them by hand.
 
     correction: Tokens taken off the capacity, from the provider's earlier counts.
     stand_in_tokens: Room for the marker or summary that follows a cut.
@@ -200,11 +202,11 @@ class Policy(_Section, frozen=True, dict=True):
         return document
 
     def override(self, changes: dict[str, Any]) -> Self:
-        """A copy with `changes` laid over it, table by table."""
+        """Return a copy with `changes` merged into it, table by table."""
         return self.from_dict(_merge(self.to_dict(), changes))
 
     def resolve(self, *, task: str | None = None, tenant: str | None = None) -> Self:
-        """The policy in force for one task and tenant. A name with no profile gets the base."""
+        """Return the policy in force for one task and tenant. A name with no profile gets the base policy."""
         if self.profiles is None:
             return self
         for_task = self.profiles.task.get(task or "", {})
@@ -219,6 +221,7 @@ class Policy(_Section, frozen=True, dict=True):
 
     @property
     def output_cap(self) -> int:
+        """The most tokens that the model may produce, answer and reasoning together."""
         return self.reserves.output + self.reserves.reasoning
 
     @property
@@ -228,17 +231,20 @@ class Policy(_Section, frozen=True, dict=True):
         return self.input_limit - self.reserves.protocol - self.reserves.safety - correction
 
     @cached_property
-    def _plain(self) -> Self:
-        """What selection reads: profiles and adaptation have had their effect by then."""
+    def _for_selection(self) -> Self:
+        """The policy without `profiles` and `adaptive_output`, which are applied before selection."""
         if self.profiles is None and self.adaptive_output is None:
             return self
         return replace(self, profiles=None, adaptive_output=None)
 
     @cached_property
     def sha256(self) -> str:
-        policy = self._plain
-        # Stored manifests were hashed with `false` left out. Candidates show whether the task was pinned.
-        return digest(replace(policy, keep_first_user=None) if policy.keep_first_user is False else policy)
+        """The digest that identifies this policy in a manifest."""
+        policy = self._for_selection
+        if policy.keep_first_user is False:
+            # Stored manifests were hashed with `false` left out. Candidates show whether the task was pinned.
+            policy = replace(policy, keep_first_user=None)
+        return digest(policy)
 
     def __post_init__(self) -> None:
         _require(self.format == 1, f"format {self.format} needs a newer lanescope")
@@ -252,44 +258,53 @@ class Policy(_Section, frozen=True, dict=True):
             capacity > 0, f"the reserves leave {capacity} tokens for input; lower them or raise the window"
         )
         floors = sum(lane.min_tokens for lane in self.lanes.values())
-        _require(floors <= capacity, f"min_tokens add up to {floors}, past the input capacity of {capacity}")
+        _require(
+            floors <= capacity, f"min_tokens add up to {floors}, more than the input capacity of {capacity}"
+        )
         if bounds := self.adaptive_output:
             in_bounds = bounds.min_tokens <= self.reserves.output <= bounds.max_tokens
             _require(
                 in_bounds, "reserves.output must lie between adaptive_output's min_tokens and max_tokens"
             )
-            left = capacity + self.reserves.output - bounds.max_tokens
-            _require(left > floors, "adaptive_output.max_tokens leaves no room for input; lower it")
+            smallest_capacity = capacity + self.reserves.output - bounds.max_tokens
+            _require(
+                smallest_capacity > floors, "adaptive_output.max_tokens leaves no room for input; lower it"
+            )
         if self.profiles:
             self._check_profiles(self.profiles)
 
     def _check_profiles(self, profiles: Profiles) -> None:
-        for kind, named in (("task", profiles.task), ("tenant", profiles.tenant)):
-            for name, changes in named.items():
+        """Raise unless each profile, applied by itself, gives a valid policy."""
+        for kind, profiles_by_name in (("task", profiles.task), ("tenant", profiles.tenant)):
+            for name, changes in profiles_by_name.items():
                 _require("profiles" not in changes, f"profiles.{kind}.{name} cannot hold profiles")
                 try:
                     self.resolve(**{kind: name})
                 except InvalidInput as error:
-                    problem = str(error).removeprefix("policy: ").partition(". Valid keys")[0]
+                    message = str(error).removeprefix("policy: ")
+                    problem, _, _ = message.partition(". Valid keys")
                     raise InvalidInput("invalid_policy", f"profiles.{kind}.{name}: {problem}") from None
 
 
 def effective(policy: Policy, *, output: int | None, fitted: bool) -> Policy:
-    """A resolved policy as one request applies it, which is what gets hashed.
+    """Return a resolved policy as one request applies it. This is the policy that gets hashed.
 
-    `output` is an adapted reserve. `fitted` messages are only valid as an unbroken newest run, and
-    keep their task unless the policy says otherwise.
+    `output` is an output reserve adapted to earlier answers. `fitted` says that the candidates came from `fit`. Its
+    messages are only valid with no gap before the newest, and keep their task unless the policy says otherwise.
     """
     changes: dict[str, Any] = {}
-    if output is not None and (bounds := policy.adaptive_output):
-        changes["reserves"] = {"output": min(max(output, bounds.min_tokens), bounds.max_tokens)}
+    bounds = policy.adaptive_output
+    if output is not None and bounds:
+        bounded_output = min(max(output, bounds.min_tokens), bounds.max_tokens)
+        changes["reserves"] = {"output": bounded_output}
     if fitted:
         changes["lanes"] = {"conversation": {"order": "recent"}}
         changes["keep_first_user"] = policy.keep_first_user is not False
-    return policy.override(changes)._plain
+    return policy.override(changes)._for_selection
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return `base` with `changes` applied. A table that is in both is merged, and anything else is replaced."""
     merged = dict(base)
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
