@@ -1,4 +1,4 @@
-"""Budgets that bind before a call is made: one for an agent's run, and ceilings that tenants share."""
+"""Budgets that are checked before each call: one for an agent's run, and a ledger of limits for tenants."""
 
 from lanescope.models.prices import Price
 from lanescope.spend.holds import Balance, BudgetExhausted, Hold

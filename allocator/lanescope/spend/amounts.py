@@ -1,41 +1,57 @@
 """Tokens and money as exact integers. Money is kept in billionths of a US dollar."""
 
+from contextlib import suppress
 from decimal import ROUND_CEILING, Decimal, InvalidOperation
 from typing import Literal
 
 from lanescope.errors import InvalidInput
 
 Unit = Literal["tokens", "nanousd"]
-Amount = int | Decimal  # As users see it: tokens, or dollars.
+# An amount as users see it is a whole number of tokens, or a Decimal of dollars.
+Amount = int | Decimal
 Money = Decimal | int | str
-MAX_UNITS = 2**53  # Redis scripts compute in doubles, which are exact below this.
+# Redis scripts compute in doubles, which are exact only below this. `MAX_USD` in nanousd is just under it.
+MAX_UNITS = 2**53
+MAX_USD = 9_000_000
+_NANO_DIGITS = 9
 
 
 def read_amount(tokens: int | None, usd: Money | None) -> tuple[Unit, int]:
-    if (tokens is None) == (usd is None):
-        raise InvalidInput("invalid_amount", "give either tokens= or usd=.")
-    return ("tokens", to_units(tokens, "tokens")) if usd is None else ("nanousd", to_units(usd, "nanousd"))
+    """Return the unit and size of an amount that the user gave as either `tokens=` or `usd=`."""
+    if tokens is not None and usd is None:
+        return "tokens", to_units(tokens, "tokens")
+    if usd is not None and tokens is None:
+        return "nanousd", to_units(usd, "nanousd")
+    raise InvalidInput("invalid_amount", "give either tokens= or usd=.")
 
 
 def to_units(amount: object, unit: Unit) -> int:
+    """Check an amount of tokens or dollars, and return it as a whole number of `unit`, rounded up."""
     if unit == "tokens":
         if type(amount) is int and 0 <= amount < MAX_UNITS:
             return amount
         raise InvalidInput(
             "invalid_amount", f"tokens must be a whole number from 0 to 2**53 - 1, not {amount!r}."
         )
-    try:
-        if type(amount) in (Decimal, int, str) and 0 <= (dollars := Decimal(amount)) <= 9_000_000:  # type: ignore[arg-type]
-            return int(dollars.scaleb(9).to_integral_value(ROUND_CEILING))
-    except InvalidOperation:
-        pass
-    message = f"usd must be a Decimal or a string such as '2.50', from 0 to 9,000,000, not {amount!r}."
+    # Exact types are required, so that a bool is refused. A float is refused because it is not exact.
+    if type(amount) is Decimal or type(amount) is int or type(amount) is str:
+        with suppress(InvalidOperation):
+            dollars = Decimal(amount)
+            if 0 <= dollars <= MAX_USD:
+                return int(dollars.scaleb(_NANO_DIGITS).to_integral_value(ROUND_CEILING))
+    message = f"usd must be a Decimal or a string such as '2.50', from 0 to {MAX_USD:,}, not {amount!r}."
     raise InvalidInput("invalid_amount", message)
 
 
 def from_units(units: int, unit: Unit) -> Amount:
-    return units if unit == "tokens" else Decimal(units) / 10**9
+    """Return a stored amount as users see it, in tokens or dollars."""
+    if unit == "tokens":
+        return units
+    return Decimal(units) / Decimal(10**_NANO_DIGITS)
 
 
 def describe(units: int, unit: Unit) -> str:
-    return f"{units:,} tokens" if unit == "tokens" else f"${from_units(units, unit):f}"
+    """Return a stored amount as text for a message, such as `1,200 tokens` or `$2.5`."""
+    if unit == "tokens":
+        return f"{units:,} tokens"
+    return f"${from_units(units, unit):f}"

@@ -12,32 +12,41 @@ Period = Literal["total", "day", "month"]
 
 
 class Limit(Struct, frozen=True):
+    """The most that one tenant may spend in each period."""
+
     unit: Unit
     units: int
     period: Period
 
 
+class Totals(Struct, frozen=True):
+    """What one account has on hold, and what it has been charged."""
+
+    held: int
+    spent: int
+
+
 class Backend(Protocol):
-    """An account is one tenant's use of one unit in one period."""
+    """The storage of a ledger. It keeps accounts, each of which is one tenant's use of one unit in one period."""
 
     def set_limit(self, tenant: str, limit: Limit) -> None: ...
     def limit(self, tenant: str) -> Limit | None: ...
     def tenants(self) -> list[str]: ...
     def close(self) -> None: ...
 
-    def totals(self, account: str, now: float) -> tuple[int, int]:
-        """Held and spent. An expired hold counts as neither."""
+    def totals(self, account: str, now: float) -> Totals:
+        """Return the account's totals. An expired hold counts as neither held nor spent."""
 
     def reserve(
-        self, account: str, hold: str, units: int, limit: int, now: float, expires: float
-    ) -> tuple[int, int]:
-        """Add the hold if it fits under `limit`. Either way, return what was held and spent before."""
+        self, account: str, hold_id: str, *, units: int, limit: int, now: float, expires: float
+    ) -> Totals:
+        """Add the hold if it fits under `limit`. Either way, return the totals from before it."""
 
-    def settle(self, account: str, hold: str, units: int) -> int:
-        """Charge `units` once and forget the hold, expired or not. Returns what the account has spent."""
+    def settle(self, account: str, hold_id: str, units: int) -> int:
+        """Charge `units` once and forget the hold, expired or not. Return what the account has spent."""
 
     def now(self) -> float | None:
-        """The time by the storage's own clock, if hosts with different clocks share it. Ask after `limit`."""
+        """Return the time by the storage's clock, or None if it has none. Call `limit` first, which reads it."""
 
 
 def check_format(found: int, where: str) -> None:

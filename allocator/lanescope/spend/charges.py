@@ -16,9 +16,15 @@ from lanescope.spend.run import RunBudget
 from lanescope.telemetry.records import SpendRecord
 
 _log = logging.getLogger("lanescope")
+_ONE_HOUR_SECONDS = 3600
 
 
 class Charges:
+    """Holds the worst case of one call against its budgets, and then charges what the call used.
+
+    Either every budget that applies has a hold in `_holds`, or none has.
+    """
+
     def __init__(
         self, ledger: Ledger | None, run: RunBudget | None, tenant: str | None, provider: str, model: str
     ) -> None:
@@ -31,69 +37,75 @@ class Charges:
         self._tenant = tenant
         self._provider = provider
         self._model = model
-        self._own = ledger._prices if ledger else {}
+        self._custom_prices = ledger._prices if ledger else {}
         self._cache_seconds: int | None = None
         self._holds: list[Hold] = []
         self._refusal: SpendRecord | None = None
 
     def hold(self, input_tokens: int, output_cap: int, cache_seconds: int | None) -> None:
-        """Place both holds, or neither."""
-        output = output_cap
+        """Place a hold on the run and one on the tenant. If either fails, release the other."""
+        output_tokens = output_cap
         self._holds = []
         self._cache_seconds = cache_seconds
         try:
             if self._run is not None:
-                hold = self._run._reserve(self._worst_case(input_tokens, output, self._run._unit))
-                self._keep(hold._record, output)
+                hold = self._run._reserve(self._worst_case(input_tokens, output_tokens, self._run._unit))
+                self._describe_call(hold._record, output_tokens)
                 self._holds.append(hold)
             if self._ledger and self._tenant is not None:
-                if share := self._ledger._output_quantile:
-                    output = min(
-                        output, self._ledger._lengths.quantile((self._tenant, self._model), share) or output
-                    )
-                hold = self._ledger._reserve(self._tenant, partial(self._worst_case, input_tokens, output))
-                self._keep(hold._record, output)
+                output_tokens = self._expected_output(self._ledger, output_cap)
+                worst_case_in = partial(self._worst_case, input_tokens, output_tokens)
+                hold = self._ledger._reserve(self._tenant, worst_case_in)
+                self._describe_call(hold._record, output_tokens)
                 self._holds.append(hold)
         except BaseException as error:
             self.release()
             self._holds = []
             if isinstance(error, BudgetExhausted):
-                self._refusal = self._keep(error._record, output)
+                self._describe_call(error._record, output_tokens)
+                self._refusal = error._record
             raise
 
     def settle(self, usage: Usage) -> None:
         """Charge the reported usage or, where that is not known, each whole hold."""
-        given = usage.input_tokens
-        produced = usage.output_tokens
+        if self._ledger and usage.output_tokens is not None:
+            self._ledger._output_lengths.add((self._tenant, self._model), usage.output_tokens)
         billed = (usage, *usage.passes)
-        if self._ledger and produced is not None:
-            self._ledger._lengths.add((self._tenant, self._model), produced)
         for hold in self._holds:
-            if given is None or produced is None:
+            if usage.input_tokens is None or usage.output_tokens is None:
                 hold._record.estimated = True
-                self._charge(hold, hold._record.held or 0)
+                units = hold._record.held or 0
             elif hold._unit == "tokens":
-                self._charge(
-                    hold, sum((each.input_tokens or 0) + (each.output_tokens or 0) for each in billed)
-                )
+                units = sum((part.input_tokens or 0) + (part.output_tokens or 0) for part in billed)
             else:
-                self._charge(hold, to_units(sum(map(self._cost, billed), Decimal(0)), "nanousd"))
+                dollars = sum(self._cost(part) for part in billed)
+                units = to_units(dollars, "nanousd")
+            self._charge(hold, units)
 
     def release(self) -> None:
         for hold in self._holds:
             self._charge(hold, 0)
 
     def records(self) -> list[SpendRecord]:
-        """Each is given out once."""
-        found = [self._refusal] if self._refusal else [hold._record for hold in self._holds]
+        """Return the records of the holds, or of the refusal, and forget them so that each is emitted once."""
+        records = [self._refusal] if self._refusal else [hold._record for hold in self._holds]
         self._refusal = None
         self._holds = []
-        return found
+        return records
 
-    def _keep(self, record: SpendRecord, output: int) -> SpendRecord:
+    def _expected_output(self, ledger: Ledger, output_cap: int) -> int:
+        """Return the output tokens to hold for the tenant: the cap, or a quantile of its recent answers."""
+        if not ledger._output_quantile:
+            return output_cap
+        usual_length = ledger._output_lengths.quantile((self._tenant, self._model), ledger._output_quantile)
+        if not usual_length:
+            return output_cap
+        return min(output_cap, usual_length)
+
+    def _describe_call(self, record: SpendRecord, output_tokens: int) -> None:
+        """Add the model to a hold's record, and the part of the hold that is for output."""
         record.model = self._model
-        record.held_output = self._worst_case(0, output, record.unit or "tokens")
-        return record
+        record.held_output = self._worst_case(0, output_tokens, record.unit or "tokens")
 
     def _charge(self, hold: Hold, units: int) -> None:
         try:
@@ -104,45 +116,58 @@ class Charges:
             _log.warning("a finished call could not be charged: %s", error)
 
     def _worst_case(self, input_tokens: int, output_tokens: int, unit: Unit) -> int:
+        """Return the most that a call of this size can be charged, in `unit`."""
         if unit == "tokens":
             return input_tokens + output_tokens
         rates = self._rates(input_tokens)
         # Writing to the cache can cost more than plain input.
-        long = input_tokens if self._cache_seconds == 3600 else 0
-        plain = Counts(input_tokens, output_tokens)
-        written = Counts(input_tokens, output_tokens, 0, input_tokens, long)
-        return to_units(max(cost(plain, rates), cost(written, rates)), "nanousd")
+        written_1h = input_tokens if self._cache_seconds == _ONE_HOUR_SECONDS else 0
+        uncached = Counts(input=input_tokens, output=output_tokens)
+        all_written = Counts(
+            input=input_tokens, output=output_tokens, written=input_tokens, written_1h=written_1h
+        )
+        dollars = max(cost(uncached, rates), cost(all_written, rates))
+        return to_units(dollars, "nanousd")
 
     def _cost(self, usage: Usage) -> Decimal:
+        """Return the cost of the reported usage, in dollars."""
         counts = Counts(
-            usage.input_tokens or 0,
-            usage.output_tokens or 0,
-            usage.cache_read_tokens or 0,
-            usage.cache_write_tokens or 0,
-            usage.cache_write_1h_tokens or 0,
-            usage.web_searches or 0,
+            input=usage.input_tokens or 0,
+            output=usage.output_tokens or 0,
+            read=usage.cache_read_tokens or 0,
+            written=usage.cache_write_tokens or 0,
+            written_1h=usage.cache_write_1h_tokens or 0,
+            searches=usage.web_searches or 0,
         )
-        found = quote(
+        # Extra work by the provider, such as a compaction, can run on a model of its own.
+        model = usage.model if usage.server_pass and usage.model else self._model
+        quoted = quote(
             self._provider,
-            usage.model if usage.server_pass and usage.model else self._model,
+            model,
             counts.input,
             answered=usage.model,
             tier=usage.service_tier,
             cache_seconds=self._cache_seconds,
         )
-        own = self._own.get(usage.model or "") or self._own.get(found.model)
-        rates = all_rates(own, Decimal(1) if found.factor is None else found.factor) if own else found.rates
-        # The answer is already paid for, so without a better price it takes the one that it was held at.
-        return Decimal(cost(counts, rates or self._rates(counts.input)))
+        rates = quoted.rates
+        custom_price = self._custom_prices.get(usage.model or "") or self._custom_prices.get(quoted.model)
+        if custom_price:
+            factor = Decimal(1) if quoted.factor is None else quoted.factor
+            rates = all_rates(custom_price, factor)
+        if rates is None:
+            # The call has already been made, so it is charged at the price that was used for its hold.
+            rates = self._rates(counts.input)
+        return Decimal(cost(counts, rates))
 
     def _rates(self, input_tokens: int) -> Rates:
-        price = self._own.get(self._model) or find_price(
-            self._provider, self._model, input_tokens, cache_seconds=self._cache_seconds
-        )
+        """Return the rates of the model that was asked for, or raise if it has no known price."""
+        price = self._custom_prices.get(self._model)
+        if price is None:
+            price = find_price(self._provider, self._model, input_tokens, cache_seconds=self._cache_seconds)
         if price:
             return all_rates(price)
         raise LanescopeError(
             "unknown_price",
-            f"model {self._model!r} has no known price, so a money limit cannot bind it. "
+            f"model {self._model!r} has no known price, so a dollar limit cannot be enforced for it. "
             "Limit tokens, or pass Ledger.open(prices={model: Price(...)}).",
         )

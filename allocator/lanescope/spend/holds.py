@@ -17,7 +17,7 @@ Scope = Literal["run", "tenant"]
 
 
 class Balance(Struct, frozen=True):
-    """available + held + spent = limit. Tokens are integers, and dollars are Decimals."""
+    """The state of a budget, where available + held + spent = limit. Tokens are integers, and dollars Decimals."""
 
     unit: Literal["tokens", "usd"]
     period: str
@@ -27,9 +27,30 @@ class Balance(Struct, frozen=True):
     available: Amount
 
 
-def balance(unit: Unit, period: str, limit: int, held: int, spent: int) -> Balance:
-    amounts = (from_units(units, unit) for units in (limit, held, spent, limit - held - spent))
-    return Balance("tokens" if unit == "tokens" else "usd", period, *amounts)
+def balance(unit: Unit, *, period: str, limit: int, held: int, spent: int) -> Balance:
+    """Return the balance that users see, from amounts in stored units."""
+    return Balance(
+        unit="tokens" if unit == "tokens" else "usd",
+        period=period,
+        limit=from_units(limit, unit),
+        held=from_units(held, unit),
+        spent=from_units(spent, unit),
+        available=from_units(limit - held - spent, unit),
+    )
+
+
+def _how_to_set_limit(scope: Scope, unit: Unit, units: int) -> str:
+    """Return the code or the command that sets a budget's limit to `units`."""
+    if unit == "tokens":
+        argument = f"tokens={units}"
+        option = f"--tokens {units}"
+    else:
+        dollars = from_units(units, unit)
+        argument = f"usd='{dollars:f}'"
+        option = f"--usd {dollars:f}"
+    if scope == "run":
+        return f"run.set_limit({argument})"
+    return f"`lanescope budget set TENANT {option}`"
 
 
 class BudgetExhausted(LanescopeError):
@@ -39,12 +60,7 @@ class BudgetExhausted(LanescopeError):
         self, scope: Scope, account: str, unit: Unit, *, limit: int, held: int, spent: int, needed: int
     ) -> None:
         available = limit - held - spent
-        enough = from_units(held + spent + needed, unit)
-        keyword = "tokens" if unit == "tokens" else "usd"
-        if scope == "run":
-            remedy = f"run.set_limit({keyword}={enough if unit == 'tokens' else repr(f'{enough:f}')})"
-        else:
-            remedy = f"`lanescope budget set TENANT --{keyword} {enough:{'d' if unit == 'tokens' else 'f'}}`"
+        remedy = _how_to_set_limit(scope, unit, held + spent + needed)
         super().__init__(
             "budget_exhausted",
             f"{scope} {account!r} has spent {describe(spent, unit)} of {describe(limit, unit)} and has "
@@ -57,14 +73,26 @@ class BudgetExhausted(LanescopeError):
         self.spent = from_units(spent, unit)
         self.needed = from_units(needed, unit)
         self.available = from_units(available, unit)
-        self._record = SpendRecord(scope, account, "refused", unit, limit, available, needed, spent=spent)
+        self._record = SpendRecord(
+            scope=scope,
+            account=account,
+            outcome="refused",
+            unit=unit,
+            budget=limit,
+            available=available,
+            held=needed,
+            spent=spent,
+        )
 
 
 class Hold:
-    """Leaving its `with` block unsettled charges all of it, since the request may have gone out."""
+    """An amount set aside for one call. It is settled at most once, which sets its record's `used`.
+
+    Leaving its `with` block unsettled charges the whole amount, since the request may have been sent.
+    """
 
     def __init__(self, record: SpendRecord, charge: Callable[[int], int | None]) -> None:
-        """`charge` returns the account's new total."""
+        """`charge` takes the units used, and returns all that the account has spent, if that is known."""
         self._record = record
         self._charge = charge
         self._lock = forks.Lock()
@@ -90,7 +118,7 @@ class Hold:
             self._on_settled(self._record)
 
     def release(self) -> None:
-        """The call never went out: charge nothing."""
+        """Settle the hold with no charge, because the call was never sent."""
         self.settle(0)
 
     async def asettle(self, used: Money) -> None:
@@ -114,7 +142,8 @@ class Hold:
 
 async def in_thread(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
     """Run blocking ledger work to its end, even if the task is cancelled. `undo` then reverses it."""
-    future = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, work)
+    context = contextvars.copy_context()
+    future = asyncio.get_running_loop().run_in_executor(None, context.run, work)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""Ceilings that many processes share: reserve before the call, reconcile after it."""
+"""Tenants' spending limits, shared by many processes. A call places a hold first, and settles it afterwards."""
 
 import logging
 import secrets
@@ -20,11 +20,14 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 _log = logging.getLogger("lanescope")
+_MAX_TENANT_LENGTH = 512
+_DAY_SECONDS = 86_400
+# These are `strftime` formats, which name the current period in an account's key.
 _PERIOD_KEYS = {"total": "total", "day": "%Y-%m-%d", "month": "%Y-%m"}
 
 
 class Ledger:
-    """Make one with `Ledger.open`. It is safe across threads, tasks and forks."""
+    """The limits and spending of tenants. Make one with `Ledger.open`. It is safe across threads, tasks and forks."""
 
     _backend: Backend
     _hold_seconds: float
@@ -32,7 +35,7 @@ class Ledger:
     _output_quantile: float | None
     _prices: Mapping[str, Price]
     _clock: Callable[[], float]
-    _lengths: OutputLengths
+    _output_lengths: OutputLengths
     _emitter: Emitter
 
     @classmethod
@@ -55,7 +58,9 @@ class Ledger:
         in place of the output cap. `prices` adds to or replaces the bundled ones, by model name. A Redis ledger
         goes by the server's clock, unless it is given a `clock` that is over a day from it, as in a simulation.
         """
-        if not hold_seconds > 0 or not (output_quantile is None or 0 < output_quantile <= 1):
+        hold_is_valid = hold_seconds > 0
+        quantile_is_valid = output_quantile is None or 0 < output_quantile <= 1
+        if not (hold_is_valid and quantile_is_valid):
             raise InvalidInput(
                 "invalid_amount", "hold_seconds must be above 0, and output_quantile from 0 to 1."
             )
@@ -65,7 +70,7 @@ class Ledger:
         ledger._fail_open = fail_open
         ledger._clock = clock
         ledger._output_quantile = output_quantile
-        ledger._lengths = OutputLengths()
+        ledger._output_lengths = OutputLengths()
         ledger._prices = prices or {}
         ledger._emitter = Emitter(tracer_provider, registry)
         return ledger
@@ -73,12 +78,18 @@ class Ledger:
     def set_limit(
         self, tenant: str, *, tokens: int | None = None, usd: Money | None = None, period: Period = "total"
     ) -> None:
-        """Replace a tenant's limit. Days and months are in UTC. Use so far counts if unit and period stay."""
+        """Replace a tenant's limit. Days and months are in UTC.
+
+        What the tenant has already spent still counts, unless the unit or the period changes.
+        """
         if period not in get_args(Period):
             raise InvalidInput("invalid_amount", f"period must be total, day or month, not {period!r}.")
-        if not isinstance(tenant, str) or not 0 < len(tenant) <= 512:
-            raise InvalidInput("unknown_tenant", "a tenant's name must be 1 to 512 characters.")
-        self._backend.set_limit(tenant, Limit(*read_amount(tokens, usd), period))
+        if not isinstance(tenant, str) or not 0 < len(tenant) <= _MAX_TENANT_LENGTH:
+            raise InvalidInput(
+                "unknown_tenant", f"a tenant's name must be 1 to {_MAX_TENANT_LENGTH} characters."
+            )
+        unit, units = read_amount(tokens, usd)
+        self._backend.set_limit(tenant, Limit(unit, units, period))
 
     def tenants(self) -> list[str]:
         return sorted(self._backend.tenants())
@@ -86,8 +97,9 @@ class Ledger:
     def balance(self, tenant: str) -> Balance:
         limit = self._limit(tenant)
         now = self._now()
+        totals = self._backend.totals(_account(tenant, limit, now), now)
         return balance(
-            limit.unit, limit.period, limit.units, *self._backend.totals(_account(tenant, limit, now), now)
+            limit.unit, period=limit.period, limit=limit.units, held=totals.held, spent=totals.spent
         )
 
     def available(self, tenant: str) -> Amount:
@@ -97,7 +109,7 @@ class Ledger:
         """Hold an amount, or raise BudgetExhausted. `context.call(tenant=...)` does this for you."""
         unit, units = read_amount(tokens, usd)
 
-        def size(limit_unit: Unit) -> int:
+        def size_in(limit_unit: Unit) -> int:
             if limit_unit != unit:
                 wanted = "tokens=" if limit_unit == "tokens" else "usd="
                 raise InvalidInput(
@@ -106,7 +118,7 @@ class Ledger:
             return units
 
         try:
-            hold = self._reserve(tenant, size, unit)
+            hold = self._reserve(tenant, size_in, assumed_unit=unit)
         except BudgetExhausted as refusal:
             self._emitter.emit(refusal._record)
             raise
@@ -120,17 +132,21 @@ class Ledger:
         self._backend.close()
 
     def _now(self) -> float:
-        own = self._clock()
-        shared = self._backend.now()
-        simulated = shared is not None and self._clock is not time.time and abs(own - shared) > 86_400
-        return own if shared is None or simulated else shared
+        """Return the time by the storage's clock where it has one, so that all hosts agree."""
+        local_time = self._clock()
+        shared_time = self._backend.now()
+        if shared_time is None:
+            return local_time
+        is_simulated = self._clock is not time.time and abs(local_time - shared_time) > _DAY_SECONDS
+        return local_time if is_simulated else shared_time
 
     def _limit(self, tenant: str) -> Limit:
-        if (limit := self._backend.limit(tenant)) is None:
+        limit = self._backend.limit(tenant)
+        if limit is None:
             if self._fail_open and not self._backend.tenants():
                 raise LanescopeError(
                     "ledger_unavailable",
-                    "the ledger has no limits at all, as after a restart that lost them.",
+                    "the ledger has no limits at all. A restart may have lost them.",
                 )
             message = (
                 f"tenant {tenant!r} has no limit. Set one with ledger.set_limit or `lanescope budget set`."
@@ -138,50 +154,77 @@ class Ledger:
             raise LanescopeError("unknown_tenant", message)
         return limit
 
-    def _reserve(self, tenant: str, size: Callable[[Unit], int], assumed: Unit = "tokens") -> Hold:
+    def _reserve(self, tenant: str, size_in: Callable[[Unit], int], assumed_unit: Unit = "tokens") -> Hold:
+        """Place a hold, or raise BudgetExhausted.
+
+        `size_in` gives the hold's size in a unit, since the unit is not known until the tenant's limit is read.
+        If it cannot be read and the ledger fails open, the hold is in `assumed_unit` and charges nothing.
+        """
         try:
             limit = self._limit(tenant)
             now = self._now()
-            name = secrets.token_hex(12)
-            units = size(limit.unit)
+            hold_id = secrets.token_hex(12)
+            units = size_in(limit.unit)
             account = _account(tenant, limit, now)
-            held, spent = self._backend.reserve(
-                account, name, units, limit.units, now, now + self._hold_seconds
+            before = self._backend.reserve(
+                account, hold_id, units=units, limit=limit.units, now=now, expires=now + self._hold_seconds
             )
         except LanescopeError as error:
-            self._tolerate(error)
-            return Hold(
-                SpendRecord("tenant", tenant, "unmetered", assumed, held=size(assumed)), lambda used: None
+            self._raise_unless_failing_open(error)
+            unmetered = SpendRecord(
+                scope="tenant",
+                account=tenant,
+                outcome="unmetered",
+                unit=assumed_unit,
+                held=size_in(assumed_unit),
             )
-        if held + spent + units > limit.units:
+            return Hold(unmetered, charge=lambda used: None)
+        available = limit.units - before.held - before.spent
+        if units > available:
             raise BudgetExhausted(
-                "tenant", tenant, limit.unit, limit=limit.units, held=held, spent=spent, needed=units
+                "tenant",
+                tenant,
+                limit.unit,
+                limit=limit.units,
+                held=before.held,
+                spent=before.spent,
+                needed=units,
             )
+        record = SpendRecord(
+            scope="tenant",
+            account=tenant,
+            outcome="settled",
+            unit=limit.unit,
+            budget=limit.units,
+            available=available,
+            held=units,
+        )
 
         def charge(used: int) -> int | None:
             try:
-                return self._backend.settle(account, name, used)
+                return self._backend.settle(account, hold_id, used)
             except LanescopeError as error:
-                self._tolerate(error)
+                self._raise_unless_failing_open(error)
                 record.outcome = "unmetered"
                 return None
 
-        available = limit.units - held - spent
-        record = SpendRecord("tenant", tenant, "settled", limit.unit, limit.units, available, units)
         return Hold(record, charge)
 
-    def _tolerate(self, error: LanescopeError) -> None:
+    def _raise_unless_failing_open(self, error: LanescopeError) -> None:
         if not self._fail_open or error.code != "ledger_unavailable":
             raise error
         _log.warning("a call is not being charged: %s", error)
 
 
 def _account(tenant: str, limit: Limit, now: float) -> str:
-    return f"{limit.unit}:{time.strftime(_PERIOD_KEYS[limit.period], time.gmtime(now))}:{tenant}"
+    """Return the key of the tenant's account for the current period, such as `tokens:2026-03:acme`."""
+    period = time.strftime(_PERIOD_KEYS[limit.period], time.gmtime(now))
+    return f"{limit.unit}:{period}:{tenant}"
 
 
 def _connect(url: str) -> Backend:
-    if url.startswith("sqlite:///") and (path := url.removeprefix("sqlite:///")):
+    path = url.removeprefix("sqlite:///")
+    if url.startswith("sqlite:///") and path:
         from lanescope.spend.sqlite import SqliteBackend
 
         backend = SqliteBackend(path)
@@ -197,5 +240,6 @@ def _connect(url: str) -> Backend:
                 "ledger_unavailable", "a Redis ledger needs the redis extra. Install it."
             ) from None
         except ValueError:
+            # The address is malformed, which the error below reports.
             pass
     raise InvalidInput("invalid_ledger", "a ledger's address is sqlite:///spend.db or redis://host:6379/0.")

@@ -14,12 +14,15 @@ from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
 from lanescope.errors import LanescopeError
-from lanescope.spend.backend import FORMAT, Limit, check_format
+from lanescope.spend.backend import FORMAT, Limit, Totals, check_format
 
-_LIMITS = "lanescope:limits"
-_FORMAT = "lanescope:format"
+_LIMITS_KEY = "lanescope:limits"
+_FORMAT_KEY = "lanescope:format"
 
-# KEYS[1] is a hash of `held`, `spent` and each unsettled hold's size. KEYS[2] orders live holds by expiry.
+# The scripts are joined from the fragments below. In each, KEYS[1] is the account: a hash of `held`, `spent` and
+# each unsettled hold's size. KEYS[2] is a sorted set of its live holds, by expiry.
+
+# Release the holds that expired by the time ARGV[1], and read the totals.
 _TOTALS = """
 for _, hold in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', ARGV[1])) do
   redis.call('ZREM', KEYS[2], hold)
@@ -29,6 +32,7 @@ end
 local totals = redis.call('HMGET', KEYS[1], 'held', 'spent')
 local held, spent = tonumber(totals[1] or 0), tonumber(totals[2] or 0)
 """
+# Add a hold if it fits under the limit.
 _RESERVE = """
 local hold, units, limit, expires = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 if redis.call('ZSCORE', KEYS[2], hold) then return {held - units, spent} end  -- A retry of a lost answer.
@@ -38,7 +42,8 @@ if held + spent + units <= tonumber(limit) then
   redis.call('ZADD', KEYS[2], expires, hold)
 end
 """
-# A hold can be unknown because Redis came back from an earlier snapshot, so KEYS[3] is what marks it as settled.
+# Charge ARGV[2] units for the hold ARGV[1], once. KEYS[3] marks the hold as settled. Its absence from the account
+# would not show that, because Redis may have restarted from a snapshot that is older than the hold.
 _SETTLE = """
 if redis.call('SET', KEYS[3], 1, 'NX', 'EX', 600) then
   redis.call('HINCRBY', KEYS[1], 'spent', ARGV[2])
@@ -50,6 +55,7 @@ if redis.call('SET', KEYS[3], 1, 'NX', 'EX', 600) then
 end
 local spent = tonumber(redis.call('HGET', KEYS[1], 'spent') or 0)
 """
+# Keep the account for as many seconds as the last argument says, or for ever if that is 0.
 _EXPIRE = """
 if ARGV[#ARGV] ~= '0' then
   redis.call('EXPIRE', KEYS[1], ARGV[#ARGV])
@@ -62,88 +68,106 @@ _SCRIPTS = {
     "reserve": _TOTALS + _RESERVE + _EXPIRE + "return {held, spent}",
     "settle": _SETTLE + _EXPIRE + "return spent",
 }
-PERIOD_SECONDS = 62 * 86_400  # A day's or a month's account is kept this long after its last use.
+# A day's or a month's account is kept this long after its last use.
+RETENTION_SECONDS = 62 * 86_400
+_KEEP_FOREVER = 0
 _OPTIONS: dict[str, Any] = {"decode_responses": True, "socket_timeout": 2, "socket_connect_timeout": 2}
 
 
 class RedisBackend:
+    """A `Backend` on a Redis server or cluster. It connects on first use, and `_scripts` is empty until then."""
+
     def __init__(self, url: str) -> None:
         self._url = url
-        self._where = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path  # Without the password.
+        # Error messages show the address, so it must not hold the password.
+        parts = urlsplit(url)
+        _, _, host = parts.netloc.rpartition("@")
+        self._address = host or parts.path
         self._client: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **_OPTIONS)
         self._scripts: dict[str, Any] = {}
         self._clustered = False
-        self._ahead = 0.0
+        # This is the server's time minus this host's monotonic clock.
+        self._clock_offset = 0.0
 
     def _connect(self) -> None:
         if not self._clustered and self._client.info("cluster").get("cluster_enabled"):
             self._client = redis.RedisCluster.from_url(self._url, retry=Retry(NoBackoff(), 2), **_OPTIONS)
             self._clustered = True
-        self._client.set(_FORMAT, FORMAT, nx=True)
-        check_format(int(self._client.get(_FORMAT)), f"Redis at {self._where}")
+        self._client.set(_FORMAT_KEY, FORMAT, nx=True)
+        check_format(int(self._client.get(_FORMAT_KEY)), f"Redis at {self._address}")
         self._scripts = {name: self._client.register_script(text) for name, text in _SCRIPTS.items()}
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _connected(self) -> Iterator[None]:
+        """Connect if that is still to do, and turn Redis's errors into lanescope's."""
         try:
             if not self._scripts:
                 self._connect()
             yield
         except (redis.RedisError, RedisClusterException) as error:
             message = (
-                f"the ledger on Redis at {self._where} is unavailable: {error} Check that it is running."
+                f"the ledger on Redis at {self._address} is unavailable: {error} Check that it is running."
             )
             raise LanescopeError("ledger_unavailable", message) from error
         except (msgspec.MsgspecError, ValueError) as error:
-            message = f"the ledger on Redis at {self._where} is damaged: {error}. Set its limits again."
+            message = f"the ledger on Redis at {self._address} is damaged: {error}. Set its limits again."
             raise LanescopeError("ledger_damaged", message) from error
 
     def set_limit(self, tenant: str, limit: Limit) -> None:
-        with self._reaching():
-            self._client.hset(_LIMITS, tenant, msgspec.json.encode(limit))
+        with self._connected():
+            self._client.hset(_LIMITS_KEY, tenant, msgspec.json.encode(limit))
 
     def limit(self, tenant: str) -> Limit | None:
-        with self._reaching():
-            stored, seconds, microseconds = self._scripts["limit"]([_LIMITS], [tenant])
-            self._ahead = int(seconds) + int(microseconds) / 1e6 - time.monotonic()
+        with self._connected():
+            stored, seconds, microseconds = self._scripts["limit"](keys=[_LIMITS_KEY], args=[tenant])
+            server_time = int(seconds) + int(microseconds) / 1e6
+            self._clock_offset = server_time - time.monotonic()
             return msgspec.json.decode(stored, type=Limit) if stored else None
 
     def tenants(self) -> list[str]:
-        with self._reaching():
-            return list(self._client.hkeys(_LIMITS))
+        with self._connected():
+            return list(self._client.hkeys(_LIMITS_KEY))
 
-    def totals(self, account: str, now: float) -> tuple[int, int]:
-        with self._reaching():
-            held, spent = self._scripts["totals"](self._keys(account), [now])
-        return held, spent
+    def totals(self, account: str, now: float) -> Totals:
+        with self._connected():
+            held, spent = self._scripts["totals"](keys=self._keys(account), args=[now])
+        return Totals(held, spent)
 
     def reserve(
-        self, account: str, hold: str, units: int, limit: int, now: float, expires: float
-    ) -> tuple[int, int]:
-        with self._reaching():
+        self, account: str, hold_id: str, *, units: int, limit: int, now: float, expires: float
+    ) -> Totals:
+        with self._connected():
             held, spent = self._scripts["reserve"](
-                self._keys(account), [now, hold, units, limit, expires, _lifetime(account)]
+                keys=self._keys(account),
+                args=[now, hold_id, units, limit, expires, _retention_seconds(account)],
             )
-        return held, spent
+        return Totals(held, spent)
 
-    def settle(self, account: str, hold: str, units: int) -> int:
-        with self._reaching():
-            keys = self._keys(account)
-            return int(
-                self._scripts["settle"]([*keys, f"{keys[1]}:{hold}"], [hold, units, _lifetime(account)])
+    def settle(self, account: str, hold_id: str, units: int) -> int:
+        with self._connected():
+            account_key, holds_key = self._keys(account)
+            settled_key = f"{holds_key}:{hold_id}"
+            spent = self._scripts["settle"](
+                keys=[account_key, holds_key, settled_key], args=[hold_id, units, _retention_seconds(account)]
             )
+            return int(spent)
 
     def now(self) -> float:
-        return time.monotonic() + self._ahead
+        return time.monotonic() + self._clock_offset
 
     def close(self) -> None:
         self._client.close()
 
     def _keys(self, account: str) -> list[str]:
-        """In a cluster, a script's keys must share a slot."""
-        tag = f"{{{hashlib.sha256(account.encode()).hexdigest()[:16]}}}:" if self._clustered else ""
+        """Return the key of an account's totals, and the key of its live holds."""
+        tag = ""
+        if self._clustered:
+            # A script's keys must share a slot, and Redis chooses the slot by the part in braces.
+            account_hash = hashlib.sha256(account.encode()).hexdigest()[:16]
+            tag = "{" + account_hash + "}:"
         return [f"lanescope:{tag}account:{account}", f"lanescope:{tag}holds:{account}"]
 
 
-def _lifetime(account: str) -> int:
-    return 0 if account.split(":")[1] == "total" else PERIOD_SECONDS
+def _retention_seconds(account: str) -> int:
+    _unit, period, _tenant = account.split(":", maxsplit=2)
+    return _KEEP_FOREVER if period == "total" else RETENTION_SECONDS

@@ -23,7 +23,9 @@ class RunOutcome(Struct, frozen=True):
     message: str = ""
 
 
-class _Saved(Struct, forbid_unknown_fields=True):
+class _SavedRun(Struct, forbid_unknown_fields=True):
+    """The state that `RunBudget.to_dict` writes and `from_dict` reads."""
+
     format: Literal[1]
     id: str
     unit: Unit
@@ -43,33 +45,38 @@ class RunBudget:
 
     def __init__(self, tokens: int | None = None, *, usd: Money | None = None, id: str | None = None) -> None:
         self._unit, self._limit = read_amount(tokens, usd)
-        self.id = uuid.uuid4().hex[:16] if id is None or id == "" else str(id)
-        self.result = self.outcome = None
-        self._held = self._spent = 0
+        if id is None or id == "":
+            id = uuid.uuid4().hex[:16]
+        self.id = str(id)
+        self.result = None
+        self.outcome = None
+        self._held = 0
+        self._spent = 0
         self._lock = forks.Lock()
 
     @property
     def balance(self) -> Balance:
         with self._lock:
-            return balance(self._unit, "total", self._limit, self._held, self._spent)
+            return balance(self._unit, period="total", limit=self._limit, held=self._held, spent=self._spent)
 
     def set_limit(self, *, tokens: int | None = None, usd: Money | None = None) -> None:
-        self._limit = self._read(tokens, usd)
+        self._limit = self._to_units(tokens, usd)
 
     def reserve(self, *, tokens: int | None = None, usd: Money | None = None) -> Hold:
         """Hold a step's worst case, or raise BudgetExhausted. `context.call(run=...)` does this for you."""
-        return self._reserve(self._read(tokens, usd))
+        return self._reserve(self._to_units(tokens, usd))
 
     def to_dict(self) -> dict[str, Any]:
-        """State to save with the run. Open holds are saved as spent, since their calls may have gone out."""
+        """Return the state to save with the run. Open holds count as spent, since their calls may have been sent."""
         with self._lock:
-            return msgspec.structs.asdict(
-                _Saved(1, self.id, self._unit, self._limit, self._spent + self._held)
+            saved = _SavedRun(
+                format=1, id=self.id, unit=self._unit, limit=self._limit, spent=self._spent + self._held
             )
+        return msgspec.structs.asdict(saved)
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> Self:
-        saved = files.convert(state, _Saved, "invalid_amount", source="the saved run")
+        saved = files.convert(state, _SavedRun, "invalid_amount", source="the saved run")
         run = cls(0, id=saved.id)
         run._unit = saved.unit
         run._limit = saved.limit
@@ -84,17 +91,23 @@ class RunBudget:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, BaseExceptionGroup):  # From parallel steps in a task group.
-            exhausted, others = error.split(BudgetExhausted)
-            while isinstance(exhausted, BaseExceptionGroup) and others is None:
-                error = exhausted = exhausted.exceptions[0]  # type: ignore[assignment]
-        if isinstance(error, BudgetExhausted):
-            self.outcome = RunOutcome("exhausted", self.result, self.balance.spent, error.needed, str(error))
-        elif error is None:
-            self.outcome = RunOutcome("completed", self.result, self.balance.spent)
-        return isinstance(error, BudgetExhausted)
+        if error is None:
+            self.outcome = RunOutcome(status="completed", result=self.result, spent=self.balance.spent)
+            return False
+        refusal = _as_refusal(error)
+        if refusal is None:
+            return False
+        self.outcome = RunOutcome(
+            status="exhausted",
+            result=self.result,
+            spent=self.balance.spent,
+            needed=refusal.needed,
+            message=str(refusal),
+        )
+        return True
 
-    def _read(self, tokens: int | None, usd: Money | None) -> int:
+    def _to_units(self, tokens: int | None, usd: Money | None) -> int:
+        """Return an amount in stored units, or raise if it is not in this run's unit."""
         unit, units = read_amount(tokens, usd)
         if unit != self._unit:
             raise InvalidInput(
@@ -123,4 +136,24 @@ class RunBudget:
                 self._spent += used
                 return self._spent
 
-        return Hold(SpendRecord("run", self.id, "settled", self._unit, self._limit, available, units), charge)
+        record = SpendRecord(
+            scope="run",
+            account=self.id,
+            outcome="settled",
+            unit=self._unit,
+            budget=self._limit,
+            available=available,
+            held=units,
+        )
+        return Hold(record, charge)
+
+
+def _as_refusal(error: BaseException) -> BudgetExhausted | None:
+    """Return the BudgetExhausted that ended a run, or None if anything else went wrong."""
+    # Parallel steps in a task group raise their errors together.
+    if isinstance(error, BaseExceptionGroup):
+        _, other_errors = error.split(BudgetExhausted)
+        if other_errors is not None:
+            return None
+        return _as_refusal(error.exceptions[0])
+    return error if isinstance(error, BudgetExhausted) else None

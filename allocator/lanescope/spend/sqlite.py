@@ -8,11 +8,14 @@ from functools import partial
 
 from lanescope.errors import LanescopeError
 from lanescope.host import forks
-from lanescope.spend.backend import FORMAT, Limit, check_format
+from lanescope.spend.backend import FORMAT, Limit, Totals, check_format
 
+# This is "LANE" in ASCII. It marks the file as a ledger.
 APPLICATION_ID = 0x4C414E45
+# A transaction waits up to `BUSY_SECONDS` for a busy file, in short attempts with a pause between them.
 BUSY_SECONDS = 10
 ATTEMPT_SECONDS = 0.05
+PAUSE_SECONDS = 0.002
 _SCHEMA = (
     "CREATE TABLE limits (tenant TEXT PRIMARY KEY, unit TEXT, units INTEGER, period TEXT) WITHOUT ROWID",
     "CREATE TABLE accounts (account TEXT PRIMARY KEY, spent INTEGER NOT NULL) WITHOUT ROWID",
@@ -23,38 +26,58 @@ _SCHEMA = (
 )
 _TOTALS = """SELECT (SELECT coalesce(sum(units), 0) FROM holds WHERE account = :account AND expires > :now),
                     coalesce((SELECT spent FROM accounts WHERE account = :account), 0)"""
+_CHARGE = "INSERT INTO accounts VALUES (?, ?) ON CONFLICT DO UPDATE SET spent = spent + excluded.spent"
 
 
 class SqliteBackend:
+    """A `Backend` in one SQLite file. It has at most one connection, which is used only under `_lock`."""
+
     def __init__(self, path: str) -> None:
         self._path = path
-        # SQLite keeps its own account of a file's locks, so no connection may be open in a fork.
-        self._open: list[sqlite3.Connection] = []
-        self._lock = forks.QuietLock(partial(_close, [] if path == ":memory:" else self._open))
+        # This list holds the connection while one is open. The lock shares the list and not `self`, so that no
+        # reference cycle keeps the file open.
+        self._connections: list[sqlite3.Connection] = []
+        if path == ":memory:":
+            self._lock = forks.QuietLock()
+        else:
+            # SQLite tracks a file's locks in the process, so the connection is closed before every fork.
+            self._lock = forks.QuietLock(partial(_close_all, self._connections))
 
     @contextmanager
-    def _database(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        """Run the block in one transaction, waiting for the file if another process is using it."""
         deadline = time.monotonic() + BUSY_SECONDS
-        try:
+        with self._ledger_errors():
             while True:
-                with self._lock:  # Given up between attempts, so that a busy ledger does not hold up a fork.
-                    try:
-                        database = self._open[0] if self._open else self._connect()
-                        database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                        database.execute("PRAGMA user_version")
-                    except sqlite3.OperationalError as error:
-                        if self._open:
-                            self._open[0].rollback()
-                        if (
-                            error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY
-                            or time.monotonic() > deadline
-                        ):
-                            raise
-                    else:
+                # The lock is released between attempts, so that a busy ledger does not delay a fork.
+                with self._lock:
+                    database = self._try_to_begin(deadline, write=write)
+                    if database is not None:
                         with database:
                             yield database
                         return
-                time.sleep(0.002)
+                time.sleep(PAUSE_SECONDS)
+
+    def _try_to_begin(self, deadline: float, *, write: bool) -> sqlite3.Connection | None:
+        """Begin a transaction, or return None if the file is busy and there is still time to try again."""
+        try:
+            database = self._connections[0] if self._connections else self._connect()
+            database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            # A plain BEGIN takes no lock until the first read, so read now to learn whether the file is busy.
+            database.execute("PRAGMA user_version")
+        except sqlite3.OperationalError as error:
+            if self._connections:
+                self._connections[0].rollback()
+            if _is_busy(error) and time.monotonic() <= deadline:
+                return None
+            raise
+        return database
+
+    @contextmanager
+    def _ledger_errors(self) -> Iterator[None]:
+        """Turn SQLite's errors into lanescope's."""
+        try:
+            yield
         except sqlite3.OperationalError as error:
             message = (
                 f"the ledger {self._path} is unavailable: {error}. Check its folder, permissions and disk."
@@ -65,76 +88,85 @@ class SqliteBackend:
             raise LanescopeError("ledger_damaged", message) from error
 
     def _connect(self) -> sqlite3.Connection:
+        """Open the file, create the tables if it is empty, and check that it is a ledger of this format."""
         database = sqlite3.connect(
             self._path, timeout=ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             with database:
                 database.execute("BEGIN IMMEDIATE")
-                if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+                if _read_integer(database, "SELECT count(*) FROM sqlite_master") == 0:
                     for statement in _SCHEMA:
                         database.execute(statement)
-                if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+                if _read_integer(database, "PRAGMA application_id") != APPLICATION_ID:
                     raise sqlite3.DatabaseError("it is another program's database")
-                check_format(database.execute("PRAGMA user_version").fetchone()[0], self._path)
+                check_format(_read_integer(database, "PRAGMA user_version"), self._path)
             database.execute("PRAGMA journal_mode = WAL")
             database.execute("PRAGMA synchronous = FULL")
         except BaseException:
             database.close()
             raise
-        self._open.append(database)
+        self._connections.append(database)
         return database
 
     def set_limit(self, tenant: str, limit: Limit) -> None:
-        with self._database(write=True) as database:
+        with self._transaction(write=True) as database:
             database.execute(
                 "REPLACE INTO limits VALUES (?, ?, ?, ?)", (tenant, limit.unit, limit.units, limit.period)
             )
 
     def limit(self, tenant: str) -> Limit | None:
-        with self._database() as database:
+        with self._transaction() as database:
             row = database.execute(
                 "SELECT unit, units, period FROM limits WHERE tenant = ?", (tenant,)
             ).fetchone()
         return Limit(*row) if row else None
 
     def tenants(self) -> list[str]:
-        with self._database() as database:
+        with self._transaction() as database:
             return [tenant for (tenant,) in database.execute("SELECT tenant FROM limits")]
 
-    def totals(self, account: str, now: float) -> tuple[int, int]:
-        with self._database() as database:
+    def totals(self, account: str, now: float) -> Totals:
+        with self._transaction() as database:
             held, spent = database.execute(_TOTALS, {"account": account, "now": now}).fetchone()
-        return held, spent
+        return Totals(held, spent)
 
     def reserve(
-        self, account: str, hold: str, units: int, limit: int, now: float, expires: float
-    ) -> tuple[int, int]:
-        with self._database(write=True) as database:
+        self, account: str, hold_id: str, *, units: int, limit: int, now: float, expires: float
+    ) -> Totals:
+        with self._transaction(write=True) as database:
             held, spent = database.execute(_TOTALS, {"account": account, "now": now}).fetchone()
             if held + spent + units <= limit:
-                database.execute("INSERT INTO holds VALUES (?, ?, ?, ?)", (account, hold, units, expires))
-        return held, spent
+                database.execute("INSERT INTO holds VALUES (?, ?, ?, ?)", (account, hold_id, units, expires))
+        return Totals(held, spent)
 
-    def settle(self, account: str, hold: str, units: int) -> int:
-        with self._database(write=True) as database:
-            if database.execute("DELETE FROM holds WHERE account = ? AND hold = ?", (account, hold)).rowcount:
-                upsert = "INSERT INTO accounts VALUES (?, ?) ON CONFLICT DO UPDATE SET spent = spent + excluded.spent"
-                database.execute(upsert, (account, units))
-            return int(
-                database.execute(
-                    "SELECT total(spent) FROM accounts WHERE account = ?", (account,)
-                ).fetchone()[0]
-            )
+    def settle(self, account: str, hold_id: str, units: int) -> int:
+        with self._transaction(write=True) as database:
+            deleted = database.execute("DELETE FROM holds WHERE account = ? AND hold = ?", (account, hold_id))
+            # A hold that is no longer there has been charged already.
+            if deleted.rowcount:
+                database.execute(_CHARGE, (account, units))
+            return _read_integer(database, "SELECT total(spent) FROM accounts WHERE account = ?", account)
 
     def now(self) -> None:
         return None
 
     def close(self) -> None:
         with self._lock:
-            _close(self._open)
+            _close_all(self._connections)
 
 
-def _close(connections: list[sqlite3.Connection]) -> None:
+def _read_integer(database: sqlite3.Connection, query: str, *parameters: str) -> int:
+    (value,) = database.execute(query, parameters).fetchone()
+    return int(value)
+
+
+def _is_busy(error: sqlite3.OperationalError) -> bool:
+    # The low byte of an extended error code is its primary code.
+    primary_code = error.sqlite_errorcode & 0xFF
+    return primary_code == sqlite3.SQLITE_BUSY
+
+
+def _close_all(connections: list[sqlite3.Connection]) -> None:
     while connections:
         connections.pop().close()
