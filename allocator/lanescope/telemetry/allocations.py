@@ -24,7 +24,16 @@ _log = logging.getLogger("lanescope")
 
 
 class Origin(Struct, frozen=True):
-    """Whose request it is."""
+    """Who made a request and how, for the labels of its span.
+
+    conversation: The application's conversation id.
+    task: The task that chose the profile.
+    tenant: The tenant that chose the profile.
+    adapter_release: Set when the candidates came from `fit`.
+    shadow: Whether the selection is only recorded, and the request is sent unchanged.
+    model: The model that `fit` was given.
+    output_cap: The output limit that `fit` was given.
+    """
 
     conversation: str | None
     task: str | None
@@ -36,15 +45,22 @@ class Origin(Struct, frozen=True):
 
 
 class AllocationRecorder:
+    """Runs allocations, and emits one span for each.
+
+    `source` is the policy as the application loaded it, before any change for one request. A share `detail_rate` of
+    the spans also carry their candidates, if those fit in `max_detail_bytes`.
+    """
+
     def __init__(self, emitter: Emitter, source: Policy, max_detail_bytes: int, detail_rate: float) -> None:
-        text = msgspec.json.encode(source).decode()
-        self._source = text if len(text) <= MAX_SOURCE_BYTES else None
-        self._varies = bool(source.profiles or source.adaptive_output or source.clear)
+        source_json = msgspec.json.encode(source).decode()
+        self._source_json = source_json if len(source_json) <= MAX_SOURCE_BYTES else None
+        self._varies_by_request = bool(source.profiles or source.adaptive_output or source.clear)
         self._emitter = emitter
         self._max_detail_bytes = max_detail_bytes
         self._detail_rate = detail_rate
-        self._random = random.Random()  # The application's own seeded sequence stays undisturbed.
-        self._warned = False
+        # A generator of its own leaves the application's seeded sequence undisturbed.
+        self._random = random.Random()
+        self._warned_of_size = False
 
     def allocate(
         self,
@@ -54,6 +70,7 @@ class AllocationRecorder:
         removed: Collection[str] = (),
         supersedes: Span | None = None,
     ) -> tuple[Manifest, Span]:
+        """Allocate and record it, or raise the error. `supersedes` is the allocation that a repair replaces."""
         outcome, span = self.attempt(origin, policy, candidates, removed, supersedes)
         if isinstance(outcome, LanescopeError):
             raise outcome
@@ -67,6 +84,7 @@ class AllocationRecorder:
         removed: Collection[str] = (),
         supersedes: Span | None = None,
     ) -> tuple[Manifest | LanescopeError, Span]:
+        """Allocate and record it. If the allocation fails, return the error in place of the manifest."""
         span = self._emitter.start(AllocationRecord, supersedes)
         started = time.perf_counter()
         outcome: Manifest | LanescopeError
@@ -74,7 +92,8 @@ class AllocationRecorder:
             outcome = allocate(policy, candidates, removed=removed)
         except LanescopeError as error:
             outcome = error
-        self._finish(span, origin, policy, candidates, outcome, supersedes, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self._finish(span, origin, policy, candidates, outcome, supersedes, seconds)
         return outcome, span
 
     def fail(
@@ -85,8 +104,9 @@ class AllocationRecorder:
         error: LanescopeError,
         supersedes: Span | None = None,
     ) -> Span:
+        """Record a failure that was found outside `allocate`."""
         span = self._emitter.start(AllocationRecord, supersedes)
-        self._finish(span, origin, policy, candidates, error, supersedes, 0)
+        self._finish(span, origin, policy, candidates, error, supersedes, seconds=0)
         return span
 
     def _finish(
@@ -114,29 +134,41 @@ class AllocationRecorder:
             record.policy_sha256 = policy.sha256
             if supersedes is not None:
                 record.supersedes = span_id(supersedes) or "unsampled"
-            manifest = outcome if isinstance(outcome, Manifest) else None
+            manifest = None
             if isinstance(outcome, Manifest):
-                describe_allocation(record, candidates, outcome)
+                manifest = outcome
+                describe_allocation(record, candidates, manifest)
             else:
                 record.error = outcome.code
             if isinstance(outcome, RequiredOverflow):
                 record.error_candidate = outcome.candidate_id
                 record.shortfall = outcome.shortfall
-            if (candidates or manifest) and span.is_recording() and self._random.random() < self._detail_rate:
+            has_detail = bool(candidates) or manifest is not None
+            if has_detail and self._samples_detail(span):
                 record.detail = self._detail(origin, policy, candidates, manifest)
         self._emitter.finish(span, record, seconds)
+
+    def _samples_detail(self, span: Span) -> bool:
+        return span.is_recording() and self._random.random() < self._detail_rate
 
     def _detail(
         self, origin: Origin, policy: Policy, candidates: Sequence[Candidate], manifest: Manifest | None
     ) -> str | None:
-        source = self._source if self._varies or origin.model or origin.output_cap else None
-        text = detail.encode(policy, candidates, manifest, source, origin.model, origin.output_cap)
-        if len(text) > min(detail.PLAIN_BYTES, self._max_detail_bytes) > 0:
+        """Return the `lanescope.detail` attribute, or None if it is too large."""
+        # The loaded policy is needed only where this request's policy may differ from it.
+        source = None
+        if self._varies_by_request or origin.model or origin.output_cap:
+            source = self._source_json
+        text = detail.encode(
+            policy, candidates, manifest, source=source, model=origin.model, output_cap=origin.output_cap
+        )
+        max_plain_bytes = min(detail.PLAIN_BYTES, self._max_detail_bytes)
+        if max_plain_bytes > 0 and len(text) > max_plain_bytes:
             text = detail.deflate(text)
         if len(text) <= self._max_detail_bytes:
             return text.decode()
-        if self._max_detail_bytes and not self._warned:
-            self._warned = True
+        if self._max_detail_bytes and not self._warned_of_size:
+            self._warned_of_size = True
             _log.warning(
                 "a request's detail takes %d bytes, which is over max_detail_bytes (%d). Such requests keep their "
                 "totals, but cannot be explained or replayed",

@@ -18,14 +18,17 @@ from lanescope.vocabulary import LANES, REASONS, TRUSTS, Method, Modality
 
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]  # Base64 in JSON.
 Flag = Annotated[int, Meta(ge=0, le=1)]
+# The `reason` column holds an index into `REASONS`, or one of these. A failed allocation leaves all undecided.
 SELECTED = -1
-UNDECIDED = -2  # The allocation failed.
-PLAIN_BYTES = 256 * 1024  # Larger JSON is deflated.
-MAX_BYTES = 24 * 2**20  # Inflated. The most candidates that are allowed take less.
+UNDECIDED = -2
+# JSON that is larger than this is deflated.
+PLAIN_BYTES = 256 * 1024
+# Inflating stops here. The largest allowed set of candidates takes less.
+MAX_BYTES = 24 * 2**20
 
-_LANE = {lane: index for index, lane in enumerate(LANES)}
-_TRUST = {trust: index for index, trust in enumerate(TRUSTS)}
-_REASON = {reason: index for index, reason in enumerate((None, *REASONS), start=SELECTED)}
+_LANE_CODES = {lane: index for index, lane in enumerate(LANES)}
+_TRUST_CODES = {trust: index for index, trust in enumerate(TRUSTS)}
+_REASON_CODES = {reason: index for index, reason in enumerate((None, *REASONS), start=SELECTED)}
 
 
 class Options(Struct, omit_defaults=True, gc=False):
@@ -36,17 +39,29 @@ class Options(Struct, omit_defaults=True, gc=False):
     source_range: SourceRange | None = None
     rejected: bool = False
     modality: Modality = "text"
-    whole: Form | None = None  # Set where the lists describe a fallback, or the receipt is of other content.
+    # This is the candidate as offered. It is set where the columns describe a fallback, or the count was made
+    # from different content.
+    whole: Form | None = None
     step: Step | None = None
-    # In place of those two: a message's forms, each counted as the whole was. The first is the whole.
+    # For a history's message, this is a shorter way to store `whole` and `fallbacks`: the digest and tokens of
+    # each form, starting with the whole.
     forms: tuple[tuple[Digest, Count], ...] = ()
 
 
 class Extras(Struct, omit_defaults=True):
+    """The parts of the detail that do not have one value for each candidate.
+
+    counters: The method and release of each counter. The `counter` column holds indexes into this.
+    options: By index, the options of the candidates that have any.
+    removed: The ids that a preflight repair took out.
+    source: The policy that the application loaded, as JSON, if this request's policy may differ from it.
+    model: The model that `fit` was given.
+    output_cap: The output limit that `fit` was given.
+    """
+
     counters: list[tuple[Method, str]]
     options: dict[int, Options] = {}
     removed: tuple[str, ...] = ()
-    # How the request's own policy came about: the one that the application loaded, as JSON, and what `fit` was told.
     source: str | None = None
     model: str | None = None
     output_cap: int | None = None
@@ -71,10 +86,11 @@ class Columns(Struct, omit_defaults=True):
     shortfall: list[Annotated[int, Meta(ge=0, lt=2**48)]]
     form: list[Count]
     turn: list[Count]
-    cleared: list[Flag] | None = None  # None if none is.
+    cleared: list[Flag] | None = None  # This is None if the policy does not clear.
 
     def __post_init__(self) -> None:
-        if len({len(each) for each in msgspec.structs.astuple(self) if each is not None}) > 1:
+        lengths = {len(column) for column in msgspec.structs.astuple(self) if column is not None}
+        if len(lengths) > 1:
             raise ValueError("the lists differ in length")
 
 
@@ -92,118 +108,174 @@ def encode(
     model: str | None = None,
     output_cap: int | None = None,
 ) -> bytes:
-    """Takes candidates by position. `manifest` is None for a failed allocation."""
+    """Return the detail as JSON. The candidates are sorted by position, and `manifest` is None after a failure."""
     if manifest:
         decisions = manifest.decisions
+        reasons = [_REASON_CODES[decision.reason] for decision in decisions]
     else:
-        decisions = tuple(Decision(c.id, c.lane, c.token_count.tokens, None, 0, 0, 0) for c in candidates)
+        decisions = tuple(_undecided(candidate) for candidate in candidates)
+        reasons = [UNDECIDED] * len(candidates)
     counters: dict[tuple[Method, str], int] = {}
-    counter = []
-    content = []
+    counter_indexes = []
+    sent_digests = []
     options = {}
-    for index, (each, decision) in enumerate(zip(candidates, decisions, strict=True)):
-        count = each.token_count
-        counter.append(counters.setdefault((count.method, count.counter_release), len(counters)))
-        if each.step and (compact := _history_options(each)):
+    # This loop is hot, so it makes no function call for a candidate that has no options.
+    for index, (candidate, decision) in enumerate(zip(candidates, decisions, strict=True)):
+        count = candidate.token_count
+        # A counter that has not been seen yet takes the next index.
+        counter_index = counters.setdefault((count.method, count.counter_release), len(counters))
+        counter_indexes.append(counter_index)
+        sent = candidate.form(decision.form) if decision.form else candidate
+        sent_digests.append(sent.content_sha256)
+
+        compact = _history_options(candidate) if candidate.step else None
+        if compact:
             options[index] = compact
-            content.append(each.form(decision.form).content_sha256)
             continue
         whole = None
-        if decision.form or each.content_sha256 != count.counted_content_sha256:
-            whole = Form(each.content_sha256, each.provenance_sha256, count)
-        content.append((each.form(decision.form) if whole else each).content_sha256)
-        if (
+        if decision.form or candidate.content_sha256 != count.counted_content_sha256:
+            whole = Form(candidate.content_sha256, candidate.provenance_sha256, count)
+        has_options = (
             whole
-            or each.group
-            or each.fallbacks
-            or each.source_range
-            or each.rejected
-            or each.modality != "text"
-            or each.step
-        ):
+            or candidate.group
+            or candidate.fallbacks
+            or candidate.source_range
+            or candidate.rejected
+            or candidate.modality != "text"
+            or candidate.step
+        )
+        if has_options:
             options[index] = Options(
-                each.group, each.fallbacks, each.source_range, each.rejected, each.modality, whole, each.step
+                candidate.group,
+                candidate.fallbacks,
+                candidate.source_range,
+                candidate.rejected,
+                candidate.modality,
+                whole,
+                candidate.step,
             )
-    columns = Columns(
-        id=[each.id for each in candidates],
-        lane=[_LANE[each.lane] for each in candidates],
-        trust=[_TRUST[each.trust] for each in candidates],
-        stable=[1 if each.placement == "stable_prefix" else 0 for each in candidates],
-        required=[1 if each.required else 0 for each in candidates],
-        priority=[each.priority for each in candidates],
-        utility=[each.utility_microunits for each in candidates],
-        position=[each.original_position for each in candidates],
-        content=list(map(bytes.fromhex, content)),
-        provenance=[bytes.fromhex(each.provenance_sha256) for each in candidates],
-        counter=counter,
-        tokens=[each.tokens for each in decisions],
-        reason=[_REASON[each.reason] for each in decisions] if manifest else [UNDECIDED] * len(candidates),
-        shortfall=[each.shortfall for each in decisions],
-        form=[each.form for each in decisions],
-        turn=[each.turn for each in decisions],
-        cleared=[int(each.cleared) for each in decisions] if policy.clear else None,
+    columns = _columns(
+        candidates, decisions, sent_digests=sent_digests, counter_indexes=counter_indexes, reasons=reasons
     )
-    extras = Extras(list(counters), options, manifest.removed if manifest else (), source, model, output_cap)
+    if policy.clear:
+        columns.cleared = [int(decision.cleared) for decision in decisions]
+    extras = Extras(
+        counters=list(counters),
+        options=options,
+        removed=manifest.removed if manifest else (),
+        source=source,
+        model=model,
+        output_cap=output_cap,
+    )
     return msgspec.json.encode(Detail(policy, extras, columns))
 
 
+def _undecided(candidate: Candidate) -> Decision:
+    """Return a placeholder for the decision that a failed allocation never made."""
+    return Decision(
+        candidate.id, candidate.lane, candidate.token_count.tokens, reason=None, shortfall=0, form=0, turn=0
+    )
+
+
+def _columns(
+    candidates: Sequence[Candidate],
+    decisions: Sequence[Decision],
+    *,
+    sent_digests: list[str],
+    counter_indexes: list[int],
+    reasons: list[int],
+) -> Columns:
+    return Columns(
+        id=[candidate.id for candidate in candidates],
+        lane=[_LANE_CODES[candidate.lane] for candidate in candidates],
+        trust=[_TRUST_CODES[candidate.trust] for candidate in candidates],
+        stable=[1 if candidate.placement == "stable_prefix" else 0 for candidate in candidates],
+        required=[1 if candidate.required else 0 for candidate in candidates],
+        priority=[candidate.priority for candidate in candidates],
+        utility=[candidate.utility_microunits for candidate in candidates],
+        position=[candidate.original_position for candidate in candidates],
+        content=list(map(bytes.fromhex, sent_digests)),
+        provenance=[bytes.fromhex(candidate.provenance_sha256) for candidate in candidates],
+        counter=counter_indexes,
+        tokens=[decision.tokens for decision in decisions],
+        reason=reasons,
+        shortfall=[decision.shortfall for decision in decisions],
+        form=[decision.form for decision in decisions],
+        turn=[decision.turn for decision in decisions],
+    )
+
+
 def deflate(text: bytes) -> bytes:
-    return base64.b64encode(zlib.compress(text, 1))
+    """Return the JSON compressed, and in Base64 so that it can be a span attribute."""
+    return base64.b64encode(zlib.compress(text, level=zlib.Z_BEST_SPEED))
 
 
 def inflate(text: str) -> str | bytes:
-    """The JSON, which is cut short if it is damaged or too large."""
+    """Return the attribute's JSON. It is empty or cut short if the attribute is damaged or too large."""
+    if text.startswith("{"):
+        return text
     try:
-        return (
-            text
-            if text.startswith("{")
-            else zlib.decompressobj().decompress(base64.b64decode(text), MAX_BYTES)
-        )
+        compressed = base64.b64decode(text)
+        return zlib.decompressobj().decompress(compressed, MAX_BYTES)
     except (ValueError, zlib.error):
         return b""
 
 
-def _history_options(each: Candidate) -> Options | None:
-    """None unless it is as `fit` makes them."""
-    count = each.token_count
-    if each.source_range or each.rejected or each.content_sha256 != count.counted_content_sha256:
+def _history_options(candidate: Candidate) -> Options | None:
+    """Return a message's options in the short layout, or None if that would lose anything.
+
+    Nothing is lost for a message as `fit` makes it: its fallbacks derive from it, and share its counter.
+    """
+    count = candidate.token_count
+    if candidate.source_range or candidate.rejected:
+        return None
+    if candidate.content_sha256 != count.counted_content_sha256:
         return None
     forms: list[tuple[bytes, int]] = []
-    for form in each.fallbacks:
-        own = form.token_count
-        alike = own.counter_release == count.counter_release and own.method == count.method
-        if (
-            not alike
-            or form.provenance_sha256 != each.content_sha256
-            or own.counted_content_sha256 != form.content_sha256
-        ):
+    if candidate.fallbacks:
+        forms.append((bytes.fromhex(candidate.content_sha256), count.tokens))
+    for form in candidate.fallbacks:
+        form_count = form.token_count
+        same_counter = (
+            form_count.counter_release == count.counter_release and form_count.method == count.method
+        )
+        derives_from_whole = form.provenance_sha256 == candidate.content_sha256
+        count_matches = form_count.counted_content_sha256 == form.content_sha256
+        if not (same_counter and derives_from_whole and count_matches):
             return None
-        forms.append((bytes.fromhex(form.content_sha256), own.tokens))
-    whole = [(bytes.fromhex(each.content_sha256), count.tokens)] if forms else []
-    return Options(each.group, modality=each.modality, step=each.step, forms=(*whole, *forms))
+        forms.append((bytes.fromhex(form.content_sha256), form_count.tokens))
+    return Options(
+        group=candidate.group, modality=candidate.modality, step=candidate.step, forms=tuple(forms)
+    )
 
 
 def restore(columns: Columns, extras: Extras) -> list[Candidate]:
-    """The candidates exactly as they were offered."""
+    """Return the candidates exactly as they were offered."""
     candidates = []
-    plain = Options()
-    for index, name in enumerate(columns.id):
-        options = extras.options.get(index, plain)
+    no_options = Options()
+    for index, candidate_id in enumerate(columns.id):
+        options = extras.options.get(index, no_options)
         fallbacks = options.fallbacks
         if options.forms:
-            counter = extras.counters[columns.counter[index]]
-            count, *counts = (TokenCount(tokens, *counter, digest.hex()) for digest, tokens in options.forms)
+            method, release = extras.counters[columns.counter[index]]
+            counts = [TokenCount(tokens, method, release, digest.hex()) for digest, tokens in options.forms]
+            count = counts[0]
             content = count.counted_content_sha256
-            fallbacks = tuple(Form(each.counted_content_sha256, content, each) for each in counts)
+            fallbacks = tuple(
+                Form(smaller.counted_content_sha256, provenance_sha256=content, token_count=smaller)
+                for smaller in counts[1:]
+            )
         elif options.whole:
             content = options.whole.content_sha256
             count = options.whole.token_count
         else:
+            method, release = extras.counters[columns.counter[index]]
             content = columns.content[index].hex()
-            count = TokenCount(columns.tokens[index], *extras.counters[columns.counter[index]], content)
+            count = TokenCount(columns.tokens[index], method, release, content)
+        # A replay runs this for every candidate of every request, and positional arguments are faster.
         candidates.append(
             Candidate(
-                name,
+                candidate_id,
                 LANES[columns.lane[index]],
                 TRUSTS[columns.trust[index]],
                 "stable_prefix" if columns.stable[index] else "variable_body",

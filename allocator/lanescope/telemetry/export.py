@@ -13,9 +13,9 @@ def export_to_collector(
 ) -> "TracerProvider":
     """Send spans to `endpoint` from a background thread.
 
-    It adds an exporter to the global tracer provider, and makes that provider, named `service`, if there is none.
+    It adds an exporter to the global tracer provider. If there is no such provider, it creates one for `service`.
     """
-    # Imported here: the SDK and protobuf would double the time of `import lanescope`.
+    # These are imported here because the SDK and protobuf would double the time of `import lanescope`.
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
 
@@ -23,7 +23,8 @@ def export_to_collector(
 
     provider = trace.get_tracer_provider()
     if not isinstance(provider, TracerProvider):
-        provider = TracerProvider(resource=Resource.create({"service.name": service} if service else {}))
+        attributes = {"service.name": service} if service else {}
+        provider = TracerProvider(resource=Resource.create(attributes))
         trace.set_tracer_provider(provider)
     provider.add_span_processor(Sender(lambda: otlp(endpoint, token)))
     return provider

@@ -1,8 +1,8 @@
 """Prometheus metrics. The application and the collector both feed them records, so the names agree."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -18,77 +18,99 @@ from lanescope.telemetry.records import (
 )
 from lanescope.vocabulary import ALLOCATION_ERRORS, LANES, REASONS
 
-MAX_LABEL_VALUES = 20  # For each open label. Later values become "other".
-TOKENS = (0, 16, 64, 256, 1024, 4096, 16384, 65536, 262144, 1048576)
-RATIOS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 1.5, 2.0)
-SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0)
-RELEASE = ("policy_release",)
-LANE = (*RELEASE, "lane")
-ROUTE = (*RELEASE, "provider", "model")
+# A label whose values come from the application keeps this many. Later values become "other".
+MAX_LABEL_VALUES = 20
+MAX_LABEL_LENGTH = 200
+TOKEN_BUCKETS = (0, 16, 64, 256, 1024, 4096, 16384, 65536, 262144, 1048576)
+RATIO_BUCKETS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 1.5, 2.0)
+SECOND_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0)
+BY_RELEASE = ("policy_release",)
+BY_LANE = (*BY_RELEASE, "lane")
+BY_ROUTE = (*BY_RELEASE, "provider", "model")
 RESERVES = ("output", "protocol", "safety")
-SHADOW = "shadow_"
+SHADOW_PREFIX = "shadow_"
 Exemplar = dict[str, str]
-Families = dict[str, dict[tuple[str, ...], Any]]  # Each one's children, by label values.
+# A series is looked up by its metric's name, and then by a tuple of label values.
+SeriesByMetric = Mapping[str, dict[tuple[str, ...], Any]]
 
-# Name: help, labels and, for a histogram, buckets.
-Family = tuple[str, tuple[str, ...], tuple[float, ...] | None]
-_OF_ALLOCATIONS: dict[str, Family] = {
-    "allocations_total": ("Allocations, failed ones included. A repair is not counted again.", RELEASE, None),
-    "allocation_errors_total": ("Failed allocations, such as required overflow.", (*RELEASE, "code"), None),
-    "repairs_total": ("Preflight repairs.", RELEASE, None),
-    "candidates_total": ("Candidates offered.", LANE, None),
-    "selections_total": ("Candidates selected, before any repair.", LANE, None),
-    "drops_total": ("Candidates dropped.", (*LANE, "reason"), None),
-    "dropped_tokens_total": ("Tokens of dropped candidates.", (*LANE, "reason"), None),
-    "cleared_total": ("Messages that were sent with a note in place of their results.", RELEASE, None),
-    "cleared_tokens_total": ("Tokens that clearing saved, on every call that it saved them.", RELEASE, None),
-    "selected_tokens_total": ("Tokens selected, before any repair.", LANE, None),
-    "lane_starved_total": ("Allocations in which the lane starved.", LANE, None),
-    "allocation_duration_seconds": ("Time to allocate.", RELEASE, SECONDS),
-    "remaining_tokens": ("Input capacity left unused.", RELEASE, TOKENS),
-    "stable_prefix_tokens": ("Length of the stable prefix.", RELEASE, TOKENS),
+
+class Family(NamedTuple):
+    """The definition of one metric. It is a histogram if it has buckets, and otherwise a counter."""
+
+    help: str
+    labels: tuple[str, ...]
+    buckets: tuple[float, ...] | None = None
+
+
+_ALLOCATION_FAMILIES: dict[str, Family] = {
+    "allocations_total": Family(
+        "Allocations, failed ones included. A repair is not counted again.", BY_RELEASE
+    ),
+    "allocation_errors_total": Family(
+        "Failed allocations, such as required overflow.", (*BY_RELEASE, "code")
+    ),
+    "repairs_total": Family("Preflight repairs.", BY_RELEASE),
+    "candidates_total": Family("Candidates offered.", BY_LANE),
+    "selections_total": Family("Candidates selected, before any repair.", BY_LANE),
+    "drops_total": Family("Candidates dropped.", (*BY_LANE, "reason")),
+    "dropped_tokens_total": Family("Tokens of dropped candidates.", (*BY_LANE, "reason")),
+    "cleared_total": Family("Messages that were sent with a note in place of their results.", BY_RELEASE),
+    "cleared_tokens_total": Family("Tokens saved by clearing, counted again on every call.", BY_RELEASE),
+    "selected_tokens_total": Family("Tokens selected, before any repair.", BY_LANE),
+    "lane_starved_total": Family("Allocations in which the lane starved.", BY_LANE),
+    "allocation_duration_seconds": Family("Time to allocate.", BY_RELEASE, SECOND_BUCKETS),
+    "remaining_tokens": Family("Input capacity left unused.", BY_RELEASE, TOKEN_BUCKETS),
+    "stable_prefix_tokens": Family("Length of the stable prefix.", BY_RELEASE, TOKEN_BUCKETS),
+}
+_SHADOW_FAMILIES = {
+    SHADOW_PREFIX + name: family._replace(help=f"`lanescope_{name}`, for policies in shadow.")
+    for name, family in _ALLOCATION_FAMILIES.items()
 }
 FAMILIES: dict[str, Family] = {
-    **_OF_ALLOCATIONS,
-    **{
-        SHADOW + name: (f"`lanescope_{name}`, for policies in shadow.", labels, buckets)
-        for name, (_, labels, buckets) in _OF_ALLOCATIONS.items()
-    },
-    "calls_total": ("Model calls, by outcome: ok, context_overflow or error.", (*ROUTE, "outcome"), None),
-    "input_tokens_total": ("Input that the provider counted.", ROUTE, None),
-    "output_tokens_total": ("Output that the provider counted.", ROUTE, None),
-    "cacheable_input_tokens_total": ("Input of calls that report cache reads.", ROUTE, None),
-    "cache_read_tokens_total": ("Input read from the cache.", ROUTE, None),
-    "cache_write_tokens_total": ("Input written to the cache.", ROUTE, None),
-    "prefix_sent_tokens_total": ("Stable prefix of calls that report cache reads.", ROUTE, None),
-    "prefix_hit_tokens_total": ("Stable prefix covered by cache reads.", ROUTE, None),
-    "token_error_tokens": (
-        "Distance of the provider's input count from the prediction. Direction `under` eats the safety reserve.",
-        (*ROUTE, "counting", "direction"),
-        TOKENS,
+    **_ALLOCATION_FAMILIES,
+    **_SHADOW_FAMILIES,
+    "calls_total": Family("Model calls, by outcome: ok, context_overflow or error.", (*BY_ROUTE, "outcome")),
+    "input_tokens_total": Family("Input that the provider counted.", BY_ROUTE),
+    "output_tokens_total": Family("Output that the provider counted.", BY_ROUTE),
+    "cacheable_input_tokens_total": Family("Input of calls that report cache reads.", BY_ROUTE),
+    "cache_read_tokens_total": Family("Input read from the cache.", BY_ROUTE),
+    "cache_write_tokens_total": Family("Input written to the cache.", BY_ROUTE),
+    "prefix_sent_tokens_total": Family("Stable prefix of calls that report cache reads.", BY_ROUTE),
+    "prefix_hit_tokens_total": Family("Stable prefix covered by cache reads.", BY_ROUTE),
+    "token_error_tokens": Family(
+        "Difference between predicted and provider input counts. Direction `under` uses up the safety reserve.",
+        (*BY_ROUTE, "counting", "direction"),
+        TOKEN_BUCKETS,
     ),
-    "reserve_use_ratio": ("Share of a reserve that a call used.", (*RELEASE, "reserve"), RATIOS),
-    "reserve_exhausted_total": ("Calls in which a reserve ran out.", (*RELEASE, "reserve"), None),
-    "budget_holds_total": ("Holds on a budget: settled, refused or unmetered.", ("scope", "outcome"), None),
-    "budget_overshoots_total": ("Holds that were charged more than they held.", ("scope",), None),
+    "reserve_use_ratio": Family(
+        "Share of a reserve that a call used.", (*BY_RELEASE, "reserve"), RATIO_BUCKETS
+    ),
+    "reserve_exhausted_total": Family("Calls in which a reserve ran out.", (*BY_RELEASE, "reserve")),
+    "budget_holds_total": Family("Holds on a budget: settled, refused or unmetered.", ("scope", "outcome")),
+    "budget_overshoots_total": Family("Holds that were charged more than they held.", ("scope",)),
 }
 
 
-_UPDATING = forks.QuietLock()  # prometheus-client has locks of its own, which a fork could leave held.
+# A fork waits for this lock, because it could otherwise leave prometheus-client's own locks held.
+_UPDATE_LOCK = forks.QuietLock()
 
 
 class _Series(dict[tuple[str, ...], Any]):
-    """A metric's children by label values, without the cost of `labels()` on every use."""
+    """Caches one metric's series by label values, because `labels()` is too slow to call on every use."""
 
     def __init__(self, metric: Counter | Histogram) -> None:
         self._metric = metric
 
     def __missing__(self, values: tuple[str, ...]) -> Any:
+        return self.start(*values)
+
+    def start(self, *values: str) -> Any:
+        """Return the series with these label values. A new one is exported from now on, starting at zero."""
         return self.setdefault(values, self._metric.labels(*values))
 
 
-class _Sum:
-    """Stands in for a counter's child, without its lock and checks."""
+class _PendingCount:
+    """Adds up a batch's increments to one counter series, without the real counter's lock and checks."""
 
     __slots__ = ("amount", "exemplar")
 
@@ -103,60 +125,72 @@ class _Sum:
 
 
 class Metrics:
+    """The metrics in one registry. Get them with `Metrics.of`.
+
+    To bound the number of series, each label in `BY_ROUTE` has at most `MAX_LABEL_VALUES` values besides "other".
+    """
+
     _by_registry: ClassVar["WeakKeyDictionary[CollectorRegistry, Metrics]"] = WeakKeyDictionary()
     _lock = forks.Lock()
 
     @classmethod
     def of(cls, registry: CollectorRegistry) -> "Metrics":
-        """A registry takes each name once, so all its users share one set."""
+        """Return the registry's metrics. A registry accepts each name once, so all its users share one set."""
         with cls._lock:
             if registry not in cls._by_registry:
                 cls._by_registry[registry] = cls(registry)
             return cls._by_registry[registry]
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._series: Families = {}
-        for name, (text, labels, buckets) in FAMILIES.items():
-            common: dict[str, Any] = {"namespace": "lanescope", "registry": registry}
-            metric = Histogram(name, text, labels, buckets=buckets, **common) if buckets else None
-            self._series[name] = _Series(metric or Counter(name, text, labels, **common))
-        self._values: dict[str, set[str]] = {label: set() for label in ROUTE}
-        self._started: set[tuple[str, bool]] = set()
+        self._series = {name: _Series(_register(name, family, registry)) for name, family in FAMILIES.items()}
+        self._label_values: dict[str, set[str]] = {label: set() for label in BY_ROUTE}
+        self._started_releases: set[tuple[str, bool]] = set()
         for scope in ("run", "tenant"):
-            self._series["budget_overshoots_total"][scope,]
+            self._series["budget_overshoots_total"].start(scope)
             for outcome in ("settled", "refused", "unmetered"):
-                self._series["budget_holds_total"][scope, outcome]
+                self._series["budget_holds_total"].start(scope, outcome)
 
     def release(self, name: str | None, *, shadow: bool) -> str:
-        """The label for a release. Its series start at zero, or increase() would miss their first event."""
-        release = self._capped("policy_release", name)
-        if (release, shadow) not in self._started:
-            self._started.add((release, shadow))
-            series = _in_shadow(self._series) if shadow else self._series
-            for family in ("allocations_total", "repairs_total", "cleared_total", "cleared_tokens_total"):
-                series[family][release,]
-            for code in ALLOCATION_ERRORS:
-                series["allocation_errors_total"][release, code]
-            for reserve in () if shadow else RESERVES:
-                series["reserve_exhausted_total"][release, reserve]
-            for lane in LANES:
-                for family in (
-                    "candidates_total",
-                    "selections_total",
-                    "selected_tokens_total",
-                    "lane_starved_total",
-                ):
-                    series[family][release, lane]
-                for reason in REASONS:
-                    series["drops_total"][release, lane, reason]
-                    series["dropped_tokens_total"][release, lane, reason]
+        """Return the label value for a policy release, and start its series if it is new."""
+        release = self._label_value("policy_release", name)
+        if (release, shadow) not in self._started_releases:
+            self._started_releases.add((release, shadow))
+            self._start_series(release, shadow=shadow)
         return release
 
-    def _capped(self, label: str, value: str | None) -> str:
-        if value in self._values[label]:
+    def _start_series(self, release: str, *, shadow: bool) -> None:
+        """Export a release's counters at zero. Otherwise PromQL's increase() would miss their first event."""
+        prefix = SHADOW_PREFIX if shadow else ""
+
+        def start(name: str, *other_labels: str) -> None:
+            self._series[prefix + name].start(release, *other_labels)
+
+        for name in ("allocations_total", "repairs_total", "cleared_total", "cleared_tokens_total"):
+            start(name)
+        for code in ALLOCATION_ERRORS:
+            start("allocation_errors_total", code)
+        if not shadow:
+            for reserve in RESERVES:
+                start("reserve_exhausted_total", reserve)
+        for lane in LANES:
+            for name in (
+                "candidates_total",
+                "selections_total",
+                "selected_tokens_total",
+                "lane_starved_total",
+            ):
+                start(name, lane)
+            for reason in REASONS:
+                start("drops_total", lane, reason)
+                start("dropped_tokens_total", lane, reason)
+
+    def _label_value(self, label: str, value: str | None) -> str:
+        """Return the value made safe for a label, or "other" if the label has too many values already."""
+        known = self._label_values[label]
+        if value in known:
             return value
-        value = printable((value or "unknown")[:200])
-        known = self._values[label]
+        value = value or "unknown"
+        value = printable(value[:MAX_LABEL_LENGTH])
         if value not in known:
             with self._lock:
                 if len(known) >= MAX_LABEL_VALUES:
@@ -165,41 +199,47 @@ class Metrics:
         return value
 
     def observe(self, record: Record, seconds: float, trace_id: str | None) -> None:
-        with _UPDATING:
+        """Update the metrics for one record. `seconds` is how long an allocation took."""
+        with _UPDATE_LOCK:
             self._observe(self._series, record, seconds, trace_id)
 
     def observe_all(self, events: Iterable[tuple[Record, float, str]]) -> None:
-        """The same, with each counter updated once."""
-        sums: Families = {name: defaultdict(_Sum) for name, (*_, buckets) in FAMILIES.items() if not buckets}
-        series = self._series | sums
-        with _UPDATING:
+        """Do what `observe` does for many records, but update each counter only once."""
+        pending: SeriesByMetric = {
+            name: defaultdict(_PendingCount) for name, family in FAMILIES.items() if not family.buckets
+        }
+        series: SeriesByMetric = {**self._series, **pending}
+        with _UPDATE_LOCK:
             for record, seconds, trace_id in events:
                 self._observe(series, record, seconds, trace_id)
-            for name, children in sums.items():
-                for labels, total in children.items():
+            for name, totals in pending.items():
+                for labels, total in totals.items():
                     self._series[name][labels].inc(total.amount, total.exemplar)
 
-    def _observe(self, series: Families, record: Record, seconds: float, trace_id: str | None) -> None:
+    def _observe(self, series: SeriesByMetric, record: Record, seconds: float, trace_id: str | None) -> None:
         exemplar = {"trace_id": trace_id} if trace_id else None
         if isinstance(record, AllocationRecord):
-            self._allocation(_in_shadow(series) if record.shadow else series, record, seconds, exemplar)
+            if record.shadow:
+                series = _shadow_series(series)
+            self._observe_allocation(series, record, seconds, exemplar)
         elif isinstance(record, CallRecord):
-            self._call(series, record, exemplar)
+            self._observe_call(series, record, exemplar)
         elif isinstance(record, SpendRecord) and record.scope and record.outcome:
             series["budget_holds_total"][record.scope, record.outcome].inc(1, exemplar)
             if (record.used or 0) > (record.held or 0):
                 series["budget_overshoots_total"][record.scope,].inc()
 
-    def _allocation(
-        self, series: Families, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
+    def _observe_allocation(
+        self, series: SeriesByMetric, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
     ) -> None:
         release = self.release(record.policy_release, shadow=record.shadow)
         if record.error in ALLOCATION_ERRORS:
             series["allocation_errors_total"][release, record.error].inc(1, exemplar)
-        dropped = dict.fromkeys(LANES, 0)
+        dropped: dict[str, int] = dict.fromkeys(LANES, 0)
         for lane, reason, count, tokens in map(split_drop, record.drops):
+            # A repair repeats the drops of the allocation that it replaces, which are already counted.
             if not record.supersedes or reason == "preflight_repair":
-                dropped[lane] += count  # type: ignore[index]
+                dropped[lane] += count
                 series["drops_total"][release, lane, reason].inc(count)
                 series["dropped_tokens_total"][release, lane, reason].inc(tokens)
         if record.supersedes:
@@ -221,28 +261,36 @@ class Metrics:
                 series["selected_tokens_total"][release, lane].inc(tokens)
             if lane in record.starved:
                 series["lane_starved_total"][release, lane].inc(1, exemplar)
-        series["remaining_tokens"][release,].observe(
-            (record.input_capacity or 0) - (record.selected_tokens or 0)
-        )
+        remaining = (record.input_capacity or 0) - (record.selected_tokens or 0)
+        series["remaining_tokens"][release,].observe(remaining)
         series["stable_prefix_tokens"][release,].observe(record.stable_prefix_tokens or 0)
 
-    def _call(self, series: Families, call: CallRecord, exemplar: Exemplar | None) -> None:
+    def _observe_call(self, series: SeriesByMetric, call: CallRecord, exemplar: Exemplar | None) -> None:
         release = self.release(call.policy_release, shadow=call.shadow)
-        route = (release, self._capped("provider", call.provider), self._capped("model", call.model))
-        outcome = "ok" if not call.error else call.error if call.error == "context_overflow" else "error"
+        route = (
+            release,
+            self._label_value("provider", call.provider),
+            self._label_value("model", call.model),
+        )
+        if not call.error:
+            outcome = "ok"
+        elif call.error == "context_overflow":
+            outcome = "context_overflow"
+        else:
+            outcome = "error"
         series["calls_total"][*route, outcome].inc()
         if call.output_tokens is not None:
             series["output_tokens_total"][route].inc(call.output_tokens)
         # A shadowed call happened, but its policy's reserves and prefix were not in force.
         if call.output_tokens is not None and not call.shadow:
-            _reserve(
+            _observe_reserve(
                 series,
                 release,
                 "output",
-                call.output_tokens,
-                call.output_cap,
-                call.output_truncated,
-                exemplar,
+                used=call.output_tokens,
+                size=call.output_cap,
+                ran_out=call.output_truncated,
+                exemplar=exemplar,
             )
         if call.input_tokens is None:
             return
@@ -250,34 +298,64 @@ class Metrics:
         if call.cache_write_tokens:
             series["cache_write_tokens_total"][route].inc(call.cache_write_tokens)
         if call.cache_read_tokens is not None:
-            prefix = 0 if call.shadow else call.stable_prefix_tokens or 0
+            prefix = call.stable_prefix_tokens or 0
+            if call.shadow:
+                prefix = 0
             series["cacheable_input_tokens_total"][route].inc(call.input_tokens)
             series["cache_read_tokens_total"][route].inc(call.cache_read_tokens)
             series["prefix_sent_tokens_total"][route].inc(prefix)
             series["prefix_hit_tokens_total"][route].inc(min(prefix, call.cache_read_tokens))
         if call.shadow or call.accumulated or call.selected_tokens is None:
             return
+        # The protocol reserve is meant to cover the framing, and the safety reserve any error beyond that.
         framing = call.input_tokens - call.selected_tokens - (call.correction or 0)
         error = framing - (call.protocol_reserve or 0)
-        labels = (*route, "estimate" if call.estimated else "exact", "under" if error > 0 else "over")
-        series["token_error_tokens"][labels].observe(abs(error), exemplar)
-        _reserve(series, release, "protocol", max(0, framing), call.protocol_reserve, error > 0, exemplar)
+        counting = "estimate" if call.estimated else "exact"
+        direction = "under" if error > 0 else "over"
+        series["token_error_tokens"][*route, counting, direction].observe(abs(error), exemplar)
+        _observe_reserve(
+            series,
+            release,
+            "protocol",
+            used=max(0, framing),
+            size=call.protocol_reserve,
+            ran_out=error > 0,
+            exemplar=exemplar,
+        )
         past_safety = error > (call.safety_reserve or 0)
-        _reserve(series, release, "safety", max(0, error), call.safety_reserve, past_safety, exemplar)
+        _observe_reserve(
+            series,
+            release,
+            "safety",
+            used=max(0, error),
+            size=call.safety_reserve,
+            ran_out=past_safety,
+            exemplar=exemplar,
+        )
 
 
-def _in_shadow(series: Families) -> Families:
-    return {name: series[SHADOW + name] for name in _OF_ALLOCATIONS}
+def _register(name: str, family: Family, registry: CollectorRegistry) -> Counter | Histogram:
+    if family.buckets:
+        return Histogram(
+            name, family.help, family.labels, namespace="lanescope", registry=registry, buckets=family.buckets
+        )
+    return Counter(name, family.help, family.labels, namespace="lanescope", registry=registry)
 
 
-def _reserve(
-    series: Families,
+def _shadow_series(series: SeriesByMetric) -> SeriesByMetric:
+    """Return the shadow version of each allocation metric, under the ordinary metric's name."""
+    return {name: series[SHADOW_PREFIX + name] for name in _ALLOCATION_FAMILIES}
+
+
+def _observe_reserve(
+    series: SeriesByMetric,
     release: str,
     name: str,
+    *,
     used: int,
     size: int | None,
     ran_out: bool | None,
-    exemplar: object,
+    exemplar: Exemplar | None,
 ) -> None:
     if size:
         series["reserve_use_ratio"][release, name].observe(used / size)

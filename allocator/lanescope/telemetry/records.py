@@ -1,4 +1,4 @@
-"""What each span says. A field `x` is the attribute `lanescope.x`; the collector reads these same types."""
+"""The attributes of each kind of span. A field `x` is sent as `lanescope.x`, and the collector reads the same types."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 SCHEMA_VERSION = 1
 PREFIX = "lanescope."
-SIMULATED = "lanescope.simulated"  # A resource attribute.
+# This resource attribute marks simulated traffic.
+SIMULATED = "lanescope.simulated"
 
 Tokens = Annotated[int, Meta(ge=0, lt=2**48)]
 Signed = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
@@ -15,11 +16,13 @@ Name = Annotated[str, Meta(max_length=512)]
 
 
 def printable(text: str) -> str:
-    """A lone surrogate would make the host's exporter or scrape raise."""
+    """Return the text with any lone surrogate replaced, since one would make an exporter or a scrape raise."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 class Record(Struct, omit_defaults=True, rename=lambda name: PREFIX + name):
+    """The attributes of one span. A field at its default is not sent."""
+
     span_name: ClassVar[str]
 
 
@@ -38,7 +41,7 @@ class AllocationRecord(Record):
     tenant: The tenant that chose the profile.
     error: The error code, if it failed.
     error_candidate: The required candidate that did not fit.
-    shortfall: The tokens that the failure lacked.
+    shortfall: The tokens by which that candidate exceeded the limit.
     supersedes: The allocation that this repair replaces.
     context_window: The window.
     input_capacity: Tokens that candidates may fill.
@@ -108,7 +111,7 @@ class CallRecord(Record):
     model: The model that was asked for.
     counter_release: The counter behind most of the selected tokens.
     adapter_release: The code that rendered the request.
-    settings_sha256: Digest of the settings that void a cache: tool choice, thinking, cache key.
+    settings_sha256: Digest of the settings that invalidate a cache: tool choice, thinking, cache key.
     estimated: Whether the prediction rests on a conservative estimate.
     selected_tokens: Tokens selected.
     stable_prefix_tokens: Tokens in the stable prefix.
@@ -137,7 +140,7 @@ class CallRecord(Record):
     output_estimated: Whether the output count is an estimate from the content.
     items: The kind, size, tool and digest of every block that was sent, packed. It holds no text.
     correction: What the prediction adds to the selected tokens and the protocol reserve.
-    dropped_thinking_blocks: Those that the provider left out, since an edit had voided them.
+    dropped_thinking_blocks: Thinking blocks that the provider left out, because an edit had invalidated them.
     shadow: The request went out as it was given, and `selected_tokens` is all of it.
     """
 
@@ -201,7 +204,7 @@ class SpendRecord(Record):
     allocation_id: The allocation that it paid for.
     policy_release: The policy's `release`.
     model: The model that was asked for.
-    spent: All that the account had been charged in its period, once this was.
+    spent: The account's total for its period, including this charge.
     estimated: No usage was reported, so the whole hold was charged.
     """
 
@@ -244,6 +247,6 @@ RECORDS: dict[str, type[Record]] = {
 
 
 def split_drop(entry: str) -> tuple[str, str, int, int]:
-    """Lane, reason, candidates and tokens from one entry of `AllocationRecord.drops`."""
+    """Return the lane, reason, candidates and tokens in one entry of `AllocationRecord.drops`."""
     lane, reason, candidates, tokens = entry.split(":")
     return lane, reason, int(candidates), int(tokens)

@@ -1,6 +1,6 @@
-"""Sends spans from a background thread, on the host's terms: bounded in memory, safe across a fork, and quick to exit.
+"""Sends spans from a background thread. It limits its memory, survives a fork, and does not delay exit for long.
 
-The SDK's own batching goes by count, and a few hundred of an agent's spans are more than any collector takes at once.
+The SDK's own processor batches by count alone, and a few hundred of an agent's spans are too large for one request.
 """
 
 import logging
@@ -21,21 +21,61 @@ BATCH_BYTES = 3 * 2**20
 BATCH_SPANS = 512
 QUEUE_BYTES = 256 * 2**20
 DELAY_SECONDS = 1.0
-PATIENCE_SECONDS = 1.5  # At exit, it waits for as long as batches go out at least this often,
-MOST_EXIT_SECONDS = 30  # up to this.
-_SPAN_BYTES = 1000
+# At exit, the sender gives up once no batch has been delivered for this long, or after `MAX_EXIT_SECONDS` in all.
+PATIENCE_SECONDS = 1.5
+MAX_EXIT_SECONDS = 30
+_EXIT_POLL_MILLISECONDS = 50
+# A span's size is estimated as this plus the length of its text attributes.
+_SPAN_OVERHEAD_BYTES = 1000
 _log = logging.getLogger("lanescope")
 
 
 def otlp(endpoint: str, token: str | None) -> SpanExporter:
+    """Return an OTLP/HTTP exporter. The endpoint may be given with or without `/v1/traces`."""
+    base_url = endpoint.rstrip("/").removesuffix("/v1/traces")
     return OTLPSpanExporter(
-        endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces",
+        base_url + "/v1/traces",
         headers={"Authorization": f"Bearer {token}"} if token else None,
         compression=Compression.Gzip,
     )
 
 
+class _SpanQueue:
+    """The spans that wait to be sent, oldest first. `size` is always the sum of their estimated bytes."""
+
+    def __init__(self) -> None:
+        self._spans_with_sizes: deque[tuple[ReadableSpan, int]] = deque()
+        self.size = 0
+
+    def add(self, span: ReadableSpan, size: int) -> None:
+        self._spans_with_sizes.append((span, size))
+        self.size += size
+
+    def has_full_batch(self) -> bool:
+        return self.size >= BATCH_BYTES or len(self._spans_with_sizes) >= BATCH_SPANS
+
+    def take_batch(self) -> list[ReadableSpan]:
+        """Remove and return the oldest spans that fit in one batch. An oversized span is a batch by itself."""
+        batch: list[ReadableSpan] = []
+        batch_size = 0
+        while self._spans_with_sizes and len(batch) < BATCH_SPANS:
+            span, size = self._spans_with_sizes[0]
+            if batch and batch_size + size > BATCH_BYTES:
+                break
+            self._spans_with_sizes.popleft()
+            batch.append(span)
+            batch_size += size
+        self.size -= batch_size
+        return batch
+
+
 class Sender(SpanProcessor):
+    """A span processor that exports in batches, at least every `delay` seconds.
+
+    `_queued_count` counts the spans ever queued, and `_done_count` those whose export has ended, in success or not. A
+    flush is complete when the second reaches `_flush_target`. These and the queue change only under `_changed`.
+    """
+
     def __init__(
         self,
         connect: Callable[[], SpanExporter],
@@ -47,94 +87,87 @@ class Sender(SpanProcessor):
         self._delay = delay
         self._stopped = False
         self._start()
-        again = weakref.WeakMethod(self._start)
+        # A fork hook cannot be removed, so it must not keep the sender alive.
+        weak_start = weakref.WeakMethod(self._start)
+
+        def restart_in_child() -> None:
+            start = weak_start()
+            if start is not None:
+                start()
+
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: (start := again()) and start())
+            os.register_at_fork(after_in_child=restart_in_child)
 
     def _start(self) -> None:
-        """A child leaves what was queued to its parent, and has a connection of its own."""
-        self._waiting: deque[tuple[ReadableSpan, int]] = deque()
+        """Start with an empty queue and a new thread. After a fork, the parent sends what was already queued."""
+        self._queue = _SpanQueue()
         self._changed = threading.Condition()
-        self._bytes = self._queued = self._done = self._hurry = 0
-        self._sent_at = 0.0
-        self._warned = False
+        self._queued_count = 0
+        self._done_count = 0
+        self._flush_target = 0
+        self._delivered_at = 0.0
+        self._warned_of_full_queue = False
         if not self._stopped:
             threading.Thread(target=self._run, name="lanescope-sender", daemon=True).start()
 
     def on_end(self, span: ReadableSpan) -> None:
         if self._stopped or not span.context.trace_flags.sampled:
             return
-        size = _SPAN_BYTES + sum(
-            [len(value) for value in (span.attributes or {}).values() if isinstance(value, str)]
-        )
+        attributes = span.attributes or {}
+        text_bytes = sum([len(value) for value in attributes.values() if isinstance(value, str)])
+        size = _SPAN_OVERHEAD_BYTES + text_bytes
         with self._changed:
-            if self._bytes + size <= QUEUE_BYTES:
-                self._waiting.append((span, size))
-                self._bytes += size
-                self._queued += 1
-                if self._bytes >= BATCH_BYTES or len(self._waiting) == BATCH_SPANS:
+            if self._queue.size + size <= QUEUE_BYTES:
+                self._queue.add(span, size)
+                self._queued_count += 1
+                if self._queue.has_full_batch():
                     self._changed.notify_all()
-            elif not self._warned:
-                self._warned = True
+            elif not self._warned_of_full_queue:
+                self._warned_of_full_queue = True
                 _log.warning("256 MiB of spans are waiting for the collector, so new ones are dropped")
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         with self._changed:
-            wanted = self._hurry = self._queued
+            target = self._queued_count
+            self._flush_target = target
             self._changed.notify_all()
-            return self._changed.wait_for(lambda: self._done >= wanted, timeout_millis / 1000)
+            return self._changed.wait_for(lambda: self._done_count >= target, timeout_millis / 1000)
 
     def shutdown(self) -> None:
+        """Send what is queued for as long as the collector keeps accepting it, and then stop the thread."""
         started = time.monotonic()
-        while not self._stopped and not self.force_flush(50):
+        while not self._stopped and not self.force_flush(_EXIT_POLL_MILLISECONDS):
             now = time.monotonic()
-            if now - max(started, self._sent_at) > self._patience or now - started > MOST_EXIT_SECONDS:
-                _log.warning(
-                    "the collector is not answering, so %d spans may be lost", self._queued - self._done
-                )
+            last_progress = max(started, self._delivered_at)
+            if now - last_progress > self._patience or now - started > MAX_EXIT_SECONDS:
+                unsent = self._queued_count - self._done_count
+                _log.warning("the collector is not answering, so %d spans may be lost", unsent)
                 break
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
 
     def _run(self) -> None:
-        context.attach(
-            context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True)
-        )  # Or each export would be traced.
+        # Without this, an instrumented HTTP client would trace each export.
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         exporter = None
         while not self._stopped:
-            if not (batch := self._next_batch()):
+            with self._changed:
+                self._changed.wait_for(self._should_wake, self._delay)
+                batch = self._queue.take_batch()
+            if not batch:
                 continue
             try:
-                exporter = exporter or self._connect()
+                if exporter is None:
+                    exporter = self._connect()
                 if exporter.export(batch) == SpanExportResult.SUCCESS:
-                    self._sent_at = time.monotonic()
+                    self._delivered_at = time.monotonic()
             except Exception as error:
                 _log.warning("%d spans could not be sent: %s", len(batch), type(error).__name__)
             with self._changed:
-                self._done += len(batch)
+                self._done_count += len(batch)
                 self._changed.notify_all()
 
-    def _next_batch(self) -> list[ReadableSpan]:
-        def is_due() -> bool:
-            return (
-                self._stopped
-                or self._hurry > self._done
-                or self._bytes >= BATCH_BYTES
-                or len(self._waiting) >= BATCH_SPANS
-            )
-
-        batch = list[ReadableSpan]()
-        size = 0
-        with self._changed:
-            self._changed.wait_for(is_due, self._delay)
-            while (
-                self._waiting
-                and len(batch) < BATCH_SPANS
-                and (not batch or size + self._waiting[0][1] <= BATCH_BYTES)
-            ):
-                span, more = self._waiting.popleft()
-                batch.append(span)
-                size += more
-            self._bytes -= size
-        return batch
+    def _should_wake(self) -> bool:
+        is_flushing = self._flush_target > self._done_count
+        return self._stopped or is_flushing or self._queue.has_full_batch()

@@ -13,6 +13,7 @@ from lanescope.telemetry.records import AllocationRecord, CallRecord
 def describe_allocation(
     record: AllocationRecord, candidates: Sequence[Candidate], manifest: Manifest
 ) -> None:
+    """Fill in the record with the manifest's digests and totals."""
     record.allocator_release = manifest.allocator_release
     record.manifest_sha256 = manifest.manifest_sha256
     record.stable_prefix_sha256 = manifest.stable_prefix_sha256
@@ -24,15 +25,18 @@ def describe_allocation(
     record.lane_candidates = [lane.candidates for lane in lanes]
     record.lane_offered_tokens = [lane.offered_tokens for lane in lanes]
     record.lane_selected_tokens = [lane.selected_tokens for lane in lanes]
-    record.lane_stranded_tokens = _if_any([lane.stranded_tokens for lane in lanes])
-    record.lane_oversized_tokens = _if_any([lane.oversized_tokens for lane in lanes])
-    record.lane_repeated_tokens = _if_any([lane.repeated_tokens for lane in lanes])
+    record.lane_stranded_tokens = _unless_all_zero([lane.stranded_tokens for lane in lanes])
+    record.lane_oversized_tokens = _unless_all_zero([lane.oversized_tokens for lane in lanes])
+    record.lane_repeated_tokens = _unless_all_zero([lane.repeated_tokens for lane in lanes])
     record.starved = [name for name, lane in manifest.lanes.items() if lane.starved]
-    drops: dict[tuple[str, str], list[int]] = {}
+    dropped_sizes: dict[tuple[str, str], list[int]] = {}
     for decision in manifest.decisions:
         if decision.reason:
-            drops.setdefault((decision.lane, decision.reason), []).append(decision.tokens)
-    record.drops = [f"{lane}:{reason}:{len(sizes)}:{sum(sizes)}" for (lane, reason), sizes in drops.items()]
+            sizes = dropped_sizes.setdefault((decision.lane, decision.reason), [])
+            sizes.append(decision.tokens)
+    record.drops = [
+        f"{lane}:{reason}:{len(sizes)}:{sum(sizes)}" for (lane, reason), sizes in dropped_sizes.items()
+    ]
     if manifest.history and manifest.history.shrunk:
         pairs = zip(candidates, manifest.decisions, strict=True)
         saved = [
@@ -44,13 +48,15 @@ def describe_allocation(
         record.cleared_tokens = sum(saved)
 
 
-def _if_any(values: list[int]) -> list[int] | None:
+def _unless_all_zero(values: list[int]) -> list[int] | None:
+    """Return None if every value is 0, so that the span leaves the attribute out."""
     return values if any(values) else None
 
 
 def describe_call(
     record: CallRecord, policy: Policy, candidates: Sequence[Candidate], manifest: Manifest
 ) -> None:
+    """Fill in a call's record with what is known before it is sent: its reserves and its selection."""
     record.policy_release = policy.release
     record.manifest_sha256 = manifest.manifest_sha256
     record.stable_prefix_sha256 = manifest.stable_prefix_sha256
@@ -59,17 +65,21 @@ def describe_call(
     record.output_cap = policy.output_cap
     record.protocol_reserve = policy.reserves.protocol
     record.safety_reserve = policy.reserves.safety
-    by_counter: Counter[str] = Counter()
+    tokens_by_counter: Counter[str] = Counter()
     for candidate, decision in zip(candidates, manifest.decisions, strict=True):
         if decision.reason is None:
-            count = (candidate.form(decision.form) if decision.form else candidate).token_count
-            by_counter[count.counter_release] += count.tokens
+            sent = candidate.form(decision.form) if decision.form else candidate
+            count = sent.token_count
+            tokens_by_counter[count.counter_release] += count.tokens
             if count.method == "conservative_estimate":
                 record.estimated = True
-    record.counter_release = max(by_counter, key=by_counter.__getitem__, default=None)
+    record.counter_release = max(
+        tokens_by_counter, key=lambda release: tokens_by_counter[release], default=None
+    )
 
 
 def describe_usage(record: CallRecord, usage: Usage) -> None:
+    """Fill in a call's record with what the provider reported."""
     record.input_tokens = usage.input_tokens
     record.output_tokens = usage.output_tokens
     record.cache_read_tokens = usage.cache_read_tokens
@@ -89,7 +99,10 @@ def describe_usage(record: CallRecord, usage: Usage) -> None:
 
 
 def describe_pass(call: CallRecord, usage: Usage) -> CallRecord:
-    """Work that the provider billed on top of `call`, as a call of its own, since it has its own model and price."""
+    """Return a record for extra work that the provider billed on top of `call`, such as a compaction.
+
+    It is recorded as a separate call, because it has its own model and price.
+    """
     record = CallRecord(
         policy_release=call.policy_release,
         provider=call.provider,
