@@ -111,11 +111,11 @@ def test_a_shortened_item_does_not_stand_for_its_full_text():
     ("lane", "says"),
     [
         ({"max_tokens": 1000}, "input capacity of 50 has 50 left (10 over). Lower the reserves"),
-        ({"max_tokens": 40}, "the evidence lane has 40 (20 over). Raise lanes.evidence.max_tokens"),
+        ({"max_tokens": 40}, "the evidence lane has 40 left (20 over). Raise lanes.evidence.max_tokens"),
         ({"max_item_tokens": 30}, "the size of one item (30 over). Raise lanes.evidence.max_item_tokens"),
         (
             {"max_tokens": 60, "target_tokens": 55},
-            "pool is spent (5 over). Raise lanes.evidence.modalities or",
+            "pool is used up (5 over). Raise lanes.evidence.modalities or",
         ),
     ],
 )
@@ -203,5 +203,5 @@ def test_any_member_of_a_group_can_be_the_one_that_shrinks_or_is_rejected():
 def test_a_stale_count_is_found_in_any_form():
     good = form("short", 1)
     stale = replace(good, content_sha256=sha("other"))
-    with pytest.raises(LanescopeError, match="count for 'a' is of other content"):
+    with pytest.raises(LanescopeError, match="count for 'a' was made from different content"):
         allocate(policy(), candidates(("a", "evidence", 9, {"fallbacks": (stale, good)})))
