@@ -1,4 +1,7 @@
-"""Lays an application's content out as candidates, and finds the selected content again."""
+"""Turns an application's content into candidates, and turns a manifest back into content.
+
+This code runs for every message of every request, so its loops avoid extra calls and objects.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from lanescope.content.receipts import CountedContent, Kind, Receipts
 from lanescope.content.rereads import Reread, find_rereads
 from lanescope.content.selected import FitArguments, Piece, Section, Selected
 from lanescope.content.shorten import Restored, result_content
-from lanescope.content.steps import Structure, structure
+from lanescope.content.steps import Structure, find_structure
 from lanescope.content.unchanged import example_messages
 from lanescope.content.wire import to_bytes
 from lanescope.errors import LanescopeError
@@ -27,24 +30,42 @@ from lanescope.selection.policy import Policy
 from lanescope.vocabulary import Lane
 
 # The stable prefix ranks first, so that a large retrieval cannot cost the cache.
-PRIORITY = {"instructions": 1000, "tools": 900, "demonstrations": 800, "current": 700}
-PRIORITY |= {"evidence": 600, "history": 500, "memory": 400}
-UTILITY = 500_000  # For content that has no score.
-_STABLE = ("tools", "system", "preamble", "demonstrations")
+PRIORITY = {
+    "instructions": 1000,
+    "tools": 900,
+    "demonstrations": 800,
+    "current": 700,
+    "evidence": 600,
+    "history": 500,
+    "memory": 400,
+}
+UTILITY = 500_000  # The utility of content that has no score, in millionths.
+# A last step that takes more than this share of its room is also offered as excerpts. The wide margin is for
+# retrieved text, and for the provider counting more than we do.
+_SAFE_SHARE_OF_ROOM = 0.25
+# The quotes or braces around an item's JSON may vanish when it is merged with its neighbours.
+_JSON_DELIMITER_BYTES = 2
+_STABLE_SECTIONS = ("tools", "system", "preamble", "demonstrations")
 _decode = msgspec.json.Decoder().decode
 
 
 class _Entry(Struct, gc=False):
+    """The content behind one candidate."""
+
     section: Section
-    value: Any
-    data: bytes
+    value: Any  # The application's own object.
+    data: bytes  # Its JSON at the time when it was counted.
     counted: CountedContent
-    index: int | None = None
+    index: int | None = None  # Its index in the application's list of messages or tools.
     forms: tuple[SmallerForm, ...] = ()
 
 
 class Offer:
-    """Everything that one request could hold, in render order."""
+    """Everything that one request could hold, in render order.
+
+    `candidates[i]` is what selection sees of `_entries[i]`, and a manifest's decisions are in the same order.
+    Nothing changes after construction.
+    """
 
     def __init__(self, receipts: Receipts, policy: Policy, given: FitArguments, itemizer: Itemizer) -> None:
         self.receipts = receipts
@@ -56,46 +77,52 @@ class Offer:
         self._entries: list[_Entry] = []
         lists = (given.messages, given.tools, given.evidence, given.memory, given.demonstrations)
         check_count(sum(map(len, lists)))
-        turns = [
-            self._entry(
-                "history", "message", each, f"messages[{index}]", index, given.media_tokens.get(index)
+
+        history = []
+        for index, message in enumerate(given.messages):
+            media_tokens = given.media_tokens.get(index)
+            history.append(
+                self._entry("history", "message", message, f"messages[{index}]", index, media_tokens)
             )
-            for index, each in enumerate(given.messages)
-        ]
-        self.messages = [entry.counted for entry in turns]
-        shape = structure(self.messages, given.pin, bool(policy.keep_first_user), given.on_wire)
-        self._current = shape.current
+        self.messages = [entry.counted for entry in history]
+        structure = find_structure(
+            self.messages, given.pin, keep_first_user=bool(policy.keep_first_user), on_wire=given.on_wire
+        )
+        self._current_turn_start = structure.current_turn_start
+
+        # A result that only says "unchanged" is offered with the earlier text that it refers to. That reserves
+        # room for the text, in case the earlier result is cleared or cut.
         self._rereads = find_rereads(self.messages) if given.on_wire else {}
-        # A note is offered with the text that it may need, so that there is room for it whatever is cleared.
         self.restored_tokens = 0
         for index, rereads in self._rereads.items():
-            turns[index] = self._restored(index, rereads)
-            self.restored_tokens += turns[index].counted.receipt.tokens - self.messages[index].receipt.tokens
-        last = shape.steps[-1] if shape.steps else ()
-        self._add_tools({name for index in last for _, name in self.messages[index].calls})
-        self.schema_tokens = sum([each.token_count.tokens for each in self.candidates])
-        if given.system is not None:
-            message = {"role": "system", "content": given.system}
-            self._add(self._entry("system", "message", message, "system"), "system", "instructions", True)
-        first = shape.steps[0][0] if shape.steps else len(turns)
-        for entry in turns[:first]:
-            entry.section = "preamble"
-            name = "system" if entry.index == 0 and given.system is None else f"system:{entry.index}"
-            self._add_instruction(entry, name)
+            history[index] = self._restored(index, rereads)
+            self.restored_tokens += (
+                history[index].counted.receipt.tokens - self.messages[index].receipt.tokens
+            )
+
+        self._add_tools(structure)
+        self.schema_tokens = self._tokens_so_far()
+        first_step_start = structure.steps[0][0] if structure.steps else len(history)
+        self._add_instructions(history[:first_step_start])
         self._add_demonstrations()
-        self.prefix_tokens = sum([each.token_count.tokens for each in self.candidates])
-        self._add_conversation(turns, shape, first)
+        self.prefix_tokens = self._tokens_so_far()
+        self._add_conversation(history, structure, first_step_start)
 
     @property
     def unmeasured(self) -> int:
+        """The number of entries whose size only the provider knows."""
         return sum([not entry.counted.measured for entry in self._entries])
 
     @property
     def old_thinking_tokens(self) -> int:
-        return sum([message.signed_tokens for message in self.messages[: self._current]])
+        """The tokens of signed thinking in earlier turns, which some models leave out of the prompt."""
+        return sum([message.signed_tokens for message in self.messages[: self._current_turn_start]])
 
     def resolve(self, manifest: Manifest | None, stand_in: Piece | None = None) -> Selected:
-        """With no manifest, all that was offered. `stand_in` goes where the last step was dropped."""
+        """Return the content that `manifest` selected, or all that was offered if it is None.
+
+        `stand_in` is inserted where the last dropped step was.
+        """
         selected = Selected(
             sections={},
             plain_input=self._given.plain_input,
@@ -103,30 +130,32 @@ class Offer:
             edited=self._given.retrieves,
             on_wire=self.on_wire,
         )
-        sections = selected.sections
-        history = manifest and manifest.history
-        marks = (history.shrunk_before, history.shrunk) if history else (0, 0)
-        settled: list[Piece | None] = [None, None]
-        gap = None
-        lost: set[str] = set()  # The calls whose results the prompt does not hold whole so far.
-        for place, (entry, candidate) in enumerate(zip(self._entries, self.candidates, strict=True)):
-            reason, form = (
-                (None, 0)
-                if not manifest
-                else (manifest.decisions[place].reason, manifest.decisions[place].form)
-            )
-            rereads = self._rereads.get(entry.index or 0, ()) if candidate.step else ()
-            if self._rereads and (reason or form):
-                lost.update(entry.counted.results)
-            if reason or candidate.rejected:
+        history_cut = manifest.history if manifest else None
+        # The last piece of the cleared part of the history, as of the previous call and as of this one.
+        previous_cleared_end: Piece | None = None
+        cleared_end: Piece | None = None
+        gap_section: list[Piece] | None = None
+        gap_position = 0
+        # The ids of the calls whose results have so far been dropped or shortened.
+        missing_results: set[str] = set()
+
+        for position, (entry, candidate) in enumerate(zip(self._entries, self.candidates, strict=True)):
+            drop_reason = None
+            form = 0  # 0 is the whole content, and 1 is its first smaller form.
+            if manifest:
+                drop_reason = manifest.decisions[position].reason
+                form = manifest.decisions[position].form
+            if self._rereads and (drop_reason or form):
+                missing_results.update(entry.counted.results)
+            if drop_reason or candidate.rejected:
                 selected.edited = True
                 if candidate.step:
-                    gap = (pieces := sections.setdefault(entry.section, []), len(pieces))
+                    gap_section = selected.sections.setdefault(entry.section, [])
+                    gap_position = len(gap_section)
                 continue
-            if rereads and not form:
-                needed = [reread for reread in rereads if reread.first_call_id in lost]
-                lost.difference_update(reread.first_call_id for reread in needed)
-                entry = self._restored(entry.index or 0, needed, entry.section)
+
+            if entry.index in self._rereads and candidate.step and not form:
+                entry = self._restore_missing(entry, missing_results)
             if to_bytes(entry.value, candidate.id) != entry.data:
                 message = f"{candidate.id!r} was changed after it was counted. Call fit again."
                 raise LanescopeError("count_content_mismatch", message)
@@ -135,35 +164,42 @@ class Offer:
                 smaller = entry.forms[form - 1]
                 selected.edited = True
                 piece = Piece(smaller.edit(piece.body), smaller.counted, entry.index, smaller.edit)
-            sections.setdefault(entry.section, []).append(piece)
-            if candidate.step and candidate.step.number < marks[1]:
-                settled = [piece if candidate.step.number < marks[0] else settled[0], piece]
-        if gap and stand_in:
-            gap[0].insert(gap[1], replace(stand_in, body=dict(stand_in.body)))
+            selected.sections.setdefault(entry.section, []).append(piece)
+
+            if history_cut and candidate.step and candidate.step.number < history_cut.shrunk:
+                cleared_end = piece
+                if candidate.step.number < history_cut.shrunk_before:
+                    previous_cleared_end = piece
+
+        if gap_section is not None and stand_in:
+            gap_section.insert(gap_position, replace(stand_in, body=dict(stand_in.body)))
         if self._policy.clear or self._given.summaries:
-            selected.settled = [piece for piece in settled if piece]
+            selected.settled = [piece for piece in (previous_cleared_end, cleared_end) if piece]
         return selected
 
     def dropped(self, manifest: Manifest) -> dict[int, CountedContent]:
-        """The messages of the history that were cut, by index."""
+        """Return the messages of the history that were cut, by index."""
         return {
             entry.index: entry.counted
             for entry, decision in zip(self._entries, manifest.decisions, strict=True)
             if decision.reason and decision.lane == "conversation" and entry.index is not None
         }
 
-    def sizes(self, manifest: Manifest) -> dict[str, int]:
-        """The bytes that each selected item adds to a request, at least."""
-        return {
-            each.id: len(
-                to_bytes(entry.forms[each.form - 1].edit(_decode(entry.data)), each.id)
-                if each.form
-                else entry.data
-            )
-            - 2
-            for entry, each in zip(self._entries, manifest.decisions, strict=True)
-            if each.reason is None
-        }
+    def selected_bytes(self, manifest: Manifest) -> dict[str, int]:
+        """Return the least number of bytes that each selected candidate adds to a request, by id."""
+        sizes = {}
+        for entry, decision in zip(self._entries, manifest.decisions, strict=True):
+            if decision.reason is not None:
+                continue
+            data = entry.data
+            if decision.form:
+                smaller = entry.forms[decision.form - 1]
+                data = to_bytes(smaller.edit(_decode(data)), decision.id)
+            sizes[decision.id] = len(data) - _JSON_DELIMITER_BYTES
+        return sizes
+
+    def _tokens_so_far(self) -> int:
+        return sum([candidate.token_count.tokens for candidate in self.candidates])
 
     def _entry(
         self,
@@ -172,128 +208,180 @@ class Offer:
         value: Any,
         name: str,
         index: int | None = None,
-        media: int | None = None,
+        media_tokens: int | None = None,
     ) -> _Entry:
+        """Encode and count `value`. Error messages call it `name`."""
         data = to_bytes(value, name)
-        return _Entry(
-            section, value, data, self.receipts.count(kind, data, name, media, self._itemizer), index
-        )
+        counted = self.receipts.count(kind, data, name, media_tokens, self._itemizer)
+        return _Entry(section, value, data, counted, index)
 
     def _restored(self, index: int, rereads: Sequence[Reread], section: Section = "history") -> _Entry:
-        """The message at `index`, with the text that those of its notes point to."""
+        """Return an entry for the message at `index`, with the earlier text of each of `rereads` added."""
         messages = self._given.messages
         contents = {
             reread.call_id: result_content(messages[reread.first_index], reread.first_call_id)
             for reread in rereads
         }
-        return self._entry(
-            section, "message", Restored(contents)(messages[index]), f"messages[{index}]", index
-        )
+        restored_message = Restored(contents)(messages[index])
+        return self._entry(section, "message", restored_message, f"messages[{index}]", index)
+
+    def _restore_missing(self, entry: _Entry, missing_results: set[str]) -> _Entry:
+        """Return `entry` with only the earlier text that the prompt lacks, and take that off `missing_results`."""
+        assert entry.index is not None
+        needed = [reread for reread in self._rereads[entry.index] if reread.first_call_id in missing_results]
+        missing_results.difference_update(reread.first_call_id for reread in needed)
+        return self._restored(entry.index, needed, entry.section)
+
+    def _add_instructions(self, preamble: list[_Entry]) -> None:
+        """Add the `system` argument, and the `preamble`: the system messages before the first step."""
+        system = self._given.system
+        if system is not None:
+            entry = self._entry("system", "message", {"role": "system", "content": system}, "system")
+            self._add(entry, "system", lane="instructions", required=True)
+        for entry in preamble:
+            entry.section = "preamble"
+            is_first_instruction = entry.index == 0 and system is None
+            name = "system" if is_first_instruction else f"system:{entry.index}"
+            self._add_instruction(entry, name)
 
     def _add_instruction(self, entry: _Entry, name: str) -> None:
-        self._add(entry, name, "tools" if entry.counted.declares_tools else "instructions", True)
+        lane: Lane = "tools" if entry.counted.declares_tools else "instructions"
+        self._add(entry, name, lane=lane, required=True)
 
-    def _add(self, entry: _Entry, name: str, lane: Lane, required: bool, group: str | None = None) -> None:
+    def _add(self, entry: _Entry, name: str, *, lane: Lane, required: bool, group: str | None = None) -> None:
+        """Add a tool, an instruction or a demonstration."""
+        stable = entry.section in _STABLE_SECTIONS
+        position = len(self._entries)
         self.candidates.append(
-            _fixed(entry.counted, name, lane, entry.section in _STABLE, required, len(self._entries), group)
+            _instruction_candidate(entry.counted, name, lane, stable, required, position, group)
         )
         self._entries.append(entry)
 
-    def _add_tools(self, in_use: set[str]) -> None:
-        tools = [
-            self._entry("tools", "tool", tool, f"tools[{i}]", i) for i, tool in enumerate(self._given.tools)
+    def _add_tools(self, structure: Structure) -> None:
+        last_step = structure.steps[-1] if structure.steps else []
+        tools_in_use = {tool for index in last_step for _, tool in self.messages[index].calls}
+        entries = [
+            self._entry("tools", "tool", tool, f"tools[{index}]", index)
+            for index, tool in enumerate(self._given.tools)
         ]
-        defers = any(entry.counted.deferred for entry in tools)
+        has_deferred_tools = any(entry.counted.deferred for entry in entries)
         names = set()
-        for entry in tools:
+        for entry in entries:
             name = entry.counted.name
-            if self.on_wire and name in names:  # Two of a provider's own tools can be of one type.
+            # A provider's built-in tools are named by their type, which two of them can share.
+            if self.on_wire and name in names:
                 name = f"{name}#{entry.index}"
             names.add(name)
-            finds = defers and "search" in name and not entry.counted.deferred
-            self._add(entry, f"tool:{name}", "tools", self.on_wire or name in in_use or finds)
+            # The model can reach deferred tools only through the tool that searches for them.
+            is_tool_search = has_deferred_tools and "search" in name and not entry.counted.deferred
+            required = self.on_wire or name in tools_in_use or is_tool_search
+            self._add(entry, f"tool:{name}", lane="tools", required=required)
 
     def _add_demonstrations(self) -> None:
-        example = -1
-        for index, each in enumerate(self._given.demonstrations):
-            for offset, message in enumerate(example_messages(each)):
+        """Add the demonstrations. Each question is grouped with its answers, so that they stay or go together."""
+        examples = 0
+        for index, demonstration in enumerate(self._given.demonstrations):
+            for offset, message in enumerate(example_messages(demonstration)):
                 entry = self._entry("demonstrations", "message", message, f"demonstrations[{index}]")
-                if example < 0 or (entry.counted.role == "user" and not entry.counted.results):
-                    example += 1
-                self._add(entry, f"demo:{index}:{offset}", "demonstrations", False, f"demo:{example}")
+                is_question = entry.counted.role == "user" and not entry.counted.results
+                if is_question or examples == 0:
+                    examples += 1
+                group = f"demo:{examples - 1}"
+                self._add(entry, f"demo:{index}:{offset}", lane="demonstrations", required=False, group=group)
 
-    def _add_conversation(self, turns: list[_Entry], shape: Structure, first: int) -> None:
-        start = max((index for index, each in enumerate(self.messages) if each.restarts), default=0)
-        tools = {name: tool for each in self.messages for name, tool in each.calls}
-        self._add_forms(turns, shape, start, FormMaker(self.receipts, self._policy, tools))
-        numbers = {index: number for number, step in enumerate(shape.steps) for index in step}
-        for index, entry in enumerate(turns[first:], first):
-            if index == shape.current:
-                self._add_notes()
-            entry.section = "history" if index < shape.current else "current"
-            if (number := numbers.get(index)) is None:
+    def _add_conversation(self, history: list[_Entry], structure: Structure, first_step_start: int) -> None:
+        """Add the messages from the first step on, with the retrieved text before the current turn."""
+        # The provider ignores everything before the last message that restarts the history.
+        restart = max((index for index, message in enumerate(self.messages) if message.restarts), default=0)
+        tool_by_call_id = {call_id: tool for message in self.messages for call_id, tool in message.calls}
+        self._add_forms(history, structure, restart, FormMaker(self.receipts, self._policy, tool_by_call_id))
+        step_by_index = {index: number for number, step in enumerate(structure.steps) for index in step}
+        for index, entry in enumerate(history[first_step_start:], first_step_start):
+            if index == structure.current_turn_start:
+                self._add_retrieved()
+            entry.section = "history" if index < structure.current_turn_start else "current"
+            step_number = step_by_index.get(index)
+            if step_number is None:
                 self._add_instruction(entry, f"turn:{index}")
                 continue
-            step = shape.steps[number]
-            counted = entry.counted
-            place = (
+            step = structure.steps[step_number]
+            position = len(self._entries)
+            group_start = step[0] if len(step) > 1 else None
+            priority = PRIORITY[entry.section]
+            required = step_number in structure.required
+            pinned = step_number in structure.pinned
+            ignored = index < restart
+            answered_tools = tuple([tool_by_call_id[call_id] for call_id in entry.counted.results])
+            forms = tuple([(form.counted, form.kind) for form in entry.forms])
+            # The arguments are positional because keywords would make the cache's key slower to build.
+            candidate = _message_candidate(
+                entry.counted,
                 index,
-                len(self._entries),
-                number,
-                step[0] if len(step) > 1 else None,
-                PRIORITY[entry.section],
+                position,
+                step_number,
+                group_start,
+                priority,
+                required,
+                pinned,
+                ignored,
+                answered_tools,
+                forms,
             )
-            fate = (number in shape.required, number in shape.pinned, index < start)
-            answered = tuple([tools[name] for name in counted.results])
-            self.candidates.append(
-                _turn(counted, place, fate, answered, tuple([(f.counted, f.kind) for f in entry.forms]))
-            )
+            self.candidates.append(candidate)
             self._entries.append(entry)
-        if not shape.steps:
-            self._add_notes()
+        if not structure.steps:
+            self._add_retrieved()
 
-    def _add_forms(self, turns: list[_Entry], shape: Structure, start: int, maker: FormMaker) -> None:
-        lane = self._policy.lanes["conversation"]
+    def _add_forms(self, history: list[_Entry], structure: Structure, restart: int, maker: FormMaker) -> None:
+        """Give each message its smaller forms: the one for when it is old, and excerpts if its step is too large."""
+        max_item_tokens = self._policy.lanes["conversation"].max_item_tokens
         summaries = self._given.summaries
-        for number, step in enumerate(shape.steps):
-            if number in shape.pinned or step[-1] < start:
+        for number, step in enumerate(structure.steps):
+            if number in structure.pinned or step[-1] < restart:
                 continue
-            limit = lane.max_item_tokens
-            if limit and sum([turns[index].counted.receipt.tokens for index in step]) <= limit:
-                limit = None
-            if limit is None and number == len(shape.steps) - 1:
-                limit = self._room_for_last_step(turns, shape)
+            excerpt_room = max_item_tokens
+            if max_item_tokens:
+                step_tokens = sum([history[index].counted.receipt.tokens for index in step])
+                if step_tokens <= max_item_tokens:
+                    excerpt_room = None
+            if excerpt_room is None and number == len(structure.steps) - 1:
+                excerpt_room = self._room_for_last_step(history, structure)
             for index in step:
-                entry = turns[index]
+                entry = history[index]
                 entry.forms = maker.when_old(entry.data, entry.counted, summaries.get(index), index)
-                if limit is not None and entry.counted.results:
-                    entry.forms = maker.excerpts(entry.data, entry.counted, limit) + entry.forms
+                if excerpt_room is not None and entry.counted.results:
+                    entry.forms = maker.excerpts(entry.data, entry.counted, excerpt_room) + entry.forms
 
-    def _room_for_last_step(self, turns: list[_Entry], shape: Structure) -> int | None:
-        """None if it is sure to fit whole. A wide margin is left for notes, and for the provider's own count."""
-        sizes = {
-            n: sum([turns[index].counted.receipt.tokens for index in shape.steps[n]]) for n in shape.required
-        }
-        last = sizes.pop(len(shape.steps) - 1)
-        prefix = sum([each.token_count.tokens for each in self.candidates])
-        room = min(self._policy.lanes["conversation"].max_tokens, self._policy.input_capacity - prefix)
-        room -= sum(sizes.values())
-        return room if 4 * last > room else None
+    def _room_for_last_step(self, history: list[_Entry], structure: Structure) -> int | None:
+        """Return the tokens that other required content leaves for the last step, or None if it surely fits."""
+        required_tokens = {}
+        for number in structure.required:
+            step = structure.steps[number]
+            required_tokens[number] = sum([history[index].counted.receipt.tokens for index in step])
+        last_step_tokens = required_tokens.pop(len(structure.steps) - 1)
+        lane_max = self._policy.lanes["conversation"].max_tokens
+        room = min(lane_max, self._policy.input_capacity - self.prefix_tokens)
+        room -= sum(required_tokens.values())
+        return room if last_step_tokens > _SAFE_SHARE_OF_ROOM * room else None
 
-    def _add_notes(self) -> None:
-        """Retrieved text changes with every question, so it goes after the history, which the cache can keep."""
+    def _add_retrieved(self) -> None:
+        """Add memory and evidence. They change with each question, so they follow the history, which is cached."""
         self._add_chunks(self._given.memory, "memory")
         self._add_chunks(self._given.evidence, "evidence")
 
     def _add_chunks(self, given: Sequence[Any], lane: Lane) -> None:
-        taken = Counter(candidate.id for candidate in self.candidates) if given else Counter()
+        id_counts: Counter[str] = Counter()
+        if given:
+            id_counts.update(candidate.id for candidate in self.candidates)
         for chunk, utility in read_chunks(given, lane):
-            taken[chunk.id] += 1  # Two retrievers can return one id, and so can two chunks of one document.
+            # Two retrievers can return one id, and so can two chunks of one document.
+            id_counts[chunk.id] += 1
+            occurrence = id_counts[chunk.id]
             entry = self._entry("notes", "text", quoted(chunk, lane), chunk.id)
             # The digest is of the text alone, so that one passage under two ids is seen as a duplicate.
             content = digest(chunk.text)
             candidate = Candidate(
-                id=chunk.id if taken[chunk.id] == 1 else f"{chunk.id}#{lane}{taken[chunk.id]}",
+                id=chunk.id if occurrence == 1 else f"{chunk.id}#{lane}{occurrence}",
                 lane=lane,
                 trust="untrusted",
                 placement="variable_body",
@@ -313,7 +401,7 @@ class Offer:
 
 # A history repeats from one request to the next, and so do its candidates.
 @lru_cache(maxsize=4096)
-def _fixed(
+def _instruction_candidate(
     counted: CountedContent,
     name: str,
     lane: Lane,
@@ -322,6 +410,7 @@ def _fixed(
     position: int,
     group: str | None,
 ) -> Candidate:
+    """Return the candidate for a tool, an instruction or a demonstration."""
     return Candidate(
         id=name,
         lane=lane,
@@ -340,21 +429,57 @@ def _fixed(
 
 
 @lru_cache(maxsize=32_768)
-def _turn(
+def _message_candidate(
     counted: CountedContent,
-    place: tuple[int, int, int, int | None, int],
-    fate: tuple[bool, bool, bool],
-    answered: tuple[str, ...],
+    index: int,
+    position: int,
+    step_number: int,
+    group_start: int | None,
+    priority: int,
+    required: bool,
+    pinned: bool,
+    ignored: bool,
+    answered_tools: tuple[str, ...],
     forms: tuple[tuple[CountedContent, FormKind | None], ...],
 ) -> Candidate:
-    (index, position, number, group, priority) = place
-    (required, pinned, ignored) = fate
+    """Return the candidate for the message at `index` in the history.
+
+    `group_start` is the index of its step's first message, if the step has several. A message that is `ignored`
+    by the provider counts as no tokens.
+    """
     name = f"turn:{index}"
-    content = counted.receipt.counted_content_sha256
-    ids, tools = zip(*counted.calls, strict=True) if counted.calls else (counted.results, answered)
-    kind: StepKind = "user" if counted.role == "user" else "assistant"
-    kind = "tool_result" if counted.results else "tool_call" if counted.calls else kind
-    speaks = bool(counted.results) and counted.speaks
+    content_sha256 = counted.receipt.counted_content_sha256
+    if counted.calls:
+        call_ids, tools = zip(*counted.calls, strict=True)
+    else:
+        call_ids = counted.results
+        tools = answered_tools
+    kind: StepKind
+    if counted.results:
+        kind = "tool_result"
+    elif counted.calls:
+        kind = "tool_call"
+    elif counted.role == "user":
+        kind = "user"
+    else:
+        kind = "assistant"
+    step = Step(
+        number=step_number,
+        kind=kind,
+        tools=_safe_names(tools),
+        call_ids=_safe_names(call_ids),
+        speaks=bool(counted.results) and counted.speaks,
+        pinned=pinned,
+        when_old=forms[-1][1] if forms else None,
+    )
+    fallbacks = tuple(
+        Form(
+            content_sha256=form.receipt.counted_content_sha256,
+            provenance_sha256=content_sha256,
+            token_count=form.receipt,
+        )
+        for form, _ in forms
+    )
     return Candidate(
         id=name,
         lane="conversation",
@@ -364,17 +489,15 @@ def _turn(
         priority=priority,
         utility_microunits=UTILITY,
         original_position=position,
-        content_sha256=content,
+        content_sha256=content_sha256,
         provenance_sha256=digest(["conversation", name]),
         token_count=replace(counted.receipt, tokens=0) if ignored else counted.receipt,
-        group=None if group is None else f"turn:{group}",
-        fallbacks=tuple(
-            Form(each.receipt.counted_content_sha256, content, each.receipt) for each, _ in forms
-        ),
+        group=None if group_start is None else f"turn:{group_start}",
+        fallbacks=fallbacks,
         modality=counted.modality,
-        step=Step(number, kind, _names(tools), _names(ids), speaks, pinned, forms[-1][1] if forms else None),
+        step=step,
     )
 
 
-def _names(values: Sequence[str]) -> tuple[str, ...]:
+def _safe_names(values: Sequence[str]) -> tuple[str, ...]:
     return tuple([safe_name(value) or "?" for value in values])

@@ -7,10 +7,11 @@ import msgspec
 
 from lanescope.content.wire import Json, to_bytes
 from lanescope.prompts.messages import read_message
+from lanescope.prompts.parts import Part
 
 
 def recall_tool() -> Json:
-    """The definition of `recall_result`, for `fit(tools=...)` in any API. Answer its calls with `recall`."""
+    """Return the definition of `recall_result`, for `fit(tools=...)` in any API. Answer its calls with `recall`."""
     call_id = {"type": "string", "description": "The call id in the note."}
     return {
         "type": "function",
@@ -23,13 +24,17 @@ def recall_tool() -> Json:
 
 
 def recall(messages: Sequence[Any], call_id: str) -> str:
-    """The text of that call's result. For an id that is not there, a sentence that tells the model so."""
+    """Return the text of a call's result. For an unknown id, return a sentence that tells the model so."""
     for index in reversed(range(len(messages))):
         name = f"messages[{index}]"
-        for part in read_message(msgspec.json.decode(to_bytes(messages[index], name)), name).parts:
+        body = msgspec.json.decode(to_bytes(messages[index], name))
+        for part in read_message(body, name).parts:
             if part.kind == "result" and part.call_id == call_id:
-                lost = "[This {} cannot be recalled. Call the tool again.]"
-                return "\n".join(
-                    lost.format(each.modality) if each.kind == "media" else each.text for each in part.parts
-                )
+                return "\n".join(_as_text(block) for block in part.parts)
     return f"No result has the call id {str(call_id)[:100]!r}."
+
+
+def _as_text(block: Part) -> str:
+    if block.kind == "media":
+        return f"[This {block.modality} cannot be recalled. Call the tool again.]"
+    return block.text

@@ -1,4 +1,4 @@
-"""Counts content once. What is kept, by digest, is its receipt and its shape, never the content."""
+"""Counts each piece of content once. The cache holds its token count and its structure, never its text."""
 
 import hashlib
 import re
@@ -24,11 +24,12 @@ from lanescope.vocabulary import Modality
 
 Kind = Literal["message", "tool", "text"]
 CACHE_ENTRIES = 50_000
-UNMEASURED = (
-    "/unmeasured-media"  # Ends the counter's release, on a receipt that holds the most that media could take.
-)
-_LONGEST_NOTE = 500  # Characters.
-# It must be the whole result, on one line, since a short file can hold the same words.
+# This is appended to the counter's release when a receipt holds an upper bound for media, and not its size.
+UNMEASURED = "/unmeasured-media"
+_MAX_EDITS_PER_MESSAGE = 64
+_CALL_FRAMING_CHARACTERS = 100
+_MAX_NOTE_CHARACTERS = 500
+# An "unchanged" note must be the whole result, on one line, since a short file can hold the same words.
 _says_unchanged = re.compile(
     r".{0,200}(unchanged|(not|n't|nothing has) (been )?(changed|modified)|no changes?) since .{0,30}(read|view).*",
     re.IGNORECASE,
@@ -36,34 +37,38 @@ _says_unchanged = re.compile(
 
 
 class CountedContent(Struct, frozen=True, eq=False):
+    """The token count of one message, tool or text, and the facts about it that fitting needs."""
+
     receipt: TokenCount
     role: str = ""
-    apis: frozenset[Api] = frozenset()  # Those that take it as it is.
-    name: str = ""  # A tool's.
-    deferred: bool = False
-    calls: tuple[tuple[str, str], ...] = ()  # Ids and tool names.
-    arguments: tuple[int, ...] = ()  # A hash for each of those calls.
-    results: tuple[str, ...] = ()
-    unchanged_notes: tuple[str, ...] = ()  # The results that only say that something has not changed.
-    sizes: dict[str, int] = {}  # About the tokens of each of those, by id.
-    longest: int = 0  # The characters in its results' longest text.
-    pairs: tuple[str, ...] = ()  # The ids in parts that only the provider understands.
+    apis: frozenset[Api] = frozenset()  # The APIs that accept it without translation.
+    name: str = ""  # The name of a tool.
+    deferred: bool = False  # It is a tool that enters the prompt only when a search finds it.
+    calls: tuple[tuple[str, str], ...] = ()  # The id and tool name of each call that it makes.
+    argument_hashes: tuple[int, ...] = ()  # One for each of `calls`.
+    results: tuple[str, ...] = ()  # The ids of the calls that it answers.
+    unchanged_notes: tuple[str, ...] = ()  # Those of `results` that only say that nothing has changed.
+    tokens_by_call_id: dict[str, int] = {}  # An estimate for each call and result.
+    longest_result: int = 0  # The characters in the longest text of its results.
+    server_call_ids: tuple[str, ...] = ()  # The ids in parts that only the provider understands.
     speaks: bool = False  # It has text or media of its own, besides tool results.
-    marked: bool = False  # It may hold a cache marker of the application's.
-    signed_tokens: int = 0  # About those of its signed thinking.
-    compacts: bool = False
-    restarts: bool = False
+    marked: bool = False  # It may hold a cache marker that the application set.
+    signed_tokens: int = 0  # An estimate of the tokens in its signed thinking.
+    compacts: bool = False  # It holds a compaction.
+    restarts: bool = False  # The provider ignores the history before it.
     modality: Modality = "text"
     media_tokens: int = 0
     identity: int = 0  # A hash of what it says, which a cache marker does not change.
     measured: bool = True  # No part of it has a size that only the provider knows.
     declares_tools: bool = False
-    # Filled in as they are needed.
+    # These two are caches, which are filled in when they are first needed.
     edited: "dict[Hashable, CountedContent]" = {}
     items: list[Item] = []
 
 
 class Receipts:
+    """A counter with a cache of its most recently used counts. It is safe across threads."""
+
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
         self._cache: OrderedDict[Hashable, CountedContent] = OrderedDict()
@@ -77,12 +82,15 @@ class Receipts:
         media_tokens: int | None = None,
         itemizer: Itemizer | None = None,
     ) -> CountedContent:
-        """`data` is JSON. `media_tokens` is the caller's own count of all the media in it.
+        """Return the count of the JSON in `data`. Error messages call it `name`.
 
-        With an `itemizer`, a new message gives its items too, so that it need not be read again.
+        `media_tokens` is the caller's own count of all its media. With an `itemizer`, a new message is also split
+        into items, so that it need not be parsed again.
         """
-        key = (hash(data), len(data), kind, media_tokens)  # Keyed, of 64 bits, and far quicker than SHA-256.
-        try:  # Each of the two steps is atomic, and the lock would take longer than both.
+        # Python's hash of bytes is keyed and has 64 bits, and it is far quicker than SHA-256.
+        key = (hash(data), len(data), kind, media_tokens)
+        # Each of the two steps is atomic, and taking the lock would cost more than both.
+        try:
             self._cache.move_to_end(key)
             return self._cache[key]
         except KeyError:
@@ -95,17 +103,19 @@ class Receipts:
         return counted
 
     def edited(self, data: bytes, whole: CountedContent, edit: Edit) -> CountedContent:
-        key = (
-            hashlib.sha256(edit.text.encode(errors="replace")).digest() if isinstance(edit, Summary) else edit
-        )
-        if (found := whole.edited.get(key)) is None:
-            if len(whole.edited) > 64:
+        """Return the count of the message in `data` after `edit`. `whole` is its count before."""
+        key: Hashable = edit
+        if isinstance(edit, Summary):
+            # The key is a digest, so that the cache never holds the summary's text.
+            key = hashlib.sha256(edit.text.encode(errors="replace")).digest()
+        counted = whole.edited.get(key)
+        if counted is None:
+            if len(whole.edited) > _MAX_EDITS_PER_MESSAGE:
                 whole.edited.clear()
             changed = to_bytes(edit(msgspec.json.decode(data)), "a summary")
-            found = whole.edited[key] = self.count(
-                "message", changed, "a message", whole.media_tokens or None
-            )
-        return found
+            counted = self.count("message", changed, "a message", media_tokens=whole.media_tokens or None)
+            whole.edited[key] = counted
+        return counted
 
     def _count(
         self, kind: Kind, data: bytes, name: str, media_tokens: int | None, itemizer: Itemizer | None
@@ -124,7 +134,7 @@ class Receipts:
         if kind == "tool":
             tool = read_tool(body, name)
             tokens = 0 if tool.deferred else counter.count_tool(tool, body)
-            apis = frozenset(filter(None, [tool.api]))
+            apis = frozenset([tool.api] if tool.api else [])
             is_built_in = tool.api is None and body.get("type") not in ("custom", "namespace")
             return CountedContent(
                 receipt(tokens), apis=apis, name=tool.name, deferred=tool.deferred, measured=not is_built_in
@@ -134,26 +144,30 @@ class Receipts:
         media = [part for part in message.flat() if part.kind == "media"]
         measured = True
         if media_tokens is None or not media:
-            sized = [counter.size_media(part, name) for part in media]
-            media_tokens = sum(size for size, _ in sized)
-            measured = all(own for _, own in sized)
+            media_sizes = [counter.size_media(part, name) for part in media]
+            media_tokens = sum(size for size, _ in media_sizes)
+            measured = all(is_measured for _, is_measured in media_sizes)
         elif type(media_tokens) is not int or media_tokens < 1:
             raise InvalidInput(
                 "uncounted_media", f"the media_tokens for {name} must be a whole number above 0."
             )
         tokens = counter.count_message(message)
         results = [part for part in message.parts if part.kind == "result"]
+        calls = [part for part in message.parts if part.kind == "call"]
+        tokens_per_media_part = media_tokens // max(1, len(media))
         return CountedContent(
-            receipt(tokens + media_tokens, measured),
-            message.role,
-            message.apis,
-            calls=tuple((part.call_id, part.name) for part in message.parts if part.kind == "call"),
-            arguments=tuple(_arguments_hash(part.text) for part in message.parts if part.kind == "call"),
+            receipt=receipt(tokens + media_tokens, measured),
+            role=message.role,
+            apis=message.apis,
+            calls=tuple((call.call_id, call.name) for call in calls),
+            argument_hashes=tuple(_arguments_hash(call.text) for call in calls),
             results=tuple(part.call_id for part in results),
             unchanged_notes=tuple(part.call_id for part in results if _is_unchanged_note(part)),
-            sizes=_sizes(message, tokens, media_tokens // max(1, len(media))),
-            longest=max((len(inner.text) for part in results for inner in part.parts), default=0),
-            pairs=tuple(part.call_id for part in message.parts if part.kind == "server" and part.call_id),
+            tokens_by_call_id=_tokens_by_call_id(message, tokens, tokens_per_media_part),
+            longest_result=max((len(inner.text) for part in results for inner in part.parts), default=0),
+            server_call_ids=tuple(
+                part.call_id for part in message.parts if part.kind == "server" and part.call_id
+            ),
             speaks=any(part.kind in ("text", "media") for part in message.parts),
             marked=b'"cache_control":' in data or b'"prompt_cache_breakpoint":' in data,
             signed_tokens=_thinking_share(message, tokens),
@@ -174,7 +188,7 @@ def _identity(part: Part) -> int:
 
 
 def _arguments_hash(text: str) -> int:
-    """The same whatever the order of the keys."""
+    """Return a hash of a call's arguments that does not depend on the order of their keys."""
     try:
         return hash(msgspec.json.encode(msgspec.json.decode(text), order="sorted"))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -182,30 +196,43 @@ def _arguments_hash(text: str) -> int:
 
 
 def _is_hidden(part: Part) -> bool:
-    """The provider puts something else in its place."""
+    """Return whether the provider replaces this part with content that we cannot see."""
     return bool(part.encrypted) or (part.kind == "server" and part.name not in INSTRUCTION_ITEMS)
 
 
 def _is_unchanged_note(result: Part) -> bool:
-    if len(result.parts) != 1 or len(result.parts[0].text) > _LONGEST_NOTE:
+    if len(result.parts) != 1 or len(result.parts[0].text) > _MAX_NOTE_CHARACTERS:
         return False
     return bool(_says_unchanged(result.parts[0].text.strip()))
 
 
 def _thinking_share(message: Message, tokens: int) -> int:
-    thinking = sum(
-        max(len(part.text), len(part.signature) // 2) + 1 for part in message.parts if part.signature
-    )
-    rest = sum(len(part.text) + 100 * (part.kind == "call") for part in message.flat() if not part.signature)
-    return thinking and max(1, tokens * thinking // (thinking + rest))
+    """Estimate how many of a message's `tokens` are signed thinking, from the lengths of its parts."""
+    thinking_length = 0
+    for part in message.parts:
+        if part.signature:
+            # The signature holds the hidden reasoning, so it shows the length when the text is only a summary.
+            thinking_length += max(len(part.text), len(part.signature) // 2) + 1
+    if not thinking_length:
+        return 0
+    other_length = 0
+    for part in message.flat():
+        if not part.signature:
+            other_length += len(part.text)
+            if part.kind == "call":
+                other_length += _CALL_FRAMING_CHARACTERS
+    return max(1, tokens * thinking_length // (thinking_length + other_length))
 
 
-def _sizes(message: Message, text_tokens: int, tokens_a_medium: int) -> dict[str, int]:
-    """Shared out by length, since counting each part again could cost a request to the provider."""
-    a_character = text_tokens / max(1, sum(len(part.text) for part in message.flat()))
+def _tokens_by_call_id(message: Message, text_tokens: int, tokens_per_media_part: int) -> dict[str, int]:
+    """Estimate the tokens of each call and result from its share of the message's length.
+
+    Counting each part separately could cost a request to the provider.
+    """
+    tokens_per_character = text_tokens / max(1, sum(len(part.text) for part in message.flat()))
 
     def size(part: Part) -> float:
-        own = tokens_a_medium if part.kind == "media" else a_character * len(part.text)
+        own = tokens_per_media_part if part.kind == "media" else tokens_per_character * len(part.text)
         return own + sum(map(size, part.parts))
 
     return {part.call_id: round(size(part)) for part in message.parts if part.kind in ("call", "result")}

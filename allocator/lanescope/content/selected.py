@@ -27,12 +27,14 @@ class FitArguments(Struct, frozen=True, kw_only=True):
     summaries: Mapping[int, str] = {}
     media_tokens: Mapping[int, int] = {}
     pin: Sequence[int | str] = ()
-    # It came from a finished request of a program that knows nothing of the policy. Only steps may then be cut,
-    # and nothing is translated or added that the policy does not ask for.
+    # The request was intercepted by the proxy, from a program that knows nothing of the policy. Only steps may
+    # then be cut, and nothing is translated or added that the policy does not ask for.
     on_wire: bool = False
 
 
 class Piece(Struct, gc=False):
+    """One message, tool or chunk that is ready to be rendered."""
+
     body: Any  # A fresh copy.
     counted: CountedContent | None  # None if it could not be counted.
     index: int | None = None  # In the list that it was given in.
@@ -46,6 +48,6 @@ class Selected(Struct):
     plain_input: bool
     as_given: bool  # Nothing was chosen: this is all that the application gave.
     edited: bool = False  # Something before the latest step may differ from what an earlier call sent.
-    on_wire: bool = False  # As in Given.
+    on_wire: bool = False  # See `FitArguments.on_wire`.
     # Where the cleared part of the history ended on the previous call, and where it ends now.
     settled: list[Piece] = []

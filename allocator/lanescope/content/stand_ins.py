@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from lanescope.content.forms import history_room
 from lanescope.content.receipts import CountedContent, Receipts
 from lanescope.content.selected import Piece, Summarise
@@ -17,9 +19,14 @@ MARKER = "[Earlier steps were removed here, to fit the context window.]"
 HEADING = "[Earlier steps were removed here. In short:]\n"
 SUMMARY_TOKENS = 2000
 MAX_SUMMARIES = 1000
+# A summary that is too long is cut to this share of the length that should fit, so that few tries are needed.
+_SHRINK_MARGIN = 0.9
+# A dropped message is identified by its index and the digest of its content.
+_MessageKey = tuple[int, str]
 
 
 def stand_in(receipts: Receipts, text: str = MARKER) -> Piece:
+    """Return a counted user message that holds `text`."""
     body = {"role": "user", "content": text}
     return Piece(body, receipts.count("message", to_bytes(body, "the summary"), "the summary"))
 
@@ -30,59 +37,82 @@ def tokens_of(piece: Piece) -> int:
 
 
 def marks_cuts(policy: Policy) -> bool:
-    """Whether a marker stands in for what is cut."""
+    """Return whether a marker is sent in place of the steps that are cut."""
     return bool(policy.keep_first_user or policy.clear)
 
 
-def room_for_stand_in(receipts: Receipts, policy: Policy, summarised: bool) -> int:
+def room_for_stand_in(receipts: Receipts, policy: Policy, *, summarised: bool) -> int:
+    """Return the tokens to reserve for the marker or the summary."""
     if not (summarised or marks_cuts(policy)):
         return 0
-    most = history_room(policy) // 8
-    return tokens_of(stand_in(receipts)) + summarised * min(SUMMARY_TOKENS, most)
+    room = tokens_of(stand_in(receipts))
+    if summarised:
+        room += min(SUMMARY_TOKENS, history_room(policy) // 8)
+    return room
 
 
 def summary_within(receipts: Receipts, text: str, room: int) -> Piece:
+    """Return the summary `text`, shortened to fit `room` tokens, or the plain marker if none of it fits."""
     characters = len(text)
-    while (
-        tokens := tokens_of(piece := stand_in(receipts, HEADING + head_and_tail(text, characters)))
-    ) > room:
+    while True:
+        piece = stand_in(receipts, HEADING + head_and_tail(text, characters))
+        tokens = tokens_of(piece)
+        if tokens <= room:
+            return piece
         if not characters:
             return stand_in(receipts)
-        characters = int(0.9 * characters * room / tokens)
-    return piece
+        characters = int(_SHRINK_MARGIN * characters * room / tokens)
+
+
+class _CutSummary(Struct, frozen=True):
+    covers: frozenset[_MessageKey]
+    text: str
 
 
 class Summaries:
-    """Asks once for each cut. A later cut is summarised from the earlier summary and the messages cut since."""
+    """Remembers each conversation's latest summary, so that `summarise` is called once for each cut.
+
+    A later cut is summarised from the earlier summary and the messages that were dropped since.
+    """
 
     def __init__(self) -> None:
-        self._known: OrderedDict[Hashable, tuple[set[tuple[int, str]], str]] = OrderedDict()
+        self._latest: OrderedDict[Hashable, _CutSummary] = OrderedDict()
         self._lock = forks.Lock()
 
-    def of(
+    def text_for(
         self,
         owner: Hashable,
         dropped: dict[int, CountedContent],
         messages: Sequence[Any],
         summarise: Summarise,
     ) -> str:
-        cut = [(index, each.receipt.counted_content_sha256) for index, each in dropped.items()]
-        # A question can go long after its first answer, so that answer is what names a conversation's cuts.
-        key = (owner, next((each for each in cut if dropped[each[0]].role != "user"), cut[0]))
+        """Return a summary of the `dropped` messages, which are keyed by their index in `messages`."""
+        cut = [(index, counted.receipt.counted_content_sha256) for index, counted in dropped.items()]
+        covers = frozenset(cut)
+        # A question may be dropped long after its first answer, so that answer identifies the conversation.
+        answers = ((index, sha256) for index, sha256 in cut if dropped[index].role != "user")
+        key = (owner, next(answers, cut[0]))
         with self._lock:
-            before, text = self._known.get(key, (set(), ""))
-        if before != set(cut):
-            before = before if before < set(cut) else set()
-            earlier = [{"role": "user", "content": HEADING + text}] * bool(before)
-            text = summarise(earlier + [messages[each[0]] for each in cut if each not in before])
+            earlier = self._latest.get(key)
+
+        if earlier and earlier.covers == covers:
+            text = earlier.text
+        else:
+            to_summarise: list[Any] = []
+            if earlier and earlier.covers < covers:
+                to_summarise.append({"role": "user", "content": HEADING + earlier.text})
+                cut = [message_key for message_key in cut if message_key not in earlier.covers]
+            to_summarise.extend(messages[index] for index, _ in cut)
+            text = summarise(to_summarise)
             if not isinstance(text, str):
-                advice = "For one that must await, call fit in a thread."
+                advice = "If it has to await something, call fit in a thread."
                 raise InvalidInput(
                     "invalid_request", f"summarise must return a str, not a {type(text).__name__}. {advice}"
                 )
+
         with self._lock:
-            self._known[key] = (set(cut), text)
-            self._known.move_to_end(key)
-            if len(self._known) > MAX_SUMMARIES:
-                self._known.popitem(last=False)
+            self._latest[key] = _CutSummary(covers, text)
+            self._latest.move_to_end(key)
+            if len(self._latest) > MAX_SUMMARIES:
+                self._latest.popitem(last=False)
         return text

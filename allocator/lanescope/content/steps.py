@@ -7,110 +7,167 @@ from msgspec import Struct
 from lanescope.content.receipts import CountedContent
 from lanescope.errors import InvalidInput
 
-OPENING_MESSAGES = 3  # Of a longer run of the user's messages, these and the last are the task.
+# In a long run of user messages, this many at its start, and its last one, count as the task.
+OPENING_MESSAGES = 3
 
 
 class Structure(Struct):
-    steps: list[
-        list[int]
-    ]  # Of message indexes: a message of the user's, or an answer with its calls' results.
-    required: set[int]  # Step numbers.
-    pinned: set[int]
-    current: int  # The index at which the current turn begins.
+    """A history divided into steps. A step is a user's message, or an answer with the results of its calls."""
+
+    steps: list[list[int]]  # The message indexes of each step. Instructions belong to no step.
+    required: set[int]  # The numbers of the steps that must be sent, including the pinned ones.
+    pinned: set[int]  # The numbers of the steps that must be sent whole.
+    current_turn_start: int  # A message index.
 
 
-def structure(
-    messages: Sequence[CountedContent], pin: Sequence[int | str], keep_first_user: bool, on_wire: bool
+def find_structure(
+    messages: Sequence[CountedContent], pin: Sequence[int | str], *, keep_first_user: bool, on_wire: bool
 ) -> Structure:
-    steps = _steps(messages)
-    asks = [messages[step[0]].role == "user" for step in steps]
-    question = max((number for number, is_question in enumerate(asks) if is_question), default=0)
-    required = {len(steps) - 1, *[question] * any(asks)} if steps else set()
-    # Anthropic lets the user speak in the message that carries tool results.
-    for number in reversed(range(question, len(steps))):
+    """Split `messages` into steps, and decide which of them are required or pinned."""
+    steps = _split_into_steps(messages)
+    pinned_messages = _pinned_messages(messages, pin)
+    if not steps:
+        return Structure(steps=[], required=set(), pinned=set(), current_turn_start=len(messages))
+
+    is_question = [messages[step[0]].role == "user" for step in steps]
+    questions = [number for number in range(len(steps)) if is_question[number]]
+    current_turn = questions[-1] if questions else 0
+    pinned = _pinned_steps(steps, is_question, pinned_messages)
+    required = {len(steps) - 1}
+
+    # Anthropic lets the user add text to a message of tool results, so their latest words may be in a later step.
+    for number in reversed(range(current_turn, len(steps))):
         if any(messages[index].role == "user" and messages[index].speaks for index in steps[number]):
             required.add(number)
             break
-    wanted = _pinned_messages(messages, pin)
-    wanted.update(index for index, message in enumerate(messages) if message.declares_tools)
-    if compactions := [index for index, message in enumerate(messages) if message.compacts]:
-        wanted.add(compactions[-1])
-    pinned = set[int]()
-    asked = list[int]()
-    for number, step in enumerate(steps if wanted else ()):
-        asked = [number] if asks[number] else asked
-        if not wanted.isdisjoint(step):
-            pinned.update([number, *asked])
-    if on_wire and any(asks):
-        required.update(_task_around(question, asks, on_wire))
-    if keep_first_user and any(asks):
-        pinned.update(_task_around(asks.index(True), asks, on_wire) or [asks.index(True)])
-    return Structure(steps, required | pinned, pinned, steps[question][0] if steps else len(messages))
+
+    if questions:
+        required.add(questions[-1])
+        if on_wire:
+            required.update(_task_steps(questions[-1], is_question, on_wire=on_wire))
+        if keep_first_user:
+            first_task = _task_steps(questions[0], is_question, on_wire=on_wire)
+            pinned.update(first_task or [questions[0]])
+    return Structure(
+        steps=steps, required=required | pinned, pinned=pinned, current_turn_start=steps[current_turn][0]
+    )
 
 
-def _task_around(step: int, asks: Sequence[bool], on_wire: bool) -> list[int]:
-    """Agents send their rules and surroundings as more messages of the user's, before the task or after it."""
-    first = step
-    while first > 0 and asks[first - 1]:
+def _pinned_steps(steps: list[list[int]], is_question: Sequence[bool], pinned_messages: set[int]) -> set[int]:
+    """Return the steps that hold a pinned message, and the question that each of them answers."""
+    pinned: set[int] = set()
+    if not pinned_messages:
+        return pinned
+    question = None
+    for number, step in enumerate(steps):
+        if is_question[number]:
+            question = number
+        if not pinned_messages.isdisjoint(step):
+            pinned.add(number)
+            if question is not None:
+                pinned.add(question)
+    return pinned
+
+
+def _task_steps(question: int, is_question: Sequence[bool], *, on_wire: bool) -> list[int]:
+    """Return the steps that state the task, from the run of user messages around step `question`.
+
+    Agents send their rules and environment as extra user messages, before or after the task itself.
+    """
+    first = question
+    while first > 0 and is_question[first - 1]:
         first -= 1
-    last = step
-    while last + 1 < len(asks) and asks[last + 1]:
+    last = question
+    while last + 1 < len(is_question) and is_question[last + 1]:
         last += 1
     # A run that nothing answers may be a whole chat log. `fit` would raise if too much of that were required.
-    if last + 1 == len(asks) and not on_wire:
+    is_unanswered = last + 1 == len(is_question)
+    if is_unanswered and not on_wire:
         return []
-    return [*range(first, last + 1)[:OPENING_MESSAGES], last]
+    opening = range(first, last + 1)[:OPENING_MESSAGES]
+    return [*opening, last]
 
 
 def _pinned_messages(messages: Sequence[CountedContent], pin: Sequence[int | str]) -> set[int]:
-    found = set()
-    by_call = {name: index for index, each in enumerate(messages) for name, _ in each.calls} if pin else {}
-    for entry in [pin] if isinstance(pin, str) else pin:
+    """Return the indexes of the messages that `pin` names, of any that declare tools, and of the last compaction."""
+    pinned = set()
+    index_by_call_id = {}
+    if pin:
+        for index, message in enumerate(messages):
+            for call_id, _ in message.calls:
+                index_by_call_id[call_id] = index
+    entries = [pin] if isinstance(pin, str) else pin
+    for entry in entries:
         if type(entry) is int and -len(messages) <= entry < len(messages):
-            found.add(entry % len(messages))
-        elif isinstance(entry, str) and entry in by_call:
-            found.add(by_call[entry])
+            pinned.add(entry % len(messages))
+        elif isinstance(entry, str) and entry in index_by_call_id:
+            pinned.add(index_by_call_id[entry])
         else:
-            message = (
+            problem = (
                 f"pin has {repr(entry)[:80]}, which is neither an index in messages nor a tool call's id."
             )
-            raise InvalidInput("invalid_request", message)
-    return found
+            raise InvalidInput("invalid_request", problem)
+    pinned.update(index for index, message in enumerate(messages) if message.declares_tools)
+    compactions = [index for index, message in enumerate(messages) if message.compacts]
+    if compactions:
+        pinned.add(compactions[-1])
+    return pinned
 
 
-def _steps(messages: Sequence[CountedContent]) -> list[list[int]]:
+def _split_into_steps(messages: Sequence[CountedContent]) -> list[list[int]]:
+    """Return the message indexes of each step. Raise if a tool call or a result lacks its partner."""
     steps: list[list[int]] = []
-    waiting: dict[str, int] = {}
-    last_mention = {name: index for index, message in enumerate(messages) for name in message.pairs}
-    closed = True
-    open_until = -1
+    # The index of each call that has no result yet, by call id.
+    unanswered: dict[str, int] = {}
+    # One answer can take several messages, so an assistant's message starts a step only if the last has ended.
+    step_ended = True
+    # A tool that the provider runs itself can span messages. Its step lasts until the last one with its id.
+    last_index_by_server_id = {
+        call_id: index for index, message in enumerate(messages) for call_id in message.server_call_ids
+    }
+    server_call_end = -1
+
     for index, message in enumerate(messages):
         if message.role == "system":
             continue
         if message.results:
             for call_id in message.results:
-                if waiting.pop(call_id, None) is None:
-                    raise InvalidInput(
-                        "unpaired_tool_result",
-                        f"messages[{index}] is a result for {call_id!r}, but no such call comes before it. "
-                        "Pass the message that made the call, or leave the result out.",
-                    )
+                if unanswered.pop(call_id, None) is None:
+                    raise _unpaired_result(index, call_id)
             steps[-1].append(index)
-            closed = True
+            step_ended = True
             continue
-        if waiting and (message.role == "user" or (closed and not message.calls and not message.pairs)):
-            call_id, at = next(iter(waiting.items()))
-            raise InvalidInput(
-                "unpaired_tool_call",
-                f"messages[{at}] makes the call {call_id!r}, which has no result before messages[{index}]. "
-                "Add its result, or leave the call out.",
-            )
-        if index > open_until and (message.role == "user" or (closed and not waiting)):
+
+        is_user = message.role == "user"
+        if unanswered:
+            makes_calls = bool(message.calls or message.server_call_ids)
+            if is_user or (step_ended and not makes_calls):
+                raise _unpaired_call(index, unanswered)
+        starts_step = is_user or (step_ended and not unanswered)
+        if starts_step and index > server_call_end:
             steps.append([])
         steps[-1].append(index)
-        closed = message.role == "user" or index == open_until
-        for name in message.pairs:
-            open_until = max(open_until, last_mention[name])
+
+        step_ended = is_user or index == server_call_end
+        for call_id in message.server_call_ids:
+            server_call_end = max(server_call_end, last_index_by_server_id[call_id])
         for call_id, _ in message.calls:
-            waiting[call_id] = index
+            unanswered[call_id] = index
     return steps
+
+
+def _unpaired_result(index: int, call_id: str) -> InvalidInput:
+    return InvalidInput(
+        "unpaired_tool_result",
+        f"messages[{index}] is a result for {call_id!r}, but no such call comes before it. "
+        "Pass the message that made the call, or leave the result out.",
+    )
+
+
+def _unpaired_call(index: int, unanswered: dict[str, int]) -> InvalidInput:
+    call_id, call_index = next(iter(unanswered.items()))
+    return InvalidInput(
+        "unpaired_tool_call",
+        f"messages[{call_index}] makes the call {call_id!r}, which has no result before messages[{index}]. "
+        "Add its result, or leave the call out.",
+    )

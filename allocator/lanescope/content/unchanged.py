@@ -14,39 +14,50 @@ from lanescope.vocabulary import Lane
 
 
 def unchanged(given: FitArguments) -> Selected:
-    messages = [Piece(_copy(each), None, index) for index, each in enumerate(given.messages)]
+    """Return all of the application's content, uncounted, in the sections that rendering expects."""
+    messages = [
+        Piece(_copy(message), counted=None, index=index) for index, message in enumerate(given.messages)
+    ]
     roles = [_role(piece.body) for piece in messages]
-    first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
-    current = max((index for index, role in enumerate(roles) if role == "user"), default=first)
-    notes: dict[Lane, Sequence[Any]] = {"memory": given.memory, "evidence": given.evidence}
+    history_start = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+    current_turn_start = max(
+        (index for index, role in enumerate(roles) if role == "user"), default=history_start
+    )
+    tools = [Piece(_copy(tool), counted=None, index=index) for index, tool in enumerate(given.tools)]
+    system = []
+    if given.system is not None:
+        system.append(Piece({"role": "system", "content": _copy(given.system)}, counted=None))
+    demonstrations = []
+    for demonstration in given.demonstrations:
+        for message in example_messages(demonstration):
+            demonstrations.append(Piece(_copy(message), counted=None))
     sections: dict[Section, list[Piece]] = {
-        "tools": [Piece(_copy(each), None, index) for index, each in enumerate(given.tools)],
-        "system": []
-        if given.system is None
-        else [Piece({"role": "system", "content": _copy(given.system)}, None)],
-        "preamble": messages[:first],
-        "demonstrations": [
-            Piece(_copy(m), None) for each in given.demonstrations for m in example_messages(each)
-        ],
-        "history": messages[first:current],
-        "notes": [
-            Piece(quoted(chunk, lane), None)
-            for lane, chunks in notes.items()
-            for chunk, _ in read_chunks(chunks, lane)
-            if not chunk.rejected
-        ],
-        "current": messages[current:],
+        "tools": tools,
+        "system": system,
+        "preamble": messages[:history_start],
+        "demonstrations": demonstrations,
+        "history": messages[history_start:current_turn_start],
+        "notes": _chunk_pieces(given.memory, "memory") + _chunk_pieces(given.evidence, "evidence"),
+        "current": messages[current_turn_start:],
     }
     return Selected(
-        {name: pieces for name, pieces in sections.items() if pieces},
-        given.plain_input,
+        sections={name: pieces for name, pieces in sections.items() if pieces},
+        plain_input=given.plain_input,
         as_given=True,
         on_wire=given.on_wire,
     )
 
 
+def _chunk_pieces(given: Sequence[Any], lane: Lane) -> list[Piece]:
+    return [
+        Piece(quoted(chunk, lane), counted=None)
+        for chunk, _ in read_chunks(given, lane)
+        if not chunk.rejected
+    ]
+
+
 def example_messages(entry: Any) -> Sequence[Any]:
-    """A demonstration is a message, a list of messages, a (question, answer) pair, or one example as text."""
+    """Return the messages of a demonstration: a message, a list of them, a (question, answer) pair, or a text."""
     if isinstance(entry, str):
         return [{"role": "user", "content": entry}]
     if not isinstance(entry, list | tuple):
@@ -61,6 +72,7 @@ def example_messages(entry: Any) -> Sequence[Any]:
 
 
 def _copy(value: Any) -> Any:
+    """Return a copy as plain JSON, or the value itself if it cannot be encoded."""
     try:
         return msgspec.json.decode(to_bytes(value, ""))
     except InvalidInput:

@@ -11,6 +11,7 @@ Json = dict[str, Any]
 
 
 def _from_sdk(value: Any) -> Any:
+    """Convert a value that msgspec cannot encode, such as an SDK's model, into one that it can."""
     if hasattr(value, "model_dump"):
         body = value.model_dump(
             mode="json", by_alias=True, exclude_none=True, exclude_unset=True, warnings=False
@@ -29,7 +30,7 @@ _encode = msgspec.json.Encoder(enc_hook=_from_sdk).encode
 
 
 def to_bytes(value: Any, name: str) -> bytes:
-    """Keys keep their order: a provider's cache sees a reordered schema as a changed one."""
+    """Return `value` as JSON. Keys keep their order, since a reordered schema would miss the provider's cache."""
     try:
         return _encode(value)
     except (TypeError, ValueError, RecursionError) as error:
@@ -39,4 +40,5 @@ def to_bytes(value: Any, name: str) -> bytes:
 
 
 def to_text(value: Any) -> str:
+    """Return a string as it is, and anything else as JSON text."""
     return value if isinstance(value, str) else _encode(value).decode()

@@ -29,10 +29,10 @@ class Counter(ABC):
 
     @abstractmethod
     def count_text(self, text: str) -> int:
-        """Special tokens in `text` count as ordinary text."""
+        """Return the tokens in `text`. Special tokens count as ordinary text."""
 
     def count_message(self, message: Message) -> int:
-        """Framing and text. Media is counted apart."""
+        """Return the tokens of a message's framing and text. Its media is counted separately."""
         tokens = self.message_framing
         for part in message.flat():
             if part.kind == "call":
@@ -64,20 +64,22 @@ class Counter(ABC):
         return tokens
 
     def size_media(self, part: Part, name: str) -> tuple[int, bool]:
-        """Its tokens, and whether they are its own and not the most that it could take."""
+        """Return a media part's tokens, and whether that is its real size rather than an upper bound."""
         return self.count_media(part, name), True
 
     def count_request(self, request: Json, api: Api, media_tokens: int) -> int:
-        """The whole compiled request. `media_tokens` is what its media was counted as."""
+        """Return the tokens of a whole rendered request, given that its media takes `media_tokens`."""
         messages, tools = read_request(request)
         tokens = self.request_framing + media_tokens + sum(map(self.count_message, messages))
         tokens += sum(self.count_tool(tool, body) for tool, body in tools)
-        return tokens + sum(
-            self.count_text(to_text(request[key])) for key in _SCHEMA_KEYS if request.get(key)
-        )
+        for key in _SCHEMA_KEYS:
+            if request.get(key):
+                tokens += self.count_text(to_text(request[key]))
+        return tokens
 
 
 def read_request(request: Json) -> tuple[list[Message], list[tuple[Tool, Json]]]:
+    """Return the messages and tools that the model reads in a request. Each tool comes with its JSON."""
     bodies: Any = request.get("messages", request.get("input", []))
     if isinstance(bodies, str):
         bodies = [{"role": "user", "content": bodies}]
@@ -86,8 +88,10 @@ def read_request(request: Json) -> tuple[list[Message], list[tuple[Tool, Json]]]
     tools = [(read_tool(body, "a tool"), body) for body in request.get("tools") or ()]
     tools = [(tool, body) for tool, body in tools if not tool.deferred]
     messages = [read_message(body, "a message") for body in bodies]
-    start = max((index for index, message in enumerate(messages) if message.restarts), default=0)
-    return [m for index, m in enumerate(messages) if index >= start or m.role == "system"], tools
+    # Before the last restart, the provider reads only the instructions.
+    restart = max((index for index, message in enumerate(messages) if message.restarts), default=0)
+    instructions = [message for message in messages[:restart] if message.role == "system"]
+    return instructions + messages[restart:], tools
 
 
 def unavailable(what: str, error: Exception, remedy: str) -> LanescopeError:

@@ -6,24 +6,31 @@ from lanescope.counters.base import Counter
 from lanescope.models.media import media_tokens
 from lanescope.prompts.parts import Message, Part
 
-# Fitted on the growth of real agents' prompts, as Claude counted it.
+# These are the tokens for each feature of a text. They were fitted to Claude's counts of real agents' prompts.
 WORD = 0.2
 LETTER = 0.185
 CAPITAL = 0.14
 DIGIT = 0.73
-SIGN = 0.78
+PUNCTUATION = 0.78
 BREAK = 1.8
 OTHER_BYTE = 0.4
-SEALED_BYTE = 0.3  # Hidden reasoning travels encrypted, and the text beside it is only a summary.
+ENCRYPTED_BYTE = 0.3  # Hidden reasoning travels encrypted, and the text beside it is only a summary.
 TOOL_FRAMING = 38
+# A signature has a fixed part, and a part that grows with the visible text. The rest is hidden reasoning.
+_SIGNATURE_FIXED_BYTES = 300
+_SIGNATURE_BYTES_PER_CHARACTER = 1.8
 
 
-def _classes(rest: str, **members: str) -> bytes:
-    found = {ord(character): name for name, characters in members.items() for character in characters}
-    return "".join(found.get(byte, rest) for byte in range(256)).encode()
+def _translation_table(default: str, **characters_by_class: str) -> bytes:
+    """Return a table for `bytes.translate` that maps each byte to the one-letter name of its class."""
+    table = [default] * 256
+    for name, characters in characters_by_class.items():
+        for character in characters:
+            table[ord(character)] = name
+    return "".join(table).encode()
 
 
-_KINDS = _classes(
+_KINDS = _translation_table(
     "o",
     a=string.ascii_lowercase,
     A=string.ascii_uppercase,
@@ -31,11 +38,13 @@ _KINDS = _classes(
     s=string.punctuation,
     w=string.whitespace,
 )
-_LETTERS = _classes("_", a=string.ascii_letters)
-_SPACES = _classes("_", w=" ", n="\n\t")
+_LETTERS = _translation_table("_", a=string.ascii_letters)
+_SPACES = _translation_table("_", w=" ", n="\n\t")
 
 
 class Calibrated(Counter):
+    """The default counter. It estimates tokens from the kinds of characters in a text, with no tokenizer."""
+
     method = "conservative_estimate"
     release = "calibrated-1"
 
@@ -43,21 +52,29 @@ class Calibrated(Counter):
         self._model = model
 
     def count_text(self, text: str) -> int:
+        # Translating and counting bytes is far quicker than a loop. The added space marks the first word's start.
         data = b" " + text.encode(errors="surrogatepass")
         kinds = data.translate(_KINDS)
         spaces = b"_" + data[1:].translate(_SPACES)
         capitals = kinds.count(b"A")
         # One space joins the word after it. Any other run of white space is a token or two.
         breaks = spaces.count(b"_n") + spaces.count(b"_ww") + spaces.count(b"_wn")
-        tokens = WORD * data.translate(_LETTERS).count(b"_a") + LETTER * (kinds.count(b"a") + capitals)
-        tokens += CAPITAL * capitals + DIGIT * kinds.count(b"d") + SIGN * kinds.count(b"s")
-        return round(tokens + BREAK * breaks + OTHER_BYTE * kinds.count(b"o") + len(data) / 1000)
+        words = data.translate(_LETTERS).count(b"_a")
+        letters = kinds.count(b"a") + capitals
+        digits = kinds.count(b"d")
+        punctuation = kinds.count(b"s")
+        other_bytes = kinds.count(b"o")
+        tokens = WORD * words + LETTER * letters
+        tokens += CAPITAL * capitals + DIGIT * digits + PUNCTUATION * punctuation
+        return round(tokens + BREAK * breaks + OTHER_BYTE * other_bytes + len(data) / 1000)
 
     def count_message(self, message: Message) -> int:
-        hidden = (
-            len(part.signature) - 300 - 1.8 * len(part.text) for part in message.parts if part.signature
-        )
-        return super().count_message(message) + round(SEALED_BYTE * sum(max(0, size) for size in hidden))
+        hidden_bytes = []
+        for part in message.parts:
+            if part.signature:
+                visible_bytes = _SIGNATURE_BYTES_PER_CHARACTER * len(part.text)
+                hidden_bytes.append(max(0, len(part.signature) - _SIGNATURE_FIXED_BYTES - visible_bytes))
+        return super().count_message(message) + round(ENCRYPTED_BYTE * sum(hidden_bytes))
 
     def count_call(self, call: Part) -> int:
         return self.count_text(f"{call.name} {call.text}") + TOOL_FRAMING

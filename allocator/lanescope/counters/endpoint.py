@@ -1,6 +1,7 @@
 """A provider's own count endpoint, reached through the application's client."""
 
 import inspect
+import math
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ _PROBE_TOOL = Tool("x", "x", {"type": "object", "properties": {}}, None, None)
 
 
 class ProviderCounter(Counter):
-    """Takes a synchronous `anthropic.Anthropic` or `openai.OpenAI` client.
+    """Counts with the provider's endpoint, through a synchronous `anthropic.Anthropic` or `openai.OpenAI` client.
 
     Each new message or tool costs one request to the endpoint, and each preflight one more.
     """
@@ -29,11 +30,10 @@ class ProviderCounter(Counter):
     def __init__(self, client: Any, model: str, *, media: MediaRule | None = None) -> None:
         self._api: Api = RESPONSES if hasattr(client, "responses") else ANTHROPIC
         try:
-            self._endpoint = (
-                client.responses.input_tokens.count
-                if self._api == RESPONSES
-                else client.messages.count_tokens
-            )
+            if self._api == RESPONSES:
+                self._endpoint = client.responses.input_tokens.count
+            else:
+                self._endpoint = client.messages.count_tokens
         except AttributeError as error:
             raise unavailable(
                 "the client has no count endpoint", error, "Pass an OpenAI or Anthropic client."
@@ -46,7 +46,7 @@ class ProviderCounter(Counter):
         self.release = f"{self._api}-count-1/{model}"
         self.media = media
 
-    def _ask(self, request: Json) -> int:
+    def _count_remotely(self, request: Json) -> int:
         try:
             return int(self._endpoint(model=self._model, **request).input_tokens)
         except Exception as error:
@@ -54,52 +54,62 @@ class ProviderCounter(Counter):
                 "the provider's count endpoint failed", error, "Retry, or count locally."
             ) from error
 
-    def _ask_about(self, *texts: str, tools: list[Json] | None = None) -> int:
-        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-        return self._ask(
-            {
-                "input" if self._api == RESPONSES else "messages": messages,
-                **({"tools": tools} if tools else {}),
-            }
-        )
+    def _count_chat(self, *texts: str, tools: list[Json] | None = None) -> int:
+        """Count a request in which the user and the assistant take turns to say `texts`."""
+        messages = []
+        for index, text in enumerate(texts):
+            role = "user" if index % 2 == 0 else "assistant"
+            messages.append({"role": role, "content": text})
+        messages_key = "input" if self._api == RESPONSES else "messages"
+        request = {messages_key: messages}
+        if tools:
+            request["tools"] = tools
+        return self._count_remotely(request)
 
     @cached_property
-    def _empty(self) -> int:
-        return self._ask_about("x") - 1
+    def _request_overhead(self) -> int:
+        """The tokens of a request with one empty message. The probe "x" is one token."""
+        return self._count_chat("x") - 1
 
     @cached_property
-    def _framing(self) -> int:
-        return -(-(self._ask_about("x", "x", "x") - self._empty - 3) // 2)
+    def _message_overhead(self) -> int:
+        """The tokens that each further message adds, besides its text."""
+        framing_of_two = self._count_chat("x", "x", "x") - self._request_overhead - 3
+        return math.ceil(framing_of_two / 2)
 
     @cached_property
-    def _with_one_tool(self) -> int:
-        return self._ask_about("x", tools=[WRITERS[self._api].write_tool(_PROBE_TOOL)])
+    def _tokens_with_probe_tool(self) -> int:
+        return self._count_chat("x", tools=[WRITERS[self._api].write_tool(_PROBE_TOOL)])
 
     def count_text(self, text: str) -> int:
-        return max(1, self._ask_about(text) - self._empty) if text.strip() else len(text)
+        if not text.strip():
+            return len(text)
+        return max(1, self._count_chat(text) - self._request_overhead)
 
     def count_message(self, message: Message) -> int:
         # The endpoints refuse a call or a result that comes alone, so those are counted as their text.
         pieces = [piece for part in message.flat() for piece in (part.name, part.call_id, part.text) if piece]
-        return self._framing + self.count_text("\n".join(pieces))
+        return self._message_overhead + self.count_text("\n".join(pieces))
 
     def count_tool(self, tool: Tool, body: Json) -> int:
         write = WRITERS[self._api].write_tool
         native = body if tool.api in (self._api, None) else write(tool)
-        return max(0, self._ask_about("x", tools=[write(_PROBE_TOOL), native]) - self._with_one_tool)
+        return max(
+            0, self._count_chat("x", tools=[write(_PROBE_TOOL), native]) - self._tokens_with_probe_tool
+        )
 
     def count_request(self, request: Json, api: Api, media_tokens: int) -> int:
         if api == self._api:
-            return self._ask({key: request[key] for key in _COUNTED_KEYS[api] if key in request})
+            return self._count_remotely({key: request[key] for key in _COUNTED_KEYS[api] if key in request})
         # Chat Completions has no count endpoint, so its request is asked about in the client's own API.
         writer = WRITERS[self._api]
         messages, tools = read_request(request)
-        leading = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
-        bodies = [
-            [body for m in part for body in writer.write_message(m)]
-            for part in (messages[:leading], messages[leading:])
-        ]
-        translated = writer.assemble(None, bodies[0], bodies[1])
+        history_start = next(
+            (index for index, message in enumerate(messages) if message.role != "system"), len(messages)
+        )
+        preamble = [body for message in messages[:history_start] for body in writer.write_message(message)]
+        history = [body for message in messages[history_start:] for body in writer.write_message(message)]
+        translated = writer.assemble(None, preamble, history)
         if tools:
             translated["tools"] = [writer.write_tool(tool) for tool, _ in tools]
-        return self._ask(translated)
+        return self._count_remotely(translated)

@@ -14,10 +14,12 @@ _SYLLABLE = re.compile(
 )
 # Anthropic adds instructions of its own to a request that has tools.
 ANTHROPIC_TOOL_PROMPT = 700
+# Each tool call and each result takes this many tokens besides its text.
+_TOOL_FRAMING = 24
 
 
 class Estimator(Counter):
-    """Errs high: see docs/benchmarks.md for how far."""
+    """A counter that errs high and needs no download. docs/benchmarks.md shows by how much."""
 
     method = "conservative_estimate"
     release = "estimator-1"
@@ -32,15 +34,14 @@ class Estimator(Counter):
         return syllables + len(rest)
 
     def count_call(self, call: Part) -> int:
-        return super().count_call(call) + 24
+        return super().count_call(call) + _TOOL_FRAMING
 
     def count_result(self, result: Part) -> int:
-        return 24
+        return _TOOL_FRAMING
 
     def count_request(self, request: Json, api: Api, media_tokens: int) -> int:
-        hidden = (
-            ANTHROPIC_TOOL_PROMPT
-            if api == ANTHROPIC and str(request.get("model", "claude")).count("claude")
-            else 0
-        )
-        return super().count_request(request, api, media_tokens) + (hidden if request.get("tools") else 0)
+        tokens = super().count_request(request, api, media_tokens)
+        is_claude = api == ANTHROPIC and "claude" in str(request.get("model", "claude"))
+        if is_claude and request.get("tools"):
+            tokens += ANTHROPIC_TOOL_PROMPT
+        return tokens

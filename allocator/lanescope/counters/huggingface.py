@@ -1,6 +1,7 @@
 """An open model's own tokenizer and chat template."""
 
 import json
+import math
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ _TOOL = openai_chat.write_tool(Tool("x", "x", {"type": "object", "properties": {
 
 
 class HuggingFaceCounter(Counter):
-    """Takes a model's name on the Hub, or a folder with tokenizer.json and tokenizer_config.json.
+    """Counts with an open model's own tokenizer and chat template.
 
+    `name` is a model on the Hub, or a folder with tokenizer.json and tokenizer_config.json.
     It counts what the chat template renders, so a template that leaves tools out charges nothing for them.
     """
 
@@ -27,11 +29,11 @@ class HuggingFaceCounter(Counter):
     def __init__(self, name: str, *, revision: str | None = None, media: MediaRule | None = None) -> None:
         try:
             self._load(name, revision)
-            exchange = self._rendered([_USER, _ASSISTANT, _USER]) - self._rendered([_USER])
+            two_messages = self._count_chat([_USER, _ASSISTANT, _USER]) - self._count_chat([_USER])
         except Exception as error:
             remedy = "Install the huggingface extra, and name a model that has a tokenizer.json and a chat template."
             raise unavailable(f"cannot load the tokenizer {name!r}", error, remedy) from error
-        self.message_framing = -(-exchange // 2) - self.count_text("x")
+        self.message_framing = math.ceil(two_messages / 2) - self.count_text("x")
         self.media = media
 
     def _load(self, name: str, revision: str | None) -> None:
@@ -40,12 +42,10 @@ class HuggingFaceCounter(Counter):
         from tokenizers import Tokenizer
 
         def read(file: str) -> str:
-            path = (
-                Path(name, file)
-                if Path(name).is_dir()
-                else Path(hf_hub_download(name, file, revision=revision))
-            )
-            return path.read_text(encoding="utf-8-sig")
+            if Path(name).is_dir():
+                return Path(name, file).read_text(encoding="utf-8-sig")
+            downloaded = hf_hub_download(name, file, revision=revision)
+            return Path(downloaded).read_text(encoding="utf-8-sig")
 
         def refuse(message: str) -> None:
             raise ValueError(message)
@@ -78,7 +78,7 @@ class HuggingFaceCounter(Counter):
         )
         return len(encoding.ids)
 
-    def _rendered(self, messages: list[Json], tools: list[Json] | None = None) -> int:
+    def _count_chat(self, messages: list[Json], tools: list[Json] | None = None) -> int:
         try:
             text = self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
         except Exception as error:
@@ -91,33 +91,40 @@ class HuggingFaceCounter(Counter):
 
     def count_call(self, call: Part) -> int:
         with_call = _for_template(Message("assistant", [call], frozenset()))
-        return max(
-            0, self._rendered([_USER, *with_call]) - self._rendered([_USER, {**_ASSISTANT, "content": ""}])
-        )
+        empty_answer = {**_ASSISTANT, "content": ""}
+        return max(0, self._count_chat([_USER, *with_call]) - self._count_chat([_USER, empty_answer]))
 
     def count_result(self, result: Part) -> int:
         return 0
 
     def count_tool(self, tool: Tool, body: Json) -> int:
         # What the template says once about tools in general belongs to the protocol reserve.
-        return self._rendered([_USER], [_TOOL, openai_chat.write_tool(tool)]) - self._rendered(
-            [_USER], [_TOOL]
-        )
+        with_tool = self._count_chat([_USER], tools=[_TOOL, openai_chat.write_tool(tool)])
+        without_tool = self._count_chat([_USER], tools=[_TOOL])
+        return with_tool - without_tool
 
     def count_request(self, request: Json, api: Api, media_tokens: int) -> int:
         messages, tools = read_request(request)
         bodies = [body for message in messages for body in _for_template(message)]
-        return media_tokens + self._rendered(
-            bodies, [openai_chat.write_tool(tool) for tool, _ in tools] or None
-        )
+        schemas = [openai_chat.write_tool(tool) for tool, _ in tools]
+        return media_tokens + self._count_chat(bodies, tools=schemas or None)
 
 
 def _for_template(message: Message) -> list[Json]:
-    """Templates want plain text, and a call's arguments as an object."""
+    """Return a message as chat templates expect it: plain text, with a call's arguments as an object."""
 
     def without_media(parts: list[Part]) -> list[Part]:
         kept = [part for part in parts if part.kind not in ("media", "server")]
-        return [Part(p.kind, p.text, p.name, p.call_id, parts=without_media(p.parts)) for p in kept]
+        return [
+            Part(
+                part.kind,
+                text=part.text,
+                name=part.name,
+                call_id=part.call_id,
+                parts=without_media(part.parts),
+            )
+            for part in kept
+        ]
 
     bodies = openai_chat.write_message(Message(message.role, without_media(message.parts), frozenset()))
     for body in bodies:

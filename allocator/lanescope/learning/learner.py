@@ -1,4 +1,4 @@
-"""All that a Budgeter learns from recorded calls, and the policy that each request then gets."""
+"""Learns from recorded calls, and adjusts the policy for each new request."""
 
 import math
 from functools import lru_cache
@@ -27,167 +27,227 @@ from lanescope.telemetry.allocations import Origin
 # An adapted reserve and a correction move in steps, so that capacity and the cached prefix rarely shift.
 RESERVE_STEP = 64
 CORRECTION_STEPS = 200
+# An adapted output reserve is this multiple of the answer length that was observed.
+RESERVE_MARGIN = 1.2
+# A truncated answer needed more room than it got, so it counts as this multiple of its length.
+TRUNCATED_ANSWER_FACTOR = 2
 
 
 class ConversationState(Struct, frozen=True, kw_only=True):
-    """What was known of a conversation when it was fitted."""
+    """What was known about a conversation when one of its requests was fitted."""
 
     keys: HistoryKeys
-    last: LastCall
-    room: int  # As in CutPoint.
+    last_call: LastCall
+    room: int  # See `CutPoint.room`.
     tenant: str | None
-    unmeasured: int  # As in Load, for all that was offered.
-    # An application that calls `fit` is one program, whose conversations are counted alike. Requests on the wire
-    # may be anyone's, so there a conversation learns only from itself.
+    unmeasured: int  # How many offered parts have a size that only the provider knows.
+    # True for `fit`, whose conversations all come from one program and so share a calibration. Proxied
+    # requests may come from any program, so there each conversation learns only from its own calls.
     shares_counts: bool
 
-    def count_on(self, model: str | None) -> ProviderCount | None:
-        count = self.last.count
-        return count if count and count.load.model == model else None
+    def last_count_for(self, model: str | None) -> ProviderCount | None:
+        """Return the provider's count of the last call, if that call went to `model`."""
+        count = self.last_call.count
+        if count and count.size.model == model:
+            return count
+        return None
 
 
 class Learner:
+    """Learns answer lengths, the provider's token counts, and where each history was cut.
+
+    Before a request, `policy_for` and `apply` return an adjusted copy of the policy. After the call,
+    `learn_length` and `learn_count` take its usage. The configured policy itself never changes.
+    """
+
     def __init__(self, policy: Policy, *, calibrated: bool) -> None:
         self._policy = policy
         self._calibrated = calibrated
-        self._lengths = OutputLengths()
+        self._output_lengths = OutputLengths()
         self._conversations = Conversations()
-        self._shared = SharedCalibrations()
+        self._shared_calibrations = SharedCalibrations()
         self._last_model: str | None = None
         self._profile = lru_cache(maxsize=1024)(policy.resolve)
         self._variant = lru_cache(maxsize=1024)(self._build_variant)
 
-    def policy_for(self, origin: Origin, *, adapted: bool = True) -> Policy:
-        profiles = self._policy.profiles
-        task = origin.task if profiles and origin.task in profiles.task else None
-        tenant = origin.tenant if profiles and origin.tenant in profiles.tenant else None
-        output = None
-        if adapted and (bounds := self._profile(task=task, tenant=tenant).adaptive_output):
-            seen = self._lengths.quantile(_answers_like(origin), bounds.quantile)
-            output = None if seen is None else math.ceil(1.2 * seen / RESERVE_STEP) * RESERVE_STEP
+    def policy_for(self, origin: Origin, *, adapt_output: bool = True) -> Policy:
+        """Return the policy for a request's task, tenant and model.
+
+        With `adapt_output`, an adaptive output reserve follows the lengths of earlier answers.
+        """
+        task = None
+        tenant = None
+        if profiles := self._policy.profiles:
+            if origin.task in profiles.task:
+                task = origin.task
+            if origin.tenant in profiles.tenant:
+                tenant = origin.tenant
+        output_reserve = None
+        if adapt_output:
+            output_reserve = self._adapted_reserve(self._profile(task=task, tenant=tenant), origin)
         fitted = origin.adapter_release is not None
-        return self._variant(task, tenant, output, fitted, origin.model, origin.output_cap)
+        return self._variant(task, tenant, output_reserve, fitted, origin.model, origin.output_cap)
 
     def apply(
         self, policy: Policy, origin: Origin, offer: Offer, stand_in_tokens: int
     ) -> tuple[Policy, ConversationState]:
-        """The policy with what is known of this conversation."""
-        keys, last = self._conversations.find(origin, offer.messages, offer.prefix_tokens)
-        known = ConversationState(
+        """Return `policy` with its `learned` section filled in, and the conversation's state that was used."""
+        keys, last_call = self._conversations.find(origin, offer.messages, offer.prefix_tokens)
+        input_limit = self.policy_for(origin, adapt_output=False).input_limit
+        state = ConversationState(
             keys=keys,
-            last=last,
-            room=self.policy_for(origin, adapted=False).input_limit - offer.prefix_tokens,
+            last_call=last_call,
+            room=input_limit - offer.prefix_tokens,
             tenant=origin.tenant,
             unmeasured=offer.unmeasured,
             shares_counts=not offer.on_wire,
         )
         learned = Learned(stand_in_tokens=stand_in_tokens)
         if keeps_cuts(policy, calibrated=self._calibrated):
-            point = last.cut_point(known.room)
+            point = last_call.cut_point(state.room)
             learned = replace(learned, cut=point.cut, shrunk=point.shrunk)
-        model = self.likely_model(origin.model, known)
-        if line := self.line(model, offer.schema_tokens, known):
-            learned = replace(learned, correction=_correction(policy, line))
-            if known.count_on(model):
-                learned = _trusting_the_count(learned, policy, offer, line, model)
+        model = self.likely_model(origin.model, state)
+        if prediction := self.prediction(model, offer.schema_tokens, state):
+            learned = replace(learned, correction=_capacity_correction(policy, prediction))
+            if state.last_count_for(model):
+                learned = _allow_what_fits(learned, policy, offer, prediction, model)
         if learned == Learned() and not policy.learned:
-            return policy, known
-        return replace(policy, learned=learned), known
+            return policy, state
+        return replace(policy, learned=learned), state
 
-    def likely_model(self, model: str | None, known: ConversationState) -> str | None:
-        """`fit` need not be told the model, and a conversation tends to stay with one."""
-        if known.last.count and model in (None, self._policy.model):
-            return known.last.count.load.model
-        return model or self._policy.model or (self._last_model if known.shares_counts else None)
+    def likely_model(self, model: str | None, state: ConversationState) -> str | None:
+        """Guess the model that a request will go to, since `fit` need not be told it."""
+        last_count = state.last_call.count
+        # A conversation tends to stay with one model.
+        if last_count and model in (None, self._policy.model):
+            return last_count.size.model
+        if named_model := model or self._policy.model:
+            return named_model
+        return self._last_model if state.shares_counts else None
 
-    def line(self, model: str | None, schema_tokens: int, known: ConversationState) -> Prediction | None:
-        """None unless the counter is the calibrated one."""
+    def prediction(
+        self, model: str | None, schema_tokens: int, state: ConversationState
+    ) -> Prediction | None:
+        """Return the mapping from our count to the provider's, or None if the counter is not the calibrated one."""
         if not self._calibrated:
             return None
-        return self._belief(model, known).line(schema_tokens, known.count_on(model))
+        return self._calibration(model, state).prediction(schema_tokens, state.last_count_for(model))
 
     def learn_length(self, origin: Origin, policy: Policy, usage: Usage) -> None:
-        is_anyones = origin.adapter_release == WIRE_RELEASE and origin.conversation is None
-        if usage.output_tokens is not None and not is_anyones:
-            answer = max(0, usage.output_tokens - min(usage.reasoning_tokens or 0, policy.reserves.reasoning))
-            # A truncated answer wanted more than it got.
-            self._lengths.add(_answers_like(origin), 2 * answer if usage.output_truncated else answer)
+        """Record the length of an answer, for the adaptive output reserve."""
+        is_anonymous = origin.adapter_release == WIRE_RELEASE and origin.conversation is None
+        if usage.output_tokens is None or is_anonymous:
+            return
+        reserved_reasoning = min(usage.reasoning_tokens or 0, policy.reserves.reasoning)
+        answer_tokens = max(0, usage.output_tokens - reserved_reasoning)
+        if usage.output_truncated:
+            answer_tokens *= TRUNCATED_ANSWER_FACTOR
+        self._output_lengths.add(_output_length_key(origin), answer_tokens)
 
     def learn_count(
-        self, known: ConversationState, load: PromptSize, history: HistoryCut | None, usage: Usage
+        self, state: ConversationState, size: PromptSize, history: HistoryCut | None, usage: Usage
     ) -> None:
-        call = known.last
+        """Remember the provider's count of a call and where its history was cut, for the next call."""
+        call = state.last_call
         if history:
-            point = CutPoint(known.room, history.cut, history.shrunk)
-            call = replace(call, cut_points=call.with_cut_point(point))
+            call = call.with_cut_point(CutPoint(room=state.room, cut=history.cut, shrunk=history.shrunk))
         if usage.input_tokens and not usage.accumulated:
-            call = self._after_count(call, known, ProviderCount(load, usage.input_tokens))
-        self._last_model = load.model
-        self._conversations.keep(known.keys, call)
+            call = self._with_count(call, state, ProviderCount(size, usage.input_tokens))
+        self._last_model = size.model
+        self._conversations.remember(state.keys, call)
 
-    def _after_count(self, call: LastCall, known: ConversationState, count: ProviderCount) -> LastCall:
+    def _adapted_reserve(self, profile: Policy, origin: Origin) -> int | None:
+        """Return the output reserve that earlier answers suggest, or None to keep the configured one."""
+        if not profile.adaptive_output:
+            return None
+        length = self._output_lengths.quantile(_output_length_key(origin), profile.adaptive_output.quantile)
+        if length is None:
+            return None
+        return math.ceil(RESERVE_MARGIN * length / RESERVE_STEP) * RESERVE_STEP
+
+    def _with_count(self, call: LastCall, state: ConversationState, count: ProviderCount) -> LastCall:
+        """Update the calibrations from a new count, and return `call` with that count."""
         if not self._calibrated:
             return replace(call, count=count)
-        model = count.load.model
-        earlier = known.count_on(model)
-        belief = self._belief(model, known).after(count, earlier)
-        if known.shares_counts:
-            self._shared.learn(known.tenant, count, earlier)
-        # Cuts made before the first count rested on an estimate alone, so the next call decides them afresh.
-        return LastCall(count, belief, call.cut_points if call.count else ())
+        model = count.size.model
+        earlier_count = state.last_count_for(model)
+        calibration = self._calibration(model, state).updated(count, earlier_count)
+        if state.shares_counts:
+            self._shared_calibrations.learn(state.tenant, count, earlier_count)
+        # Cuts made before the first count rested on an estimate alone, so the next call decides them again.
+        cut_points = call.cut_points if call.count else ()
+        return LastCall(count=count, calibration=calibration, cut_points=cut_points)
 
-    def _belief(self, model: str | None, known: ConversationState) -> Calibration:
-        own = known.last.belief
+    def _calibration(self, model: str | None, state: ConversationState) -> Calibration:
+        """Return the conversation's own calibration for `model`, or else the one that it starts from."""
+        own = state.last_call.calibration
         if own and own.model == model:
             return own
-        return self._shared.of(known.tenant, model) if known.shares_counts else Calibration.prior(model)
+        if state.shares_counts:
+            return self._shared_calibrations.get(state.tenant, model)
+        return Calibration.prior(model)
 
     def _build_variant(
         self,
         task: str | None,
         tenant: str | None,
-        output: int | None,
+        output_reserve: int | None,
         fitted: bool,
         model: str | None,
-        cap: int | None,
+        output_cap: int | None,
     ) -> Policy:
-        policy = effective(self._profile(task=task, tenant=tenant), output=output, fitted=fitted)
-        return routes.for_route(policy, None, model, cap) if fitted else policy
+        profile = self._profile(task=task, tenant=tenant)
+        policy = effective(profile, output=output_reserve, fitted=fitted)
+        if not fitted:
+            return policy
+        return routes.for_route(policy, None, model, output_cap)
 
 
 def keeps_cuts(policy: Policy, *, calibrated: bool) -> bool:
-    """Whether a conversation's next call starts from where its last was cut. Sizes alone would not find that again."""
+    """Return whether a conversation's next call starts from the last call's cut.
+
+    In these cases the sizes of the messages alone would not lead to the same cut again.
+    """
     return bool(policy.clear or policy.lanes["conversation"].eviction_step or calibrated)
 
 
-def _answers_like(origin: Origin) -> tuple[str | None, ...]:
-    """Whose answers say how long this one may be. A longer reserve cuts history, so on the wire it is not shared."""
+def _output_length_key(origin: Origin) -> tuple[str | None, ...]:
+    """Return the key of the group of calls whose answer lengths predict this one's."""
+    # A larger reserve cuts more history, so one proxied conversation must not raise another's.
     if origin.adapter_release == WIRE_RELEASE:
         return origin.task, origin.tenant, origin.conversation, origin.model
     return (origin.task,)
 
 
-def _correction(policy: Policy, line: Prediction) -> int:
-    """What to take off the capacity, so that a selection that fills it is at the limit by the provider's count."""
+def _capacity_correction(policy: Policy, prediction: Prediction) -> int:
+    """Return the tokens to take off the capacity, so that a full selection fits by the provider's count."""
     limit = policy.input_limit - policy.reserves.safety
+    excess = limit - prediction.most_tokens(limit)
     step = max(1, policy.input_capacity // CORRECTION_STEPS)
-    correction = math.ceil((limit - line.most_tokens(limit)) / step) * step
-    floors = sum(lane.min_tokens for lane in policy.lanes.values())
-    return min(correction, policy.input_capacity - max(1, floors))
+    correction = math.ceil(excess / step) * step
+    # The capacity that remains must still cover every lane's minimum.
+    lane_minimums = sum(lane.min_tokens for lane in policy.lanes.values())
+    return min(correction, policy.input_capacity - max(1, lane_minimums))
 
 
-def _trusting_the_count(
-    learned: Learned, policy: Policy, offer: Offer, line: Prediction, model: str | None
+def _allow_what_fits(
+    learned: Learned, policy: Policy, offer: Offer, prediction: Prediction, model: str | None
 ) -> Learned:
-    """However high our own sizes are, what fits by the provider's last count is not cut."""
+    """Relax the limits where our own counts would cut something that fits by the provider's count."""
     offered = sum([candidate.token_count.tokens for candidate in offer.candidates])
-    counted = offered - offer.restored_tokens
+    seen_by_model = offered - offer.restored_tokens
     if counting_of(model).drops_thinking:
-        counted -= offer.old_thinking_tokens
-    predicted = max(1, line.predict(counted))
+        seen_by_model -= offer.old_thinking_tokens
+    predicted = max(1, prediction.predict(seen_by_model))
+
     if predicted <= policy.input_limit - policy.reserves.safety:
-        learned = replace(learned, correction=min(learned.correction, policy.input_capacity - offered))
-    most = policy.lanes["conversation"].max_tokens
-    if predicted < offered and offered - offer.prefix_tokens > most:
-        learned = replace(learned, history_allowance=min(offered, most * offered // predicted - most))
+        # The whole offer fits, so the capacity must be large enough to admit it.
+        spare_capacity = policy.input_capacity - offered
+        learned = replace(learned, correction=min(learned.correction, spare_capacity))
+
+    lane_max = policy.lanes["conversation"].max_tokens
+    if predicted < offered and offered - offer.prefix_tokens > lane_max:
+        # We count more than the provider does, so the conversation lane grows in the same proportion.
+        scaled_lane_max = lane_max * offered // predicted
+        learned = replace(learned, history_allowance=min(offered, scaled_lane_max - lane_max))
     return learned
