@@ -24,17 +24,19 @@ if TYPE_CHECKING:
 
     from lanescope.spend import Ledger
 
+_MAX_LABEL_CHARACTERS = 512
+
 
 class Budgeter:
-    """Make one and share it: it is safe across threads and tasks.
+    """Fits requests to a policy, and records each decision. Share one: it is safe across threads and tasks.
 
     With no `counter`, it estimates and learns from the provider's counts.
     Spans go to `tracer_provider` and metrics to `registry`; both default to the global ones. `ledger` holds
-    the tenants' ceilings. Each candidate's fate is sent for the share `detail_rate` of requests, and only
-    while it fits `max_detail_bytes`; totals are always sent.
+    the tenants' limits. The decision on each candidate is sent for the share `detail_rate` of requests, and only
+    if it fits `max_detail_bytes`; totals are always sent.
 
     With `shadow`, `fit` records what it would do, and the request is rendered as it was given. With `fail_open`,
-    so is a request that cannot be counted or fitted, and the error is recorded.
+    a request that cannot be counted or fitted is rendered as it was given, and the error is recorded.
     """
 
     def __init__(
@@ -85,9 +87,14 @@ class Budgeter:
         task: str | None = None,
         tenant: str | None = None,
     ) -> Context:
-        """Select from identities that the application has counted itself."""
+        """Select from candidates that the application has counted itself."""
         shared = self._shared
-        origin = Origin(_label(conversation), _label(task), _label(tenant), shadow=self._fitter.shadow)
+        origin = Origin(
+            conversation=_label(conversation),
+            task=_label(task),
+            tenant=_label(tenant),
+            shadow=self._fitter.shadow,
+        )
         policy = shared.learning.policy_for(origin)
         try:
             ordered = by_position(candidates)
@@ -159,4 +166,7 @@ class Budgeter:
 
 
 def _label(value: object) -> str | None:
-    return None if value is None else printable(str(value)[:512])
+    """Return `value` as a short, printable string for telemetry."""
+    if value is None:
+        return None
+    return printable(str(value)[:_MAX_LABEL_CHARACTERS])

@@ -16,7 +16,7 @@ class LanescopeError(Exception):
 
 
 class InvalidInput(LanescopeError, ValueError):
-    """A malformed value. As a ValueError, it gains its place in the file when raised while decoding."""
+    """A malformed value. It is a ValueError, so that msgspec adds its place in the file while decoding."""
 
 
 class RequiredOverflow(LanescopeError):
@@ -29,7 +29,7 @@ class RequiredOverflow(LanescopeError):
 
 
 def typed(error: Exception) -> LanescopeError:
-    """A foreign error's text can quote the prompt, so only its class is kept."""
+    """Return `error` as a LanescopeError. Of any other error only the class is named: its text can quote the prompt."""
     if isinstance(error, LanescopeError):
         return error
     failure = LanescopeError(

@@ -11,11 +11,12 @@ from langgraph.config import get_config
 from lanescope.budgeter import Budgeter
 from lanescope.content.selected import Piece, Selected
 from lanescope.content.shorten import Cleared
-from lanescope.providers.breakpoints import MOST
+from lanescope.providers.breakpoints import MOST as MAX_BREAKPOINTS
 from lanescope.providers.settings import THINKING_BETA, own_cap
 from lanescope.providers.usage import Usage
 from lanescope.request.call import Call
 from lanescope.request.context import sent_content
+from lanescope.selection.policy import Policy
 
 __all__ = ["LanescopeMiddleware"]
 
@@ -49,76 +50,87 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
             return _record(call, await handler(fitted))
 
     def _fit(self, request: ModelRequest[Any]) -> tuple[ModelRequest[Any], Call]:
-        described = request.model._get_ls_params()
+        """Return the fitted request, and the Call that records it."""
+        model_params = request.model._get_ls_params()
         settings = dict(request.model_settings)
-        provider = described.get("ls_provider", "unknown")
-        model = described.get("ls_model_name", "unknown")
-        cap = own_cap(settings) or getattr(request.model, "max_tokens", None)
-        pairs = [(body, each) for each in request.messages for body in _as_chat(each)]
+        provider = model_params.get("ls_provider", "unknown")
+        model = model_params.get("ls_model_name", "unknown")
+        output_cap = own_cap(settings) or getattr(request.model, "max_tokens", None)
+        # One LangChain message can become several chat messages. `originals[i]` is the source of `bodies[i]`.
+        bodies = []
+        originals: list[BaseMessage] = []
+        for message in request.messages:
+            for body in _as_chat(message):
+                bodies.append(body)
+                originals.append(message)
         context = self._budgeter.fit(
-            [body for body, _ in pairs],
+            bodies,
             system=request.system_message.text if request.system_message else None,
             tools=[convert_to_openai_tool(tool) for tool in request.tools],
             evidence=self._evidence(request) if self._evidence else None,
             conversation=get_config().get("configurable", {}).get("thread_id"),
-            model=described.get("ls_model_name"),
-            max_output_tokens=cap,
+            model=model_params.get("ls_model_name"),
+            max_output_tokens=output_cap,
         )
         is_claude = provider == "anthropic"
-        # Rendering runs the preflight. The original objects go on, so that nothing is lost in translation.
-        thinking = _thinking(request)
+        # Rendering runs the preflight. The original objects are sent, so that nothing is lost in translation.
+        thinking = _thinking_settings(request)
         rendered = context.anthropic_messages(**thinking) if is_claude else context.openai_chat()
         selected = sent_content(context)
-        messages, ends = _messages(selected, [owner for _, owner in pairs])
+        messages, breakpoints = _messages(selected, originals)
         changes: dict[str, Any] = {
             "messages": messages,
             "tools": [request.tools[piece.index or 0] for piece in selected.sections.get("tools", ())],
             "model_settings": settings,
         }
         if not selected.as_given:
-            if not cap and "max_tokens" in type(request.model).model_fields and context.policy.output_cap:
+            takes_cap = not output_cap and "max_tokens" in type(request.model).model_fields
+            if takes_cap and context.policy.output_cap:
                 settings["max_tokens"] = context.policy.output_cap
             if "block_binding" in rendered.get("thinking", ()):
                 betas = settings.get("betas") or getattr(request.model, "betas", None) or []
-                own = {
-                    "thinking": rendered["thinking"],
-                    "betas": list(dict.fromkeys([*betas, THINKING_BETA])),
-                }
-                settings |= own
-                changes["model"] = request.model.model_copy(
-                    update=own
-                )  # Its own setting would win otherwise.
+                unique_betas = list(dict.fromkeys([*betas, THINKING_BETA]))
+                overrides = {"thinking": rendered["thinking"], "betas": unique_betas}
+                settings.update(overrides)
+                # The model's own settings would otherwise win over the request's.
+                changes["model"] = request.model.model_copy(update=overrides)
             if is_claude and not _has_markers(request):
-                marker = {"type": "ephemeral"} | (
-                    {"ttl": "1h"} if context.policy.cache_lifetime == "1h" else {}
-                )
-                for index in list(dict.fromkeys(ends))[: MOST - 1]:
+                marker = _cache_marker(context.policy)
+                # One breakpoint is left for the system message.
+                for index in breakpoints[: MAX_BREAKPOINTS - 1]:
                     messages[index] = _marked(messages[index], marker)
-                changes["system_message"] = request.system_message and _marked(request.system_message, marker)
+                if request.system_message:
+                    changes["system_message"] = _marked(request.system_message, marker)
         return request.override(**changes), context.call(provider=provider, model=model)
 
 
-def _messages(selected: Selected, owners: list[BaseMessage]) -> tuple[list[BaseMessage], list[int]]:
-    """What to send, and the indexes after which the cache should keep it, the most useful first."""
+def _messages(selected: Selected, originals: list[BaseMessage]) -> tuple[list[BaseMessage], list[int]]:
+    """Return the messages to send, and the indexes of those that deserve a cache breakpoint, best first."""
     messages: list[BaseMessage] = []
-    ends = []
-    last = None
+    breakpoints = []
+    last_original = None
     for section in ("preamble", "history", "notes", "current"):
         pieces = selected.sections.get(section, [])
         if section == "notes" and pieces:
-            ends += [len(messages) - 1] * bool(messages)
+            if messages:
+                breakpoints.append(len(messages) - 1)
             messages.append(HumanMessage("".join(piece.body for piece in pieces)))
             continue
         for piece in pieces:
             if piece.index is None:  # It stands in for a cut.
                 messages.append(HumanMessage(piece.body["content"]))
-            elif (owner := owners[piece.index]) is not last:
-                messages.append(_edited(last := owner, piece))
-            ends += [len(messages) - 1] * any(piece is each for each in selected.settled)
-    return messages, [len(messages) - 1, *ends] if messages else []
+            elif originals[piece.index] is not last_original:
+                last_original = originals[piece.index]
+                messages.append(_edited(last_original, piece))
+            if any(piece is settled for settled in selected.settled):
+                breakpoints.append(len(messages) - 1)
+    if messages:
+        breakpoints.insert(0, len(messages) - 1)
+    return messages, list(dict.fromkeys(breakpoints))
 
 
 def _edited(message: BaseMessage, piece: Piece) -> BaseMessage:
+    """Return `message` in the smaller form that was selected for it, if there is one."""
     if piece.edit is None:
         return message
     if not (isinstance(message, AIMessage) and isinstance(piece.edit, Cleared)):
@@ -128,10 +140,20 @@ def _edited(message: BaseMessage, piece: Piece) -> BaseMessage:
     return message.model_copy(update={"tool_calls": calls})
 
 
-def _thinking(request: ModelRequest[Any]) -> dict[str, Any]:
-    own = request.model_settings.get("thinking") or getattr(request.model, "thinking", None)
-    signed = any("signature" in block for message in request.messages for block in _blocks(message))
-    return {"thinking": own or {"type": "adaptive"}} if own or signed else {}
+def _thinking_settings(request: ModelRequest[Any]) -> dict[str, Any]:
+    """Return the request's thinking setting. Signed blocks in the history imply that thinking is on."""
+    configured = request.model_settings.get("thinking") or getattr(request.model, "thinking", None)
+    if configured:
+        return {"thinking": configured}
+    if any("signature" in block for message in request.messages for block in _blocks(message)):
+        return {"thinking": {"type": "adaptive"}}
+    return {}
+
+
+def _cache_marker(policy: Policy) -> dict[str, str]:
+    if policy.cache_lifetime == "1h":
+        return {"type": "ephemeral", "ttl": "1h"}
+    return {"type": "ephemeral"}
 
 
 def _blocks(message: BaseMessage | None) -> list[dict[str, Any]]:
@@ -139,11 +161,13 @@ def _blocks(message: BaseMessage | None) -> list[dict[str, Any]]:
 
 
 def _has_markers(request: ModelRequest[Any]) -> bool:
+    """Return whether the application sets cache breakpoints itself."""
     blocks = (block for message in (request.system_message, *request.messages) for block in _blocks(message))
     return "cache_control" in request.model_settings or any("cache_control" in block for block in blocks)
 
 
 def _marked(message: BaseMessage, marker: dict[str, str]) -> BaseMessage:
+    """Return `message` with a cache marker on its last block that can carry one."""
     content = [message.content] if isinstance(message.content, str) else message.content
     blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in content]
     for index in reversed(range(len(blocks))):
@@ -158,7 +182,7 @@ def _as_chat(message: BaseMessage) -> list[dict[str, Any]]:
 
 
 def _countable(message: BaseMessage) -> BaseMessage:
-    """An answer's blocks differ by provider. Its text, reasoning and tool calls are what take room."""
+    """Reduce an answer to its text, reasoning and tool calls, since its blocks differ by provider."""
     if not isinstance(message, AIMessage) or isinstance(message.content, str):
         return message
     texts = [str(block.get("text") or block.get("reasoning") or "") for block in message.content_blocks]
@@ -166,24 +190,28 @@ def _countable(message: BaseMessage) -> BaseMessage:
 
 
 def _record(call: Call, response: ModelResponse[Any]) -> ModelResponse[Any]:
+    """Pass the response's usage to `call`, and return the response."""
     for message in response.result:
-        if isinstance(message, AIMessage) and (usage := message.usage_metadata) and usage["input_tokens"]:
-            cached = usage.get("input_token_details", {})
-            metadata = message.response_metadata
-            brief, hourly = (
-                cast(int, cached.get(f"ephemeral_{ttl}_input_tokens") or 0) for ttl in ("5m", "1h")
+        if not isinstance(message, AIMessage):
+            continue
+        usage = message.usage_metadata
+        if not usage or not usage["input_tokens"]:
+            continue
+        details = usage.get("input_token_details", {})
+        written_5m = cast(int, details.get("ephemeral_5m_input_tokens") or 0)
+        written_1h = cast(int, details.get("ephemeral_1h_input_tokens") or 0)
+        metadata = message.response_metadata
+        stop_reason = metadata.get("finish_reason", metadata.get("stop_reason"))
+        call.record(
+            Usage(
+                input_tokens=usage["input_tokens"],
+                output_tokens=usage["output_tokens"],
+                cache_read_tokens=details.get("cache_read") or 0,
+                cache_write_tokens=max(details.get("cache_creation") or 0, written_1h + written_5m),
+                cache_write_1h_tokens=written_1h or None,
+                model=metadata.get("model_name"),
+                reasoning_tokens=usage.get("output_token_details", {}).get("reasoning"),
+                output_truncated=stop_reason in ("length", "max_tokens"),
             )
-            call.record(
-                Usage(
-                    input_tokens=usage["input_tokens"],
-                    output_tokens=usage["output_tokens"],
-                    cache_read_tokens=cached.get("cache_read") or 0,
-                    cache_write_tokens=max(cached.get("cache_creation") or 0, hourly + brief),
-                    cache_write_1h_tokens=hourly or None,
-                    model=metadata.get("model_name"),
-                    reasoning_tokens=usage.get("output_token_details", {}).get("reasoning"),
-                    output_truncated=metadata.get("finish_reason", metadata.get("stop_reason"))
-                    in ("length", "max_tokens"),
-                )
-            )
+        )
     return response

@@ -29,7 +29,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
-# Drops that more room would not have prevented. Such candidates do not count as offered.
+# More room would not have prevented a drop for these reasons, so such candidates do not count as offered.
 SCREENED: frozenset[Reason] = frozenset({"below_min_utility", "duplicate", "overlap", "rejected"})
 
 ALLOCATION_ERRORS = (

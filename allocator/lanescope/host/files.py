@@ -41,25 +41,26 @@ def convert(document: Any, kind: type[T], code: str, *, source: str) -> T:
     try:
         return msgspec.convert(document, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        problem = (
-            _with_key(str(error), document, kind)
-            .replace("`$.", "`")
-            .replace("`$[", "`[")
-            .replace(". - at", " - at")
-            .rstrip(".")
-        )
+        problem = _with_key(str(error), document, kind)
+        # msgspec starts each path with "$", which means nothing to the author of the file.
+        problem = problem.replace("`$.", "`").replace("`$[", "`[")
+        problem = problem.replace(". - at", " - at").rstrip(".")
         raise InvalidInput(
             code, f"{source}: {problem}. Valid keys are in lanescope's docs/reference/files.md."
         ) from None
 
 
 def _with_key(problem: str, document: Any, kind: type[Any]) -> str:
-    """msgspec writes any key of a table as [...]. The one meant is the first that fails alone in the same way."""
-    if place := re.search(r"\$\.(\w+)\[\.\.\.\]", problem):
-        for key, value in document[place[1]].items():
-            try:
-                msgspec.convert({**document, place[1]: {key: value}}, kind, strict=False)
-            except msgspec.ValidationError as error:
-                if str(error) == problem:
-                    return problem.replace(place[0], f"$.{place[1]}.{key}")
+    """Return msgspec's message `problem` with the real key in place of the `[...]` that it writes for any key."""
+    placeholder = re.search(r"\$\.(\w+)\[\.\.\.\]", problem)
+    if not placeholder:
+        return problem
+    table = placeholder[1]
+    # The faulty key is the first one that causes the same error when it is alone in its table.
+    for key, value in document[table].items():
+        try:
+            msgspec.convert({**document, table: {key: value}}, kind, strict=False)
+        except msgspec.ValidationError as error:
+            if str(error) == problem:
+                return problem.replace(placeholder[0], f"$.{table}.{key}")
     return problem

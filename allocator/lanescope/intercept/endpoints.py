@@ -9,6 +9,8 @@ from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 
 
 class Endpoint(Struct, frozen=True):
+    """One path of a provider's API, and what can be done with the requests to it."""
+
     ending: str  # A pattern for the end of the path. Gateways and Azure put their own parts before it.
     provider: Literal["openai", "anthropic"]
     api: Api | None = None  # Set where the request holds a prompt in that API's shape.
@@ -49,11 +51,12 @@ _is_response = re.compile("/responses/[^/]+(/cancel)?$").search
 
 
 def endpoint_of(method: str, path: str) -> Endpoint | None:
+    """Return the endpoint that a request goes to, or None if the request is not a billed call."""
     if method != "POST" or _is_stored_message(path):
         return None
     return next((endpoint for matches, endpoint in _MATCHERS if matches(path)), None)
 
 
 def asks_for_a_response(path: str) -> bool:
-    """The answer to such a request is where a background response reports its usage."""
+    """Return whether `path` fetches or cancels a stored response. A background call reports its usage there."""
     return bool(_is_response(path))

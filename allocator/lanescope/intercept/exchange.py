@@ -27,6 +27,8 @@ class Edit(Struct, frozen=True):
 
 
 class Reply(Struct, frozen=True):
+    """The provider's answer to an intercepted request."""
+
     status: int
     body: Json = {}
     events: list[Json] | None = None  # Set for a stream.
@@ -39,7 +41,11 @@ class Reply(Struct, frozen=True):
 
 
 class Exchange:
-    """Call `hold` before sending, if there is a ledger, and `finish` once afterwards. Each may be on another thread."""
+    """One intercepted call, from its request to the record of its answer.
+
+    Call `hold` before sending, if there is a ledger. Afterwards call `finish` or `abandon`, once. Each of these
+    may run on a different thread.
+    """
 
     def __init__(
         self,
@@ -65,7 +71,7 @@ class Exchange:
         self._context = contextvars.copy_context()
 
     def hold(self) -> None:
-        """Hold the worst case on the tenant's budget. Raises BudgetExhausted, and nothing else of ours."""
+        """Hold the worst-case cost on the tenant's budget. Only BudgetExhausted stops the call."""
         try:
             self._call = self._context.run(self._open, self.request.caller.tenant)
         except BudgetExhausted:
@@ -79,7 +85,9 @@ class Exchange:
         self._relayed.end_ns = end_ns
         call = self._call or self._context.run(self._open, None)
         if reply and reply.status >= 300:
-            error = type(f"HTTP{reply.status}", (Exception,), {"status_code": reply.status})(reply.body)
+            # A call records its error's class name, so the class is named after the status.
+            error_class = type(f"HTTP{reply.status}", (Exception,), {"status_code": reply.status})
+            error = error_class(reply.body)
         elif reply and self.request.endpoint.reports_usage:
             self._take_usage(call, reply)
             if isinstance(error, asyncio.CancelledError) and call.usage.output_tokens is not None:
@@ -87,18 +95,20 @@ class Exchange:
         self._context.run(call.__exit__, None, error, None)
 
     def abandon(self) -> None:
-        """The request never went out."""
+        """Release the hold of a request that never went out."""
         if self._call:
             self._call.not_sent()
             self._context.run(self._call.__exit__, None, None, None)
 
     def _open(self, tenant: str | None) -> Call:
         provider = self.request.provider(self.model)
-        return Call(self.outgoing, provider, self.model, None, tenant, self._relayed).__enter__()
+        call = Call(self.outgoing, provider, self.model, run=None, tenant=tenant, relayed=self._relayed)
+        return call.__enter__()
 
     def _take_usage(self, call: Call, reply: Reply) -> None:
         endpoint = self.request.endpoint
         if endpoint.api and reply.events is not None:
+            # The call takes the usage from the events as they are read.
             list(call.stream(reply.events, api=endpoint.api))
         elif endpoint.api:
             call.record(reply.body, api=endpoint.api)
@@ -106,9 +116,8 @@ class Exchange:
             # The other endpoints' streams give the usage whole, in one event.
             bodies = [reply.body] if reply.events is None else reply.events
             with guard:
-                usage = Usage.from_response(
-                    next((body for body in reversed(bodies) if body.get("usage")), {})
-                )
+                last_with_usage: Json = next((body for body in reversed(bodies) if body.get("usage")), {})
+                usage = Usage.from_response(last_with_usage)
                 if usage.input_tokens and not endpoint.has_output:
                     usage = replace(usage, output_tokens=0)
                 call.record(usage)

@@ -1,4 +1,4 @@
-"""A request's body goes in. What to send, and the exchange that records it, come out."""
+"""Decides what to send for an intercepted request, and makes the Exchange that records it."""
 
 import logging
 
@@ -22,14 +22,18 @@ _log = logging.getLogger("lanescope")
 
 
 class Interceptor:
-    """With no `fitter` it only observes. A request that cannot be fitted goes out as it came, and that is recorded."""
+    """Fits intercepted requests or, with no `fitter`, only observes them.
+
+    A request that cannot be fitted goes out as it came, and the reason is recorded.
+    """
 
     def __init__(self, sinks: Sinks, fitter: Fitter | None = None) -> None:
         self._sinks = sinks
         self._fitter = fitter
-        self._logged: set[str] = set()
+        self._logged_codes: set[str] = set()
 
     def open(self, request: WireRequest) -> Exchange:
+        """Return the exchange for a request, with the policy applied where that is possible."""
         given = request.parse()
         fitter = self._fitter
         api = request.endpoint.api
@@ -47,14 +51,14 @@ class Interceptor:
             return self._observed(request, given, typed(failure))
 
     def observe(self, request: WireRequest) -> Exchange:
-        """Without the policy, for a request that is sent again as it came."""
+        """Return an exchange that ignores the policy, for a request that is sent again as it came."""
         return self._observed(request, request.parse())
 
     def record_refused_edit(self, refused: Exchange) -> None:
-        """The provider refused the fitted request, and took the client's own."""
+        """Record that the provider refused the fitted request, but accepted the client's original."""
         assert self._fitter
         error = LanescopeError("edit_refused", "the provider refused the fitted request.")
-        origin = _origin(refused.request, refused.model, None, shadow=False)
+        origin = _origin(refused.request, refused.model, output_cap=None, shadow=False)
         policy = self._fitter.shared.learning.policy_for(origin)
         self._fitter.shared.recorder.fail(origin, policy, (), error, supersedes=refused.outgoing.span)
         self._log_once(error.code)
@@ -68,40 +72,42 @@ class Interceptor:
             output_cap=own_cap(given),
             has_output=request.endpoint.has_output,
         )
-        return Exchange(request, request.model(given), observed, unfitted=self._unfitted(error))
+        return Exchange(request, request.model(given), observed, unfitted=self._report_unfitted(error))
 
     def _fitted(self, request: WireRequest, given: Json, api: Api, context: Context) -> Exchange:
         model = request.model(given)
-        content = (*content_keys(api), "tools")
-        settings = {key: value for key, value in given.items() if key not in content}
+        fitted_keys = (*content_keys(api), "tools")
+        settings = {key: value for key, value in given.items() if key not in fitted_keys}
         if request.betas:
             settings["extra_headers"] = {"anthropic-beta": request.betas}
         fitted = render_for(context, api, request.provider(model), settings)
         headers = {} if "extra_headers" in given else fitted.pop("extra_headers", {})
+        # The client's attribution block is left out of fitting, and goes back at the start of the system prompt.
         attribution, _ = split_attribution(given.get("system"))
-        if attribution and "system" in content:
+        if attribution and "system" in fitted_keys:
             fitted["system"] = attribution + fitted.get("system", [])
         body = given | fitted
+        prepared = prepared_request_of(context)
+        is_enforced = not context.error and not prepared.origin.shadow
         edit = None
-        if body != given and not context.error and not prepared_request_of(context).origin.shadow:
+        if is_enforced and body != given:
             edit = Edit(msgspec.json.encode(body), headers)
-        return Exchange(
-            request, model, prepared_request_of(context), edit=edit, unfitted=self._unfitted(context.error)
-        )
+        return Exchange(request, model, prepared, edit=edit, unfitted=self._report_unfitted(context.error))
 
     def _record_failure(self, fitter: Fitter, origin: Origin, error: LanescopeError) -> None:
         fitter.shared.recorder.fail(origin, fitter.shared.learning.policy_for(origin), (), error)
 
-    def _unfitted(self, error: LanescopeError | None) -> str | None:
+    def _report_unfitted(self, error: LanescopeError | None) -> str | None:
+        """Log the error that kept an enforced policy from applying, and return its code. Otherwise return None."""
         if error is None or self._fitter is None or self._fitter.shadow:
             return None
         self._log_once(error.code)
         return error.code
 
     def _log_once(self, code: str) -> None:
-        """Only the code, since an error's text can quote the request."""
-        if code not in self._logged:
-            self._logged.add(code)
+        """Warn once for each error code. The error's text is left out, since it can quote the request."""
+        if code not in self._logged_codes:
+            self._logged_codes.add(code)
             _log.warning("a request went out unfitted (%s). `lanescope doctor` says how many, and why", code)
 
 
@@ -120,8 +126,11 @@ def _origin(request: WireRequest, model: str, output_cap: int | None, *, shadow:
 def _why_it_cannot_be_fitted(given: Json, api: Api) -> LanescopeError | None:
     if given.get("previous_response_id") or given.get("conversation"):
         return LanescopeError("history_at_provider", "the provider holds part of the history.")
-    messages = given.get(content_keys(api)[0])
-    if not messages or not isinstance(messages, list | str) or not isinstance(given.get("tools") or [], list):
+    messages_key, _ = content_keys(api)
+    messages = given.get(messages_key)
+    tools = given.get("tools") or []
+    has_messages = bool(messages) and isinstance(messages, list | str)
+    if not has_messages or not isinstance(tools, list):
         return LanescopeError("invalid_request", "the request has no messages that can be read.")
     return None
 

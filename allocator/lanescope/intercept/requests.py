@@ -17,8 +17,8 @@ from lanescope.providers.usage import Usage
 from lanescope.request.prepared import OpenCall, Sinks
 from lanescope.telemetry.records import CallRecord
 
-ASSUMED_OUTPUT = 4096  # What is held for a request with no output cap.
-BYTES_A_TOKEN = 3
+ASSUMED_OUTPUT_TOKENS = 4096  # What is held for a request with no output cap.
+BYTES_PER_TOKEN = 3
 _model_in_form = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([\w./:-]{1,200})\r\n').search
 
 
@@ -33,6 +33,8 @@ class Caller(Struct, frozen=True, kw_only=True):
 
 
 class WireRequest(Struct, frozen=True, kw_only=True):
+    """A request as the proxy received it."""
+
     endpoint: Endpoint
     body: bytes  # Decompressed.
     caller: Caller
@@ -41,19 +43,20 @@ class WireRequest(Struct, frozen=True, kw_only=True):
     is_local: bool = False  # It goes to a server on this machine.
 
     def parse(self) -> Json:
-        """Empty for a form, and for what is not JSON. The provider says what is wrong with that."""
+        """Return the body as JSON, or an empty dict if it is a form or invalid. The provider reports such errors."""
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(self.body, type=dict[str, Any])
         return {}
 
     def model(self, given: Json) -> str:
+        """Return the model named in the parsed body `given` or in a multipart form, or "" if there is none."""
         if isinstance(model := given.get("model"), str):
             return model[:512]
         in_form = _model_in_form(self.body) if self.body.startswith(b"--") else None
         return in_form[1].decode() if in_form else ""
 
     def provider(self, model: str) -> str:
-        """A model that anyone can serve has no price on this machine."""
+        """Return the provider to record. It is "local", which has no price, for an open model on this machine."""
         if self.is_local:
             listing = find_listing(self.endpoint.provider, model)
             if listing is None or listing.guessed:
@@ -62,6 +65,8 @@ class WireRequest(Struct, frozen=True, kw_only=True):
 
 
 class ObservedRequest(Struct, kw_only=True):
+    """The `OutgoingRequest` for a request that no policy was applied to."""
+
     shared: Sinks
     caller: Caller
     prompt: Prompt | None
@@ -78,10 +83,12 @@ class ObservedRequest(Struct, kw_only=True):
         return self.prompt.caching.longest if self.prompt else None
 
     def worst_case(self, model: str) -> tuple[int, int]:
-        input_tokens = self.text_bytes // BYTES_A_TOKEN
+        input_tokens = self.text_bytes // BYTES_PER_TOKEN
         if self.prompt:
             input_tokens = sum(item.tokens for item in self.prompt.items)
-        return input_tokens, (self.output_cap or ASSUMED_OUTPUT) if self.has_output else 0
+        if not self.has_output:
+            return input_tokens, 0
+        return input_tokens, self.output_cap or ASSUMED_OUTPUT_TOKENS
 
     def describe(self, record: CallRecord) -> None:
         record.conversation = self.caller.conversation
@@ -91,4 +98,4 @@ class ObservedRequest(Struct, kw_only=True):
         record.items = pack(self.prompt) if self.prompt else None
 
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None:
-        """Only a fitted request teaches the counter."""
+        """Do nothing, because only a fitted request has a count to learn from."""

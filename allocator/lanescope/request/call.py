@@ -25,11 +25,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "EndpointConnectionError"}
-_REFUSALS = {*range(400, 499), 503, 529} - {408}
+# A request that gets one of these statuses is not billed. One that timed out (408, 499) may have been.
+_REFUSAL_STATUSES = {*range(400, 499), 503, 529} - {408}
+_MAX_CAUSE_DEPTH = 10
 
 
 class Relayed(Struct):
-    """What a proxy knows of a call that it describes off the call's own path, and so a little later."""
+    """The times and the caller of a proxied call. The proxy records a call later, so it passes these in."""
 
     start_ns: int | None = None
     end_ns: int | None = None
@@ -38,7 +40,11 @@ class Relayed(Struct):
 
 
 class Call:
-    """Made by `Context.call`. Use one block for each attempt."""
+    """The `with` block around one attempt to call the provider. `Context.call` makes it.
+
+    Entering it holds the worst-case cost on the budgets and starts the span. Leaving it ends the span, and
+    settles or releases the hold. Use a new Call for each attempt.
+    """
 
     id: str | None  # For `Budgeter.score`. None when tracing is off.
 
@@ -55,11 +61,9 @@ class Call:
         self._outgoing = outgoing
         self._emitter = outgoing.shared.emitter
         self._record = CallRecord(provider=provider, model=model, tenant=tenant)
-        self._record.agent, self._record.parent_conversation = (
-            self._relayed.agent,
-            self._relayed.parent_conversation,
-        )
-        self._open = OpenCall(provider, model, self._top_up)
+        self._record.agent = self._relayed.agent
+        self._record.parent_conversation = self._relayed.parent_conversation
+        self._open = OpenCall(provider=provider, model=model, on_render=self._renew_hold)
         self._blocking = True
         self._charges = None
         if run is not None or tenant is not None:
@@ -71,7 +75,7 @@ class Call:
 
     @property
     def usage(self) -> Usage:
-        """What is known so far."""
+        """The usage that has been reported so far."""
         if self._stream is not None:
             with guard:
                 return Usage._of(self._stream.fields())
@@ -97,16 +101,17 @@ class Call:
     def stream(self, events: Iterable[T], *, api: str | None = None) -> Iterator[T]: ...
     def stream(self, events: Any, *, api: str | None = None) -> Any:
         """Pass a stream's events through, taking the usage from them. Read it inside the block."""
-        reader = self._stream = StreamReader(api)
+        reader = StreamReader(api)
+        self._stream = reader
 
-        def note(event: T) -> T:
+        def observe(event: T) -> T:
             with guard:
                 reader.feed(event)
             return event
 
         if isinstance(events, AsyncIterable):
-            return (note(event) async for event in events)
-        return map(note, events)
+            return (observe(event) async for event in events)
+        return map(observe, events)
 
     def score(self, value: float, *, name: str = "quality") -> None:
         """Rate this call. Higher is better."""
@@ -162,18 +167,18 @@ class Call:
         with guard:
             self._outgoing.describe(record)
             describe_usage(record, usage)
-            record.error = self._error(error)
-            self._outgoing.learn(record.model, usage, final=self._final)
+            record.error = self._error_label(error)
+            self._outgoing.learn(record.model, usage, final=self._usage_is_final)
         self._emitter.finish(self._span, record, end_ns=self._relayed.end_ns)
         for extra in usage.passes:
             self._emitter.emit(describe_pass(record, extra), self._span)
 
     @property
-    def _final(self) -> bool:
+    def _usage_is_final(self) -> bool:
         return self._stream is None or self._stream.finished
 
-    def _error(self, error: BaseException | None) -> str | None:
-        """A class name at most: an exception's text can quote the prompt."""
+    def _error_label(self, error: BaseException | None) -> str | None:
+        """Return the error to record. It is a code or a class name, since an exception's text can quote the prompt."""
         reported = self._stream.error() if self._stream else self._record.error
         if reported == "context_overflow" or (error is not None and reports.is_overflow(error)):
             return "context_overflow"
@@ -183,23 +188,26 @@ class Call:
 
     def _hold(self) -> None:
         assert self._charges
-        self._held, self._held_for = self._outgoing.worst_case(self._open.model), self._outgoing.cache_seconds
+        input_tokens, output_tokens = self._outgoing.worst_case(self._open.model)
+        self._held_tokens = input_tokens + output_tokens
+        self._held_cache_seconds = self._outgoing.cache_seconds
         try:
-            self._charges.hold(*self._held, self._held_for)
+            self._charges.hold(input_tokens, output_tokens, self._held_cache_seconds)
         except LanescopeError:
             self._report_spend()
             self._sent = False
             raise
 
-    def _top_up(self) -> None:
-        """The request was rendered inside the block, and may have come out larger than what was held.
+    def _renew_hold(self) -> None:
+        """Hold again if the request, rendered inside the block, may cost more than what was held.
 
-        Under `async with`, waiting for the ledger here would stop the event loop. The call is charged in full later.
+        Under `async with`, waiting for the ledger here would block the event loop, so the hold stays as it is.
+        The call is still charged in full when it ends.
         """
         if not (self._charges and self._blocking):
             return
-        larger = sum(self._outgoing.worst_case(self._open.model)) > sum(self._held)
-        if larger or self._outgoing.cache_seconds != self._held_for:
+        larger = sum(self._outgoing.worst_case(self._open.model)) > self._held_tokens
+        if larger or self._outgoing.cache_seconds != self._held_cache_seconds:
             self._charges.release()
             self._hold()
 
@@ -210,13 +218,17 @@ class Call:
     def _settle(self, error: BaseException | None) -> None:
         assert self._charges
         usage = self.usage
-        if usage == Usage() and (
-            not self._sent or _never_served(error) or (self._record.error and not error and not self._stream)
-        ):
+        if usage == Usage() and self._was_not_billed(error):
             self._charges.release()
         else:
-            self._charges.settle(usage if self._final else Usage())
+            self._charges.settle(usage if self._usage_is_final else Usage())
         self._report_spend()
+
+    def _was_not_billed(self, error: BaseException | None) -> bool:
+        if not self._sent or _never_served(error):
+            return True
+        # An error that came as the body of a plain response is a refusal too.
+        return bool(self._record.error) and not error and not self._stream
 
     def _report_spend(self) -> None:
         assert self._charges
@@ -227,19 +239,27 @@ class Call:
 
 
 def _never_served(error: BaseException | None) -> bool:
-    """It never reached the provider, or was refused. After a timeout or a gateway's error, it may have been billed."""
-    for _ in range(10):
+    """Return whether the request was refused, or never reached the provider.
+
+    After a timeout or a gateway's error this is false, because the request may have been billed.
+    """
+    for _ in range(_MAX_CAUSE_DEPTH):
         if error is None:
             return False
         with guard:
             status = _status(error)
-            if type(error).__name__ in _NEVER_CONNECTED or status in _REFUSALS or reports.is_overflow(error):
+            if (
+                type(error).__name__ in _NEVER_CONNECTED
+                or status in _REFUSAL_STATUSES
+                or reports.is_overflow(error)
+            ):
                 return True
         error = error.__cause__
     return False
 
 
 def _status(error: BaseException) -> object:
+    """Return the HTTP status of an SDK's exception, wherever that SDK keeps it."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore's.
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

@@ -19,7 +19,7 @@ from lanescope.providers import settings as request_settings
 from lanescope.providers.render import Rendered, Target, render
 from lanescope.request import preflight
 from lanescope.request.call import Call
-from lanescope.request.preflight import Measure
+from lanescope.request.preflight import RequestSize
 from lanescope.request.prepared import PreparedRequest
 from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.digests import digest
@@ -40,7 +40,11 @@ class ContextContent(Struct, frozen=True):
 
 
 class Context:
-    """What `Budgeter.fit` and `Budgeter.allocate` return."""
+    """The selection for one request, as `Budgeter.fit` and `Budgeter.allocate` return it.
+
+    Render it for an API, then make the provider call inside `call`. Rendering may repair the selection once,
+    which replaces `manifest`.
+    """
 
     policy: Policy  # As it applied to this request.
     candidates: list[Candidate]  # By position.
@@ -62,7 +66,7 @@ class Context:
         self.manifest = outgoing.manifest
         self.superseded = None
         self._preflight_tokens = 0
-        self._checked_for: str | None = None
+        self._checked_model: str | None = None
 
     @property
     def preflight(self) -> TokenCount | None:
@@ -73,19 +77,25 @@ class Context:
             return None
         counter = offer.receipts.counter
         return TokenCount(
-            self._preflight_tokens, counter.method, counter.release, hashlib.sha256(size.data).hexdigest()
+            tokens=self._preflight_tokens,
+            method=counter.method,
+            counter_release=counter.release,
+            counted_content_sha256=hashlib.sha256(size.data).hexdigest(),
         )
 
     def openai_chat(self, **settings: Any) -> Json:
-        """Arguments for `chat.completions.create`. `settings` are passed through, and counted."""
+        """Return the arguments for `chat.completions.create`. `settings` are passed through, and counted."""
         return self._render(CHAT, settings)
 
     def openai_responses(self, **settings: Any) -> Json:
-        """Arguments for `responses.create`. `settings` are passed through, and counted."""
+        """Return the arguments for `responses.create`. `settings` are passed through, and counted."""
         return self._render(RESPONSES, settings)
 
     def anthropic_messages(self, **settings: Any) -> Json:
-        """Arguments for `messages.create`, with cache breakpoints. `settings` are passed through, and counted."""
+        """Return the arguments for `messages.create`, with cache breakpoints.
+
+        `settings` are passed through, and counted.
+        """
         return self._render(ANTHROPIC, settings)
 
     def call(
@@ -97,7 +107,7 @@ class Context:
         tenant: str | None = None,
         settings: Json | None = None,
     ) -> Call:
-        """A `with` or `async with` block for the provider call. `run` and `tenant` are charged for it.
+        """Return a `with` or `async with` block for the provider call. `run` and `tenant` are charged for it.
 
         `settings` are the request's tool choice, thinking and cache key, if it was not rendered here.
         """
@@ -106,24 +116,22 @@ class Context:
             outgoing.settings_sha256 = _settings_digest(settings)
         if tenant is None and outgoing.shared.ledger:
             tenant = outgoing.origin.tenant
-        if (
-            outgoing.size
-            and model != self._checked_for
-            and not self._as_given
-            and not outgoing.shared.fail_open
-        ):
+        enforces_limits = not self._as_given and not outgoing.shared.fail_open
+        if enforces_limits and outgoing.size and model != self._checked_model:
             self._check_route(outgoing.size, str(provider), str(model))
-        return Call(outgoing, str(provider), str(model), run, tenant)
+        return Call(outgoing, str(provider), str(model), run=run, tenant=tenant)
 
     @property
     def _as_given(self) -> bool:
+        """Whether the request goes out unchanged, because of shadow mode or an error."""
         return self._outgoing.origin.shadow or self.error is not None
 
-    def _check_route(self, size: Measure, provider: str, model: str) -> None:
-        """For a request that was rendered before its model was known."""
+    def _check_route(self, size: RequestSize, provider: str, model: str) -> None:
+        """Raise if a request that was rendered before its model was known exceeds that model's limits."""
         outgoing = self._outgoing
         limits = for_route(self.policy, provider, model, None)
-        problem = preflight.excess(size, outgoing.corrected(model) or size.counted_tokens, limits).problem()
+        tokens = outgoing.calibrated_tokens(model) or size.counted_tokens
+        problem = preflight.excess(size, tokens, limits).problem()
         if limits.output_cap < min(self.policy.output_cap, outgoing.output_cap or 0):
             problem = f"over the output limit of {limits.output_cap:,}"
         if problem and limits is not self.policy:
@@ -134,9 +142,7 @@ class Context:
         outgoing = self._outgoing
         content = self._content
         if content is None:
-            message = (
-                "this context was made from identities and holds no content. Use Budgeter.fit to render."
-            )
+            message = "this context came from Budgeter.allocate, so it holds no content. Use Budgeter.fit to render."
             raise LanescopeError("invalid_request", message)
         if not content.given.on_wire:
             request_settings.check(settings, as_given=self._as_given)
@@ -147,13 +153,18 @@ class Context:
         model = str(settings.get("model") or model or "") or None
         cap = request_settings.own_cap(settings) or outgoing.origin.output_cap
         limits = for_route(self.policy, provider, model, cap)
-        target = Target(api, provider, model, cap or limits.output_cap, self.policy.cache_lifetime)
+        target = Target(
+            api=api,
+            provider=provider,
+            model=model,
+            output_cap=cap or limits.output_cap,
+            cache_lifetime=self.policy.cache_lifetime,
+        )
         try:
-            rendered = (
-                self._as_it_was(target, settings)
-                if self._as_given
-                else self._fitted(target, settings, limits)
-            )
+            if self._as_given:
+                rendered = self._render_as_given(target, settings)
+            else:
+                rendered = self._render_fitted(target, settings, limits)
         except Exception as failure:
             error = typed(failure)
             if error.code == "preflight_failed" or outgoing.shared.fail_open:
@@ -164,29 +175,35 @@ class Context:
                 raise
             self.error = error
             outgoing.failed = True
-            rendered = self._as_it_was(target, settings)
-        self._checked_for = model
-        self._note(api, rendered, settings)
+            rendered = self._render_as_given(target, settings)
+        self._checked_model = model
+        self._remember_rendering(api, rendered, settings)
         return rendered.request
 
-    def _fitted(self, target: Target, settings: Json, limits: Policy) -> Rendered:
+    def _render_fitted(self, target: Target, settings: Json, limits: Policy) -> Rendered:
+        """Render the selection. If it exceeds `limits`, remove optional candidates once and render it again."""
         outgoing = self._outgoing
-        offer = self._content and self._content.offer
+        assert self._content
+        offer = self._content.offer
         assert offer
         while True:
             selected = sent_content(self)
             rendered = render(selected, target, settings)
             size, tokens = self._measure(offer, selected, rendered, target)
             over = preflight.excess(size, tokens, limits)
-            if not (problem := over.problem()):
+            problem = over.problem()
+            if not problem:
                 return rendered
-            line = outgoing.line(target.model)
-            in_our_tokens = replace(over, tokens=math.ceil(over.tokens / line.ratio)) if line else over
-            if self.superseded or not (removed := preflight.plan_repair(offer, self.manifest, in_our_tokens)):
+            if prediction := outgoing.prediction(target.model):
+                # The excess is in the provider's tokens, and candidates are counted in ours.
+                over = replace(over, tokens=math.ceil(over.tokens / prediction.ratio))
+            already_repaired = self.superseded is not None
+            removed = set() if already_repaired else preflight.plan_repair(offer, self.manifest, over)
+            if not removed:
                 outgoing.size = None
                 raise LanescopeError(
                     "preflight_failed",
-                    f"the compiled request is {problem}, and removing optional items did not mend it. "
+                    f"the compiled request is {problem}, and removing optional items did not fix it. "
                     "Shorten the required content, or raise the limit or reserves.protocol.",
                 )
             outgoing.manifest, outgoing.span = outgoing.shared.recorder.allocate(
@@ -195,14 +212,15 @@ class Context:
             self.superseded = self.manifest
             self.manifest = outgoing.manifest
 
-    def _as_it_was(self, target: Target, settings: Json) -> Rendered:
+    def _render_as_given(self, target: Target, settings: Json) -> Rendered:
         assert self._content
         selected = sent_content(self)
-        # Under `fail_open`, the application still counts on the policy for its output cap.
-        capped = (
-            target.api == ANTHROPIC or not self._outgoing.origin.shadow or self._outgoing.origin.output_cap
-        )
-        rendered = render(selected, replace(target, output_cap=target.output_cap if capped else 0), settings)
+        origin = self._outgoing.origin
+        # Shadow mode adds no output cap of its own, except for Anthropic, which requires one. Under `fail_open`,
+        # the application still relies on the policy for its cap.
+        if origin.shadow and not origin.output_cap and target.api != ANTHROPIC:
+            target = replace(target, output_cap=0)
+        rendered = render(selected, target, settings)
         if self._content.offer and self.error is None:
             with guard:
                 self._measure(self._content.offer, selected, rendered, target)
@@ -210,19 +228,20 @@ class Context:
 
     def _measure(
         self, offer: Offer, selected: Selected, rendered: Rendered, target: Target
-    ) -> tuple[Measure, int]:
+    ) -> tuple[RequestSize, int]:
+        """Count the rendered request, and return its size and the predicted count of the provider."""
         outgoing = self._outgoing
-        assert outgoing.known
-        size = outgoing.size = preflight.measure(offer.receipts, selected, rendered, target.api)
-        model = (
-            target.model
-            if outgoing.open_calls
-            else outgoing.shared.learning.likely_model(target.model, outgoing.known)
-        )
-        self._preflight_tokens = outgoing.corrected(model) or size.counted_tokens
+        assert outgoing.conversation_state
+        size = preflight.measure(offer.receipts, selected, rendered, target.api)
+        outgoing.size = size
+        model = target.model
+        if not outgoing.open_calls:
+            model = outgoing.shared.learning.likely_model(model, outgoing.conversation_state)
+        self._preflight_tokens = outgoing.calibrated_tokens(model) or size.counted_tokens
         return size, self._preflight_tokens
 
-    def _note(self, api: Api, rendered: Rendered, settings: Json) -> None:
+    def _remember_rendering(self, api: Api, rendered: Rendered, settings: Json) -> None:
+        """Store what a call's record needs to know about the rendered request, and tell the open calls."""
         outgoing = self._outgoing
         outgoing.api = api
         outgoing.needs_rendering = False
@@ -230,36 +249,37 @@ class Context:
         outgoing.answers = max(1, settings.get("n") or 1)
         with guard:  # Read now, since the application may change the request that it is given.
             outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256
-            unmarked = (
-                each
-                for each in rendered.counted.items()
-                if not each[1].marked and each[0] not in rendered.marked
-            )
-            memos = {key: counted.items for key, counted in unmarked}
+            # The items found while counting can be reused, unless the message carries a cache marker.
+            memos = {}
+            for body_id, counted in rendered.counted.items():
+                if not counted.marked and body_id not in rendered.marked:
+                    memos[body_id] = counted.items
             outgoing.prompt = read_request(rendered.request, outgoing.shared.digester, memos=memos)
         for call in outgoing.open_calls[:]:
             call.on_render()
 
 
 def render_for(context: Context, api: Api, provider: str, settings: Json) -> Json:
-    """For an adapter that knows the API and the provider before it makes the Call."""
+    """Render a context for an adapter that knows the API and the provider before it makes the Call."""
     return context._render(api, settings, provider)
 
 
 def prepared_request_of(context: Context) -> PreparedRequest:
-    """For an adapter that makes the Call itself."""
+    """Return a context's request, for an adapter that makes the Call itself."""
     return context._outgoing
 
 
 def sent_content(context: Context) -> Selected:
-    """What a context sends, for an adapter that builds the request itself."""
+    """Return the content that a context sends, for an adapter that builds the request itself."""
     content = context._content
     assert content
     if content.offer is None or context.error:
         return unchanged(content.given)
-    return content.offer.resolve(None if context._as_given else context.manifest, content.stand_in)
+    manifest = None if context._as_given else context.manifest
+    return content.offer.resolve(manifest, content.stand_in)
 
 
 def _settings_digest(settings: Json) -> str | None:
+    """Return a digest of the settings that affect the prompt cache, or None if there are none."""
     relevant = {key: to_text(settings[key]) for key in CACHE_SETTINGS if key in settings}
     return digest(relevant) if relevant else None

@@ -27,7 +27,7 @@ _log = logging.getLogger("lanescope")
 
 
 class Fitter:
-    """One policy at work, for `Budgeter.fit` and for requests on the wire. The arguments are Budgeter's."""
+    """Applies one policy to requests, for `Budgeter.fit` and for the proxy. See `Budgeter` for the arguments."""
 
     def __init__(
         self,
@@ -50,27 +50,28 @@ class Fitter:
             learning=Learner(policy, calibrated=counter is None),
             fail_open=fail_open or shadow,
         )
-        fixed = None if counter is None else Receipts(counter)
-        self._receipts = lru_cache(maxsize=16)(lambda model: fixed or Receipts(Calibrated(model)))
+        self._given_counter_receipts = None if counter is None else Receipts(counter)
+        self._receipts_for = lru_cache(maxsize=16)(self._make_receipts)
         self._summaries = stand_ins.Summaries()
         with guard:
             if sinks.emitter.metrics:
                 sinks.emitter.metrics.release(policy.release, shadow=shadow)
 
     def fit(self, origin: Origin, given: FitArguments, summarise: Summarise | None = None) -> Context:
+        """Count the content, apply what earlier calls taught, allocate, and record the allocation."""
         shared = self.shared
         policy = shared.learning.policy_for(origin)
         try:
-            receipts = self._receipts(origin.model or policy.model)
+            receipts = self._receipts_for(origin.model or policy.model)
             offer = Offer(receipts, policy, given, Itemizer(shared.digester))
-            stand_in_tokens = stand_ins.room_for_stand_in(receipts, policy, summarise is not None)
-            policy, known = shared.learning.apply(policy, origin, offer, stand_in_tokens)
+            stand_in_tokens = stand_ins.room_for_stand_in(receipts, policy, summarised=summarise is not None)
+            policy, state = shared.learning.apply(policy, origin, offer, stand_in_tokens)
         except Exception as failure:
             span = shared.recorder.fail(origin, policy, (), typed(failure))
             return self._failed(origin, policy, ContextContent(given), failure, span)
         outcome, span = shared.recorder.attempt(origin, policy, offer.candidates)
         if not isinstance(outcome, Manifest):
-            return self._failed(origin, policy, ContextContent(given, offer), outcome, span, known)
+            return self._failed(origin, policy, ContextContent(given, offer), outcome, span, state)
         stand_in = None if self.shadow else self._stand_in(origin, given, offer, outcome, summarise)
         outgoing = PreparedRequest(
             shared=shared,
@@ -79,11 +80,15 @@ class Fitter:
             candidates=offer.candidates,
             manifest=outcome,
             span=span,
-            known=known,
+            conversation_state=state,
             needs_rendering=not self.shadow,
             stand_in_tokens=stand_ins.tokens_of(stand_in) if stand_in else 0,
         )
         return Context(outgoing, ContextContent(given, offer, stand_in))
+
+    def _make_receipts(self, model: str | None) -> Receipts:
+        """Return the given counter's receipts, which serve every model, or else new calibrated ones."""
+        return self._given_counter_receipts or Receipts(Calibrated(model))
 
     def _failed(
         self,
@@ -92,8 +97,9 @@ class Fitter:
         content: ContextContent,
         failure: Exception,
         span: Span,
-        known: ConversationState | None = None,
+        state: ConversationState | None = None,
     ) -> Context:
+        """Raise `failure` or, under `fail_open`, return a context that sends the request as it was given."""
         if not self.shared.fail_open:
             raise failure
         outgoing = PreparedRequest(
@@ -103,7 +109,7 @@ class Fitter:
             candidates=content.offer.candidates if content.offer else [],
             manifest=allocate(policy, ()),
             span=span,
-            known=known,
+            conversation_state=state,
             failed=True,
         )
         return Context(outgoing, content, typed(failure))
@@ -116,13 +122,15 @@ class Fitter:
         manifest: Manifest,
         summarise: Summarise | None,
     ) -> Piece | None:
-        if not (room := manifest.history.stand_in_tokens if manifest.history else 0):
+        """Return the marker or summary to send in place of the cut steps, if there is room for one."""
+        room = manifest.history.stand_in_tokens if manifest.history else 0
+        if not room:
             return None
         piece = stand_ins.stand_in(offer.receipts)
         try:
             if summarise:
                 owner = (origin.tenant, origin.conversation)
-                text = self._summaries.of(owner, offer.dropped(manifest), given.messages, summarise)
+                text = self._summaries.text_for(owner, offer.dropped(manifest), given.messages, summarise)
                 piece = stand_ins.summary_within(offer.receipts, text, room)
         except Exception as failure:
             if not self.shared.fail_open:

@@ -17,7 +17,7 @@ from lanescope.prompts.packing import pack
 from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import lifetime
 from lanescope.providers.usage import Usage
-from lanescope.request.preflight import Measure
+from lanescope.request.preflight import RequestSize
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
@@ -53,6 +53,8 @@ class FitServices(Sinks):
 
 
 class OpenCall(Struct, eq=False):
+    """A call whose `with` block is open. `on_render` runs whenever the request is rendered inside it."""
+
     provider: str
     model: str
     on_render: Callable[[], None]
@@ -77,6 +79,11 @@ class OutgoingRequest(Protocol):
 
 
 class PreparedRequest(Struct, kw_only=True):
+    """The state of one allocated request, which its Context writes and its Calls read.
+
+    `manifest` and `span` always belong to the latest allocation, which a preflight repair replaces.
+    """
+
     shared: FitServices
     origin: Origin
     policy: Policy
@@ -84,12 +91,12 @@ class PreparedRequest(Struct, kw_only=True):
     manifest: Manifest
     span: Span
     failed: bool = False  # The request goes out as it was given, and the manifest is empty.
-    known: ConversationState | None = None
+    conversation_state: ConversationState | None = None
     needs_rendering: bool = False
     open_calls: list[OpenCall] = []
     # Known once it is rendered.
     api: Api | None = None
-    size: Measure | None = None
+    size: RequestSize | None = None
     prompt: Prompt | None = None
     settings_sha256: str | None = None
     output_cap: int | None = None
@@ -102,8 +109,11 @@ class PreparedRequest(Struct, kw_only=True):
 
     @property
     def sent_tokens(self) -> int:
+        """The tokens of the candidates that go out, which is all of them if the selection is not applied."""
         if self.origin.shadow or self.failed:
-            return sum([each.token_count.tokens for each in self.candidates if not each.rejected])
+            return sum(
+                [candidate.token_count.tokens for candidate in self.candidates if not candidate.rejected]
+            )
         return self.manifest.selected_tokens
 
     @property
@@ -111,48 +121,60 @@ class PreparedRequest(Struct, kw_only=True):
         """The longest cache lifetime that the request asks for, which sets the price of a write."""
         return self.prompt.caching.longest if self.prompt else lifetime(self.policy.cache_lifetime)
 
-    def load(self, model: str | None) -> PromptSize:
+    def prompt_size(self, model: str | None) -> PromptSize:
+        """Return our count of the rendered request or, before rendering, of the selection."""
         if self.size:
-            dropped = self.size.old_thinking_tokens * counting_of(model).drops_thinking
+            tokens = self.size.counted_tokens
+            if counting_of(model).drops_thinking:
+                tokens -= self.size.old_thinking_tokens
             return PromptSize(
-                model, self.size.counted_tokens - dropped, self.size.schema_tokens, self.size.unmeasured
+                model=model,
+                tokens=tokens,
+                schema_tokens=self.size.schema_tokens,
+                unmeasured=self.size.unmeasured,
             )
         schema_tokens = self.manifest.lanes["tools"].selected_tokens
         if self.failed:
-            schema_tokens = sum([each.token_count.tokens for each in self.candidates if each.lane == "tools"])
+            tools = [candidate for candidate in self.candidates if candidate.lane == "tools"]
+            schema_tokens = sum(tool.token_count.tokens for tool in tools)
         return PromptSize(
             model=model,
             tokens=self.sent_tokens + self.stand_in_tokens,
             schema_tokens=schema_tokens,
-            unmeasured=self.known.unmeasured if self.known else 0,
+            unmeasured=self.conversation_state.unmeasured if self.conversation_state else 0,
         )
 
-    def line(self, model: str | None) -> Prediction | None:
-        """None unless the counter is the calibrated one."""
-        return (
-            self.shared.learning.line(model, self.load(model).schema_tokens, self.known)
-            if self.known
-            else None
-        )
+    def prediction(self, model: str | None) -> Prediction | None:
+        """Return the mapping from our count to the provider's, or None if the counter is not the calibrated one."""
+        if not self.conversation_state:
+            return None
+        schema_tokens = self.prompt_size(model).schema_tokens
+        return self.shared.learning.prediction(model, schema_tokens, self.conversation_state)
 
-    def corrected(self, model: str | None) -> int | None:
-        """The provider's count, as the calibrated counter foresees it."""
-        return line.predict(self.load(model).tokens) if (line := self.line(model)) else None
+    def calibrated_tokens(self, model: str | None) -> int | None:
+        """Return the provider's count as the calibration predicts it, or None if there is no calibration."""
+        prediction = self.prediction(model)
+        if prediction is None:
+            return None
+        return prediction.predict(self.prompt_size(model).tokens)
 
-    def predicted(self, model: str | None) -> int:
-        corrected = self.corrected(model)
-        return (
-            self.sent_tokens + self.stand_in_tokens + self.policy.reserves.protocol
-            if corrected is None
-            else corrected
-        )
+    def predicted_tokens(self, model: str | None) -> int:
+        """Return the best prediction of the provider's count, with or without a calibration."""
+        calibrated = self.calibrated_tokens(model)
+        if calibrated is not None:
+            return calibrated
+        return self.sent_tokens + self.stand_in_tokens + self.policy.reserves.protocol
 
     def worst_case(self, model: str) -> tuple[int, int]:
-        """The input and output tokens that a call could be billed for."""
-        counted = self.size.counted_tokens if self.size and self.corrected(model) is None else 0
-        return max(counted, self.predicted(model)), self.answers * (self.output_cap or self.policy.output_cap)
+        """Return the most input and output tokens that a call could be billed for."""
+        input_tokens = self.predicted_tokens(model)
+        if self.size and self.calibrated_tokens(model) is None:
+            input_tokens = max(input_tokens, self.size.counted_tokens)
+        output_cap = self.output_cap or self.policy.output_cap
+        return input_tokens, self.answers * output_cap
 
     def describe(self, record: CallRecord) -> None:
+        """Fill in what a call's record says about this request."""
         record.policy_release = self.policy.release
         record.allocation_id = span_id(self.span)
         record.conversation = self.origin.conversation
@@ -162,9 +184,9 @@ class PreparedRequest(Struct, kw_only=True):
         if not self.failed:
             describe_call(record, self.policy, self.candidates, self.manifest)
             record.selected_tokens = self.sent_tokens
-            record.correction = (
-                self.predicted(record.model) - self.sent_tokens - self.policy.reserves.protocol or None
-            )
+            uncorrected = self.sent_tokens + self.policy.reserves.protocol
+            correction = self.predicted_tokens(record.model) - uncorrected
+            record.correction = correction or None
         if self.api:
             record.adapter_release = f"{self.origin.adapter_release}/{self.api}"
             record.output_cap = self.output_cap
@@ -172,11 +194,12 @@ class PreparedRequest(Struct, kw_only=True):
             record.items = pack(self.prompt)
         record.settings_sha256 = self.settings_sha256
         if self.size:
-            record.preflight_tokens = self.corrected(record.model) or self.size.counted_tokens
+            record.preflight_tokens = self.calibrated_tokens(record.model) or self.size.counted_tokens
 
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None:
+        """Pass a call's usage to the learner. `final` is false for a stream that did not finish."""
         if final:
             self.shared.learning.learn_length(self.origin, self.policy, usage)
-        if self.known:
+        if self.conversation_state:
             history = None if self.failed else self.manifest.history
-            self.shared.learning.learn_count(self.known, self.load(model), history, usage)
+            self.shared.learning.learn_count(self.conversation_state, self.prompt_size(model), history, usage)
