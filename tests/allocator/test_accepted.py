@@ -32,6 +32,7 @@ def test_every_recorded_request_is_accepted_in_every_api_or_refused_by_name(sour
     accepted = 0
     for record in provider_calls(source):
         given = record["request"]
+        # A request that the provider refused, or whose history it holds, says nothing about what it accepts.
         if "server_state" in record["tags"] or record["status"] != 200:
             continue
         messages = given.get("messages") or given["input"]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from lanescope import LanescopeError, RequiredOverflow, SourceRange, allocate, solve_exact
+from lanescope.selection.candidate import Step
 from tests.builders import candidates, form, policy, reasons, sha
 
 RECENT = {"conversation": {"order": "recent"}}
@@ -205,3 +206,14 @@ def test_a_stale_count_is_found_in_any_form():
     stale = replace(good, content_sha256=sha("other"))
     with pytest.raises(LanescopeError, match="count for 'a' was made from different content"):
         allocate(policy(), candidates(("a", "evidence", 9, {"fallbacks": (stale, good)})))
+
+
+def test_a_recent_lane_whose_priorities_straddle_the_historys_is_decided_whole():
+    offered = candidates(
+        ("older", "memory", 10, {"priority": 2}),
+        ("newer", "memory", 10, {"priority": 0}),
+        ("said", "conversation", 10, {"priority": 1, "step": Step(0, "user")}),
+        ("asked", "conversation", 10, {"priority": 1, "step": Step(1, "user"), "required": True}),
+    )
+    manifest = allocate(policy(lanes={"memory": {"max_tokens": 100, "order": "recent"}}), offered)
+    assert manifest.selected_tokens == 40

@@ -137,6 +137,7 @@ def test_recorded_files_give_their_expected_calls_and_tokens(make_filled):
         wanted = [
             expected[key] for key in ("model_calls", "input_tokens", "output_tokens", "cache_read_tokens")
         ]
+        # Monocle keeps its usage in span events, which are never stored.
         assert "monocle" in name or [each or 0 for each in sums] == wanted, name
 
 

@@ -35,13 +35,15 @@ def select(policy: Policy, candidates: Sequence[Candidate]) -> tuple[list[Unit],
         return required + optional, None
 
     # A unit that outranks any step goes before the history, but leaves room for the steps that outrank it.
-    others = [unit for unit in optional if not unit.members[0].step]
-    before_history = [
-        unit
-        for unit in others
-        if unit.priority > history.lowest_priority or (policy.protect_prefix and unit.stable)
-    ]
-    after_history = others[len(before_history) :]
+    before_history = []
+    after_history = []
+    for unit in optional:
+        if unit.members[0].step:
+            continue
+        if unit.priority > history.lowest_priority or (policy.protect_prefix and unit.stable):
+            before_history.append(unit)
+        else:
+            after_history.append(unit)
     admission.admit(before_history, waiting=history)
     optional_steps, cut = admission.admit_history(history)
     admission.admit(after_history)

@@ -332,7 +332,8 @@ def _is_local(server: str | None) -> bool:
             host = urlsplit(server).hostname
         if not host:
             return False
-        if "." not in host or host.endswith((".local", ".internal")):
+        is_ipv6 = host.count(":") > 1
+        if ("." not in host and not is_ipv6) or host.endswith((".local", ".internal")):
             return True
         return ipaddress.ip_address(host).is_private
     except ValueError:
