@@ -1,1 +1,1 @@
-"""What a prompt holds, block by block, and what a cache does with it. No clock, I/O or telemetry."""
+"""Reads what a prompt holds, block by block, and models its caching. It uses no clock, I/O or telemetry."""

@@ -12,6 +12,7 @@ Block = dict[str, Any]
 EVERY_API = frozenset([CHAT, RESPONSES, ANTHROPIC])
 ONLY = {api: frozenset([api]) for api in EVERY_API}
 
+# The types of text block, each with the APIs that accept it.
 _TEXT: dict[str, frozenset[Api]] = {
     "text": frozenset([CHAT, ANTHROPIC]),
     "refusal": frozenset([CHAT, RESPONSES]),
@@ -20,6 +21,7 @@ _TEXT: dict[str, frozenset[Api]] = {
     "summary_text": ONLY[RESPONSES],
 }
 _THINKING = {"thinking", "redacted_thinking", "reasoning"}
+# The types of media block, each with its modality and the APIs that accept it.
 _MEDIA: dict[str, tuple[Modality, frozenset[Api]]] = {
     "image_url": ("image", ONLY[CHAT]),
     "input_audio": ("audio", ONLY[CHAT]),
@@ -68,21 +70,22 @@ _TYPE_BY_KEY = {
     "reasoningContent": "reasoning",
     "json": "text",
 }
-_CALL_ID = ("call_id", "tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "id")
-_MARKERS = ("cache_control", "prompt_cache_breakpoint", "providerOptions")
+_CALL_ID_KEYS = ("call_id", "tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "id")
+_MARKER_KEYS = ("cache_control", "prompt_cache_breakpoint", "providerOptions")
 _is_call = re.compile(r"(tool_use|[_-]call|toolCall)$").search
 is_result = re.compile(r"(tool[_-]result|_call_output|_call_response|search_output)$").search
 
 
 def read_block(given: Any) -> tuple[Part, frozenset[Api]]:
-    """The part, and the APIs that take the block as it is inside a message."""
+    """Return the block as a part, and the APIs that accept it unchanged inside a message."""
     kind, block = typed(given)
     if kind in _TEXT:
         return _text(kind, block)
     if kind in _MEDIA:
         return _media(kind, block)
     if kind in _THINKING:
-        return _thinking(block), EVERY_API if kind == "reasoning" else ONLY[ANTHROPIC]
+        apis = EVERY_API if kind == "reasoning" else ONLY[ANTHROPIC]
+        return _thinking(block), apis
     if kind in _CALLS or kind in _BUILT_IN_CALLS:
         part = read_call(block)
         part.portable = kind in _CALLS
@@ -91,50 +94,61 @@ def read_block(given: Any) -> tuple[Part, frozenset[Api]]:
         part.portable = kind in _RESULTS
     else:
         part = _server_part(kind, given)
-    is_anthropics = kind in _ANTHROPIC_BLOCKS or kind.endswith("_tool_result")
-    return part, ONLY[ANTHROPIC] if is_anthropics else EVERY_API
+    if kind in _ANTHROPIC_BLOCKS or kind.endswith("_tool_result"):
+        return part, ONLY[ANTHROPIC]
+    return part, EVERY_API
 
 
 def read_call(block: Block) -> Part:
-    name = first(block, "name", "toolName") or str(block.get("type")).removesuffix("_call")
+    """Return the part for a tool call."""
+    name = first(block, "name", "toolName")
+    if not name:
+        # A built-in tool is named only by its type, as in `shell_call`.
+        name = str(block.get("type")).removesuffix("_call")
     arguments = first(block, "input", "arguments", "args", "action", "operation", "actions")
     return Part(
         "call",
         text=as_text(arguments),
         name=_string(name),
-        call_id=_string(first(block, *_CALL_ID)),
+        call_id=_string(first(block, *_CALL_ID_KEYS)),
         source=block,
         arguments=arguments,
     )
 
 
 def read_result(block: Block, content: Any) -> Part:
+    """Return the part for a tool result with this content."""
     if isinstance(content, dict) and "type" in content and "value" in content:
         content = content["value"]  # Vercel AI wraps a result.
     return Part(
         "result",
         name=_string(first(block, "name", "toolName")),
-        call_id=_string(first(block, *_CALL_ID)),
+        call_id=_string(first(block, *_CALL_ID_KEYS)),
         source=block,
-        parts=[_inside_result(each) for each in listed(content)],
+        parts=[_inside_result(inner) for inner in listed(content)],
     )
 
 
 def typed(block: Any) -> tuple[str, Block]:
-    """A block's type, and the table that holds its fields."""
+    """Return a block's type, and the dict that holds its fields. The type is empty if it cannot be told."""
     if not isinstance(block, dict):
         return "text", {"text": block}
-    if isinstance(kind := block.get("type"), str):
+    kind = block.get("type")
+    if isinstance(kind, str):
         return kind, block
     if "text" in block:
-        return "thinking" if block.get("thought") else "text", block
+        kind = "thinking" if block.get("thought") else "text"
+        return kind, block
     for key, kind in _TYPE_BY_KEY.items():
-        if isinstance(inner := block.get(key), dict):
-            return kind, {"text": inner} if kind == "text" else inner
+        inner = block.get(key)
+        if isinstance(inner, dict):
+            fields = {"text": inner} if kind == "text" else inner
+            return kind, fields
     return "", block
 
 
 def first(block: Block, *keys: str) -> Any:
+    """Return the value of the first of these keys that is not None."""
     for key in keys:
         if (value := block.get(key)) is not None:
             return value
@@ -142,16 +156,17 @@ def first(block: Block, *keys: str) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
+    """Return a list as it is, None as an empty list, and anything else as a list of one."""
     if isinstance(value, list):
         return value
     return [] if value is None else [value]
 
 
 def unmarked(block: Any) -> Any:
-    """Without its cache marker, which a client moves from call to call."""
+    """Return the block without its cache marker, which a client moves from call to call."""
     if not isinstance(block, dict):
         return block
-    return {key: value for key, value in block.items() if key not in _MARKERS}
+    return {key: value for key, value in block.items() if key not in _MARKER_KEYS}
 
 
 def _text(kind: str, block: Block) -> tuple[Part, frozenset[Api]]:
@@ -187,6 +202,7 @@ def _thinking(block: Block) -> Part:
 
 
 def _server_part(kind: str, block: Block) -> Part:
+    """Return the part for a block that the provider handles, noting the call or result that it amounts to."""
     part = _opaque(kind, block)
     if is_result(kind):
         part.acts_as = read_result(block, _result_content(block))
@@ -201,7 +217,8 @@ def _server_part(kind: str, block: Block) -> Part:
 
 
 def _opaque(kind: str, block: Block) -> Part:
-    pair = (
+    """Return a server part whose text is the block's JSON."""
+    call_id = (
         block.get("call_id")
         or block.get("tool_use_id")
         or block.get("approval_request_id")
@@ -211,13 +228,14 @@ def _opaque(kind: str, block: Block) -> Part:
         "server",
         text=as_text(unmarked(block)),
         name=kind,
-        call_id=str(pair or ""),
+        call_id=str(call_id or ""),
         source=block,
         portable=False,
     )
 
 
 def _inside_result(given: Any) -> Part:
+    """Return the part for one block of a tool result's content."""
     kind, block = typed(given)
     if kind in _TEXT:
         return _text(kind, block)[0]

@@ -1,5 +1,7 @@
-"""The one reader of messages and tools. `read_any` takes whatever a log or a span holds, and `read_message` only
-what can be sent."""
+"""Reads messages and tools into their neutral form.
+
+`read_any` accepts whatever a log or a span holds. `read_message` accepts only what can be sent.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,29 +42,31 @@ _NOT_A_MESSAGE = "is not a message"
 
 
 def read_message(body: Any, name: str) -> Message:
-    """Raises InvalidInput, with `name` in its text, for what no API would take."""
+    """Read a message that is to be sent. If no API would accept it, raise InvalidInput, calling it `name`."""
     message = read_any(body)
-    if problem := message.problem or _missing_field(message):
+    problem = message.problem or _missing_field(message)
+    if problem:
         raise InvalidInput("invalid_message", f"{name} {problem}. Pass OpenAI or Anthropic messages.")
     return message
 
 
 def read_any(body: Any) -> Message:
-    """It never raises. What cannot be read becomes one empty server part."""
+    """Read any value as a message, without raising. What cannot be read becomes one empty server part."""
     try:
         return _read(body)
     except (AttributeError, TypeError, ValueError, RecursionError):
-        return Message("other", [Part("server", source=body)], frozenset(), _NOT_A_MESSAGE)
+        return Message("other", [Part("server", source=body)], apis=frozenset(), problem=_NOT_A_MESSAGE)
 
 
 def read_tool(body: Any, name: str) -> Tool:
+    """Read a tool that is to be sent. If it has no name, raise InvalidInput, calling it `name`."""
     if tool := read_any_tool(body):
         return tool
     raise InvalidInput("invalid_message", f"{name} has no name. Pass an OpenAI or Anthropic tool definition.")
 
 
 def read_any_tool(body: Any) -> Tool | None:
-    """None if it has no name."""
+    """Read a tool definition, or return None if it has no name."""
     if not isinstance(body, dict):
         return None
     api = _api_of_tool(body)
@@ -84,7 +88,7 @@ def read_any_tool(body: Any) -> Tool | None:
 
 
 def without_namespaces(tools: Any) -> Iterator[Any]:
-    """Each tool of a list, with a namespace's tools in place of the namespace."""
+    """Yield each tool of a list, with a namespace's tools in place of the namespace."""
     for tool in listed(tools):
         if isinstance(tool, dict) and tool.get("type") == "namespace":
             yield from listed(tool.get("tools"))
@@ -104,12 +108,12 @@ def _read(body: Block) -> Message:
     kind = body.get("type")
     if kind in INSTRUCTION_ITEMS or ("role" not in body and kind not in _ROLES):
         return _read_item(body)
-    spelled = first(body, "role", "type")
-    message = Message(_ROLES.get(spelled, "other"), [], _apis_by_fields(body))
-    if spelled not in _API_ROLES:
-        message.problem = f"has the unknown role {str(spelled)[:40]!r}"
+    given_role = first(body, "role", "type")
+    message = Message(_ROLES.get(given_role, "other"), [], _apis_by_fields(body))
+    if given_role not in _API_ROLES:
+        message.problem = f"has the unknown role {str(given_role)[:40]!r}"
     blocks = listed(first(body, "content", "parts"))
-    if message.role == "tool" and not any(is_result(typed(block)[0]) for block in blocks):
+    if message.role == "tool" and not _has_result_block(blocks):
         _add_whole_result(message, body, blocks)
         return message
     if thought := first(body, "reasoning_content", "reasoning"):
@@ -120,9 +124,18 @@ def _read(body: Block) -> Message:
     return message
 
 
+def _has_result_block(blocks: list[Any]) -> bool:
+    for block in blocks:
+        kind, _ = typed(block)
+        if is_result(kind):
+            return True
+    return False
+
+
 def _read_item(body: Block) -> Message:
-    """The Responses API keeps calls, results and reasoning as items beside messages."""
-    if body.keys() - {"type"} == {"id"} and not body.get("type"):
+    """Read an item of the Responses API, which keeps calls, results and reasoning outside messages."""
+    has_only_id = body.keys() - {"type"} == {"id"}
+    if has_only_id and not body.get("type"):
         body = body | {"type": "item_reference"}
     part, _ = read_block(body)
     message = Message("assistant", [part], ONLY[RESPONSES])
@@ -137,15 +150,19 @@ def _read_item(body: Block) -> Message:
 
 
 def _apis_by_fields(body: Block) -> frozenset[Api]:
-    """The APIs that take a message with these fields, whatever its blocks are."""
-    if extra := body.keys() - {"role", "content"}:
-        return ONLY[RESPONSES] if extra & {"type", "status", "phase"} else ONLY[CHAT]
+    """Return the APIs that accept a message with these fields, whatever its blocks are."""
+    extra_fields = body.keys() - {"role", "content"}
+    if extra_fields & {"type", "status", "phase"}:
+        return ONLY[RESPONSES]
+    if extra_fields:
+        return ONLY[CHAT]
     if body.get("role") == "developer" or not body.get("content"):
         return EVERY_API - {ANTHROPIC}
     return EVERY_API
 
 
 def _add_blocks(message: Message, body: Block, blocks: list[Any]) -> None:
+    """Add a part for each block, and narrow the message's APIs to those that accept them all."""
     is_plain_text = isinstance(body.get("content"), str)
     for block in blocks:
         part, apis = read_block(block)
@@ -160,12 +177,13 @@ def _add_blocks(message: Message, body: Block, blocks: list[Any]) -> None:
 
 
 def _add_whole_result(message: Message, body: Block, blocks: list[Any]) -> None:
-    """In Chat, the message itself is the result."""
+    """Add the one part of a Chat tool message, where the message itself is the result."""
     result = read_result(body, blocks)
     if blocks and isinstance(blocks[-1], dict):
         result.source = blocks[-1]  # A cache marker would be there.
         for block in blocks:
-            message.apis &= read_block(block)[1]
+            _, apis = read_block(block)
+            message.apis &= apis
     message.parts.append(result)
 
 
@@ -173,12 +191,14 @@ def _add_calls(message: Message, calls: Any) -> None:
     # Frameworks list a call twice when they keep the provider's own block too.
     known = {part.call_id for part in message.parts if part.call_id}
     for call in calls:
-        part = read_call({**call, **(first(call, "function", "custom") or {})})
+        nested = first(call, "function", "custom") or {}
+        part = read_call({**call, **nested})
         if part.call_id not in known:
             message.parts.append(part)
 
 
 def _missing_field(message: Message) -> str | None:
+    """Return the problem, if some part lacks a field that every API requires."""
     for part in message.parts:
         if part.kind in ("call", "result") and not part.call_id:
             return f"has a tool {part.kind} with no id"

@@ -1,4 +1,4 @@
-"""The neutral form of a message and of a tool, which counting, rendering and itemizing all work from."""
+"""Defines the provider-neutral form of messages and tools, from which counting, rendering and itemizing work."""
 
 from typing import Any, Literal
 
@@ -36,14 +36,16 @@ class Part(Struct, gc=False):
     modality: Modality = "text"
     source: Any = None  # The block as it was given.
     parts: list["Part"] = []  # A result's content.
-    arguments: Any = None  # A call's, as they were given.
-    signature: str = ""  # Anthropic's seal on a thought, which holds the hidden reasoning.
+    arguments: Any = None  # A call's arguments, as they were given.
+    signature: str = ""  # Anthropic's signature on a thinking block, which holds the hidden reasoning.
     encrypted: str = ""  # OpenAI's hidden reasoning.
     portable: bool = True  # Another API has a form for it.
     acts_as: "Part | None" = None  # The call or result that a server part amounts to.
 
 
 class Message(Struct, gc=False):
+    """One message, read into parts."""
+
     role: Role
     parts: list[Part]
     apis: frozenset[Api]  # The APIs that take it as it is.
@@ -51,22 +53,31 @@ class Message(Struct, gc=False):
 
     @property
     def compacts(self) -> bool:
+        """Whether it holds a provider's compaction summary."""
         return any(part.kind == "server" and part.name == "compaction" for part in self.parts)
 
     @property
     def restarts(self) -> bool:
-        """Anthropic ignores all that comes before it."""
+        """Whether it is an Anthropic compaction, which makes the provider ignore all that comes before it."""
         return self.compacts and ANTHROPIC in self.apis
 
     @property
     def declares_tools(self) -> bool:
+        """Whether it changes which tools the model has."""
         return any(part.kind == "server" and part.name in _DECLARATIONS for part in self.flat())
 
     def flat(self) -> list[Part]:
-        return [inner for part in self.parts for inner in (part, *part.parts)]
+        """Return every part, with each result's content directly after it."""
+        flattened = []
+        for part in self.parts:
+            flattened.append(part)
+            flattened += part.parts
+        return flattened
 
 
 class Tool(Struct):
+    """One tool definition."""
+
     name: str
     description: str | None
     parameters: dict[str, Any] | None

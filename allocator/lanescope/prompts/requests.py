@@ -9,66 +9,85 @@ from lanescope.prompts.digests import Digester, as_text, utf8
 from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import MAX_ITEMS, Breakpoint, Caching, Item, Prompt
 
-# A change to one of these voids a provider's cache, though the prompt is the same.
+# A change to one of these invalidates a provider's cache, though the prompt is the same.
 CACHE_SETTINGS = (
     "tool_choice", "parallel_tool_calls", "thinking", "reasoning", "reasoning_effort",
     "prompt_cache_key", "response_format", "text", "output_config",
 )  # fmt: skip
 MAX_BREAKPOINTS = 16
 _ATTRIBUTION = "x-anthropic-billing-header:"
-_LIFETIME = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
+_SECONDS_PER_UNIT = {"m": 60, "h": 3600}
+_match_lifetime = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
 
 
 def read_request(
     request: dict[str, Any], digester: Digester, *, exact: bool = True, memos: Mapping[int, list[Item]] = {}
 ) -> Prompt | None:
-    """None if it holds no messages, or more than MAX_ITEMS. Only an `exact` copy shows that it has no breakpoints.
+    """Return the request's prompt, or None if it holds no messages or more than MAX_ITEMS items.
 
-    `memos` keep the items of unmarked messages and tools from one request to the next, by each one's `id()`.
+    A copy that is not `exact` may have lost its cache markers, so finding none leaves its breakpoints unknown.
+
+    `memos` keeps the items of unmarked messages and tools from one request to the next, by each one's `id()`.
+    An empty list there is filled in place.
     """
     messages = _listed(first(request, "messages", "input", "contents"))
     if not messages or len(messages) > MAX_ITEMS:
         return None
-    reader = Itemizer(digester)
+    itemizer = Itemizer(digester)
+    # Each item is paired with the block that it came from, which may hold a cache marker.
     found: list[tuple[Item, Any]] = []
     for tool in _listed(request.get("tools")):
         memo = memos.get(id(tool), [])
-        memo[:] = memo or reader.tools([tool])
+        if not memo:
+            memo[:] = itemizer.tools([tool])
         found += [(item, tool) for item in memo]
     _, system = split_attribution(first(request, "system", "instructions"))
     if system:
-        found += reader.marked({"role": "system", "content": system})
-    head = len(found)
+        found += itemizer.marked({"role": "system", "content": system})
+
+    history_start = len(found)
     for message in messages:
         memo = memos.get(id(message), [])
-        if (known := memo[:]) and reader.holds_for(known):
-            found += [(item, None) for item in known]
+        remembered = memo[:]
+        if remembered and itemizer.holds_for(remembered):
+            found += [(item, None) for item in remembered]
             continue
-        blocks = reader.marked({"role": "user", "content": message} if isinstance(message, str) else message)
-        if not any(item.kind == "compaction" for item, _ in blocks):
-            memo[:] = [item for item, _ in blocks]
+        body = {"role": "user", "content": message} if isinstance(message, str) else message
+        pairs = itemizer.marked(body)
+        has_compaction = any(item.kind == "compaction" for item, _ in pairs)
+        if not has_compaction:
+            memo[:] = [item for item, _ in pairs]
         elif _field(message, "role"):
-            del found[head:]  # Anthropic ignores what comes before a compaction block.
-        found += blocks
+            # Anthropic ignores the messages before a compaction block.
+            del found[history_start:]
+        found += pairs
     if not 0 < len(found) <= MAX_ITEMS:
         return None
-    breakpoints = _breakpoints([block for _, block in found], request)
+
+    items = [item for item, _ in found]
+    blocks = [block for _, block in found]
+    return Prompt(items, _caching(request, blocks, digester, exact=exact))
+
+
+def _caching(request: dict[str, Any], blocks: list[Any], digester: Digester, *, exact: bool) -> Caching:
+    """Return what the request asks of the cache. `blocks` holds the source block of each item."""
+    breakpoints = _breakpoints(blocks, request)
+    ttl = _field(request.get("prompt_cache_options"), "ttl") or request.get("prompt_cache_retention")
     budget = _field(request.get("thinking"), "budget_tokens")
-    caching = Caching(
+    is_valid_budget = type(budget) is int and 0 < budget < 2**31
+    stored_start = first(request, "previous_response_id", "conversation", "cachedContent")
+    return Caching(
         breakpoints=breakpoints if breakpoints or exact else None,
-        seconds=lifetime(
-            _field(request.get("prompt_cache_options"), "ttl") or request.get("prompt_cache_retention")
-        ),
-        settings=_settings(request, digester),
-        thinking_budget=budget if type(budget) is int and 0 < budget < 2**31 else None,
+        seconds=lifetime(ttl),
+        settings=_settings_digest(request, digester),
+        thinking_budget=budget if is_valid_budget else None,
         key=digester.key,
-        partial=bool(first(request, "previous_response_id", "conversation", "cachedContent")),
+        partial=bool(stored_start),
     )
-    return Prompt([item for item, _ in found], caching)
 
 
 def split_attribution(system: Any) -> tuple[list[Any], Any]:
-    """Claude Code's first system block, and the rest.
+    """Split a system prompt into Claude Code's attribution block, if it starts with one, and the rest.
 
     That block has a new value on every request. Anthropic takes it out before it counts or caches the prompt.
     """
@@ -80,28 +99,46 @@ def split_attribution(system: Any) -> tuple[list[Any], Any]:
 
 
 def lifetime(text: Any) -> int | None:
-    """Seconds, from a provider's `5m` or `1h`."""
-    match = _LIFETIME(text) if isinstance(text, str) else None
-    return int(match[1]) * (60 if match[2] == "m" else 3600) if match else None
+    """Return the seconds in a provider's lifetime, such as `5m` or `1h`, or None if it is not one."""
+    if not isinstance(text, str):
+        return None
+    match = _match_lifetime(text)
+    if match is None:
+        return None
+    amount, unit = match.groups()
+    return int(amount) * _SECONDS_PER_UNIT[unit]
 
 
 def _breakpoints(blocks: list[Any], request: dict[str, Any]) -> tuple[Breakpoint, ...]:
-    marks = {}
-    for count, block in [*enumerate(blocks, start=1), (len(blocks), request)]:
+    """Return the last MAX_BREAKPOINTS breakpoints that the blocks and the request ask for."""
+    numbered = list(enumerate(blocks, start=1))
+    # A marker on the request itself applies to its last item.
+    numbered.append((len(blocks), request))
+    by_position = {}
+    for position, block in numbered:
         if block is None:
             continue
-        vercel = _field(_field(_field(block, "providerOptions"), "anthropic"), "cacheControl")
-        if marker := _field(block, "cache_control") or _field(block, "prompt_cache_breakpoint") or vercel:
-            marks[count] = Breakpoint(count, lifetime(_field(marker, "ttl")))
-    return tuple(marks.values())[-MAX_BREAKPOINTS:]
+        vercel_options = _field(_field(block, "providerOptions"), "anthropic")
+        marker = (
+            _field(block, "cache_control")
+            or _field(block, "prompt_cache_breakpoint")
+            or _field(vercel_options, "cacheControl")
+        )
+        if marker:
+            by_position[position] = Breakpoint(items=position, seconds=lifetime(_field(marker, "ttl")))
+    return tuple(by_position.values())[-MAX_BREAKPOINTS:]
 
 
-def _settings(request: dict[str, Any], digester: Digester) -> int | None:
+def _settings_digest(request: dict[str, Any], digester: Digester) -> int | None:
+    """Return a 32-bit digest of the settings that bear on the cache, or None if the request has none."""
     relevant = {key: request[key] for key in CACHE_SETTINGS if request.get(key) is not None}
-    if isinstance(thinking := relevant.get("thinking"), dict):
+    if not relevant:
+        return None
+    thinking = relevant.get("thinking")
+    if isinstance(thinking, dict):
         relevant["thinking"] = {key: value for key, value in thinking.items() if key != "block_binding"}
     try:
-        return digester("settings", utf8(as_text(relevant))) >> 32 if relevant else None
+        return digester("settings", utf8(as_text(relevant))) >> 32
     except (ValueError, TypeError, RecursionError):
         return None
 
@@ -111,4 +148,6 @@ def _field(block: Any, key: str) -> Any:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []

@@ -1,43 +1,45 @@
-"""One conversation's window, call by call: each item's size as the provider counts it, and what it has cost.
+"""Follows one conversation's window call by call, to find each item's size in the provider's tokens and its cost.
 
-Only what a call adds, drops or pays a different price for is touched, so a growing conversation takes linear time.
+A call touches only the items that it adds, drops or pays an unusual price for, so a growing conversation takes
+linear time.
 """
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from msgspec import Struct
 
 from lanescope.prompts.items import Item, Kind
 from lanescope.prompts.tree import Node
 
-# New items are given the growth of the input only while it is within this factor of their estimate.
+# New items share the growth of the input only if it is within this factor of their estimate, plus these tokens.
 TRUSTED_FACTOR = 3
 TRUSTED_TOKENS = 200
-WHOLE_FACTOR = (
-    1.5  # The same, for the first sight of a whole prompt, where the excess may be a provider's own.
-)
-Group = tuple[Kind, str | None]
+# The factor is tighter for a conversation's first prompt, where an excess may be input that the provider added.
+FIRST_PROMPT_FACTOR = 1.5
+
+Group = tuple[Kind, str | None]  # An item's kind and tool.
 
 
 class ItemUsage(Struct, gc=False):
-    """An item in one conversation."""
+    """How much one item was sent in one conversation, and what that cost."""
 
     item: Item
     first_ns: int
     last_ns: int = 0
-    tokens: int | None = None  # Its size now. A provider can drop old thinking, which leaves 0.
+    # Its size now, or None until it is sized. A provider can drop old thinking, which leaves 0.
+    tokens: int | None = None
     most_tokens: int = 0
     calls: int = 0
     sent_tokens: int = 0
     cost_usd: float | None = None
-    unseen: int = 0  # As it was when the item last left the window.
+    unseen: int = 0  # The window's unseen tokens when the item last left it.
 
 
 class KindUsage(Struct, gc=False):
-    """The items of one kind and tool in one call."""
+    """The size and cost of all items of one kind and tool in one call."""
 
     kind: Kind
     tool: str | None
@@ -45,188 +47,307 @@ class KindUsage(Struct, gc=False):
     cost_usd: float | None
 
 
+class _Meter(Struct, gc=False):
+    """Running totals over a conversation's calls, which spare each call a visit to every item.
+
+    Invariant: an item that is in the window is owed the growth of the totals since it entered.
+    """
+
+    calls: int = 0
+    priced_calls: int = 0
+    usd_per_token: float = 0.0  # The sum of the priced calls' base rates.
+    last_call_ns: int = 0
+    exact_unseen: int | None = None  # The unseen tokens of the latest call that had an exact count.
+
+
 class _Slot(Struct, gc=False):
-    """A place in the window, and the running totals when it was taken."""
+    """One item in the window, with the meter's readings from when it entered."""
 
     node_id: int
-    tally: ItemUsage
+    usage: ItemUsage
     tokens: int
     calls: int
     priced_calls: int
-    usd_a_token: float
+    usd_per_token: float
+
+
+class _UsageTable:
+    """The usage of every item that a conversation has held. Equal items in one prompt each have their own.
+
+    Invariant: `copies[digest]` is the number of items with that digest in the current prompt.
+    """
+
+    def __init__(self) -> None:
+        self.copies = Counter[int]()
+        self.by_digest_and_copy: dict[tuple[int, int], ItemUsage] = {}
+
+    def enter(self, item: Item, at_ns: int) -> ItemUsage:
+        """Count one more copy of the item, and return that copy's usage."""
+        self.copies[item.digest] += 1
+        key = (item.digest, self.copies[item.digest])
+        usage = self.by_digest_and_copy.get(key)
+        if usage is None:
+            usage = ItemUsage(item, first_ns=at_ns)
+            self.by_digest_and_copy[key] = usage
+        return usage
+
+
+class _SlotStack:
+    """The items of the current prompt, in order. An item's usage is brought up to date when it is popped.
+
+    Invariant: `ends`, `thinking_indexes` and `tokens_by_group` describe exactly the items in `slots`. The last two
+    leave out items of size 0.
+    """
+
+    def __init__(self, meter: _Meter) -> None:
+        self._meter = meter
+        self.slots: list[_Slot] = []
+        self.ends: list[int] = []  # For each slot, the tokens up to and including it.
+        self.thinking_indexes: list[int] = []
+        self.tokens_by_group: dict[Group, int] = {}
+        self.untouched = 0  # How many leading slots have not been popped since the latest call began.
+
+    @property
+    def tokens(self) -> int:
+        return self.ends[-1] if self.ends else 0
+
+    def push(self, node_id: int, usage: ItemUsage) -> None:
+        tokens = usage.tokens or 0
+        item = usage.item
+        if tokens:
+            group = (item.kind, item.tool)
+            self.tokens_by_group[group] = self.tokens_by_group.get(group, 0) + tokens
+            if item.kind == "thinking":
+                self.thinking_indexes.append(len(self.slots))
+        self.ends.append(self.tokens + tokens)
+        meter = self._meter
+        self.slots.append(_Slot(node_id, usage, tokens, meter.calls, meter.priced_calls, meter.usd_per_token))
+
+    def pop(self) -> _Slot:
+        """Remove the last slot, and add to its item's usage the calls and the cost since it was pushed."""
+        meter = self._meter
+        slot = self.slots.pop()
+        self.ends.pop()
+        self.untouched = min(self.untouched, len(self.slots))
+
+        usage = slot.usage
+        usage.unseen = meter.exact_unseen or 0
+        if meter.priced_calls > slot.priced_calls:
+            usd_per_token = meter.usd_per_token - slot.usd_per_token
+            usage.cost_usd = (usage.cost_usd or 0) + slot.tokens * usd_per_token
+        if not slot.tokens:
+            return slot
+
+        calls = meter.calls - slot.calls
+        if calls:
+            usage.calls += calls
+            usage.sent_tokens += calls * slot.tokens
+            usage.last_ns = meter.last_call_ns
+            usage.most_tokens = max(usage.most_tokens, slot.tokens)
+
+        group = (usage.item.kind, usage.item.tool)
+        self.tokens_by_group[group] -= slot.tokens
+        if not self.tokens_by_group[group]:
+            del self.tokens_by_group[group]
+        if usage.item.kind == "thinking":
+            self.thinking_indexes.pop()
+        return slot
+
+    def resize_from(self, start: int, sizes: list[int]) -> None:
+        """Give new sizes to all slots from `start` on. Earlier calls stay charged at the old sizes."""
+        popped = [self.pop() for _ in sizes]
+        assert len(self.slots) == start
+        for slot, tokens in zip(reversed(popped), sizes, strict=True):
+            slot.usage.tokens = tokens
+            self.push(slot.node_id, slot.usage)
+
+    def surcharge(self, start: int, end: int, usd_per_token: float, costs: dict[Group, float]) -> None:
+        """Charge the tokens from `start` to `end` an extra rate, both in their items' usage and in `costs`."""
+        for index in range(bisect_right(self.ends, start), len(self.slots)):
+            slot = self.slots[index]
+            slot_end = self.ends[index]
+            slot_start = slot_end - slot.tokens
+            if slot_start >= end:
+                return
+            overlap = min(end, slot_end) - max(start, slot_start)
+            if overlap:
+                usage = slot.usage
+                extra_usd = overlap * usd_per_token
+                usage.cost_usd = (usage.cost_usd or 0) + extra_usd
+                costs[usage.item.kind, usage.item.tool] += extra_usd
 
 
 class Window:
+    """Divides the input tokens and the cost of one conversation's calls among their items.
+
+    For each call in order, use `send` and then `pay`. At the end, `close` returns every item's usage.
+
+    Invariant: the public attributes describe the latest call, whose input is `unseen` plus the sizes of its items.
+    """
+
     def __init__(self) -> None:
-        self.unseen = 0  # Taken to lie in front of the items, where a system prompt does.
-        self.compacted = False  # The latest call was the first to hold some summary.
-        self.user_spoke = False  # It was the first to hold some words of the user's.
-        self.thinking_dropped_at: int | None = (
-            None  # The place from which the provider changed the latest call.
-        )
-        self.kept = 0  # The places in which it has the same items, at the same sizes, as the call before.
-        self._usual_unseen: int | None = None
-        self._tallies: dict[tuple[int, int], ItemUsage] = {}
-        self._copies = Counter[int]()
-        self._slots: list[_Slot] = []
-        self._ends: list[int] = []
-        self._thinking: list[int] = []
-        self._groups: dict[Group, int] = {}
-        self._calls = self._priced_calls = self._last_ns = self._first_unseen = 0
-        self._usd_a_token = 0.0
-
-    def send(self, tip: Node, input_tokens: int, at_ns: int, *, partial: bool, exact: bool = True) -> None:
-        """Move to the next call. Its input is not `exact` if the provider ran a loop and added the steps up."""
-        self.kept = len(self._slots)
-        added = self._cut_back(tip)
-        tallies = [self._tally(node.item, at_ns) for node in added]
-        fresh = [tally for tally in tallies if tally.tokens is None]
-        known = [tally for tally in tallies if tally.tokens is not None]
-        estimate = sum(tally.item.tokens for tally in fresh)
-        unseen = known[-1].unseen if known and not self._slots else self._usual_unseen
-        room = input_tokens - (unseen or 0) - self._total - sum(tally.tokens or 0 for tally in known)
-        self.compacted = self._calls > 0 and any(tally.item.kind == "compaction" for tally in fresh)
-        self.thinking_dropped_at = None
-        self.user_spoke = any(tally.item.kind == "user" for tally in fresh)
-        if exact and self.user_spoke:
-            room += self._drop_thinking(estimate - room)
-        if unseen is None:
-            trusted = not partial and room <= WHOLE_FACTOR * estimate + TRUSTED_TOKENS
-        else:
-            trusted = estimate / TRUSTED_FACTOR <= room <= TRUSTED_FACTOR * estimate + TRUSTED_TOKENS
-        sizes = [tally.item.tokens for tally in fresh]
-        for tally, tokens in zip(fresh, share(room, sizes) if trusted and exact else sizes, strict=True):
-            tally.tokens = tokens
-        for node, tally in zip(added, tallies, strict=True):
-            self._push(node.id, tally)
-        # An unseen system prompt can shrink, but if most of it seems to have gone, it is the items that did.
-        most = input_tokens - (min(self._first_unseen, input_tokens) // 2 if partial else 0)
-        if self._total > most:
-            self._resize(0, share(most, [slot.tokens for slot in self._slots]))
-        self.unseen = input_tokens - self._total
-        if exact:
-            self._usual_unseen, self._first_unseen = self.unseen, self._first_unseen or self.unseen
-        self._calls += 1
-        self._last_ns = at_ns
-
-    def pay(self, bands: Sequence[tuple[int, float]] | None) -> list[KindUsage]:
-        """Charge the latest call, by `bands` of tokens and dollars a million from its start. None if it has no price."""
-        if bands is None:
-            return [KindUsage(*group, tokens, None) for group, tokens in self._groups.items()]
-        # Everything pays the widest band's rate through the running total. Only the other bands are visited.
-        usual = max(bands)[1] / 1e6
-        self._priced_calls += 1
-        self._usd_a_token += usual
-        costs = {group: tokens * usual for group, tokens in self._groups.items()}
-        start = -self.unseen
-        for tokens, rate in bands:
-            if tokens and rate / 1e6 != usual:
-                self._surcharge(start, start + tokens, rate / 1e6 - usual, costs)
-            start += tokens
-        return [KindUsage(*group, tokens, costs[group]) for group, tokens in self._groups.items()]
-
-    def tokens_before(self, place: int) -> int:
-        """The unseen tokens and the first `place` items."""
-        return self.unseen + (self._ends[place - 1] if place else 0)
-
-    def sizes_from(self, place: int) -> list[int]:
-        return [slot.tokens for slot in self._slots[place:]]
-
-    def tokens_among(self, digests: Collection[int], start: int) -> int:
-        """The tokens of the items from `start` on that have one of these digests."""
-        return sum([slot.tokens for slot in self._slots[start:] if slot.tally.item.digest in digests])
-
-    def close(self) -> list[ItemUsage]:
-        while self._slots:
-            self._pop()
-        return list(self._tallies.values())
+        # Unseen tokens are taken to lie in front of the items, where a system prompt does.
+        self.unseen = 0
+        self.compacted = False  # The call was the first to hold some compaction summary.
+        self.user_spoke = False  # The call was the first to hold some user message.
+        # The index of the first thinking item that the provider dropped from the call, if it dropped any.
+        self.thinking_dropped_at: int | None = None
+        self._first_unseen = 0  # The first non-zero `unseen` of a call with an exact count.
+        self._meter = _Meter()
+        self._usages = _UsageTable()
+        self._stack = _SlotStack(self._meter)
 
     @property
-    def _total(self) -> int:
-        return self._ends[-1] if self._ends else 0
+    def kept(self) -> int:
+        """The number of leading items that the call shares with the one before it, at the same sizes."""
+        return self._stack.untouched
 
-    def _cut_back(self, tip: Node) -> list[Node]:
-        """Keep what the new prompt begins with too, and return the rest of it."""
+    def send(self, tip: Node, input_tokens: int, at_ns: int, *, partial: bool, exact: bool = True) -> None:
+        """Move to the next call, and size its new items so that they fit the provider's count.
+
+        A `partial` prompt lacks its start, as in an agent's log. The count is not `exact` if the provider ran a
+        loop of its own and added up the input of each step.
+        """
+        stack = self._stack
+        meter = self._meter
+        stack.untouched = len(stack.slots)
+        added_nodes = self._pop_to_common_prefix(tip)
+        added = [self._usages.enter(node.item, at_ns) for node in added_nodes]
+        new = [usage for usage in added if usage.tokens is None]
+        returning = [usage for usage in added if usage.tokens is not None]
+
+        new_kinds = {usage.item.kind for usage in new}
+        self.compacted = meter.calls > 0 and "compaction" in new_kinds
+        self.user_spoke = "user" in new_kinds
+        self.thinking_dropped_at = None
+
+        expected_unseen = meter.exact_unseen
+        if returning and not stack.slots:
+            # The call goes back to an earlier prompt, which may have had another system prompt.
+            expected_unseen = returning[-1].unseen
+        returning_tokens = sum(usage.tokens or 0 for usage in returning)
+        growth = input_tokens - (expected_unseen or 0) - stack.tokens - returning_tokens
+
+        sizes = [usage.item.tokens for usage in new]
+        estimate = sum(sizes)
+        if exact and self.user_spoke:
+            growth += self._drop_thinking(shortfall=estimate - growth)
+        if exact and _is_trusted(growth, estimate, knows_unseen=expected_unseen is not None, partial=partial):
+            sizes = share(growth, sizes)
+        for usage, tokens in zip(new, sizes, strict=True):
+            usage.tokens = tokens
+        for node, usage in zip(added_nodes, added, strict=True):
+            stack.push(node.id, usage)
+        self._shrink_to_fit(input_tokens, partial=partial)
+
+        self.unseen = input_tokens - stack.tokens
+        if exact:
+            meter.exact_unseen = self.unseen
+            self._first_unseen = self._first_unseen or self.unseen
+        meter.calls += 1
+        meter.last_call_ns = at_ns
+
+    def pay(self, bands: Sequence[tuple[int, float]] | None) -> list[KindUsage]:
+        """Charge the latest call to its items, and return its tokens and cost by kind and tool.
+
+        `bands` divides the input from its start into (tokens, dollars per million). It is None if there is no price.
+        """
+        groups = self._stack.tokens_by_group
+        if bands is None:
+            return [KindUsage(kind, tool, tokens, None) for (kind, tool), tokens in groups.items()]
+
+        # Every item pays the widest band's rate through the meter. Only items in the other bands are visited.
+        _, base_usd_per_million = max(bands)
+        base_rate = base_usd_per_million / 1e6
+        self._meter.priced_calls += 1
+        self._meter.usd_per_token += base_rate
+        costs = {group: tokens * base_rate for group, tokens in groups.items()}
+
+        start = -self.unseen  # Offsets count from the first item, and the unseen tokens come before it.
+        for tokens, usd_per_million in bands:
+            rate = usd_per_million / 1e6
+            if tokens and rate != base_rate:
+                self._stack.surcharge(start, start + tokens, rate - base_rate, costs)
+            start += tokens
+        return [KindUsage(*group, tokens, costs[group]) for group, tokens in groups.items()]
+
+    def tokens_before(self, place: int) -> int:
+        """Return the unseen tokens plus those of the first `place` items."""
+        if place == 0:
+            return self.unseen
+        return self.unseen + self._stack.ends[place - 1]
+
+    def sizes_from(self, place: int) -> list[int]:
+        """Return the size of each item from index `place` on."""
+        return [slot.tokens for slot in self._stack.slots[place:]]
+
+    def tokens_among(self, digests: Collection[int], start: int) -> int:
+        """Return the tokens of those items from index `start` on that have one of these digests."""
+        slots = self._stack.slots[start:]
+        return sum([slot.tokens for slot in slots if slot.usage.item.digest in digests])
+
+    def close(self) -> list[ItemUsage]:
+        """End the conversation, and return the usage of every item that it held."""
+        while self._stack.slots:
+            self._stack.pop()
+        return list(self._usages.by_digest_and_copy.values())
+
+    def _pop_to_common_prefix(self, tip: Node) -> list[Node]:
+        """Keep only the prefix that the new prompt shares, and return the new prompt's nodes after it."""
+        slots = self._stack.slots
         added = []
-        slots = self._slots
         node: Node | None = tip
-        while node and not (node.depth <= len(slots) and slots[node.depth - 1].node_id == node.id):
+        while node:
+            if node.depth <= len(slots) and slots[node.depth - 1].node_id == node.id:
+                break
             added.append(node)
             node = node.parent
-        while len(slots) > (node.depth if node else 0):
-            self._copies[self._pop().tally.item.digest] -= 1
+
+        common_items = node.depth if node else 0
+        while len(slots) > common_items:
+            slot = self._stack.pop()
+            self._usages.copies[slot.usage.item.digest] -= 1
         return added[::-1]
 
-    def _tally(self, item: Item, at_ns: int) -> ItemUsage:
-        self._copies[item.digest] += 1  # The same words twice in one prompt are two items.
-        key = (item.digest, self._copies[item.digest])
-        if (tally := self._tallies.get(key)) is None:
-            tally = self._tallies[key] = ItemUsage(item, at_ns)
-        return tally
-
     def _drop_thinking(self, shortfall: int) -> int:
-        """Some models drop earlier thinking when the user speaks. Returns the tokens freed, if that fits the count."""
-        thinking = sum(self._slots[place].tokens for place in self._thinking) if shortfall > 0 else 0
-        if not shortfall / 2 < thinking < 2 * shortfall or thinking < TRUSTED_TOKENS:
+        """Set all thinking to size 0 if that explains why the input fell short. Return the tokens freed.
+
+        Some models drop earlier thinking when the user speaks, and only the count shows it.
+        """
+        if shortfall <= 0:
             return 0
-        start = self.thinking_dropped_at = self._thinking[0]
-        self._resize(start, [0 if s.tally.item.kind == "thinking" else s.tokens for s in self._slots[start:]])
-        return thinking
+        stack = self._stack
+        thinking_tokens = sum(stack.slots[index].tokens for index in stack.thinking_indexes)
+        explains_shortfall = shortfall / 2 < thinking_tokens < 2 * shortfall
+        if not explains_shortfall or thinking_tokens < TRUSTED_TOKENS:
+            return 0
+        start = stack.thinking_indexes[0]
+        self.thinking_dropped_at = start
+        sizes = [0 if slot.usage.item.kind == "thinking" else slot.tokens for slot in stack.slots[start:]]
+        stack.resize_from(start, sizes)
+        return thinking_tokens
 
-    def _resize(self, start: int, sizes: list[int]) -> None:
-        slots = [self._pop() for _ in sizes][::-1]
-        assert len(self._slots) == start
-        for slot, tokens in zip(slots, sizes, strict=True):
-            slot.tally.tokens = tokens
-            self._push(slot.node_id, slot.tally)
+    def _shrink_to_fit(self, input_tokens: int, *, partial: bool) -> None:
+        """Scale all items down if together they are larger than the provider's count allows."""
+        limit = input_tokens
+        if partial:
+            # An unseen system prompt can shrink. If over half of it seems to have gone, the items shrank instead.
+            limit -= min(self._first_unseen, input_tokens) // 2
+        if self._stack.tokens > limit:
+            self._stack.resize_from(0, share(limit, self.sizes_from(0)))
 
-    def _push(self, node_id: int, tally: ItemUsage) -> None:
-        tokens = tally.tokens or 0
-        item = tally.item
-        if tokens:
-            group = (item.kind, item.tool)
-            self._groups[group] = self._groups.get(group, 0) + tokens
-            if item.kind == "thinking":
-                self._thinking.append(len(self._slots))
-        self._ends.append(self._total + tokens)
-        self._slots.append(_Slot(node_id, tally, tokens, self._calls, self._priced_calls, self._usd_a_token))
 
-    def _pop(self) -> _Slot:
-        slot = self._slots.pop()
-        _ = self._ends.pop()
-        self.kept = min(self.kept, len(self._slots))
-        tally = slot.tally
-        calls = self._calls - slot.calls
-        tally.unseen = self._usual_unseen or 0
-        if self._priced_calls > slot.priced_calls:
-            tally.cost_usd = (tally.cost_usd or 0) + slot.tokens * (self._usd_a_token - slot.usd_a_token)
-        if slot.tokens:
-            tally.calls += calls
-            tally.sent_tokens += calls * slot.tokens
-            if calls:
-                tally.last_ns, tally.most_tokens = self._last_ns, max(tally.most_tokens, slot.tokens)
-            group = (tally.item.kind, tally.item.tool)
-            self._groups[group] -= slot.tokens
-            if not self._groups[group]:
-                del self._groups[group]
-            if tally.item.kind == "thinking":
-                self._thinking.pop()
-        return slot
-
-    def _surcharge(self, start: int, end: int, usd_a_token: float, costs: dict[Group, float]) -> None:
-        for place in range(bisect_right(self._ends, start), len(self._slots)):
-            slot = self._slots[place]
-            slot_end = self._ends[place]
-            if slot_end - slot.tokens >= end:
-                return
-            if overlap := min(end, slot_end) - max(start, slot_end - slot.tokens):
-                tally = slot.tally
-                tally.cost_usd = (tally.cost_usd or 0) + overlap * usd_a_token
-                costs[tally.item.kind, tally.item.tool] += overlap * usd_a_token
+def _is_trusted(growth: int, estimate: int, *, knows_unseen: bool, partial: bool) -> bool:
+    """Return whether the input's growth is close enough to the new items' estimate to be their real size."""
+    if knows_unseen:
+        return estimate / TRUSTED_FACTOR <= growth <= TRUSTED_FACTOR * estimate + TRUSTED_TOKENS
+    if partial:
+        return False
+    return growth <= FIRST_PROMPT_FACTOR * estimate + TRUSTED_TOKENS
 
 
 def share(total: int, weights: list[int]) -> list[int]:
-    """Whole numbers in proportion to `weights`, which add up to exactly `total`."""
-    whole = sum(weights) or 1
-    ends = [total * end // whole for end in accumulate(weights)]
-    return [end - start for start, end in zip([0, *ends], ends, strict=False)]
+    """Return whole numbers in proportion to `weights`, which add up to exactly `total`."""
+    total_weight = sum(weights) or 1
+    ends = [total * weight_so_far // total_weight for weight_so_far in accumulate(weights)]
+    return [end - start for start, end in pairwise([0, *ends])]
