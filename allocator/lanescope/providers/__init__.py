@@ -1,1 +1,1 @@
-"""What each provider's API takes, and what it reports."""
+"""Writes requests for each provider's API, and reads the usage that it reports."""

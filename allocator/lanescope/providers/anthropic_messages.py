@@ -1,11 +1,11 @@
-"""Anthropic Messages."""
+"""Writes requests for the Anthropic Messages API, as a `RequestWriter`."""
 
 import re
 from typing import Any
 
 from lanescope.content.wire import Json
 from lanescope.prompts.parts import Message, Part, Tool
-from lanescope.providers.media import image_url, spoken
+from lanescope.providers.media import image_url, text_and_media
 from lanescope.providers.openai_chat import parse_arguments
 
 OUTPUT_CAP = "max_tokens"
@@ -29,68 +29,85 @@ def write_message(message: Message) -> list[Json]:
                     "input": parse_arguments(part.text),
                 }
             )
-    return [{"role": "user" if message.role == "tool" else message.role, "content": blocks}] if blocks else []
+    if not blocks:
+        return []
+    role = "user" if message.role == "tool" else message.role
+    return [{"role": role, "content": blocks}]
 
 
 def _blocks(parts: list[Part]) -> list[Json]:
     blocks: list[Json] = []
-    for part in spoken(parts):
+    for part in text_and_media(parts):
         if part.kind == "media":
-            url, _ = image_url(part)
-            header, _, data = url.partition(";base64,")
-            inline = {"type": "base64", "media_type": header.removeprefix("data:"), "data": data}
-            blocks.append(
-                {
-                    "type": "image",
-                    "source": inline if url.startswith("data:") else {"type": "url", "url": url},
-                }
-            )
+            blocks.append({"type": "image", "source": _image_source(part)})
         elif part.text.strip():  # The API refuses an empty text block.
             blocks.append({"type": "text", "text": part.text})
     return blocks
 
 
+def _image_source(part: Part) -> Json:
+    url, _ = image_url(part)
+    if not url.startswith("data:"):
+        return {"type": "url", "url": url}
+    header, _, data = url.partition(";base64,")
+    return {"type": "base64", "media_type": header.removeprefix("data:"), "data": data}
+
+
 def write_tool(tool: Tool) -> Json:
-    described = {"description": tool.description} if tool.description else {}
-    return {
-        "name": tool.name,
-        **described,
-        "input_schema": tool.parameters or {"type": "object", "properties": {}},
-    }
+    definition: Json = {"name": tool.name}
+    if tool.description:
+        definition["description"] = tool.description
+    definition["input_schema"] = tool.parameters or {"type": "object", "properties": {}}
+    return definition
 
 
 def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
+    """Return the request's `messages` and `system`.
+
+    A system message may only follow a user message. One that follows an answer is postponed until after the next
+    user message. One at the start, or with no user message to follow, joins the system prompt.
+    """
+    system_contents = [] if system is None else [system]
+    system_contents += [body["content"] for body in preamble]
     joined: list[Json] = []
-    early: list[
-        Json
-    ] = []  # A system message may only follow a user's, so one that does not waits for the next.
-    contents = ([] if system is None else [system]) + [body["content"] for body in preamble]
+    postponed: list[Json] = []
     for body in messages:
         role = body.get("role")
-        before = joined[-1].get("role") if joined else None
-        if role == "system" and before is None:
-            contents.append(body["content"])
-        elif role == "system" and before == "assistant":
-            early.append(body)
-        # Parallel calls, and their results, must each share one message.
-        elif role == before and _has_tools(joined[-1]) and (role == "assistant" or _has_tools(body)):
-            joined[-1] = {**joined[-1], "content": joined[-1]["content"] + as_blocks(body["content"])}
+        previous_role = joined[-1].get("role") if joined else None
+        if role == "system" and previous_role is None:
+            system_contents.append(body["content"])
+        elif role == "system" and previous_role == "assistant":
+            postponed.append(body)
+        elif role == previous_role and _must_merge(joined[-1], body):
+            previous = joined[-1]
+            joined[-1] = {**previous, "content": previous["content"] + as_blocks(body["content"])}
         else:
-            if early and role == "assistant" and before == "user":
-                joined = joined + early
-                early = []
+            if postponed and role == "assistant" and previous_role == "user":
+                joined += postponed
+                postponed = []
             joined.append(body)
-    if early and joined[-1].get("role") == "user":
-        joined = joined + early
-        early = []
-    contents += [body["content"] for body in early]
+    if postponed and joined[-1].get("role") == "user":
+        joined += postponed
+    else:
+        system_contents += [body["content"] for body in postponed]
+
     request: Json = {"messages": joined}
-    if contents:
-        request["system"] = contents[0] if len(contents) == 1 else [b for c in contents for b in as_blocks(c)]
+    if len(system_contents) == 1:
+        request["system"] = system_contents[0]
+    elif system_contents:
+        request["system"] = [block for content in system_contents for block in as_blocks(content)]
     return request
 
 
+def _must_merge(previous: Json, message: Json) -> bool:
+    """Return whether two messages of one role must become one, as parallel tool calls must, and their results."""
+    if not _has_tools(previous):
+        return False
+    return message.get("role") == "assistant" or _has_tools(message)
+
+
 def as_blocks(content: str | list[Json]) -> list[Json]:
+    """Return a message's content as a list of blocks, even if it is one string."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

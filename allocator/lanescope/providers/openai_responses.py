@@ -1,4 +1,4 @@
-"""OpenAI Responses."""
+"""Writes requests for the OpenAI Responses API, as a `RequestWriter`."""
 
 import re
 from typing import Any
@@ -6,20 +6,20 @@ from typing import Any
 from lanescope.content.wire import Json
 from lanescope.prompts.messages import read_message
 from lanescope.prompts.parts import Message, Part, Tool
-from lanescope.providers.media import image_url, only_text, spoken
+from lanescope.providers.media import image_url, only_text, text_and_media
 
 OUTPUT_CAP = "max_output_tokens"
 CALL_ID = re.compile(r".{1,64}")
 
 
 def write_message(message: Message) -> list[Json]:
-    items: list[Json] = [
-        {"type": "function_call_output", "call_id": part.call_id, "output": _content(spoken(part.parts))}
-        for part in message.parts
-        if part.kind == "result"
-    ]
-    if said := spoken(message.parts):
-        items.append({"role": message.role, "content": _content(said)})
+    items: list[Json] = []
+    for part in message.parts:
+        if part.kind == "result":
+            output = _content(text_and_media(part.parts))
+            items.append({"type": "function_call_output", "call_id": part.call_id, "output": output})
+    if content_parts := text_and_media(message.parts):
+        items.append({"role": message.role, "content": _content(content_parts)})
     for part in message.parts:
         if part.kind == "call":
             items.append(
@@ -41,20 +41,17 @@ def _block(part: Part) -> Json:
 
 
 def write_tool(tool: Tool) -> Json:
-    described = {"description": tool.description} if tool.description else {}
-    return {
-        "type": "function",
-        "name": tool.name,
-        **described,
-        "parameters": tool.parameters,
-        "strict": bool(tool.strict),
-    }
+    definition: Json = {"type": "function", "name": tool.name}
+    if tool.description:
+        definition["description"] = tool.description
+    definition["parameters"] = tool.parameters
+    definition["strict"] = bool(tool.strict)
+    return definition
 
 
 def assemble(system: Any, preamble: list[Json], messages: list[Json]) -> Json:
     request: Json = {"input": preamble + messages}
     if system is not None:
-        request["instructions"] = only_text(
-            read_message({"role": "system", "content": system}, "system").parts
-        )
+        message = read_message({"role": "system", "content": system}, "system")
+        request["instructions"] = only_text(message.parts)
     return request

@@ -18,6 +18,7 @@ from lanescope.providers.writers import WRITERS
 # Any change to how content is laid out or rendered needs a new release.
 ADAPTER_RELEASE = "fit-3"
 WIRE_RELEASE = "wire-1"  # For a request that is fitted in place.
+_OPENAI_MODEL_PREFIXES = ("gpt-", "chatgpt", "o1", "o3", "o4")
 
 
 class Target(Struct, frozen=True):
@@ -31,32 +32,41 @@ class Target(Struct, frozen=True):
 
 
 class Rendered(Struct, frozen=True):
+    """A finished request, with the counts that still hold for its messages and tools."""
+
     request: Json
-    counted: dict[
-        int, CountedContent
-    ]  # For the messages and tools that went in as they were counted, by `id()`.
-    marked: set[int]  # Those of them that were then given a breakpoint.
+    # The count of each selected message and tool, by its `id()`. One that was translated is a new object, and has none.
+    counted: dict[int, CountedContent]
+    marked: set[int]  # The `id()` of each message that was changed to take a breakpoint.
 
 
 class _Layout(Struct, frozen=True):
-    """The messages of a request, and the places among them at which later calls may differ."""
+    """A request's messages, and the sections that they came from. Breakpoints are placed by it."""
 
     messages: list[Json]
     demonstrations: list[Json]
     history: list[Json]
     notes: list[Json]
     current: list[Json]
+    # The message with which the cleared history ended on the previous call, and the one with which it ends now.
     settled: list[Json | None]
 
-    def places(self, *bodies: Json | None) -> list[int]:
-        """A message that was joined to another is not found, and goes without."""
-        return [index for body in bodies for index, each in enumerate(self.messages) if each is body]
+    def indexes_of(self, *bodies: Json | None) -> list[int]:
+        """Return the indexes of these very objects. One that was merged into another message is left out."""
+        indexes = []
+        for body in bodies:
+            for index, message in enumerate(self.messages):
+                if message is body:
+                    indexes.append(index)
+        return indexes
 
-    def before(self, *bodies: Json) -> list[int]:
-        return [index - 1 for index in self.places(*bodies) if index]
+    def indexes_before(self, *bodies: Json) -> list[int]:
+        """Return the index of the message in front of each of these, where there is one."""
+        return [index - 1 for index in self.indexes_of(*bodies) if index > 0]
 
 
 def render(selected: Selected, target: Target, settings: Json) -> Rendered:
+    """Return the request for the selected content, with its settings, output cap and cache breakpoints."""
     pieces = [piece for section in selected.sections.values() for piece in section]
     counted = {id(piece.body): piece.counted for piece in pieces if piece.counted}
     request, layout = _lay_out(selected, target, pieces)
@@ -64,36 +74,51 @@ def render(selected: Selected, target: Target, settings: Json) -> Rendered:
     if target.output_cap and not selected.on_wire and not request_settings.own_cap(settings):
         request[WRITERS[target.api].OUTPUT_CAP] = target.output_cap
     if selected.as_given:
-        return Rendered(request, counted, set())
+        return Rendered(request, counted, marked=set())
     if not selected.on_wire:
         request_settings.make_consistent(request)
-    cache_for = _cache_for_anthropic if target.api == ANTHROPIC else _cache_for_openai
-    return Rendered(request, counted, cache_for(request, layout, selected, target, list(counted.values())))
+
+    counts = list(counted.values())
+    if target.api == ANTHROPIC:
+        _drop_invalidated_thinking(request, selected, target, counts)
+        marked = _cache_for_anthropic(request, layout, selected, target, counts)
+    else:
+        marked = _cache_for_openai(request, layout, selected, target, counts)
+    return Rendered(request, counted, marked)
 
 
 def _lay_out(selected: Selected, target: Target, pieces: list[Piece]) -> tuple[Json, _Layout]:
+    """Return a request that holds only the content, and the layout of its messages."""
     api = target.api
     sections = selected.sections
-    translator = Translator(api, unmark=api == CHAT and _refuses_markers(target, pieces))
-    last_body: dict[int, Json] = {}
+    unmark = api == CHAT and _refuses_markers(target, pieces)
+    translator = Translator(api, unmark=unmark)
+    # A piece can become several messages. This holds the last of them, by the piece's `id()`.
+    last_message: dict[int, Json] = {}
 
-    def written(section: Section) -> list[Json]:
+    def write(section: Section) -> list[Json]:
         bodies: list[Json] = []
         for piece in sections.get(section, ()):
-            bodies += [piece.body] if selected.on_wire else translator.message(piece)
+            if selected.on_wire:
+                bodies.append(piece.body)
+            else:
+                bodies += translator.message(piece)
             if selected.settled and bodies:
-                last_body[id(piece)] = bodies[-1]
+                last_message[id(piece)] = bodies[-1]
         return bodies
 
-    system = next((body["content"] for body in written("system")), None)
-    preamble = written("preamble")
-    demonstrations = written("demonstrations")
-    history = written("history")
+    system_messages = write("system")
+    system = system_messages[0]["content"] if system_messages else None
+    preamble = write("preamble")
+    demonstrations = write("demonstrations")
+    history = write("history")
     notes = []
     if "notes" in sections:
-        notes = [{"role": "user", "content": "".join(each.body for each in sections["notes"])}]
-    current = written("current")
+        text = "".join(note.body for note in sections["notes"])
+        notes = [{"role": "user", "content": text}]
+    current = write("current")
     conversation = demonstrations + history + notes + current
+
     messages_key, system_key = request_settings.content_keys(api)
     if selected.on_wire and not _has_stray_system_message(api, selected, preamble + conversation):
         request: Json = {messages_key: preamble + conversation}
@@ -101,8 +126,10 @@ def _lay_out(selected: Selected, target: Target, pieces: list[Piece]) -> tuple[J
             request[system_key] = system
     else:
         request = WRITERS[api].assemble(system, preamble, conversation)
+
     messages = request[messages_key]
     if api == RESPONSES and selected.plain_input and len(messages) == 1:
+        # The input was given as one string, so it is sent as one.
         request["input"] = messages[0]["content"]
         messages = []
     if api == ANTHROPIC and "current" in sections and not messages and not selected.as_given:
@@ -110,59 +137,96 @@ def _lay_out(selected: Selected, target: Target, pieces: list[Piece]) -> tuple[J
             "not_portable", "every message is empty, which this API refuses. Give one some text."
         )
     if "tools" in sections:
-        request["tools"] = [
-            tool.body if selected.on_wire else translator.tool(tool) for tool in sections["tools"]
-        ]
-    settled = [last_body.get(id(piece)) for piece in selected.settled]
-    return request, _Layout(messages, demonstrations, history, notes, current, settled)
+        tools = sections["tools"]
+        request["tools"] = [tool.body if selected.on_wire else translator.tool(tool) for tool in tools]
+
+    layout = _Layout(
+        messages=messages,
+        demonstrations=demonstrations,
+        history=history,
+        notes=notes,
+        current=current,
+        settled=[last_message.get(id(piece)) for piece in selected.settled],
+    )
+    return request, layout
 
 
 def _has_stray_system_message(api: Api, selected: Selected, messages: list[Json]) -> bool:
-    """Anthropic takes a system message only after a user's, which a cut may have taken away."""
+    """Return whether a cut left a system message first, or directly after an answer.
+
+    Anthropic accepts a system message only after a user message.
+    """
     if api != ANTHROPIC or not selected.edited:
         return False
+    # The leading "assistant" makes a system message at the very start count too.
     roles = ["assistant", *(message.get("role") for message in messages)]
     return ("assistant", "system") in pairwise(roles)
 
 
-def _cache_for_anthropic(
-    request: Json, layout: _Layout, selected: Selected, target: Target, counted: list[CountedContent]
-) -> set[int]:
+def _drop_invalidated_thinking(
+    request: Json, selected: Selected, target: Target, counts: list[CountedContent]
+) -> None:
+    """Keep an edited request acceptable to a model that refuses signed thinking after an edit."""
     if selected.edited and limits_of(target.provider, target.model).binds_thinking:
-        request_settings.drop_stale_thinking(request, signed=any(each.signed_tokens for each in counted))
+        has_signed_thinking = any(content.signed_tokens for content in counts)
+        request_settings.drop_stale_thinking(request, signed=has_signed_thinking)
+
+
+def _cache_for_anthropic(
+    request: Json, layout: _Layout, selected: Selected, target: Target, counts: list[CountedContent]
+) -> set[int]:
+    """Add Anthropic's cache breakpoints, and return the `id()` of each message that was changed."""
     if selected.on_wire:
         rule = cache_of(target.provider, target.model)
-        # Our sizes can be half of the provider's, so only a prompt that is far too short to be cached goes without.
-        is_too_short = 2 * sum([each.receipt.tokens for each in counted]) < rule.min_tokens
-        if rule.writes != "breakpoints" or (is_too_short and not target.cache_lifetime):
+        if rule.writes != "breakpoints":
             return set()
-    ends = ends_of(
+        # Our count can be half of the provider's, so a prompt is skipped only if it is far too short to be cached.
+        tokens = sum([content.receipt.tokens for content in counts])
+        if 2 * tokens < rule.min_tokens and not target.cache_lifetime:
+            return set()
+
+    is_in_tool_loop = len(layout.current) > 1
+    reuse_points = ends_of(
         last=len(layout.messages) - 1 if layout.messages else None,
-        before_notes=layout.before(*layout.notes),
-        reads_past_notes=not layout.notes or len(layout.current) > 1,
-        settled=layout.places(*layout.settled),
-        earlier=layout.places(*layout.history[-1:], *layout.demonstrations[-1:]),
+        before_notes=layout.indexes_before(*layout.notes),
+        reads_past_notes=not layout.notes or is_in_tool_loop,
+        settled=layout.indexes_of(*layout.settled),
+        earlier=layout.indexes_of(*layout.history[-1:], *layout.demonstrations[-1:]),
     )
-    return mark_anthropic(request, ends, target.cache_lifetime, any(each.marked for each in counted))
+    has_markers = any(content.marked for content in counts)
+    return mark_anthropic(request, reuse_points, ttl=target.cache_lifetime, marked=has_markers)
 
 
 def _cache_for_openai(
-    request: Json, layout: _Layout, selected: Selected, target: Target, counted: list[CountedContent]
+    request: Json, layout: _Layout, selected: Selected, target: Target, counts: list[CountedContent]
 ) -> set[int]:
+    """Add OpenAI's cache lifetime and breakpoints, and return the `id()` of each message that was changed."""
     rule = cache_of(target.provider, target.model)
     request_settings.ask_for_lifetime(request, target.cache_lifetime, rule)
-    if rule.writes != "end" or any(each.marked and target.api in each.apis for each in counted):
+    if rule.writes != "end":
+        return set()
+    if any(content.marked and target.api in content.apis for content in counts):
+        # The application places its own breakpoints.
         return set()
     if selected.on_wire and not selected.edited:
-        return set()  # The provider's own breakpoint, at the end, serves a history that only grows.
+        # The provider's own breakpoint, at the end, is enough for a history that only grows.
+        return set()
+
+    before_notes = layout.indexes_before(*layout.notes)
     # These models read from any earlier breakpoint, so only the place where clearing now ends needs one.
-    places = layout.before(*layout.notes) + layout.places(*layout.settled[-1:])
-    places += layout.before(*(layout.history + layout.notes + layout.current)[:1])
-    return mark_openai(layout.messages, places, target.api == RESPONSES)
+    end_of_clearing = layout.indexes_of(*layout.settled[-1:])
+    changing_messages = layout.history + layout.notes + layout.current
+    end_of_stable_prefix = layout.indexes_before(*changing_messages[:1])
+    indexes = before_notes + end_of_clearing + end_of_stable_prefix
+    return mark_openai(layout.messages, indexes, responses=target.api == RESPONSES)
 
 
 def _refuses_markers(target: Target, pieces: list[Piece]) -> bool:
-    """Gateways take Anthropic's markers in Chat requests, and OpenAI does not."""
+    """Return whether a Chat request must go without Anthropic's cache markers.
+
+    Gateways accept them, and OpenAI does not. If the model is not known, they go when content has to be translated
+    from Anthropic's format.
+    """
     if target.model:
-        return target.model.startswith(("gpt-", "chatgpt", "o1", "o3", "o4"))
+        return target.model.startswith(_OPENAI_MODEL_PREFIXES)
     return any(piece.counted and piece.counted.apis == {ANTHROPIC} for piece in pieces)

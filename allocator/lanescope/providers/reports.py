@@ -1,4 +1,4 @@
-"""Where each API's response keeps its counts, and how each says that a request was too long."""
+"""Reads the usage from each API's response, and recognises the errors that say a request was too long."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -14,18 +14,26 @@ _OVERFLOW = re.compile(
     "|ContextWindowExceeded|ContextOverflow",
     re.IGNORECASE,
 )
-_USUAL_TIERS = (None, "", "default", "auto", "standard", "on_demand", "ON_DEMAND")
+_STANDARD_TIERS = (None, "", "default", "auto", "standard", "on_demand", "ON_DEMAND")
+_TRUNCATED_STOP_REASONS = ("max_tokens", "model_context_window_exceeded")
+_GEMINI_TRUNCATED = ("MAX_TOKENS", 2)  # The enum's name, or its number.
+# With output of these types, the provider added input of its own during the call.
+_OPENAI_SERVER_TOOLS = {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}
+_ANTHROPIC_SERVER_BLOCKS = {"server_tool_use", "mcp_tool_use", "compaction"}
 
 
 def is_overflow(error: object) -> bool:
+    """Return whether a provider's error says that the request did not fit the window."""
     return bool(_OVERFLOW.search(str(error)[:10_000]))
 
 
 def as_dict(body: Any) -> Json:
+    """Return a response or an event as a dict, whether it is a mapping or an SDK object."""
     if hasattr(body, "model_dump"):
         given = getattr(getattr(body, "usage", None), "model_fields_set", ())
         body = body.model_dump(by_alias=True, exclude_none=True, warnings=False)
-        if "prompt_tokens_details" in given:  # A null there says more than its absence does.
+        if "prompt_tokens_details" in given:
+            # An explicit null means that cache reads are unknown, so it must survive `exclude_none`.
             body["usage"].setdefault("prompt_tokens_details", None)
     if not isinstance(body, Mapping):
         message = (
@@ -36,55 +44,79 @@ def as_dict(body: Any) -> Json:
 
 
 def at(value: Any, *path: str) -> Any:
+    """Return the value at this path of keys in nested mappings, or None if there is none."""
     for key in path:
-        if value is None or not isinstance(value, (dict, Mapping)):  # To ask about Mapping is slow.
+        # None and dict are tested first, because the test for Mapping is slow.
+        if value is None or not isinstance(value, (dict, Mapping)):
             return None
         value = value.get(key)
     return value
 
 
 def _counts(
-    given: int | None, produced: int | None, read: Any, written: Any, reasoning: Any, reasoned: bool
+    *,
+    input_tokens: int | None,
+    output_tokens: int | None,
+    cache_read: Any,
+    cache_write: Any,
+    reasoning: Any,
+    has_reasoning: bool,
 ) -> Json:
-    if not given and not produced:  # No real call uses nothing: zeros stand for "not reported".
+    """Return a Usage's token counts, telling a count of zero from one that is unknown."""
+    if not input_tokens and not output_tokens:
+        # No real call uses nothing, so zeros stand for "not reported".
         return {}
+    if input_tokens:
+        cache_read = cache_read or 0
+        cache_write = cache_write or 0
+    else:
+        cache_read = None
+        cache_write = None
+    if reasoning is None and not has_reasoning:
+        reasoning = 0
     return {
-        "input_tokens": given or None,
-        "output_tokens": produced,
-        "cache_read_tokens": (read or 0) if given else None,
-        "cache_write_tokens": (written or 0) if given else None,
-        "reasoning_tokens": reasoning if reasoning is not None else None if reasoned else 0,
+        "input_tokens": input_tokens or None,
+        "output_tokens": output_tokens,
+        "cache_read_tokens": cache_read,
+        "cache_write_tokens": cache_write,
+        "reasoning_tokens": reasoning,
     }
 
 
-def _sum(*counts: int | None) -> int | None:
-    return None if counts[0] is None else sum(count or 0 for count in counts)
+def _total(base: int | None, *extras: int | None) -> int | None:
+    """Return the sum, or None if the base count is unknown. An unknown extra counts as 0."""
+    if base is None:
+        return None
+    return sum(count or 0 for count in (base, *extras))
 
 
 def tier_of(*names: Any) -> str | None:
-    """Those that change the price, joined with `+`."""
-    return "+".join(str(name) for name in names if name not in _USUAL_TIERS) or None
+    """Return those of these tier names that change the price, joined with `+`, or None if none does."""
+    return "+".join(str(name) for name in names if name not in _STANDARD_TIERS) or None
 
 
 def _openai_chat(body: Json) -> Json:
     usage = body.get("usage")
     choices = body.get("choices") or ()
+    # Servers that imitate this API report cache reads in different places.
     reads = [
         at(usage, "prompt_tokens_details", "cached_tokens"),
         at(usage, "prompt_cache_hit_tokens"),
         at(usage, "num_cached_tokens"),
     ]
     counts = _counts(
-        at(usage, "prompt_tokens"),
-        at(usage, "completion_tokens"),
-        next(filter(None, reads), 0),
-        at(usage, "prompt_tokens_details", "cache_write_tokens"),
-        at(usage, "completion_tokens_details", "reasoning_tokens"),
-        any(shows_reasoning(at(choice, "message")) for choice in choices),
+        input_tokens=at(usage, "prompt_tokens"),
+        output_tokens=at(usage, "completion_tokens"),
+        cache_read=next((tokens for tokens in reads if tokens), 0),
+        cache_write=at(usage, "prompt_tokens_details", "cache_write_tokens"),
+        reasoning=at(usage, "completion_tokens_details", "reasoning_tokens"),
+        has_reasoning=any(shows_reasoning(at(choice, "message")) for choice in choices),
     )
-    if counts and "prompt_tokens_details" in (usage or ()) and reads == [None] * 3:
+    reports_no_reads = all(tokens is None for tokens in reads)
+    if counts and "prompt_tokens_details" in (usage or ()) and reports_no_reads:
         # The server has a cache, and does not say what it served.
-        counts["cache_read_tokens"] = counts["cache_write_tokens"] = None
+        counts["cache_read_tokens"] = None
+        counts["cache_write_tokens"] = None
     return counts | {
         "output_truncated": any(at(choice, "finish_reason") == "length" for choice in choices),
         "service_tier": tier_of(body.get("service_tier")),
@@ -92,6 +124,7 @@ def _openai_chat(body: Json) -> Json:
 
 
 def shows_reasoning(message: Any) -> bool:
+    """Return whether a Chat message, or a delta of one, holds reasoning."""
     content = at(message, "content")
     in_parts = isinstance(content, list) and any(at(part, "type") == "thinking" for part in content)
     return bool(in_parts or at(message, "reasoning_content") or at(message, "reasoning"))
@@ -99,109 +132,130 @@ def shows_reasoning(message: Any) -> bool:
 
 def _openai_responses(body: Json) -> Json:
     usage = body.get("usage")
-    listed = [at(item, "type") for item in body.get("output") or ()]
-    kinds = set(listed)
-    return _counts(
-        at(usage, "input_tokens"),
-        at(usage, "output_tokens"),
-        at(usage, "input_tokens_details", "cached_tokens"),
-        at(usage, "input_tokens_details", "cache_write_tokens"),
-        at(usage, "output_tokens_details", "reasoning_tokens"),
-        "reasoning" in kinds,
-    ) | {
+    output_types = [at(item, "type") for item in body.get("output") or ()]
+    counts = _counts(
+        input_tokens=at(usage, "input_tokens"),
+        output_tokens=at(usage, "output_tokens"),
+        cache_read=at(usage, "input_tokens_details", "cached_tokens"),
+        cache_write=at(usage, "input_tokens_details", "cache_write_tokens"),
+        reasoning=at(usage, "output_tokens_details", "reasoning_tokens"),
+        has_reasoning="reasoning" in output_types,
+    )
+    has_stored_history = bool(body.get("previous_response_id") or body.get("conversation"))
+    ran_server_tool = bool(set(output_types) & _OPENAI_SERVER_TOOLS)
+    return counts | {
         "output_truncated": at(body, "incomplete_details", "reason") == "max_output_tokens",
-        "accumulated": bool(body.get("previous_response_id") or body.get("conversation"))
-        or bool(kinds & {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}),
+        "accumulated": has_stored_history or ran_server_tool,
         "cache_miss_reason": at(body, "prompt_cache_diagnostics", "reason"),
         "service_tier": tier_of(body.get("service_tier")),
-        "web_searches": listed.count("web_search_call") or None,
+        "web_searches": output_types.count("web_search_call") or None,
     }
 
 
 def _anthropic(body: Json) -> Json:
     usage = body.get("usage")
-    kinds = {at(block, "type") for block in body.get("content") or ()}
-    region = at(usage, "inference_geo")
-    tier = tier_of(at(usage, "service_tier"), at(usage, "speed"), region if region == "us" else None)
+    block_types = {at(block, "type") for block in body.get("content") or ()}
+    priced_region = "us" if at(usage, "inference_geo") == "us" else None
+    tier = tier_of(at(usage, "service_tier"), at(usage, "speed"), priced_region)
     iterations = at(usage, "iterations") or ()
-    # The totals cover the iterations of type `message`. Any other is billed on top of them.
-    passes = [
-        _anthropic_counts(each, False)
-        | {
-            "server_pass": str(kind).removesuffix("_message"),
-            "model": at(each, "model"),
-            "service_tier": tier,
-        }
-        for each in iterations
-        if (kind := at(each, "type")) not in (None, "message", "fallback_message")
-    ]
-    return _anthropic_counts(usage, bool(kinds & {"thinking", "redacted_thinking"})) | {
-        "output_truncated": body.get("stop_reason") in ("max_tokens", "model_context_window_exceeded"),
-        "accumulated": bool(kinds & {"server_tool_use", "mcp_tool_use", "compaction"}) or len(iterations) > 1,
+    passes = _anthropic_passes(iterations, tier)
+    counts = _anthropic_counts(usage, has_reasoning=bool(block_types & {"thinking", "redacted_thinking"}))
+    transformations = [at(change, "type") for change in body.get("input_transformations") or ()]
+    return counts | {
+        "output_truncated": body.get("stop_reason") in _TRUNCATED_STOP_REASONS,
+        "accumulated": bool(block_types & _ANTHROPIC_SERVER_BLOCKS) or len(iterations) > 1,
         "cache_miss_reason": at(body, "diagnostics", "cache_miss_reason", "type"),
         "service_tier": tier,
         "web_searches": at(usage, "server_tool_use", "web_search_requests") or None,
         "passes": passes,
-        "dropped_thinking_blocks": sum(
-            at(each, "type") == "thinking_dropped" for each in body.get("input_transformations") or ()
-        )
-        or None,
+        "dropped_thinking_blocks": transformations.count("thinking_dropped") or None,
     }
 
 
-def _anthropic_counts(usage: Any, reasoned: bool) -> Json:
-    read = at(usage, "cache_read_input_tokens")
-    written = at(usage, "cache_creation_input_tokens")
-    return _counts(
-        _sum(at(usage, "input_tokens"), read, written),
-        at(usage, "output_tokens"),
-        read,
-        written,
-        at(usage, "output_tokens_details", "thinking_tokens"),
-        reasoned,
-    ) | {"cache_write_1h_tokens": at(usage, "cache_creation", "ephemeral_1h_input_tokens") or None}
+def _anthropic_passes(iterations: Any, tier: str | None) -> list[Json]:
+    """Return the usage of each iteration that is billed on top of the totals, which cover only the messages."""
+    passes = []
+    for iteration in iterations:
+        kind = at(iteration, "type")
+        if kind in (None, "message", "fallback_message"):
+            continue
+        fields = _anthropic_counts(iteration, has_reasoning=False)
+        fields["server_pass"] = str(kind).removesuffix("_message")
+        fields["model"] = at(iteration, "model")
+        fields["service_tier"] = tier
+        passes.append(fields)
+    return passes
+
+
+def _anthropic_counts(usage: Any, *, has_reasoning: bool) -> Json:
+    cache_read = at(usage, "cache_read_input_tokens")
+    cache_write = at(usage, "cache_creation_input_tokens")
+    counts = _counts(
+        input_tokens=_total(at(usage, "input_tokens"), cache_read, cache_write),
+        output_tokens=at(usage, "output_tokens"),
+        cache_read=cache_read,
+        cache_write=cache_write,
+        reasoning=at(usage, "output_tokens_details", "thinking_tokens"),
+        has_reasoning=has_reasoning,
+    )
+    counts["cache_write_1h_tokens"] = at(usage, "cache_creation", "ephemeral_1h_input_tokens") or None
+    return counts
 
 
 def _gemini(body: Json) -> Json:
-    def get(record: Any, camel: str) -> Any:
-        # The SDK's own dicts spell the keys in snake case.
-        return at(record, camel) or at(record, re.sub("([A-Z])", r"_\1", camel).lower())
-
-    usage = get(body, "usageMetadata")
+    usage = _gemini_field(body, "usageMetadata")
     candidates = body.get("candidates") or ()
-    thoughts = get(usage, "thoughtsTokenCount")
-    return _counts(
-        _sum(get(usage, "promptTokenCount"), get(usage, "toolUsePromptTokenCount")),
-        (get(usage, "candidatesTokenCount") or 0) + (thoughts or 0),
-        get(usage, "cachedContentTokenCount"),
-        0,
-        thoughts,
-        any(at(part, "thought") for each in candidates for part in at(each, "content", "parts") or ()),
-    ) | {
-        "output_truncated": any(get(each, "finishReason") in ("MAX_TOKENS", 2) for each in candidates),
-        "accumulated": bool(get(usage, "toolUsePromptTokenCount")),
-        "model": get(body, "modelVersion"),
-        "response_id": get(body, "responseId"),
+    tool_input = _gemini_field(usage, "toolUsePromptTokenCount")
+    answer_tokens = _gemini_field(usage, "candidatesTokenCount")
+    thought_tokens = _gemini_field(usage, "thoughtsTokenCount")
+    counts = _counts(
+        input_tokens=_total(_gemini_field(usage, "promptTokenCount"), tool_input),
+        output_tokens=(answer_tokens or 0) + (thought_tokens or 0),
+        cache_read=_gemini_field(usage, "cachedContentTokenCount"),
+        cache_write=0,
+        reasoning=thought_tokens,
+        has_reasoning=any(_has_thought(candidate) for candidate in candidates),
+    )
+    finish_reasons = [_gemini_field(candidate, "finishReason") for candidate in candidates]
+    return counts | {
+        "output_truncated": any(reason in _GEMINI_TRUNCATED for reason in finish_reasons),
+        "accumulated": bool(tool_input),
+        "model": _gemini_field(body, "modelVersion"),
+        "response_id": _gemini_field(body, "responseId"),
     }
+
+
+def _gemini_field(record: Any, camel_case: str) -> Any:
+    """Return a field by its name in the REST API, or in snake case, as the SDK's own dicts spell it."""
+    if value := at(record, camel_case):
+        return value
+    snake_case = re.sub("([A-Z])", r"_\1", camel_case).lower()
+    return at(record, snake_case)
+
+
+def _has_thought(candidate: Any) -> bool:
+    parts = at(candidate, "content", "parts") or ()
+    return any(at(part, "thought") for part in parts)
 
 
 def _bedrock(body: Json) -> Json:
     usage = body.get("usage")
-    read = at(usage, "cacheReadInputTokens")
-    written = at(usage, "cacheWriteInputTokens")
-    reasoned = any("reasoningContent" in block for block in at(body, "output", "message", "content") or ())
+    cache_read = at(usage, "cacheReadInputTokens")
+    cache_write = at(usage, "cacheWriteInputTokens")
+    blocks = at(body, "output", "message", "content") or ()
     counts = _counts(
-        _sum(at(usage, "inputTokens"), read, written),
-        at(usage, "outputTokens"),
-        read,
-        written,
-        None,
-        reasoned,
+        input_tokens=_total(at(usage, "inputTokens"), cache_read, cache_write),
+        output_tokens=at(usage, "outputTokens"),
+        cache_read=cache_read,
+        cache_write=cache_write,
+        reasoning=None,
+        has_reasoning=any("reasoningContent" in block for block in blocks),
     )
-    long = [at(each, "inputTokens") for each in at(usage, "cacheDetails") or () if at(each, "ttl") == "1h"]
+    writes = at(usage, "cacheDetails") or ()
+    written_1h = sum(at(write, "inputTokens") for write in writes if at(write, "ttl") == "1h")
     return counts | {
-        "output_truncated": body.get("stopReason") in ("max_tokens", "model_context_window_exceeded"),
-        "cache_write_1h_tokens": sum(long) or None,
+        "output_truncated": body.get("stopReason") in _TRUNCATED_STOP_REASONS,
+        "cache_write_1h_tokens": written_1h or None,
         "service_tier": tier_of(at(body, "serviceTier", "type")),
     }
 
@@ -221,15 +275,14 @@ def check_api(api: str | None) -> None:
 
 
 def read(body: Json, api: str | None) -> Json:
-    """The fields of a Usage."""
+    """Return the fields of a Usage from a response. If `api` is None, it is recognised from the body."""
     check_api(api)
     for key in ("input_tokens", "inputTokens", "totalTokens"):
         if key in body:  # The answer of a count endpoint.
             return {"input_tokens": body[key]}
     try:
-        return {"model": body.get("model"), "response_id": body.get("id")} | READERS[api or _recognise(body)](
-            body
-        )
+        reader = READERS[api or _recognise(body)]
+        return {"model": body.get("model"), "response_id": body.get("id")} | reader(body)
     except TypeError as error:
         raise InvalidInput("invalid_usage", f"the response's usage is malformed: {error}.") from None
 
@@ -242,4 +295,6 @@ def _recognise(body: Json) -> str:
         return "bedrock_converse"
     if "output" in body or "input_tokens_details" in usage:
         return "openai_responses"
-    return "anthropic_messages" if "stop_reason" in body or "input_tokens" in usage else "openai_chat"
+    if "stop_reason" in body or "input_tokens" in usage:
+        return "anthropic_messages"
+    return "openai_chat"

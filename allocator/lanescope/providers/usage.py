@@ -1,4 +1,4 @@
-"""What a provider says a call used, in one form for all of them."""
+"""Holds the token usage that a provider reports for a call, in one form for all providers."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -11,8 +11,10 @@ from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
-_COMPARED = attrgetter(*_COUNTS, "output_truncated", "accumulated", "cache_miss_reason")
-_NAMES = ("model", "response_id", "service_tier", "server_pass")
+_compared_fields = attrgetter(*_COUNTS, "output_truncated", "accumulated", "cache_miss_reason")
+_TEXT_FIELDS = ("model", "response_id", "service_tier", "server_pass")
+_MAX_TEXT_LENGTH = 512
+_COUNT_LIMIT = 2**48
 
 
 class Usage(Struct, frozen=True, kw_only=True, eq=False):
@@ -31,25 +33,24 @@ class Usage(Struct, frozen=True, kw_only=True, eq=False):
     cache_miss_reason: str | None = None  # In the provider's words.
     cache_write_1h_tokens: int | None = None  # The part of the writes that is kept for an hour.
     web_searches: int | None = None
-    model: str | None = None  # The one that answered.
+    model: str | None = None  # The model that answered.
     response_id: str | None = None
-    service_tier: str | None = None  # None is the usual one.
+    service_tier: str | None = None  # None is the standard tier.
     server_pass: str | None = None  # For one of another usage's `passes`: `compaction` or `advisor`.
     passes: "tuple[Usage, ...]" = ()  # Work that the provider bills on top of these counts.
-    dropped_thinking_blocks: int | None = (
-        None  # Those that the provider left out, since an edit had voided them.
-    )
+    # The thinking blocks that the provider left out, because an edit had invalidated them.
+    dropped_thinking_blocks: int | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Usage) and _COMPARED(self) == _COMPARED(other)
+        return isinstance(other, Usage) and _compared_fields(self) == _compared_fields(other)
 
     def __hash__(self) -> int:
-        return hash(_COMPARED(self))
+        return hash(_compared_fields(self))
 
     def __post_init__(self) -> None:
         for name in (*_COUNTS, "cache_write_1h_tokens", "web_searches"):
             value = getattr(self, name)
-            if value is not None and (type(value) is not int or not 0 <= value < 2**48):
+            if value is not None and (type(value) is not int or not 0 <= value < _COUNT_LIMIT):
                 raise InvalidInput(
                     "invalid_usage", f"{name} must be a whole number from 0 up, or None, not {value!r}."
                 )
@@ -73,7 +74,13 @@ class Usage(Struct, frozen=True, kw_only=True, eq=False):
 
     @classmethod
     def _of(cls, fields: dict[str, Any]) -> Self:
-        names = {
-            key: value[:512] or None if isinstance(value := fields.get(key), str) else None for key in _NAMES
-        }
-        return cls(**{**fields, **names, "passes": tuple(map(cls._of, fields.get("passes", ())))})
+        """Build a usage from a reader's fields. Text that is empty, or is not a string, becomes None."""
+        cleaned = dict(fields)
+        for key in _TEXT_FIELDS:
+            value = fields.get(key)
+            if isinstance(value, str) and value:
+                cleaned[key] = value[:_MAX_TEXT_LENGTH]
+            else:
+                cleaned[key] = None
+        cleaned["passes"] = tuple(cls._of(server_pass) for server_pass in fields.get("passes", ()))
+        return cls(**cleaned)
