@@ -1,1 +1,1 @@
-"""What is known of each model: its prices, its limits and its cache. Nothing is fetched, and unknown is None."""
+"""Knows each model's prices, limits and cache rules. Nothing is fetched, and what is unknown is None."""

@@ -1,10 +1,15 @@
-"""The one cost formula. It takes decimals for the ledger, floats for items and replay, and SQL for the views."""
+"""Defines the one cost formula, for decimals in the ledger, floats in replay, and SQL expressions in the views.
+
+The `larger` argument is the `max` function for whichever of those types is in use.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
 class Counts(NamedTuple):
+    """The quantities that a call is billed for."""
+
     input: Any  # Cache reads and writes included.
     output: Any = 0
     read: Any = 0
@@ -25,7 +30,7 @@ class Rates(NamedTuple):
 
 
 def bands(counts: Counts, rates: Rates, larger: Callable[[Any, Any], Any] = max) -> list[tuple[Any, Any]]:
-    """The input's tokens at each rate, from the start of the prompt to its end."""
+    """Return the input as (tokens, rate) pairs, from the start of the prompt to its end."""
     return [
         (counts.read, rates.cache_read),
         (counts.written_1h, rates.cache_write_1h),
@@ -35,10 +40,13 @@ def bands(counts: Counts, rates: Rates, larger: Callable[[Any, Any], Any] = max)
 
 
 def input_cost(counts: Counts, rates: Rates, larger: Callable[[Any, Any], Any] = max) -> Any:
-    read, long, short, fresh = (tokens * rate for tokens, rate in bands(counts, rates, larger))
-    return (read + long + short + fresh) / 1_000_000
+    """Return the dollars that a call's input costs."""
+    read, written_1h, written, uncached = (tokens * rate for tokens, rate in bands(counts, rates, larger))
+    return (read + written_1h + written + uncached) / 1_000_000
 
 
 def cost(counts: Counts, rates: Rates, larger: Callable[[Any, Any], Any] = max) -> Any:
+    """Return the dollars that a whole call costs: its input, its output and its web searches."""
     output = counts.output * rates.output / 1_000_000
-    return input_cost(counts, rates, larger) + output + counts.searches * rates.web_search / 1000
+    searches = counts.searches * rates.web_search / 1000
+    return input_cost(counts, rates, larger) + output + searches

@@ -1,4 +1,4 @@
-"""Prices, from genai-prices' bundled data and the tiers in models.toml."""
+"""Looks up list prices in the data that genai-prices bundles."""
 
 import re
 from datetime import UTC, datetime
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 SELF_HOSTED = re.compile(r"llama.?cpp|vllm|ollama|lm.?studio|sglang|^tgi$|^local|self.?hosted", re.IGNORECASE)
 # Only their makers and resellers serve these, so the name alone gives the price.
-_CLOSED = re.compile(r"claude|gemini|grok|(^|/)(gpt-\d|chatgpt|o\d|codex)", re.IGNORECASE)
-_TWELVE_HOURS = Decimal("2.5")  # Of the input price. genai-prices has no such rate.
+_CLOSED_MODEL = re.compile(r"claude|gemini|grok|(^|/)(gpt-\d|chatgpt|o\d|codex)", re.IGNORECASE)
+# A cache write that lasts twelve hours costs this multiple of the input price. genai-prices has no such rate.
+_TWELVE_HOUR_FACTOR = Decimal("2.5")
+_TWELVE_HOUR_SECONDS = 12 * 3600
 
 
 class Price(Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,30 +42,38 @@ class Price(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             rate = getattr(self, name)
-            if rate is not None and not (isinstance(rate, Decimal) and rate.is_finite() and rate >= 0):
+            if rate is None:
+                continue
+            if not isinstance(rate, Decimal) or not rate.is_finite() or rate < 0:
                 raise ValueError("a price must be a decimal number from 0 up")
 
     def rates(self) -> tuple[Decimal, Decimal, Decimal, Decimal]:
-        """Input, output, cache read and cache write."""
+        """Return the rates for input, output, cache reads and cache writes."""
         return all_rates(self)[:4]
 
     def cost(self, input_tokens: int, output_tokens: int, read: int = 0, written: int = 0) -> Decimal:
+        """Return the dollars for a call. Its input includes the tokens `read` from the cache and `written` to it."""
         return Decimal(cost(Counts(input_tokens, output_tokens, read, written), all_rates(self)))
 
 
 def all_rates(price: Price, factor: Decimal = Decimal(1)) -> Rates:
-    """With what was left out filled in. `factor` is a service tier's, and applies to tokens."""
-    tokens = (
-        price.input,
-        price.output,
-        price.input if price.cache_read is None else price.cache_read,
-        price.input if price.cache_write is None else price.cache_write,
-        2 * price.input if price.cache_write_1h is None else price.cache_write_1h,
+    """Return every rate, with defaults for those left out. `factor` is a service tier's, and applies to tokens."""
+    cache_read = price.input if price.cache_read is None else price.cache_read
+    cache_write = price.input if price.cache_write is None else price.cache_write
+    cache_write_1h = 2 * price.input if price.cache_write_1h is None else price.cache_write_1h
+    return Rates(
+        input=price.input * factor,
+        output=price.output * factor,
+        cache_read=cache_read * factor,
+        cache_write=cache_write * factor,
+        cache_write_1h=cache_write_1h * factor,
+        web_search=price.web_search or Decimal(0),
     )
-    return Rates._make([*(rate * factor for rate in tokens), price.web_search or Decimal(0)])
 
 
 class ListPrice(Struct, frozen=True):
+    """A model's entry in genai-prices."""
+
     provider: "Provider"
     model: "ModelInfo"
     guessed: bool  # Anyone can serve this model, and the provider named does not list it.
@@ -71,20 +81,26 @@ class ListPrice(Struct, frozen=True):
 
 @lru_cache(maxsize=1024)
 def find_listing(provider: str | None, model: str) -> ListPrice | None:
+    """Return the model's entry in genai-prices, or None if it has none or is self-hosted."""
     from genai_prices.data_snapshot import get_snapshot
 
     prefix, _, bare = model.partition("/")
     if SELF_HOSTED.search(provider or "") or (bare and SELF_HOSTED.search(prefix)):
         return None
-    attempts = [(provider, model), *([(prefix, bare)] if bare else []), (None, model)]
+    attempts = [(provider, model)]
+    if bare:
+        # A gateway names a model as `provider/model`.
+        attempts.append((prefix, bare))
+    attempts.append((None, model))
     if re.match(r"(us|eu|apac|global)\.", model):  # Only Bedrock names a model after a region.
         attempts.append(("aws", model))
     for provider_id, name in attempts:
         try:
-            found = get_snapshot().find_provider_model(name, None, provider_id, None)
+            listed_provider, listed_model = get_snapshot().find_provider_model(name, None, provider_id, None)
         except LookupError:
             continue
-        return ListPrice(*found, guessed=provider_id is None and not _CLOSED.search(model))
+        guessed = provider_id is None and not _CLOSED_MODEL.search(model)
+        return ListPrice(listed_provider, listed_model, guessed=guessed)
     return None
 
 
@@ -95,34 +111,43 @@ def find_price(
     at: datetime | None = None,
     cache_seconds: int | None = None,
 ) -> Price | None:
-    """The price at that time, for a prompt of that size that asked for that cache lifetime."""
-    if (found := find_listing(provider, model)) is None:
+    """Return the price at that time, for a prompt of that size that asked for that cache lifetime."""
+    listing = find_listing(provider, model)
+    if listing is None:
         return None
-    listed = found.model.get_prices(at or datetime.now(UTC))
+    prices = listing.model.get_prices(at or datetime.now(UTC))
 
     def rate(name: str) -> Any:
-        value = getattr(listed, name, None)
+        value = getattr(prices, name, None)
         if value is None or isinstance(value, Decimal):
             return value
-        return next((tier.price for tier in reversed(value.tiers) if input_tokens > tier.start), value.base)
+        # This rate depends on the size of the prompt.
+        for tier in reversed(value.tiers):
+            if input_tokens > tier.start:
+                return tier.price
+        return value.base
 
+    input_rate = rate("input_mtok")
     # An embedding has no output, and so no price for one.
-    output = Decimal(0) if "embed" in found.model.id else rate("output_mtok")
-    if rate("input_mtok") is None or output is None:
+    output_rate = Decimal(0) if "embed" in listing.model.id else rate("output_mtok")
+    if input_rate is None or output_rate is None:
         return None
-    write = rate("cache_write_mtok")
+    write_rate = rate("cache_write_mtok")
+    if write_rate and cache_seconds == _TWELVE_HOUR_SECONDS:
+        write_rate = _TWELVE_HOUR_FACTOR * input_rate
     return Price(
-        rate("input_mtok"),
-        output,
-        rate("cache_read_mtok"),
-        _TWELVE_HOURS * rate("input_mtok") if write and cache_seconds == 12 * 3600 else write,
-        rate("cache_write_1h_mtok"),
-        rate("web_searches_kcount"),
+        input=input_rate,
+        output=output_rate,
+        cache_read=rate("cache_read_mtok"),
+        cache_write=write_rate,
+        cache_write_1h=rate("cache_write_1h_mtok"),
+        web_search=rate("web_searches_kcount"),
     )
 
 
 def write_rates(rates: Rates, long_seconds: int) -> tuple[float, float]:
-    """The prices of a write for a route's usual lifetime and for its long one."""
-    if long_seconds == 12 * 3600:
-        return rates.input * float(_TWELVE_HOURS) / 2, rates.input * float(_TWELVE_HOURS)
+    """Return the prices of a cache write for a route's usual lifetime, and for its long one."""
+    if long_seconds == _TWELVE_HOUR_SECONDS:
+        long_rate = rates.input * float(_TWELVE_HOUR_FACTOR)
+        return long_rate / 2, long_rate
     return rates.cache_write, rates.cache_write_1h

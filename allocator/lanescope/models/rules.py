@@ -1,4 +1,4 @@
-"""Rules about models, by pattern: the built-in ones in models.toml, and a user's in front of them."""
+"""Matches a provider and a model to their rules: a user's first, and then the built-in ones in models.toml."""
 
 import tomllib
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class CacheRule(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Cache(Struct, frozen=True):
-    """The rules that hold for one route."""
+    """The cache rules that hold for one provider and model. `CacheRule` explains each field."""
 
     min_tokens: int
     block_tokens: int
@@ -74,10 +74,14 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def input_limit(self) -> int | None:
-        return min(filter(None, (self.context_window, self.max_input_tokens)), default=None)
+        """The most input tokens that the route accepts, if that is known."""
+        known = [limit for limit in (self.context_window, self.max_input_tokens) if limit]
+        return min(known, default=None)
 
 
 class _Tier(Struct, frozen=True, forbid_unknown_fields=True):
+    """The price multiplier of one service tier."""
+
     tier: str  # As the provider reports it.
     factor: float  # It multiplies the price of every token.
     provider: str = "*"
@@ -85,14 +89,14 @@ class _Tier(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Counting(Struct, frozen=True, forbid_unknown_fields=True):
-    """How a model counts, beside the calibrated counter. The first rule that matches wins."""
+    """How a model's token count relates to the calibrated counter's. The first rule that matches wins."""
 
     model: str
     ratio: float
     offset: int
     tool_prompt: int = 0  # What the provider adds to a request that has tools.
     schema_ratio: float = 1.0  # Tool schemas may be rewritten more briefly.
-    drops_thinking: bool = False  # That of earlier turns is not counted.
+    drops_thinking: bool = False  # The thinking of earlier turns is not counted.
     provider: str = "*"
 
 
@@ -100,13 +104,13 @@ class Images(Struct, frozen=True, forbid_unknown_fields=True):
     """How a model sizes an image: in square patches, or else in tiles. The first rule that matches wins."""
 
     model: str
-    patch: int = 0
+    patch: int = 0  # The side of a patch, in pixels.
     longest_side: int = 2**31
     most_patches: int = 0
-    most_original: int = 0  # Unless the part asks for `high` or `low` detail.
-    factor: float = 1.0
-    base: int = 0
-    tile: int = 0
+    most_original: int = 0  # Replaces `most_patches`, unless the part asks for `high` or `low` detail.
+    factor: float = 1.0  # The tokens for each patch.
+    base: int = 0  # The tokens for a tiled image, on top of its tiles.
+    tile: int = 0  # The tokens for each tile.
     provider: str = "*"
 
 
@@ -125,17 +129,23 @@ class Models(Struct, frozen=True, forbid_unknown_fields=True):
     format: Literal[1] = 1
 
     def cache_of(self, provider: str | None, model: str | None) -> Cache:
+        """Return the cache rules for this provider and model."""
         rules = _matching([*self.cache, *_built_in().cache], provider, model)
         return Cache(**{key: _first_set(rules, key) for key in Cache.__struct_fields__})
 
     def limits_of(self, provider: str | None, model: str | None) -> Limits:
+        """Return the limits of this provider and model."""
         rules = _matching([*self.limits, *_built_in().limits], provider, model)
-        if listing := model and find_listing(provider, model):
+        listing = find_listing(provider, model) if model else None
+        if listing:
             rules.append(Limits(context_window=listing.model.context_window))
-        return Limits(**{key: _first_set(rules, key) for key in Limits.__struct_fields__[2:]})
+        keys = [key for key in Limits.__struct_fields__ if key not in ("provider", "model")]
+        return Limits(**{key: _first_set(rules, key) for key in keys})
 
 
 class _BuiltIn(Models, frozen=True):
+    """The built-in models.toml, which has some tables that a user's cannot."""
+
     tiers: list[_Tier] = []
     counting: list[Counting] = []
     images: list[Images] = []
@@ -143,26 +153,33 @@ class _BuiltIn(Models, frozen=True):
 
 @lru_cache(maxsize=256)
 def counting_of(model: str | None) -> Counting:
+    """Return how the model counts tokens."""
     rule: Counting = _matching(_built_in().counting, None, model)[0]
     return rule
 
 
 def images_of(model: str | None) -> Images | None:
-    return next(iter(_matching(_built_in().images, None, model)), None)
+    """Return how the model sizes images, if that is known."""
+    rules: list[Images] = _matching(_built_in().images, None, model)
+    return rules[0] if rules else None
 
 
 def tier_factor(provider: str | None, model: str | None, tier: str | None) -> Decimal | None:
-    """`tier` may join several with `+`, as in `fast+us`. None if one of them is not known."""
+    """Return a tier's price multiplier, or None if it is unknown. `+` joins several tiers, as in `fast+us`."""
     factor = Decimal(1)
-    for name in tier.split("+") if tier else ():
-        rules = _matching(_built_in().tiers, provider, model)
-        if (rule := next((each for each in rules if each.tier == name), None)) is None:
+    if not tier:
+        return factor
+    rules = _matching(_built_in().tiers, provider, model)
+    for name in tier.split("+"):
+        factors = [rule.factor for rule in rules if rule.tier == name]
+        if not factors:
             return None
-        factor *= Decimal(str(rule.factor))
+        factor *= Decimal(str(factors[0]))
     return factor
 
 
 def _matching(rules: Sequence[Any], provider: str | None, model: str | None) -> list[Any]:
+    """Return the rules whose patterns match, in order. Case is ignored."""
     return [
         rule
         for rule in rules
@@ -172,7 +189,12 @@ def _matching(rules: Sequence[Any], provider: str | None, model: str | None) -> 
 
 
 def _first_set(rules: Sequence[Any], key: str) -> Any:
-    return next((value for rule in rules if (value := getattr(rule, key)) is not None), None)
+    """Return the key's value in the first rule that sets it."""
+    for rule in rules:
+        value = getattr(rule, key)
+        if value is not None:
+            return value
+    return None
 
 
 @cache
@@ -181,6 +203,7 @@ def _built_in() -> _BuiltIn:
 
 
 def parse_models(data: bytes, source: str) -> Models:
+    """Parse a user's models.toml. `source` names the file in an error."""
     try:
         document = tomllib.loads(data.decode("utf-8-sig"))
     except ValueError as error:
