@@ -19,7 +19,7 @@ from lanescope_cli.commands import (
 )
 
 
-class _Commands(click.Group):
+class _ErrorReportingGroup(click.Group):
     def invoke(self, context: click.Context) -> Any:
         from lanescope.errors import LanescopeError
 
@@ -34,11 +34,13 @@ class _Commands(click.Group):
         context.exit(1)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=_ErrorReportingGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="lanescope")
 def main() -> None:
     """See what fills an LLM's context window, and what it costs. Start with `lanescope watch` or `lanescope demo`."""
-    # Arrow's own allocator keeps what each thread has freed, which adds up to a quarter to the peak.
+    # Arrow's default allocator keeps the memory that each thread frees, which raises peak memory by up to 25%.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 

@@ -15,22 +15,25 @@ if TYPE_CHECKING:
     from lanescope_collector import Reader
 
 Command = Callable[..., Any]
-# Left unchecked here: the loader's error names the file and has a code.
+# Click does not check the file, because the loader gives a better error, with the file's name and a code.
 INPUT_FILE = click.Path(path_type=Path, readable=False)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def duration(text: str) -> timedelta:
+    """Parse a duration such as 90m or 30d."""
     match = re.fullmatch(r"\s*(\d{1,5})\s*([smhdw])\s*", text.lower())
     if not match or int(match[1]) == 0:
         raise ValueError(f"{text!r} is not a duration such as 90m, 12h or 30d.")
-    return timedelta(**{_UNITS[match[2]]: int(match[1])})
+    amount, unit = match.groups()
+    return timedelta(**{_UNITS[unit]: int(amount)})
 
 
 def moment(text: str) -> datetime:
-    """An age or a time, in UTC."""
+    """Parse an age such as 7d, or an ISO 8601 time, into a time in UTC."""
     try:
-        if text.strip()[-1:].lower() in _UNITS:
+        last_character = text.strip()[-1:].lower()
+        if last_character in _UNITS:
             return datetime.now(UTC) - duration(text)
         parsed = datetime.fromisoformat(text.strip())
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
@@ -40,7 +43,7 @@ def moment(text: str) -> datetime:
 
 
 def store(default: str = "lanescope-store") -> Callable[[Command], Command]:
-    text = "A folder, or s3://bucket/prefix."
+    text = "The store: a folder, or s3://bucket/prefix."
     return click.option(
         "--store", default=default, envvar="LANESCOPE_STORE", show_envvar=True, metavar="DIR", help=text
     )
@@ -51,46 +54,48 @@ engine = click.option(
     envvar="LANESCOPE_ENGINE",
     show_envvar=True,
     metavar="URL",
-    help="trino://host:port/catalog/schema, in place of the embedded DuckDB.",
+    help="Query with Trino instead of the embedded DuckDB: trino://host:port/catalog/schema.",
 )
 risk = click.option(
     "--risk",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     default=0.01,
-    help="The share of calls that may exceed a reserve.",
+    help="The fraction of calls that may exceed a reserve. 0.01 means 1%.",
 )
 
 
 def intake(command: Command) -> Command:
-    """Adds the flags that say what is taken from spans, and passes `settings`."""
+    """Add the flags that control what is stored from spans, and pass them to the command as `settings`."""
 
     @click.option(
         "--keep-attribute",
         "keep",
         multiple=True,
         metavar="NAME",
-        help="Also store this attribute. It may hold *. `span.name` keeps every span's name.",
+        help="Also store this span attribute. * is a wildcard, and `span.name` stores every span's name. May be repeated.",
     )
     @click.option(
         "--tenant-attribute",
         metavar="NAME",
-        help="The attribute of other instrumentations that names the tenant.",
+        help="The span attribute that holds the tenant, in spans from other instrumentation libraries.",
     )
     @functools.wraps(command)
-    def gathered(keep: tuple[str, ...], tenant_attribute: str | None, **others: Any) -> Any:
+    def with_settings(keep: tuple[str, ...], tenant_attribute: str | None, **arguments: Any) -> Any:
         from lanescope_collector.ingest.rows import Settings
 
-        return command(settings=Settings(keep, tenant_attribute), **others)
+        return command(settings=Settings(keep=keep, tenant_attribute=tenant_attribute), **arguments)
 
-    return gathered
+    return with_settings
 
 
 def output(default: str = "table") -> Callable[[Command], Command]:
+    """Return the --format option, which the command receives as `form`."""
     choices = click.Choice(["table", "json", "csv"], case_sensitive=False)
-    return click.option("--format", "form", type=choices, default=default, help="How to print the result.")
+    return click.option("--format", "form", type=choices, default=default, help="The output format.")
 
 
 def open_reader(store: str, engine: str | None) -> "Reader":
+    """Connect to a store, and warn if it is known to have lost data."""
     from lanescope_collector import connect
     from lanescope_collector.store import losses
 
@@ -101,40 +106,51 @@ def open_reader(store: str, engine: str | None) -> "Reader":
 
 
 def reader(command: Command) -> Command:
-    """Adds --store and --engine, and passes `reader`."""
+    """Add --store and --engine, and pass the connected `reader` to the command."""
 
     @store()
     @engine
     @functools.wraps(command)
-    def opened(store: str, engine: str | None, **others: Any) -> Any:
+    def with_reader(store: str, engine: str | None, **arguments: Any) -> Any:
         from lanescope_collector.analysis.traffic import Traffic
 
         connected = open_reader(store, engine)
-        if "scope" in others:
-            Traffic(connected, others["scope"]).check_filters()
-        return command(reader=connected, **others)
+        if "scope" in arguments:
+            Traffic(connected, arguments["scope"]).check_filters()
+        return command(reader=connected, **arguments)
 
-    return opened
+    return with_reader
 
 
 def scope(command: Command) -> Command:
-    """Adds the filters, and passes `scope`."""
+    """Add the filter flags, and pass them to the command as `scope`."""
 
-    @click.option("--since", type=moment, metavar="WHEN", help="An age such as 7d, or a time in UTC.")
-    @click.option("--until", type=moment, metavar="WHEN", help="An age such as 1h, or a time in UTC.")
+    @click.option(
+        "--since",
+        type=moment,
+        metavar="WHEN",
+        help="Start of the time range: an age such as 7d, or a UTC time.",
+    )
+    @click.option(
+        "--until",
+        type=moment,
+        metavar="WHEN",
+        help="End of the time range: an age such as 1h, or a UTC time.",
+    )
     @click.option("--service", "services", multiple=True, help="Only this service. May be repeated.")
     @click.option("--release", "releases", multiple=True, help="Only this policy release. May be repeated.")
     @click.option("--model", "models", multiple=True, help="Only this model. May be repeated.")
     @click.option(
-        "--shadow", is_flag=True, help="What policies in shadow would have done, and not what happened."
+        "--shadow", is_flag=True, help="Show what shadow policies would have done, instead of what happened."
     )
     @functools.wraps(command)
-    def narrowed(**given: Any) -> Any:
+    def with_scope(**arguments: Any) -> Any:
         from lanescope_collector.analysis.queries import Scope
 
         filters = {
-            name: given.pop(name) for name in ("since", "until", "services", "releases", "models", "shadow")
+            name: arguments.pop(name)
+            for name in ("since", "until", "services", "releases", "models", "shadow")
         }
-        return command(scope=Scope(**filters), **given)
+        return command(scope=Scope(**filters), **arguments)
 
-    return narrowed
+    return with_scope

@@ -15,26 +15,30 @@ from lanescope_collector import analysis, connect, wording
 from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import Traffic
 
-MOST_TOOLS = 5
+MAX_TOOLS_SHOWN = 5
 
 
 class Delivered:
-    """The calls of one run that have reached the store or the collector. Other runs may be writing there too."""
+    """Tracks which calls of this run reached the store or the collector, where other runs may also be writing."""
 
     def __init__(self) -> None:
         self.traces: set[str] = set()
-        self.calls = 0  # Without the work that a provider billed on top of one.
+        # A server pass, which is extra work that the provider billed within a call, does not count as a call.
+        self.calls = 0
         self.services: set[str] = set()
 
     def add(self, spans: Sequence[ReadableSpan]) -> None:
         for span in spans:
             self.traces.add(f"{span.context.trace_id:032x}")
             if span.name == CallRecord.span_name:
-                self.calls += "lanescope.server_pass" not in (span.attributes or {})
+                attributes = span.attributes or {}
+                if "lanescope.server_pass" not in attributes:
+                    self.calls += 1
                 self.services.add(str(span.resource.attributes["service.name"]))
 
 
 def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: Policy | None) -> None:
+    """Print the run's cost by kind and by tool, what the shadow policy would have done, and the findings."""
     reader = connect(store)
     scope = analysis.Scope(
         since=since, services=tuple(sorted(delivered.services)), traces=tuple(delivered.traces)
@@ -48,17 +52,17 @@ def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: P
         total += f", {wording.usd(by_kind['cost_usd'].sum())}"
     with redirect_stdout(sys.stderr):
         say(f"\nlanescope: {total}.")
-        money = ["cost_usd", "share"] if is_priced else []
-        by_tool = costs.split_parts(parts, "tool").dropna(subset="tool").head(MOST_TOOLS)
+        cost_columns = ["cost_usd", "share"] if is_priced else []
+        by_tool = costs.split_parts(parts, "tool").dropna(subset="tool").head(MAX_TOOLS_SHOWN)
         for by, rows in (("kind", by_kind), ("tool", by_tool)):
             if not rows.empty:
                 say()
-                show(costs.as_records(rows), "table", [by, "input_tokens", *money], readable=True)
+                show(costs.as_records(rows), "table", [by, "input_tokens", *cost_columns], readable=True)
         say()
         for line in costs.caveats(traffic):
             say(line)
         if shadowed:
-            say(_in_shadow(traffic, shadowed))
+            say(_describe_shadow(traffic, shadowed))
         findings = analysis.doctor(reader, scope)
         for finding in findings:
             say(f"{finding.severity.upper()} {finding.kind}: {finding.message} {finding.remedy}")
@@ -66,8 +70,8 @@ def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: P
         say(f"{wording.count(len(findings), 'finding')}. For more, run: {command}")
 
 
-def _in_shadow(traffic: Traffic, policy: Policy) -> str:
-    opening = f"{policy.release} was in shadow, so every request went out as it was given."
+def _describe_shadow(traffic: Traffic, policy: Policy) -> str:
+    opening = f"{policy.release} was in shadow, so every request was sent unchanged."
     try:
         result = analysis.replay(traffic.reader, policy, traffic.scope)
     except LanescopeError:
@@ -75,5 +79,5 @@ def _in_shadow(traffic: Traffic, policy: Policy) -> str:
     if not result.changed:
         return f"{opening} It would have cleared and dropped nothing."
     changes = f"It would have changed {result.changed:,} of {wording.count(result.replayed, 'request')}"
-    cleared = f"and cleared {wording.count(result.after['cleared'] or 0, 'item')}."
-    return " ".join([opening, f"{changes}, {cleared}", *result.warnings(), *result.outcome()])
+    cleared = wording.count(result.after["cleared"] or 0, "item")
+    return " ".join([opening, f"{changes}, and cleared {cleared}.", *result.warnings(), *result.outcome()])

@@ -1,4 +1,4 @@
-"""Tenants' ceilings."""
+"""Commands that set and show tenants' spending limits."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,13 +18,13 @@ ledger_option = click.option(
     envvar="LANESCOPE_LEDGER",
     show_envvar=True,
     metavar="URL",
-    help="sqlite:///file.db or redis://host:port/0.",
+    help="The database of limits and spending: sqlite:///file.db or redis://host:port/0.",
 )
 
 
 @click.group()
 def budget() -> None:
-    """Set and show tenants' limits."""
+    """Set and show tenants' spending limits."""
 
 
 @budget.command("set")
@@ -34,12 +34,12 @@ def budget() -> None:
 @click.option(
     "--period",
     type=click.Choice(["total", "day", "month"]),
-    help="In UTC. Left out, it stays as it is, or is total.",
+    help="The period that the limit covers, in UTC. Defaults to the tenant's current period, or total for a new tenant.",
 )
 @ledger_option
 @options.output()
 def set_limit(tenant: str, tokens: int | None, usd: str | None, period: Any, url: str, form: str) -> None:
-    """Set TENANT's limit."""
+    """Set TENANT's spending limit, in tokens or in dollars."""
     from lanescope.spend import Ledger
 
     if (tokens is None) == (usd is None):

@@ -1,4 +1,4 @@
-"""`doctor`: findings, worst first."""
+"""The `doctor` command, which prints findings."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.queries import Scope
     from lanescope_collector.analysis.traffic import Traffic
 
-_DASHBOARD_FIELDS = ("subset", "example_id")
+_DASHBOARD_ONLY_FIELDS = ("subset", "example_id")
+# The summary has a caveat if cache causes are known for less than this fraction of calls.
+_MIN_CACHE_COVERAGE = 0.99
 
 
 @click.command()
@@ -22,19 +24,20 @@ _DASHBOARD_FIELDS = ("subset", "example_id")
     "--fail-on",
     multiple=True,
     metavar="LEVEL",
-    help="Exit 3 on a finding of this kind, or of this severity or worse: critical, warning, info.",
+    help="Exit with status 3 if there is a finding of this kind, or of this severity "
+    "(critical, warning, info) or worse. May be repeated.",
 )
 @options.output()
 @options.scope
 @options.reader
 def doctor(reader: "Reader", scope: "Scope", fail_on: tuple[str, ...], form: str) -> None:
-    """List what is wrong, worst first, with a remedy for each."""
+    """List problems, most severe first, with a remedy for each."""
     from lanescope.errors import LanescopeError
     from lanescope_collector.analysis.findings.finding import Finding
     from lanescope_collector.analysis.findings.run import examine
     from lanescope_collector.analysis.traffic import Traffic
 
-    failing = _failing(fail_on)
+    failing = _parse_fail_on(fail_on)
     traffic = Traffic(reader, scope)
     if failing and traffic.requests.empty and traffic.calls.empty:
         raise LanescopeError(
@@ -45,7 +48,7 @@ def doctor(reader: "Reader", scope: "Scope", fail_on: tuple[str, ...], form: str
         for finding in findings:
             _print_finding(finding)
     else:
-        columns = [name for name in Finding.__struct_fields__ if name not in _DASHBOARD_FIELDS]
+        columns = [name for name in Finding.__struct_fields__ if name not in _DASHBOARD_ONLY_FIELDS]
         rows = [{name: getattr(finding, name) for name in columns} for finding in findings]
         show(rows, form, columns)
     say(_summary(traffic, len(findings)), err=True)
@@ -53,8 +56,8 @@ def doctor(reader: "Reader", scope: "Scope", fail_on: tuple[str, ...], form: str
         sys.exit(GATE_FAILED)
 
 
-def _failing(fail_on: tuple[str, ...]) -> set[str]:
-    """The kinds and severities that --fail-on covers."""
+def _parse_fail_on(fail_on: tuple[str, ...]) -> set[str]:
+    """Return the kinds and severities that fail the gate. A severity includes the ones worse than it."""
     from lanescope_collector.analysis.findings.kinds import SEVERITIES, kinds
 
     known = [*SEVERITIES, *kinds()]
@@ -68,22 +71,37 @@ def _failing(fail_on: tuple[str, ...]) -> set[str]:
     return names
 
 
-def _summary(traffic: "Traffic", findings: int) -> str:
+def _summary(traffic: "Traffic", finding_count: int) -> str:
+    """Return the closing line: how much traffic was examined, and any caveats about it."""
     from lanescope_collector.analysis.spending.costs import caveats
 
-    found = "1 finding" if findings == 1 else f"{findings or 'No'} findings"
+    if finding_count == 0:
+        found = "No findings"
+    elif finding_count == 1:
+        found = "1 finding"
+    else:
+        found = f"{finding_count} findings"
     requests = traffic.requests["requests"].sum()
     calls = traffic.calls["calls"].sum()
-    summary = f"{found} in {f'{requests:,} requests and ' * bool(requests or not calls)}{calls:,} calls."
+    examined = f"{calls:,} calls"
+    if requests or not calls:
+        examined = f"{requests:,} requests and {examined}"
+
+    sentences = [f"{found} in {examined}."]
     if traffic.inventory["sampled"].any():
-        summary += " These are counts of sampled traffic."
+        sentences.append("These are counts of sampled traffic.")
     if traffic.hides_shadow:
-        summary += " Some were only shadowed: --shadow shows what that policy would have done."
+        sentences.append("Some were only shadowed: --shadow shows what that policy would have done.")
     derived = traffic.cache["calls"].sum()
-    due = traffic.calls["cache_calls"].sum()
-    if derived < 0.99 * due:
-        summary += f" Cache causes rest on {derived:,} of {due:,} calls: the rest lack items, or are not worked out yet."
-    return " ".join([summary, *(caveats(traffic) if findings else ())])
+    expected = traffic.calls["cache_calls"].sum()
+    if derived < _MIN_CACHE_COVERAGE * expected:
+        sentences.append(
+            f"Cache causes are based on {derived:,} of {expected:,} calls. "
+            "The rest have no recorded items, or have not been processed yet."
+        )
+    if finding_count:
+        sentences.extend(caveats(traffic))
+    return " ".join(sentences)
 
 
 def _print_finding(finding: "Finding") -> None:
@@ -94,7 +112,9 @@ def _print_finding(finding: "Finding") -> None:
         heading += f" in {finding.service}"
     if finding.simulated:
         heading += " (simulated)"
-    start = f"Since {cell(finding.since)} UTC" + f" under {finding.release}" * bool(finding.release)
+    start = f"Since {cell(finding.since)} UTC"
+    if finding.release:
+        start += f" under {finding.release}"
     end = "ongoing" if finding.ongoing else f"until {cell(finding.until)}"
     money = "" if finding.cost_usd is None else f", {usd(finding.cost_usd)}"
     say(heading)

@@ -1,4 +1,4 @@
-"""The pure core, on files."""
+"""Commands that create a policy file, or run the allocator on files."""
 
 from pathlib import Path
 
@@ -7,8 +7,8 @@ import click
 from lanescope_cli import options
 from lanescope_cli.output import say, show
 
-task_option = click.option("--task", help="Apply this task's profile.")
-tenant_option = click.option("--tenant", help="Apply this tenant's profile.")
+task_option = click.option("--task", help="Apply the policy's profile for this task.")
+tenant_option = click.option("--tenant", help="Apply the policy's profile for this tenant.")
 
 
 @click.command()
@@ -16,7 +16,11 @@ tenant_option = click.option("--tenant", help="Apply this tenant's profile.")
 @click.argument("candidates", type=options.INPUT_FILE)
 @task_option
 @tenant_option
-@click.option("--exact", is_flag=True, help="Also solve exactly, and report the regret on stderr.")
+@click.option(
+    "--exact",
+    is_flag=True,
+    help="Also run the exact solver, and report on stderr how much more utility it finds (the regret).",
+)
 @options.output("json")
 def allocate(
     policy: Path, candidates: Path, task: str | None, tenant: str | None, exact: bool, form: str
@@ -50,7 +54,7 @@ def allocate(
 @task_option
 @tenant_option
 def verify(policy: Path, candidates: Path, manifest: Path, task: str | None, tenant: str | None) -> None:
-    """Check that POLICY and CANDIDATES give exactly MANIFEST."""
+    """Check that POLICY and CANDIDATES reproduce MANIFEST."""
     import lanescope
 
     rules = lanescope.Policy.load(policy).resolve(task=task, tenant=tenant)
@@ -61,21 +65,27 @@ def verify(policy: Path, candidates: Path, manifest: Path, task: str | None, ten
 
 @click.command()
 @click.option(
-    "--model", help="For example gpt-5-mini or claude-sonnet-4-5. With --store, the busiest one if left out."
+    "--model",
+    help="The model, such as gpt-5-mini or claude-sonnet-4-5. With --store, it defaults to the most used one.",
 )
-@click.option("--store", metavar="DIR", help="Suit the policy to the calls in this store.")
-@click.option("--service", help="With --store, only this service's calls.")
+@click.option("--store", metavar="DIR", help="Base the policy on the calls recorded in this store.")
+@click.option("--service", help="With --store, use only this service's calls.")
 @click.option(
-    "--window", type=click.IntRange(256, 2**31 - 1), help="The context window, for a model that is not known."
+    "--window",
+    type=click.IntRange(256, 2**31 - 1),
+    help="The context window in tokens, for a model that lanescope does not know.",
 )
 @click.option(
     "--output",
     type=click.Path(path_type=Path, allow_dash=True),
     default="policy.toml",
-    help="Or - for stdout.",
+    help="The file to write, or - for stdout.",
 )
 def init(model: str | None, store: str | None, service: str | None, window: int | None, output: Path) -> None:
-    """Write a commented starting policy for a model, or for observed traffic."""
+    """Write a starter policy for a model, or for recorded traffic.
+
+    Give --model or --store. The file has comments that explain its settings.
+    """
     from lanescope.errors import LanescopeError
 
     if store:
@@ -83,15 +93,18 @@ def init(model: str | None, store: str | None, service: str | None, window: int 
         from lanescope_collector.analysis.traffic import Traffic
         from lanescope_collector.analysis.whatif.first_policy import first_policy
 
-        traffic = Traffic(connect(store), analysis.Scope(services=(service,) if service else ()))
+        services = (service,) if service else ()
+        traffic = Traffic(connect(store), analysis.Scope(services=services))
         traffic.check_filters()
         text = first_policy(traffic, model, window)
-    elif model and not service:
+    elif service:
+        raise click.UsageError("--service needs --store.")
+    elif model:
         from lanescope_collector.analysis.whatif.starter import starter_policy
 
         text = starter_policy(model, window)
     else:
-        raise click.UsageError("--service needs --store." if service else "give --model or --store.")
+        raise click.UsageError("give --model or --store.")
     if str(output) == "-":
         click.echo(text, nl=False)
     elif output.exists():

@@ -15,7 +15,7 @@ import click
 
 from lanescope_cli import options
 from lanescope_cli.output import say
-from lanescope_cli.signals import handling_endings
+from lanescope_cli.signals import handling_termination
 
 if TYPE_CHECKING:
     from lanescope_cli.summary import Delivered
@@ -23,42 +23,52 @@ if TYPE_CHECKING:
     from lanescope_collector.proxy.routes import Ports
     from lanescope_collector.proxy.running import OnDelivery
 
-Flags = dict[str, Any]
+Flags = dict[str, Any]  # The values of `proxy_options`, by name.
+_CREDENTIALS_OR_QUERY = re.compile(r"(?<=://).*@|\?.*")
 
 
 def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
-    added = [
+    """Return a decorator that adds the flags that `proxy` and `run` share. `port` is the default port."""
+    shared_options = [
         click.option(
             "--port",
             type=click.IntRange(0, 65535),
             default=port,
-            help="The port on loopback. 0 takes a free one.",
+            help="The port to listen on, on loopback only. 0 picks a free port.",
         ),
         click.option(
-            "--openai", metavar="URL", help="Where OpenAI's APIs are relayed to, in place of OpenAI."
+            "--openai", metavar="URL", help="Forward OpenAI API calls to this URL instead of to OpenAI."
         ),
         click.option(
-            "--anthropic", metavar="URL", help="Where Anthropic's API is relayed to, in place of Anthropic."
+            "--anthropic",
+            metavar="URL",
+            help="Forward Anthropic API calls to this URL instead of to Anthropic.",
         ),
         click.option(
-            "--policy", type=options.INPUT_FILE, help="Record what this policy would do, and change nothing."
+            "--policy",
+            type=options.INPUT_FILE,
+            help="Record what this policy would do. Requests are sent unchanged unless you add --enforce.",
         ),
-        click.option("--enforce", is_flag=True, help="Send requests as the policy fits them."),
+        click.option("--enforce", is_flag=True, help="Apply --policy to each request before sending it."),
         click.option(
-            "--ledger", metavar="URL", help="Refuse a tenant that is past its limit in this ledger."
+            "--ledger",
+            metavar="URL",
+            help="Refuse calls from a tenant that is over its limit in this ledger.",
         ),
-        click.option("--service", help="The service, for calls with no x-lanescope-service header."),
-        click.option("--tenant", help="The tenant, for calls with no x-lanescope-tenant header."),
+        click.option(
+            "--service", help="The service name to record for calls with no x-lanescope-service header."
+        ),
+        click.option("--tenant", help="The tenant to record for calls with no x-lanescope-tenant header."),
         options.store(),
         click.option(
             "--collector",
             metavar="URL",
-            help="Export to this collector, and not to a store. It takes LANESCOPE_TOKEN.",
+            help="Send spans to this collector instead of a store. Set LANESCOPE_TOKEN if it needs a token.",
         ),
     ]
 
     def decorate(command: options.Command) -> options.Command:
-        for option in reversed(added):
+        for option in reversed(shared_options):
             command = option(command)
         return command
 
@@ -68,14 +78,22 @@ def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
 @click.command()
 @proxy_options(8787)
 def proxy(**flags: Any) -> None:
-    """Relay model calls to OpenAI and Anthropic, and record what each held and cost."""
+    """Run a local proxy that records OpenAI and Anthropic calls.
+
+    It forwards each call to the provider, and records what filled its context window and what it cost.
+    """
     ports = _ports(flags)
     url = ports.to_either(flags["port"])
     server = _server(flags, ports, "proxy")
     stopping = threading.Event()
-    with handling_endings(lambda number: stopping.set()), server:
-        doing = "enforcing" if flags["enforce"] else "shadowing" if flags["policy"] else "observing"
-        say(f"The proxy is {doing}, and records to {_place(flags)}. In your program's shell:", err=True)
+    with handling_termination(lambda number: stopping.set()), server:
+        if flags["enforce"]:
+            mode = "enforcing"
+        elif flags["policy"]:
+            mode = "shadowing"
+        else:
+            mode = "observing"
+        say(f"The proxy is {mode}, and records to {_destination(flags)}. In your program's shell:", err=True)
         say(f"  export OPENAI_BASE_URL={url}/v1 ANTHROPIC_BASE_URL={url}", err=True)
         stopping.wait()
 
@@ -86,23 +104,23 @@ def proxy(**flags: Any) -> None:
 def run(command: tuple[str, ...], **flags: Any) -> None:
     """Run COMMAND behind a proxy, then print what its context cost.
 
-    COMMAND can be codex, pi, claude, or a program that uses OpenAI's or Anthropic's API. Each call goes on to where
-    the program would have sent it.
+    COMMAND can be codex, pi, claude, or any program that uses the OpenAI or Anthropic API. The proxy forwards each call
+    to the address that the program would have used.
     """
     from lanescope_cli.launch import launchers
     from lanescope_cli.launch.child import run_child
     from lanescope_cli.launch.plan import Launch
     from lanescope_cli.summary import Delivered
 
-    began = datetime.now(UTC)
+    started = datetime.now(UTC)
     launcher = launchers.launcher_for(command)
     ports = _ports(flags)
     if flags["port"]:
         upstreams = {"openai": os.getenv("OPENAI_BASE_URL"), "anthropic": os.getenv("ANTHROPIC_BASE_URL")}
         ports.to_either(flags["port"], upstreams)
     delivered = Delivered()
-    with ExitStack() as guarded:
-        scratch = Path(guarded.enter_context(tempfile.TemporaryDirectory(prefix="lanescope-")))
+    with ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lanescope-")))
         launch = Launch(command=list(command), environment=dict(os.environ), ports=ports, scratch=scratch)
         launcher.redirect(launch)
         launchers.keep_off_forward_proxies(launch)
@@ -110,15 +128,13 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
         with _server(flags, ports, service, delivered.add, stays_up=False) as relay:
             for reason in launch.unrecorded:
                 say(f"lanescope: {reason}", err=True)
-            status = run_child(launch.command, launch.environment, guarded)
+            status = run_child(launch.command, launch.environment, cleanup)
     try:
         if relay.calls:
-            _report(relay, delivered, flags, began)
+            _report(relay, delivered, flags, started)
         else:
-            say(
-                " ".join(["lanescope saw no model call.", *(launch.unrecorded or [launcher.why_unseen])]),
-                err=True,
-            )
+            reasons = launch.unrecorded or [launcher.why_unseen]
+            say(" ".join(["lanescope saw no model call.", *reasons]), err=True)
     except OSError:
         # The terminal has gone. Python would fail again on flushing to it, and change the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
@@ -126,6 +142,7 @@ def run(command: tuple[str, ...], **flags: Any) -> None:
 
 
 def _ports(flags: Flags) -> "Ports":
+    """Check that the flags are consistent, and return the proxy's ports, none of which is open yet."""
     from lanescope_collector.proxy.routes import Ports
 
     if flags["enforce"] and not flags["policy"]:
@@ -143,6 +160,7 @@ def _server(
     *,
     stays_up: bool = True,
 ) -> AbstractContextManager["Relay"]:
+    """Return a context manager that runs the proxy."""
     from lanescope import Policy
     from lanescope.spend import Ledger
     from lanescope_collector.proxy.callers import Naming
@@ -166,30 +184,35 @@ def _server(
     )
 
 
-def _place(flags: Flags) -> str:
-    """The collector or the store, without a password or a query."""
-    return re.sub(r"(?<=://).*@|\?.*", "", flags["collector"]) if flags["collector"] else str(flags["store"])
+def _destination(flags: Flags) -> str:
+    """Return the collector's URL or the store's path for use in messages, without credentials or a query string."""
+    if flags["collector"]:
+        return _CREDENTIALS_OR_QUERY.sub("", flags["collector"])
+    return str(flags["store"])
 
 
-def _report(relay: "Relay", delivered: "Delivered", flags: Flags, began: datetime) -> None:
+def _report(relay: "Relay", delivered: "Delivered", flags: Flags, started: datetime) -> None:
+    """Print what the run cost, and warn about calls that were not recorded or not fitted."""
     from lanescope_cli.summary import print_summary
     from lanescope_collector.wording import count
 
     calls = relay.calls
-    place = _place(flags)
+    destination = _destination(flags)
     if not delivered.calls:
-        say(f"lanescope relayed {count(calls, 'call')}, but nothing was delivered to {place}.", err=True)
+        say(
+            f"lanescope relayed {count(calls, 'call')}, but nothing was delivered to {destination}.", err=True
+        )
     elif flags["collector"]:
         sent = count(delivered.calls, "call")
-        say(f"lanescope sent {sent} to {place}. Its dashboard shows what they cost.", err=True)
+        say(f"lanescope sent {sent} to {destination}. Its dashboard shows what they cost.", err=True)
     else:
         try:
-            print_summary(flags["store"], delivered, began, relay.policy_in_shadow)
+            print_summary(flags["store"], delivered, started, relay.policy_in_shadow)
         except Exception as error:
-            say(f"warning: no summary can be given: {error}", err=True)
+            say(f"warning: the summary could not be computed: {error}", err=True)
     if 0 < delivered.calls < calls:
         say(
-            f"warning: {calls - delivered.calls:,} of {calls:,} calls were not delivered to {place}.",
+            f"warning: {calls - delivered.calls:,} of {calls:,} calls were not delivered to {destination}.",
             err=True,
         )
     if unfitted := relay.counts["unfitted"]:

@@ -17,7 +17,10 @@ _SPLITS = ("kind", "tool", "conversation", "model", "service", "tenant", "task",
 
 @click.command()
 @click.option(
-    "--by", type=click.Choice(_SPLITS, case_sensitive=False), default="kind", help="What to split by."
+    "--by",
+    type=click.Choice(_SPLITS, case_sensitive=False),
+    default="kind",
+    help="What to group the costs by.",
 )
 @options.output()
 @options.scope
@@ -25,7 +28,8 @@ _SPLITS = ("kind", "tool", "conversation", "model", "service", "tenant", "task",
 def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
     """Show where the tokens and dollars went, largest first.
 
-    By kind, `unseen` is input that no item accounts for, and `output` is the answers. Every split adds up to the bill.
+    With --by kind, `unseen` is input that no item accounts for, and `output` is the model's answers. Every grouping adds
+    up to the total bill.
     """
     from lanescope_collector.analysis.spending import costs
     from lanescope_collector.analysis.traffic import Traffic
@@ -38,7 +42,9 @@ def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
         dollars = [row["cost_usd"] for row in rows if row["cost_usd"] is not None]
         total = f"{usd(sum(dollars))} for" if dollars else "No price is known for"
         say(f"{total} {traffic.calls['calls'].sum():,} calls.", err=True)
-    if simulated := sorted(set(traffic.inventory.loc[traffic.inventory["simulated"], "service"])):
+    inventory = traffic.inventory
+    simulated = sorted(set(inventory.loc[inventory["simulated"], "service"]))
+    if simulated:
         say(f"Simulated data: {', '.join(simulated)}.", err=True)
     for note in costs.caveats(traffic):
         say(note, err=True)
@@ -49,7 +55,10 @@ def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
 @options.scope
 @options.reader
 def token_error(reader: "Reader", scope: "Scope", form: str) -> None:
-    """Fit the provider's count on the prediction, for each model and counter."""
+    """Show how far predicted token counts were from the provider's.
+
+    For each model and counter, it fits the line: provider's count = slope × prediction + offset.
+    """
     from lanescope_collector import analysis
 
     show(analysis.token_error(reader, scope), form)
@@ -61,7 +70,7 @@ def token_error(reader: "Reader", scope: "Scope", form: str) -> None:
 @options.scope
 @options.reader
 def reserves(reader: "Reader", scope: "Scope", risk: float, form: str) -> None:
-    """Advise the output, protocol and safety reserves."""
+    """Recommend sizes for the output, protocol and safety reserves."""
     from lanescope_collector import analysis
 
     show(analysis.reserve_advice(reader, scope, risk=risk), form)
@@ -72,7 +81,10 @@ def reserves(reader: "Reader", scope: "Scope", risk: float, form: str) -> None:
 @options.scope
 @options.reader
 def cache(reader: "Reader", scope: "Scope", form: str) -> None:
-    """Show cache hits beside what was reusable, and the tokens lost to each cause."""
+    """Show prompt cache hit rates, and the causes of misses.
+
+    It compares what was read from the cache with what could have been, and lists the tokens lost to each cause.
+    """
     from lanescope_collector import analysis
 
     show(analysis.cache_summary(reader, scope), form)
@@ -85,7 +97,10 @@ def cache(reader: "Reader", scope: "Scope", form: str) -> None:
 @options.scope
 @options.reader
 def compare(reader: "Reader", scope: "Scope", first: str, second: str, form: str) -> None:
-    """Compare two policy releases on scores and every other figure, with 95% intervals."""
+    """Compare the policy releases FIRST and SECOND.
+
+    It shows scores and every other figure under both releases, with 95% confidence intervals.
+    """
     from lanescope_collector import analysis
 
     show(analysis.compare(reader, first, second, scope), form)
@@ -96,7 +111,10 @@ def compare(reader: "Reader", scope: "Scope", first: str, second: str, form: str
 @options.scope
 @options.reader
 def scores(reader: "Reader", scope: "Scope", form: str) -> None:
-    """Show scores without (first) and with (second) drops in each lane."""
+    """Compare scores of requests with and without drops.
+
+    For each lane, `first` is the mean score of requests that dropped nothing from it, and `second` of those that did.
+    """
     from lanescope_collector import analysis
 
     show(analysis.scores_by_drops(reader, scope), form)

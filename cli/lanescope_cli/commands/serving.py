@@ -18,27 +18,33 @@ if TYPE_CHECKING:
     from lanescope_collector.server.access import Access
 
 _PORT = click.IntRange(1, 65535)
-_PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PEM_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 no_browser_option = click.option("--no-browser", is_flag=True, help="Do not open a browser.")
 
 
-def _secret(flag: str, variable: str, text: str) -> Callable[[options.Command], options.Command]:
+def _secret_option(flag: str, variable: str, text: str) -> Callable[[options.Command], options.Command]:
     return click.option(flag, envvar=variable, show_envvar=True, help=text)
 
 
 def access_options(command: options.Command) -> options.Command:
-    """Adds the flags for who may connect, and passes `access`."""
+    """Add the flags that control who may connect, and pass them to the command as `access`."""
 
     @click.option("--ui-port", type=_PORT, default=8501, help="The dashboard's port.")
     @click.option("--host", default="127.0.0.1", help="The address to listen on.")
-    @_secret("--password", "LANESCOPE_PASSWORD", "The dashboard's password, for any user name.")
-    @click.option("--tls-cert", type=_PEM, help="A PEM certificate chain, for every port.")
-    @click.option("--tls-key", type=_PEM, help="The certificate's private key.")
+    @_secret_option(
+        "--password",
+        "LANESCOPE_PASSWORD",
+        "Require this password for the dashboard. Any user name is accepted.",
+    )
     @click.option(
-        "--insecure", is_flag=True, help="Listen beyond loopback without a token, a password or TLS."
+        "--tls-cert", type=_PEM_FILE, help="Serve TLS on every port, with this PEM certificate chain."
+    )
+    @click.option("--tls-key", type=_PEM_FILE, help="The certificate's private key.")
+    @click.option(
+        "--insecure", is_flag=True, help="Allow a non-loopback --host without a token, a password or TLS."
     )
     @functools.wraps(command)
-    def checked(
+    def with_access(
         host: str,
         password: str | None,
         tls_cert: Path | None,
@@ -50,35 +56,45 @@ def access_options(command: options.Command) -> options.Command:
 
         if bool(tls_cert) != bool(tls_key):
             raise click.UsageError("--tls-cert and --tls-key go together.")
-        given = {
-            "--token": rest.get("token", True),
-            "--password": password or rest.get("no_ui"),
-            "--tls-cert with --tls-key": tls_cert,
-        }
-        if (missing := [flag for flag, value in given.items() if not value]) and not (
-            insecure or is_loopback(host)
-        ):
+        missing = []
+        # The `dashboard` command receives no spans, so it has no --token.
+        if "token" in rest and not rest["token"]:
+            missing.append("--token")
+        if not password and not rest.get("no_ui"):
+            missing.append("--password")
+        if not tls_cert:
+            missing.append("--tls-cert with --tls-key")
+        if missing and not insecure and not is_loopback(host):
             raise click.UsageError(
-                f"listening on {host} needs {', '.join(missing)}. To do without, pass --insecure."
+                f"listening on {host} needs {', '.join(missing)}. To listen without that protection, pass --insecure."
             )
-        return command(access=Access(host, rest.pop("token", None), password, tls_cert, tls_key), **rest)
+        token = rest.pop("token", None)
+        access = Access(host=host, token=token, password=password, certificate=tls_cert, key=tls_key)
+        return command(access=access, **rest)
 
-    return checked
+    return with_access
 
 
 def server_options(command: options.Command) -> options.Command:
+    """Add the flags that `serve`, `demo` and `watch` share, which `run_servers` takes."""
     for option in (
         access_options,
         options.engine,
         options.intake,
-        click.option("--no-span-metrics", is_flag=True, help="Leave applications' metrics out of /metrics."),
+        click.option(
+            "--no-span-metrics",
+            is_flag=True,
+            help="Serve only the collector's own metrics at /metrics, not the applications'.",
+        ),
         click.option(
             "--retention",
             type=options.duration,
             metavar="AGE",
             help="Remove spans older than this, such as 30d.",
         ),
-        _secret("--token", "LANESCOPE_TOKEN", "The bearer token for ingest and /metrics."),
+        _secret_option(
+            "--token", "LANESCOPE_TOKEN", "Require this bearer token to send spans and to read /metrics."
+        ),
         click.option("--no-ui", is_flag=True, help="Do not serve the dashboard."),
         click.option("--grpc-port", type=_PORT, default=4317, help="The port for OTLP/gRPC."),
         click.option(
@@ -104,6 +120,7 @@ def run_servers(
     browser: bool = False,
     follow: Callable[[], object] | None = None,
 ) -> None:
+    """Run the collector and the dashboard until interrupted. `follow` is called about once a second."""
     from lanescope_collector import connect
     from lanescope_collector.server import run
     from lanescope_collector.store.store import Store
@@ -112,6 +129,7 @@ def run_servers(
 
     opened = Store(store, create=True)
     if engine:
+        # A first query reports an unusable engine now, and not on the dashboard's first page.
         connect(store, engine=engine).rows("SELECT 1 FROM spans LIMIT 1")
 
     def ready() -> None:
@@ -119,7 +137,7 @@ def run_servers(
         say(f"OTLP       {access.url(http_port)} (HTTP), {access.address(grpc_port)} (gRPC)", err=True)
         if not no_ui:
             say(f"Dashboard  {access.url(ui_port)}", err=True)
-        if access.token and not (access.password or no_ui):
+        if access.token and not access.password and not no_ui:
             say(
                 "warning: the dashboard is open to anyone who reaches it; the token does not guard it. Add --password.",
                 err=True,
@@ -132,40 +150,51 @@ def run_servers(
 
     with ExitStack() as stack:
         if not no_ui:
-            stack.enter_context(
-                in_background(
-                    Setup(opened.location.uri, engine, settings, access.url(http_port), bool(access.token)),
-                    access,
-                    ui_port,
-                )
+            setup = Setup(
+                store=opened.location.uri,
+                engine=engine,
+                intake=settings,
+                collector=access.url(http_port),
+                needs_token=bool(access.token),
             )
+            stack.enter_context(in_background(setup, access, ui_port))
         run.serve(
-            opened, access, http_port=http_port, grpc_port=grpc_port,
-            retention=retention, settings=settings, span_metrics=not no_span_metrics, follow=follow, ready=ready,
-        )  # fmt: skip
+            opened,
+            access,
+            http_port=http_port,
+            grpc_port=grpc_port,
+            retention=retention,
+            settings=settings,
+            span_metrics=not no_span_metrics,
+            follow=follow,
+            ready=ready,
+        )
 
 
 @click.command()
 @options.store()
 @server_options
-def serve(**settings: Any) -> None:
+def serve(**server_flags: Any) -> None:
     """Receive OTLP traces, and serve the dashboard."""
-    run_servers(**settings)
+    run_servers(**server_flags)
 
 
 @click.command()
 @options.store("lanescope-demo")
 @server_options
 @no_browser_option
-def demo(no_browser: bool, **settings: Any) -> None:
-    """Fill a store with sample traffic, serve it, and open the dashboard."""
+def demo(no_browser: bool, **server_flags: Any) -> None:
+    """Open the dashboard on sample traffic.
+
+    It fills a store with the samples, and then serves it as `serve` does.
+    """
     from lanescope_cli.demo.samples import fill
     from lanescope_collector.store.store import Store
 
     with progress() as bar:
         bar.add_task("Loading recorded traffic and a simulated week", total=None)
-        fill(Store(settings["store"], create=True))
-    run_servers(browser=not no_browser, **settings)
+        fill(Store(server_flags["store"], create=True))
+    run_servers(browser=not no_browser, **server_flags)
 
 
 @click.command()
@@ -174,35 +203,43 @@ def demo(no_browser: bool, **settings: Any) -> None:
 @options.intake
 @access_options
 def dashboard(store: str, engine: str | None, settings: "Settings", access: "Access", ui_port: int) -> None:
-    """Serve only the dashboard, for a store that other processes write."""
+    """Serve only the dashboard.
+
+    Use it for a store that other processes write to.
+    """
     from lanescope_collector import connect
     from lanescope_collector.server.run import listen
     from lanescope_dashboard.server import run
     from lanescope_dashboard.setup import Setup
 
-    if not (reader := connect(store, engine=engine)).damage.faults:
+    reader = connect(store, engine=engine)
+    if not reader.damage.faults:
         reader.rows("SELECT 1 FROM spans LIMIT 1")
     listener = listen(access.host, ui_port, "--ui-port")
     say(f"Dashboard  {access.url(ui_port)}", err=True)
-    run(Setup(store, engine, settings), access, listener)
+    run(Setup(store=store, engine=engine, intake=settings), access, listener)
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def grafana(folder: Path) -> None:
-    """Write a Grafana dashboard and provisioning, and Prometheus rules and scrape settings, to DIR."""
+    """Write Grafana and Prometheus configuration files to DIR.
+
+    They are a Grafana dashboard with its provisioning, and Prometheus rules and scrape settings.
+    """
     from lanescope.errors import LanescopeError
     from lanescope_cli.assets import asset
 
     source = asset("dashboard")
-    found = (path for name in ("grafana", "prometheus") for path in sorted((source / name).rglob("*")))
-    files = {
-        folder / path.relative_to(source): path.read_bytes()
-        for path in found
-        if path.suffix in (".json", ".yml")
-    }
-    if edited := [path for path, data in files.items() if path.exists() and path.read_bytes() != data]:
-        raise LanescopeError("file_exists", f"{edited[0]} exists and differs. Name a new folder.")
+    files: dict[Path, bytes] = {}
+    for name in ("grafana", "prometheus"):
+        for path in sorted((source / name).rglob("*")):
+            if path.suffix in (".json", ".yml"):
+                files[folder / path.relative_to(source)] = path.read_bytes()
+    # Every file is checked before any is written, so that a refusal changes nothing.
+    for path, data in files.items():
+        if path.exists() and path.read_bytes() != data:
+            raise LanescopeError("file_exists", f"{path} exists and differs. Name a new folder.")
     for path, data in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)

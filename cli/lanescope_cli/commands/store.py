@@ -1,9 +1,10 @@
-"""Commands that fill, query and look after a store."""
+"""Commands that fill, query and maintain a store."""
 
 import sys
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,10 @@ from lanescope_cli.output import progress, say, show
 if TYPE_CHECKING:
     from lanescope_collector.ingest.rows import Settings
 
+_COUNT_DUPLICATE_SPANS = (
+    "SELECT count(*) AS n FROM (SELECT 1 FROM spans GROUP BY trace_id, span_id HAVING count(*) > 1)"
+)
+
 
 @click.command()
 @click.argument(
@@ -23,11 +28,14 @@ if TYPE_CHECKING:
 @options.store()
 @options.intake
 def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
-    """Read agents' logs, trace files, folders, or - for standard input.
+    """Import agents' logs and trace files into a store.
 
-    It reads the logs that `watch` does, OTLP (JSON, JSON Lines, protobuf), Jaeger, Tempo and the Python
-    console exporter; plain, gzip or zstd. A folder's other files are passed over. A bad record in a trace file is
-    reported and the rest are kept; the exit status is then 1. A bad line in a log is only reported.
+    PATHS are files, folders, or - for standard input. It reads the same logs as `watch`, and traces from OTLP (JSON,
+    JSON Lines, protobuf), Jaeger, Tempo and the Python console exporter. Files may be plain, gzip or zstd. Other files
+    in a folder are skipped.
+
+    A bad record in a trace file is reported, the rest are imported, and the exit status is 1. A bad line in a log is
+    reported, but does not change the exit status.
     """
     from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.garbage import collect_seldom
@@ -49,7 +57,8 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
         report = importer.finish()
         bar.add_task("Working out costs and cache misses", total=None)
         derive_all(opened)
-        importer.settle_count(reader := DuckDbReader(opened, partial=True))
+        reader = DuckDbReader(opened, partial=True)
+        importer.settle_count(reader)
     for fault in reader.damage.of_sources:
         say(f"warning: the store is damaged: {fault}. Run `lanescope store repair`.", err=True)
     for problem in report.problems:
@@ -59,7 +68,8 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     for name in report.without_spans:
         say(f"{name} holds no spans: it is empty, or has only logs or metrics.", err=True)
     say("\n".join([*report.by_kind(), report.summary()]), err=True)
-    sys.exit(1 if report.rejected or not report.files else 0)
+    failed = report.rejected or not report.files
+    sys.exit(1 if failed else 0)
 
 
 @click.command()
@@ -69,9 +79,10 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
 @options.engine
 @options.output()
 def sql(query: str | None, listing: bool, store: str, engine: str | None, form: str) -> None:
-    """Run QUERY on the views: SQL, the name of a saved query, or - for standard input."""
-    from itertools import chain
+    """Run a SQL query on the store's views.
 
+    QUERY is SQL, the name of a saved query, or - to read SQL from standard input.
+    """
     from lanescope.errors import LanescopeError
     from lanescope_collector.store.saved import saved_queries, summary
     from lanescope_collector.store.views import PUBLIC
@@ -80,32 +91,44 @@ def sql(query: str | None, listing: bool, store: str, engine: str | None, form: 
     if listing or not query:
         show(({"name": name, "answers": summary(text)} for name, text in saved.items()), form)
         return
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if query == "-" else saved.get(query, query)
+    text = saved.get(query, query)
+    if query == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     batches = options.open_reader(store, engine).batches(text)
     try:
         first = next(batches)
     except LanescopeError as error:
-        hint = f"The views are {', '.join(PUBLIC)}. `lanescope sql --list` shows the saved queries."
-        raise LanescopeError(error.code, f"{error}" + f"\n{hint}" * (error.code == "invalid_query")) from None
-    names = first.schema.names
-    names = [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
-    show(
-        (row for batch in chain([first], batches) for row in batch.rename_columns(names).to_pylist()),
-        form,
-        names,
-    )
+        message = str(error)
+        if error.code == "invalid_query":
+            message += f"\nThe views are {', '.join(PUBLIC)}. `lanescope sql --list` shows the saved queries."
+        raise LanescopeError(error.code, message) from None
+    columns = _distinct_names(first.schema.names)
+    renamed = (batch.rename_columns(columns) for batch in chain([first], batches))
+    rows = chain.from_iterable(batch.to_pylist() for batch in renamed)
+    show(rows, form, columns)
+
+
+def _distinct_names(names: list[str]) -> list[str]:
+    """Return the column names, with the column's position appended to any name that repeats an earlier one."""
+    distinct = []
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            distinct.append(f"{name}_{index + 1}")
+        else:
+            distinct.append(name)
+    return distinct
 
 
 @click.group("store")
 def store_group() -> None:
-    """Inspect and look after a store."""
+    """Inspect and maintain a store."""
 
 
 @store_group.command()
 @options.store()
 @options.output()
 def info(store: str, form: str) -> None:
-    """Show the format, size and time range."""
+    """Show the store's format version, size and time range."""
     from lanescope_collector.store.health import describe
     from lanescope_collector.store.store import Store
 
@@ -115,16 +138,22 @@ def info(store: str, form: str) -> None:
 @store_group.command()
 @options.store()
 def check(store: str) -> None:
-    """Read every file against its checksum, and look for lost commits, orphaned files and spans stored twice."""
+    """Check the store for damage.
+
+    It verifies every file's checksum, and looks for lost commits, orphaned files and duplicate spans.
+    """
     from lanescope_collector.store import health, losses
     from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
     opened = Store(store)
     problems = [f"{problem}. Run `lanescope store repair`." for problem in health.check(opened)]
-    twice = "SELECT count(*) AS n FROM (SELECT 1 FROM spans GROUP BY trace_id, span_id HAVING count(*) > 1)"
-    if not problems and (count := DuckDbReader(opened).rows(twice)[0]["n"]):
-        problems.append(f"{count} pairs of trace and span id are stored twice, with different start times.")
+    if not problems:
+        duplicates = DuckDbReader(opened).rows(_COUNT_DUPLICATE_SPANS)[0]["n"]
+        if duplicates:
+            problems.append(
+                f"{duplicates} pairs of trace and span id are stored twice, with different start times."
+            )
     for problem in problems:
         say(f"error [store_damaged]: {problem}", err=True)
     if note := losses.note(opened.location):
@@ -137,32 +166,47 @@ def check(store: str) -> None:
 @store_group.command()
 @options.store()
 def repair(store: str) -> None:
-    """Set damaged files aside, take back intact ones, and say what is gone."""
+    """Repair a damaged store.
+
+    It moves damaged files aside, restores intact ones, and reports any data that was lost.
+    """
     from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.repair import repair
 
     opened, report = repair(store)
-    for line in (*report.done, *(loss.in_words() for loss in report.lost)):
+    for line in report.done:
         say(line)
+    for loss in report.lost:
+        say(loss.in_words())
     derive_all(opened)
     if not report.lost:
         say("No span was lost." if report.done else "Nothing is damaged.")
 
 
 @store_group.command()
-@click.option("--before", type=options.moment, metavar="WHEN", help="An age such as 30d, or a time in UTC.")
 @click.option(
-    "--after", type=options.moment, metavar="WHEN", help="The same. Use it for spans with a wrong clock."
+    "--before",
+    type=options.moment,
+    metavar="WHEN",
+    help="Remove spans from before this point: an age such as 30d, or a UTC time.",
+)
+@click.option(
+    "--after",
+    type=options.moment,
+    metavar="WHEN",
+    help="Remove spans from after this point, such as those from a machine with a wrong clock.",
 )
 @click.option("--service", "services", multiple=True, help="Only this service. May be repeated.")
 @click.option(
-    "--now", is_flag=True, help="Free the space at once, not after an hour. Running queries may fail."
+    "--now",
+    is_flag=True,
+    help="Free the disk space now instead of after an hour. Queries that are running may fail.",
 )
 @options.store()
 def prune(
     before: datetime | None, after: datetime | None, services: tuple[str, ...], now: bool, store: str
 ) -> None:
-    """Remove the spans that meet every condition given."""
+    """Remove the spans that match all of the given conditions."""
     from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.rewrite import Removal
     from lanescope_collector.store.store import Store
@@ -175,17 +219,22 @@ def prune(
             "no span is both after --after and before --before. To remove both ends, prune twice."
         )
     opened = Store(store)
+    # A removal includes both of its ends, whereas --after and --before exclude theirs.
     everything = Removal()
-    removed = opened.remove(
-        Removal(
-            to_ms(after) + 1 if after else 0, to_ms(before) - 1 if before else everything.last_ms, services
-        )
-    )
+    first_ms = to_ms(after) + 1 if after else everything.first_ms
+    last_ms = to_ms(before) - 1 if before else everything.last_ms
+    removed = opened.remove(Removal(first_ms=first_ms, last_ms=last_ms, services=services))
     opened.vacuum(now=now)
-    ends = [
-        f"{word} {time:%Y-%m-%d %H:%M} UTC" for word, time in (("after", after), ("before", before)) if time
-    ]
-    which = f" of {', '.join(services)}" * bool(services) + f" from {' and '.join(ends)}" * bool(ends)
+    bounds = []
+    if after:
+        bounds.append(f"after {after:%Y-%m-%d %H:%M} UTC")
+    if before:
+        bounds.append(f"before {before:%Y-%m-%d %H:%M} UTC")
+    which = ""
+    if services:
+        which += f" of {', '.join(services)}"
+    if bounds:
+        which += f" from {' and '.join(bounds)}"
     say(f"Removed {removed:,} spans{which}.", err=True)
     derive_all(opened)
     opened.vacuum(now=now)
@@ -194,7 +243,10 @@ def prune(
 @store_group.command()
 @options.store()
 def rebuild(store: str) -> None:
-    """Derive the calls, items, cache causes, rollups and views.sql again from the spans."""
+    """Rebuild the derived data from the stored spans.
+
+    That is the calls, items, cache causes, rollups and views.sql.
+    """
     from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.store import Store
 
@@ -206,7 +258,10 @@ def rebuild(store: str) -> None:
 @options.store()
 @options.engine
 def register(store: str, engine: str | None) -> None:
-    """Make the store's tables and views in the Trino that --engine names."""
+    """Create the store's tables and views in Trino.
+
+    Give the Trino server with --engine.
+    """
     from lanescope_collector import connect
     from lanescope_collector.derived.deriver import Deriver
     from lanescope_collector.store.store import Store

@@ -1,4 +1,4 @@
-"""`watch`: agents' logs, followed into the dashboard."""
+"""The `watch` command, which follows agents' logs and serves the dashboard."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 @options.store()
 @server_options
 @no_browser_option
-def watch(paths: Sequence[Path], no_browser: bool, **serving: Any) -> None:
-    """Read coding agents' logs, such as Claude Code's, follow them, and open the dashboard.
+def watch(paths: Sequence[Path], no_browser: bool, **server_flags: Any) -> None:
+    """Follow coding agents' logs, and open the dashboard.
 
-    With no PATHS, it looks in the agents' usual folders. It also receives traces, as `serve` does.
+    Without PATHS, it looks in the usual log folders of Claude Code, Codex and pi. It also receives traces, as `serve`
+    does.
     """
     from lanescope_collector.derived.deriver import Deriver
     from lanescope_collector.ingest.logs.following import Follower, usual_folders
@@ -31,12 +32,10 @@ def watch(paths: Sequence[Path], no_browser: bool, **serving: Any) -> None:
     from lanescope_collector.wording import count
 
     paths = paths or usual_folders()
-    store = Store(serving["store"], create=True)
-    follower = Follower(store, serving["settings"], paths)
-    say(
-        f"Looking for logs in {', '.join(str(path) for path in paths if path.exists()) or 'the usual folders'}",
-        err=True,
-    )
+    store = Store(server_flags["store"], create=True)
+    follower = Follower(store, server_flags["settings"], paths)
+    existing = ", ".join(str(path) for path in paths if path.exists())
+    say(f"Looking for logs in {existing or 'the usual folders'}", err=True)
     with progress() as bar:
         task = bar.add_task("Reading logs", total=None)
         report = follower.poll(lambda done, total: bar.update(task, completed=done, total=total))
@@ -49,10 +48,12 @@ def watch(paths: Sequence[Path], no_browser: bool, **serving: Any) -> None:
     if follower.unchanged_logs:
         say(f"Nothing is new in {count(follower.unchanged_logs, 'log')}.", err=True)
     elif not report.files:
-        places = "".join(f"\n  {path}{'' if path.exists() else ' (does not exist)'}" for path in paths)
-        say(f"Found no logs of {agents_in_words()} in:{places}", err=True)
+        say(f"Found no logs of {agents_in_words()} in:", err=True)
+        for path in paths:
+            note = "" if path.exists() else " (does not exist)"
+            say(f"  {path}{note}", err=True)
         say("Still watching there. For logs kept elsewhere, run `lanescope watch PATH`.", err=True)
-    run_servers(browser=not no_browser, follow=lambda: _warn(follower.poll()), **serving)
+    run_servers(browser=not no_browser, follow=lambda: _warn(follower.poll()), **server_flags)
 
 
 def _warn(report: "Report") -> None:

@@ -19,16 +19,20 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.whatif.search import Proposal
 
 MAX_PROCESSES = 8
+MAX_EXAMPLE_ROWS = 5
+MAX_NAMES_IN_CELL = 3
 
 
 class Gate(NamedTuple):
+    """A limit on one figure of a replay. The command fails if the figure crosses it."""
+
     figure: str
     is_ceiling: bool
-    limit: float | None  # None stands for the figure's value before.
+    limit: float | None  # None means that the limit is the figure's value before the change.
 
 
 def parse_gate(text: str) -> Gate:
-    """FIGURE>LIMIT or FIGURE<LIMIT, where the limit may be `before`."""
+    """Parse FIGURE>LIMIT or FIGURE<LIMIT, where the limit is a number or `before`."""
     from lanescope_collector.analysis.whatif.tally import Tally
 
     sign = ">" if ">" in text else "<"
@@ -39,9 +43,10 @@ def parse_gate(text: str) -> Gate:
         number = math.nan
     if number is not None and math.isnan(number):
         raise ValueError(f"{text!r} is not like 'starved_rate>0.05' or 'utility<before'.")
-    if figure not in (known := [*Tally().figures(), "new_failures", "changed", "coverage"]):
+    known = [*Tally().figures(), "new_failures", "changed", "coverage"]
+    if figure not in known:
         raise ValueError(f"{figure!r} is not one of {', '.join(known)}.")
-    return Gate(figure, sign == ">", number)
+    return Gate(figure=figure, is_ceiling=sign == ">", limit=number)
 
 
 @click.command()
@@ -52,13 +57,15 @@ def parse_gate(text: str) -> Gate:
     type=parse_gate,
     multiple=True,
     metavar="RULE",
-    help="Exit 3 if a figure passes a limit: 'new_failures>0', 'revisits>50', 'input_cost_usd>before'.",
+    help="Exit with status 3 if this rule is true, such as 'new_failures>0', 'revisits>50' or "
+    "'input_cost_usd>before'. May be repeated.",
 )
 @click.option(
     "--must-keep",
     multiple=True,
     metavar="NAME",
-    help="Exit 3 if an item with this id, kind or tool would be dropped, cleared or shortened. May be repeated.",
+    help="Exit with status 3 if an item with this id, kind or tool would be dropped, "
+    "cleared or shortened. May be repeated.",
 )
 @click.option("--conversation", metavar="ID", help="Only this conversation.")
 @options.output()
@@ -73,15 +80,21 @@ def replay(
     conversation: str | None,
     form: str,
 ) -> None:
-    """Run recorded traffic again under POLICY, and compare."""
+    """Replay recorded traffic under POLICY.
+
+    It compares the results with what was recorded. No model is called.
+    """
     from lanescope import Policy
     from lanescope_collector import analysis
     from lanescope_collector.analysis.traffic import Traffic
 
     rules = Policy.load(policy)
-    if not conversation and len(services := sorted(set(Traffic(reader, scope).inventory["service"]))) > 1:
-        say(f"This one policy is applied to {', '.join(services)}. Choose one with --service.", err=True)
-    gates += (Gate("must_keep_lost", True, 0),) * bool(must_keep)
+    if not conversation:
+        services = sorted(set(Traffic(reader, scope).inventory["service"]))
+        if len(services) > 1:
+            say(f"This one policy is applied to {', '.join(services)}. Choose one with --service.", err=True)
+    if must_keep:
+        gates += (Gate(figure="must_keep_lost", is_ceiling=True, limit=0),)
     with progress() as bar:
         task = bar.add_task("Replaying", total=None)
         result = analysis.replay(
@@ -103,6 +116,7 @@ def replay(
 
 
 def _check_gate(gate: Gate, result: "Replay") -> bool:
+    """Return whether the replay passes the gate, and print the reason if it does not."""
     after = result.after | {
         "new_failures": result.new_failures,
         "changed": result.changed,
@@ -120,16 +134,17 @@ def _check_gate(gate: Gate, result: "Replay") -> bool:
 
 def _print_replay(result: "Replay", form: str) -> None:
     say("\n".join(result.warnings() + result.findings()) + "\n", err=form == "csv")
-    figures = [
-        {"figure": name, "before": value, "after": result.after[name]}
-        for name, value in result.before.items()
-        if form == "csv" or value or result.after[name] or name == "failures"
-    ]
+    figures = []
+    for name, before in result.before.items():
+        after = result.after[name]
+        # A table leaves out the figures that are zero on both sides, except for failures.
+        if form == "csv" or before or after or name == "failures":
+            figures.append({"figure": name, "before": before, "after": after})
     show(figures, form)
     if form == "csv":
         return
-    most_changed = [_abridged(row) for row in result.most_changed[:5]]
-    for rows in (result.lanes, most_changed, result.dearer[:5]):
+    most_changed = [_abridged(row) for row in result.most_changed[:MAX_EXAMPLE_ROWS]]
+    for rows in (result.lanes, most_changed, result.dearer[:MAX_EXAMPLE_ROWS]):
         if rows:
             say()
             show(rows, form)
@@ -144,12 +159,13 @@ def _print_replay(result: "Replay", form: str) -> None:
 
 
 def _abridged(change: dict[str, Any]) -> dict[str, Any]:
+    """Return a changed request as a table row, with its lists of gained and lost items shortened."""
     row = {key: value for key, value in change.items() if key != "trace_id"}
     for key in ("gained", "lost"):
         names = change[key]
-        row[key] = ", ".join(names[:3])
-        if len(names) > 3:
-            row[key] += f" and {len(names) - 3} more"
+        row[key] = ", ".join(names[:MAX_NAMES_IN_CELL])
+        if len(names) > MAX_NAMES_IN_CELL:
+            row[key] += f" and {len(names) - MAX_NAMES_IN_CELL} more"
     return row
 
 
@@ -157,36 +173,36 @@ def _abridged(change: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--policy",
     type=options.INPUT_FILE,
-    help="The policy to start from. Left out, the latest recorded one, or one that suits the calls.",
+    help="The policy to start from. Defaults to the latest recorded policy, or else to one based on the recorded calls.",
 )
 @click.option(
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Write the proposal here, not to stdout.",
+    help="Write the proposed policy to this file instead of stdout.",
 )
 @click.option(
     "--keep",
     multiple=True,
     metavar="KEY",
-    help="Leave this key alone, such as reserves.output or lanes.memory.",
+    help="Do not change this policy key, such as reserves.output or lanes.memory. May be repeated.",
 )
 @click.option(
     "--max-cost-increase",
     type=float,
     metavar="SHARE",
-    help="0.2 lets input cost grow by a fifth; 0 not at all.",
+    help="The most that input cost may rise, as a fraction: 0.2 allows 20%, and 0 allows no rise.",
 )
 @click.option(
     "--cost-weight",
     type=click.FloatRange(0),
     default=0.05,
-    help="The share of utility that doubling the cost must buy.",
+    help="How much cost counts against utility: at 0.05, doubling the cost must gain 5% of utility.",
 )
 @click.option(
     "--choice",
     type=click.Choice(["cautious", "balanced", "bold"], case_sensitive=False),
     default="balanced",
-    help="Which of the ways to save to write.",
+    help="Which proposal to write, from the most cautious saving to the boldest.",
 )
 @options.risk
 @options.output()
@@ -195,14 +211,19 @@ def _abridged(change: dict[str, Any]) -> dict[str, Any]:
 def tune(
     reader: "Reader", scope: "Scope", policy: Path | None, output: Path | None, form: str, **limits: Any
 ) -> None:
-    """Propose a better policy, and test it on later traffic that the search did not see."""
+    """Search for a better policy on recorded traffic.
+
+    The proposal is tested on later traffic that the search did not see.
+    """
     from lanescope import LanescopeError, Policy
     from lanescope_collector import analysis
 
     if output and output.exists():
         raise LanescopeError("file_exists", f"{output} exists. Name another file with --output.")
     start = Policy.load(policy) if policy else None
-    text = policy.read_text(encoding="utf-8-sig") if policy and policy.suffix.lower() == ".toml" else None
+    text = None
+    if policy and policy.suffix.lower() == ".toml":
+        text = policy.read_text(encoding="utf-8-sig")
     with progress() as bar:
         task = bar.add_task("Searching", total=None)
         proposal = analysis.tune(
@@ -222,9 +243,13 @@ def tune(
         show(proposal.changes, form, ["key", "from", "to", "why"])
     elif proposal.improved and not output:
         click.echo(proposal.toml)
+    # The explanation goes to stderr whenever stdout is meant for the policy or for CSV.
     stdout_is_free = output is not None and form == "table"
     with redirect_stdout(sys.stdout if stdout_is_free else sys.stderr):
-        say(proposal.message + ("\n" if proposal.improved or not output else f" {output} was not written."))
+        if output and not proposal.improved:
+            say(f"{proposal.message} {output} was not written.")
+        else:
+            say(f"{proposal.message}\n")
         if proposal.improved:
             show(proposal.changes, "table")
             say("\nOn the later traffic:")
@@ -239,7 +264,9 @@ def _print_choices(proposal: "Proposal") -> None:
         say("\nThe choices, on the later traffic. Write another with --choice.")
         show(choice_rows(proposal), "table", readable=True)
     if editing := proposal.context_editing:
-        lifetime = f" with a cache lifetime of {editing['cache_lifetime']}," * bool(editing["cache_lifetime"])
+        lifetime = ""
+        if editing["cache_lifetime"]:
+            lifetime = f" with a cache lifetime of {editing['cache_lifetime']},"
         say(f"\nWithout fit,{lifetime} the nearest settings for Anthropic's context editing are:")
         say(json.dumps({"context_management": editing["context_management"]}))
 

@@ -10,8 +10,10 @@ from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.ingest.spans import Span
 from lanescope_collector.store.store import Store
 
-AGENT_CALLS = (70, 420, 45, 160, 30, 90)
-WEEK = 7 * 86_400
+AGENT_CALLS = (70, 420, 45, 160, 30, 90)  # The length of each of the simulated agent's conversations.
+HOUR = 3600
+DAY = 24 * HOUR
+WEEK = 7 * DAY
 SMALLER_LANE = {"release": "sim-search-v2", "lanes": {"evidence": {"max_tokens": 1100}}}
 WORKLOADS = (
     Workload(
@@ -43,21 +45,21 @@ WORKLOADS = (
 
 
 def fill(store: Store) -> None:
-    """The same spans every time, so running it again adds nothing."""
+    """Add the sample traffic to the store. The spans are the same every time, so a second run adds nothing."""
     importer = Importer(store)
     last_ns = 0
     for path in find_files([asset("sample_traces")]):
         with path.open("rb") as file:
             for _, found in read_stream(FileContent(file), path.name):
                 importer.add(found)
-                last_ns = max(last_ns, found.start_ns if isinstance(found, Span) else 0)
+                if isinstance(found, Span):
+                    last_ns = max(last_ns, found.start_ns)
+    # The week ends with the recording, so that both stay on one time axis however old the recording is.
+    week_start = last_ns / 1e9 - WEEK
     for workload in WORKLOADS:
-        # The week ends with the recording, so that both stay on one time axis however old the recording is.
-        for span in simulate(workload, seed=1, start=last_ns / 1e9 - WEEK, seconds=WEEK - 3600):
+        for span in simulate(workload, seed=1, start=week_start, seconds=WEEK - HOUR):
             importer.add(span)
-    for span in simulate_agent(
-        seed=1, start=last_ns / 1e9 - WEEK, seconds=WEEK - 86_400, lengths=AGENT_CALLS
-    ):
+    for span in simulate_agent(seed=1, start=week_start, seconds=WEEK - DAY, lengths=AGENT_CALLS):
         importer.add(span)
     importer.finish()
     Deriver(store).catch_up()

@@ -10,9 +10,11 @@ from msgspec import Struct
 from lanescope import Candidate, Policy, TokenCount
 from lanescope.vocabulary import Lane, Trust
 
+REQUIRED = 1000  # A candidate with this priority must be sent.
+
 
 class Fault(Struct, frozen=True):
-    """Affects `share` of the requests in the part of the run from `start` to `end`."""
+    """A planted problem. It affects `share` of the requests from `start` to `end`, which are fractions of the run."""
 
     kind: str  # The finding that it should raise.
     share: float = 1.0
@@ -23,17 +25,21 @@ class Fault(Struct, frozen=True):
 
 
 class Workload(Struct, frozen=True, kw_only=True):
+    """The traffic of one simulated service."""
+
     service: str
     provider: str = "openai"
     model: str = "gpt-5-mini"
     requests: int = 500
     scale: float = 1.0  # Multiplies every size.
     noise: float = 0.003  # The counter's error, as a share of the request.
-    mishaps: float = 0.0  # How often each of several harmless one-offs happens.
+    mishaps: float = 0.0  # The chance, per request, of each kind of harmless one-off fault.
     faults: tuple[Fault, ...] = ()
-    run_tokens: int | None = None  # A budget for each conversation.
+    run_tokens: int | None = None  # The token budget of each conversation.
 
     def policy(self, changes: dict[str, Any]) -> Policy:
+        """Return the service's policy, with `changes` applied."""
+
         def size(tokens: int) -> int:
             return round(tokens * self.scale)
 
@@ -61,17 +67,24 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def offer(
-    workload: Workload, rng: Random, conversation: str, turns: list[int], active: set[str]
-) -> list[Candidate]:
-    """One request's candidates. `turns` holds the size of each message so far, the question last."""
-    made: list[Candidate] = []
+class _CandidateList:
+    """Builds one request's candidates. Each one's position is its index in the list."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.candidates: list[Candidate] = []
 
     def add(
-        name: str, lane: Lane, tokens: float, priority: int, content: str = "", utility: float = 0.5
+        self, name: str, lane: Lane, *, tokens: float, priority: int, content: str = "", utility: float = 0.5
     ) -> None:
-        digest = _digest(f"{workload.service}/{content or name}")
-        count = TokenCount(max(1, round(tokens * workload.scale)), "local_tokenizer", "simulated-1", digest)
+        """Append a candidate. Its digest is made from `content`, or from its name if there is none."""
+        digest = _digest(f"{self._workload.service}/{content or name}")
+        count = TokenCount(
+            tokens=max(1, round(tokens * self._workload.scale)),
+            method="local_tokenizer",
+            counter_release="simulated-1",
+            counted_content_sha256=digest,
+        )
         stable = lane in ("tools", "instructions", "demonstrations")
         speaker: Trust = "user" if lane == "conversation" else "untrusted"
         candidate = Candidate(
@@ -79,32 +92,64 @@ def offer(
             lane=lane,
             trust="instruction" if stable else speaker,
             placement="stable_prefix" if stable else "variable_body",
-            required=priority == 1000,
+            required=priority == REQUIRED,
             priority=priority,
             utility_microunits=1000 * round(1000 * utility),
-            original_position=len(made),
+            original_position=len(self.candidates),
             content_sha256=digest,
             provenance_sha256=_digest(name),
             token_count=count,
         )
-        made.append(candidate)
+        self.candidates.append(candidate)
 
+
+def offer(
+    workload: Workload, rng: Random, conversation: str, message_tokens: list[int], active: set[str]
+) -> list[Candidate]:
+    """Return one request's candidates.
+
+    `message_tokens` holds the size of each message so far, with the question last. `active` holds the kinds of fault
+    that affect this request.
+    """
+    offered = _CandidateList(workload)
+    add = offered.add
     for index, tool in enumerate(("search", "lookup", "escalate")):
-        add(f"tool:{tool}", "tools", 180 + 40 * index, 900)
-    add("system", "instructions", 900, 1000, f"system at {rng.random()}" if "prefix_break" in active else "")
-    add("examples", "demonstrations", 500, 800)
-    for index, tokens in enumerate(turns[:-1]):
-        add(f"turn:{index}", "conversation", tokens, 500, f"{conversation}/{index}")
-    for index in range(9 if "stranded_capacity" in active else 2):
-        add(f"note:{index}", "memory", 100, 400, f"{conversation}/note/{index}")
+        add(f"tool:{tool}", "tools", tokens=180 + 40 * index, priority=900)
+    system_text = f"system at {rng.random()}" if "prefix_break" in active else ""
+    add("system", "instructions", tokens=900, priority=REQUIRED, content=system_text)
+    add("examples", "demonstrations", tokens=500, priority=800)
+    for index, tokens in enumerate(message_tokens[:-1]):
+        add(f"turn:{index}", "conversation", tokens=tokens, priority=500, content=f"{conversation}/{index}")
+
+    note_count = 9 if "stranded_capacity" in active else 2
+    for index in range(note_count):
+        add(f"note:{index}", "memory", tokens=100, priority=400, content=f"{conversation}/note/{index}")
     if "oversized_item" in active:
-        add("customer-history", "memory", rng.uniform(900, 2400), 400, conversation)
-    articles = rng.sample(range(200), 24 if "lane_starvation" in active else rng.randint(3, 6))
-    for article in articles:
-        add(f"article:{article}", "evidence", 300 + article * 37 % 300, 600, utility=rng.uniform(0.2, 0.9))
-    for copy in range(8 if "duplicate_content" in active else 0):
-        add(f"mirror:{copy}", "evidence", 450, 600, "mirrored page", utility=0.95)
+        add("customer-history", "memory", tokens=rng.uniform(900, 2400), priority=400, content=conversation)
+
+    article_count = 24 if "lane_starvation" in active else rng.randint(3, 6)
+    for article in rng.sample(range(200), article_count):
+        # An article has the same size whenever it is retrieved.
+        tokens = 300 + article * 37 % 300
+        add(f"article:{article}", "evidence", tokens=tokens, priority=600, utility=rng.uniform(0.2, 0.9))
+    if "duplicate_content" in active:
+        for copy in range(8):
+            add(f"mirror:{copy}", "evidence", tokens=450, priority=600, content="mirrored page", utility=0.95)
+
     if "required_overflow" in active:
-        add("attachment", "conversation", rng.uniform(7200, 9000), 1000, conversation)
-    add(f"turn:{len(turns) - 1}", "conversation", turns[-1], 1000, f"{conversation}/{len(turns) - 1}")
-    return made
+        add(
+            "attachment",
+            "conversation",
+            tokens=rng.uniform(7200, 9000),
+            priority=REQUIRED,
+            content=conversation,
+        )
+    last = len(message_tokens) - 1
+    add(
+        f"turn:{last}",
+        "conversation",
+        tokens=message_tokens[last],
+        priority=REQUIRED,
+        content=f"{conversation}/{last}",
+    )
+    return offered.candidates

@@ -1,1 +1,1 @@
-"""Starts a program so that its model calls pass through the proxy, and go on to where they would have gone."""
+"""Starts a program so that its model calls pass through the proxy on the way to their usual destination."""

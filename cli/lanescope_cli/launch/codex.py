@@ -18,40 +18,48 @@ def _redirect(launch: Launch) -> None:
     except (OSError, ValueError) as error:
         launch.unrecorded.append(f"Codex's configuration cannot be read ({type(error).__name__}).")
         return
-    # Every provider gets its own stand-in, so it does not matter which one Codex then chooses.
+    # Every provider gets its own proxy URL, so it does not matter which one Codex then chooses.
     providers = {key.split(".")[1] for key in settings if key.startswith("model_providers.")}
-    keys = [
-        "openai_base_url",
-        *(f"model_providers.{name}.base_url" for name in sorted(providers - _BUILT_IN_PROVIDERS)),
-    ]
-    added = []
+    keys = ["openai_base_url"]
+    for name in sorted(providers - _BUILT_IN_PROVIDERS):
+        keys.append(f"model_providers.{name}.base_url")
+    arguments = []
     for key in keys:
-        own = settings.get(key)
-        url = launch.stand_in_for(str(own), f"Codex's {key}") if own else launch.ports.to_provider("openai")
+        url = _proxy_url(launch, key, settings.get(key))
         if url:
-            added += ["-c", f"{key}={json.dumps(url)}"]
-    place = max(overrides, default=0) + 1  # Of two overrides of a key, the later wins.
-    launch.command[place:place] = added
+            arguments += ["-c", f"{key}={json.dumps(url)}"]
+    # These go after the user's own overrides, because the last override of a key wins.
+    index = max(overrides, default=0) + 1
+    launch.command[index:index] = arguments
+
+
+def _proxy_url(launch: Launch, key: str, configured_url: Any) -> str | None:
+    """Return the proxy URL to use for a setting. It forwards to the configured URL, or else to OpenAI."""
+    if configured_url:
+        return launch.stand_in_for(str(configured_url), f"Codex's {key}")
+    return launch.ports.to_provider("openai")
 
 
 def _settings(launch: Launch, overrides: list[str]) -> dict[str, Any]:
-    """By dotted key. A project's own file is left out, since Codex takes no provider from there."""
+    """Return Codex's settings by dotted key. The project's file is skipped, since Codex takes no provider from it."""
     home = Path(launch.environment.get("CODEX_HOME") or launch.home / ".codex")
     files = [SYSTEM_CONFIG]
     if "--ignore-user-config" not in launch.command:
         files.append(home / "config.toml")
-    files += [home / f"{name}.config.toml" for name in launch.values_of("-p", "--profile").values()][-1:]
+    profiles = list(launch.values_of("-p", "--profile").values())
+    if profiles:
+        files.append(home / f"{profiles[-1]}.config.toml")
     settings: dict[str, Any] = {}
     for file in filter(Path.exists, files):
         settings |= _flattened("", tomllib.loads(file.read_text(encoding="utf-8-sig")))
     for override in overrides:
         key, _, text = override.partition("=")
-        settings |= _flattened("", {key.strip(): _value(text.strip())})
+        settings |= _flattened("", {key.strip(): _parse_value(text.strip())})
     return settings
 
 
-def _value(text: str) -> Any:
-    """As Codex reads one: TOML, or else a string."""
+def _parse_value(text: str) -> Any:
+    """Parse an override's value as Codex does: as TOML if it can, and otherwise as a string."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -59,11 +67,15 @@ def _value(text: str) -> Any:
 
 
 def _flattened(prefix: str, table: dict[str, Any]) -> dict[str, Any]:
+    """Return nested tables as one dictionary with dotted keys."""
     found: dict[str, Any] = {}
     for key, value in table.items():
         if prefix == "model_providers." and "." in key:
             continue  # `-c` has no way to name this provider.
-        found |= _flattened(f"{prefix}{key}.", value) if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            found |= _flattened(f"{prefix}{key}.", value)
+        else:
+            found[prefix + key] = value
     return found
 
 

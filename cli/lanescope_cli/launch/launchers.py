@@ -7,7 +7,8 @@ from lanescope_cli.launch import claude, codex, pi, programs
 from lanescope_cli.launch.plan import Launch, Launcher
 
 AGENTS = {"claude": claude.LAUNCHER, "codex": codex.LAUNCHER, "pi": pi.LAUNCHER}
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts")
+_SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts")
+_MAX_NAME_LENGTH = 200
 
 
 def launcher_for(command: Sequence[str]) -> Launcher:
@@ -15,13 +16,20 @@ def launcher_for(command: Sequence[str]) -> Launcher:
 
 
 def name_of(command: Sequence[str]) -> str:
-    """The script's, if an interpreter is given one."""
-    script = next((word for word in command[1:] if Path(word).suffix in _SCRIPTS), command[0])
-    return Path(script).stem[:200]
+    """Return a service name for the command: its script's name if it runs one, or else the program's."""
+    program = command[0]
+    for word in command[1:]:
+        if Path(word).suffix in _SCRIPT_SUFFIXES:
+            program = word
+            break
+    return Path(program).stem[:_MAX_NAME_LENGTH]
 
 
 def keep_off_forward_proxies(launch: Launch) -> None:
-    """The program reaches the proxy directly, and the proxy then takes the way that the program would have."""
+    """Add loopback to NO_PROXY, so that the program reaches lanescope's proxy directly.
+
+    lanescope's proxy then uses the forward proxy that the program would have used.
+    """
     environment = launch.environment
     if not any(name.lower().endswith("_proxy") for name in environment):
         return

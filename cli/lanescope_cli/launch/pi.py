@@ -1,20 +1,18 @@
-"""pi takes a base URL from each model, and changes its requests by that URL. So an extension moves them afterwards."""
+"""Launches pi behind the proxy.
+
+pi shapes each request according to its model's base URL, so that URL must not change. An extension reroutes each
+request after pi has built it.
+"""
 
 from lanescope_cli.launch import node
 from lanescope_cli.launch.plan import Launch, Launcher
 
-_MANAGING = {
-    "install",
-    "remove",
-    "uninstall",
-    "update",
-    "list",
-    "config",
-}  # pi knows these only as its first word.
+# pi recognises these subcommands only as its first argument, so no flag may be put before them.
+_MANAGEMENT_COMMANDS = {"install", "remove", "uninstall", "update", "list", "config"}
 
 
 def _redirect(launch: Launch) -> None:
-    if launch.command[1:] and launch.command[1] in _MANAGING:
+    if len(launch.command) > 1 and launch.command[1] in _MANAGEMENT_COMMANDS:
         return
     node.configure(launch)
     launch.command[1:1] = ["-e", str(node.FOLDER / "pi.cjs")]

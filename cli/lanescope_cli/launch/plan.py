@@ -1,4 +1,4 @@
-"""How a program is to be started, and what is known of one that needs its own way."""
+"""The records that describe how to start a program behind the proxy."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +10,7 @@ from lanescope_collector.proxy.routes import Ports
 
 
 class Launch(Struct, kw_only=True):
-    """It begins as the user's own command and environment, and a launcher changes what it must."""
+    """A program that is about to start. It begins as the user's command and environment, which a launcher then edits."""
 
     command: list[str]
     environment: dict[str, str]
@@ -23,7 +23,10 @@ class Launch(Struct, kw_only=True):
         return Path(self.environment.get("HOME") or Path.home())
 
     def stand_in_for(self, url: str, setting: str) -> str | None:
-        """The proxy's base URL for `url`, or None if it cannot relay there."""
+        """Return a proxy URL that forwards to `url`. If there can be none, note why in `unrecorded` and return None.
+
+        `setting` names where the URL came from, for that note.
+        """
         if url.startswith("https:") and self.environment.get("NODE_TLS_REJECT_UNAUTHORIZED") == "0":
             self.unrecorded.append(
                 f"The proxy always checks certificates, so with NODE_TLS_REJECT_UNAUTHORIZED=0 calls to {setting} "
@@ -39,9 +42,14 @@ class Launch(Struct, kw_only=True):
             return None
 
     def values_of(self, *flags: str) -> dict[int, str]:
-        """The value of each use of an option, by the index of the word that holds it."""
+        """Return each value given for an option, keyed by the index of the command's word that holds it.
+
+        The forms `--flag value`, `--flag=value` and `-fvalue` are recognised.
+        """
         found = {}
-        words = self.command[: self.command.index("--")] if "--" in self.command else self.command
+        words = self.command
+        if "--" in words:
+            words = words[: words.index("--")]
         for index, word in enumerate(words[1:], start=1):
             name, equals, value = word.partition("=")
             if word in flags and index + 1 < len(words):
@@ -54,6 +62,8 @@ class Launch(Struct, kw_only=True):
 
 
 class Launcher(Struct, frozen=True, kw_only=True):
-    service: str | None  # As the agent's logs are named.
+    """Describes how to send one kind of program's calls through the proxy."""
+
+    service: str | None  # The service name that the agent's logs also get. None means the program's name.
     redirect: Callable[[Launch], None]
     why_unseen: str  # What to tell the user if no call came.

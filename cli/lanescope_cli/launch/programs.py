@@ -1,4 +1,4 @@
-"""Any other program. Each variable that holds a base URL gets a stand-in for exactly that URL."""
+"""Launches any other program, by pointing each base URL variable at a proxy port that forwards to its old value."""
 
 import json
 import os
@@ -23,62 +23,86 @@ AZURE_ENDPOINT = "AZURE_OPENAI_ENDPOINT"
 # How far below the current folder `.env` files are looked for.
 MAX_DEPTH = 4
 MAX_FOLDERS = 2000
-_OTHERS_CODE = {"node_modules", "site-packages", "__pycache__", "venv"}
+_DEPENDENCY_FOLDERS = {"node_modules", "site-packages", "__pycache__", "venv"}
 
 
 def _redirect(launch: Launch) -> None:
-    given = dict(launch.environment)
-    for provider, variables in BASE_URLS.items():
-        in_use = [name for name in variables if given.get(name)]
-        if provider in launch.ports.named:
-            in_use = list(dict.fromkeys([variables[0], *in_use]))
-        elif not in_use and (file := _file_with_a_base_url(launch, provider)):
-            # The variable would win over the file, and the key in that file would go to the provider.
-            launch.unrecorded.append(
-                f"{file} may set the base URL for {provider}. Outside Node, such calls are recorded only if you "
-                f"export it as {variables[0]}."
-            )
-            continue
-        for variable in in_use or variables[:1]:
+    original = dict(launch.environment)
+    for provider in BASE_URLS:
+        for variable in _variables_to_redirect(launch, provider, original):
             redirect_variable(launch, provider, variable)
-    if given.get(AZURE_ENDPOINT) and (url := launch.stand_in_for(given[AZURE_ENDPOINT], AZURE_ENDPOINT)):
-        launch.environment[AZURE_ENDPOINT] = url
-    if launch.environment.get("ANTHROPIC_BASE_URL") != given.get("ANTHROPIC_BASE_URL"):
-        keep_tool_search(launch, given)  # The program may start Claude Code, as its agent SDKs do.
-    # Node's AzureOpenAI takes this variable over its own endpoint, or throws. There, `fetch` moves the calls.
-    unasked = None if given.get("OPENAI_BASE_URL") else launch.environment.get("OPENAI_BASE_URL")
-    node.configure(launch, hidden={"OPENAI_BASE_URL": unasked} if unasked else {})
+    if original.get(AZURE_ENDPOINT):
+        url = launch.stand_in_for(original[AZURE_ENDPOINT], AZURE_ENDPOINT)
+        if url:
+            launch.environment[AZURE_ENDPOINT] = url
+    if launch.environment.get("ANTHROPIC_BASE_URL") != original.get("ANTHROPIC_BASE_URL"):
+        keep_tool_search(launch, original)  # The program may start Claude Code, as its agent SDKs do.
+    # Node's AzureOpenAI prefers OPENAI_BASE_URL to its own endpoint, or throws. So if only lanescope set that
+    # variable, it is hidden from Node, where the calls are rerouted inside `fetch` instead.
+    hidden = {}
+    openai_url = launch.environment.get("OPENAI_BASE_URL")
+    if openai_url and not original.get("OPENAI_BASE_URL"):
+        hidden["OPENAI_BASE_URL"] = openai_url
+    node.configure(launch, hidden=hidden)
     node.preload(launch)
 
 
+def _variables_to_redirect(launch: Launch, provider: str, original: Mapping[str, str]) -> list[str]:
+    """Return the provider's base URL variables that should point at the proxy. If none can, note why."""
+    sdk_variable = BASE_URLS[provider][0]
+    in_use = [name for name in BASE_URLS[provider] if original.get(name)]
+    if provider in launch.ports.named and sdk_variable not in in_use:
+        return [sdk_variable, *in_use]
+    if in_use:
+        return in_use
+    file = _file_with_a_base_url(launch, provider)
+    if file:
+        # Setting the variable would override the file, and send that file's API key to the wrong server.
+        launch.unrecorded.append(
+            f"{file} may set the base URL for {provider}. Outside Node, such calls are recorded only if you "
+            f"export it as {sdk_variable}."
+        )
+        return []
+    return [sdk_variable]
+
+
 def redirect_variable(launch: Launch, provider: str, variable: str) -> None:
+    """Point a base URL variable at the proxy, which forwards to the URL that the variable held."""
     environment = launch.environment
-    own = environment.get(variable, "").strip()
-    if own and provider not in launch.ports.named and own.rstrip("/") != DEFAULTS[provider]:
-        environment[variable] = launch.stand_in_for(own, variable) or own
+    user_url = environment.get(variable, "").strip()
+    is_custom = bool(user_url) and user_url.rstrip("/") != DEFAULTS[provider]
+    if is_custom and provider not in launch.ports.named:
+        environment[variable] = launch.stand_in_for(user_url, variable) or user_url
         return
+    azure = None if user_url else environment.get(AZURE_ENDPOINT)
     try:
-        azure = None if own else environment.get(AZURE_ENDPOINT)
-        environment[variable] = launch.ports.to_provider(provider, unasked=not own, azure=azure)
+        environment[variable] = launch.ports.to_provider(provider, unasked=not user_url, azure=azure)
     except LanescopeError:
-        environment[variable] = launch.ports.to_provider(provider, unasked=not own)
+        # The Azure endpoint is not a URL that the proxy can forward to.
+        environment[variable] = launch.ports.to_provider(provider, unasked=not user_url)
 
 
-def keep_tool_search(launch: Launch, in_force: Mapping[str, str]) -> None:
-    """Claude Code turns tool search off behind any base URL but Anthropic's, and then sends every tool's schema."""
-    base_url = in_force.get("ANTHROPIC_BASE_URL", "").strip().rstrip("/")
-    if "ENABLE_TOOL_SEARCH" not in in_force and base_url in ("", DEFAULTS["anthropic"]):
+def keep_tool_search(launch: Launch, effective: Mapping[str, str]) -> None:
+    """Keep Claude Code's tool search on, if it would have been on without the proxy.
+
+    Claude Code turns it off behind any base URL but Anthropic's, and then sends every tool's schema.
+    """
+    base_url = effective.get("ANTHROPIC_BASE_URL", "").strip().rstrip("/")
+    if "ENABLE_TOOL_SEARCH" not in effective and base_url in ("", DEFAULTS["anthropic"]):
         launch.environment["ENABLE_TOOL_SEARCH"] = "true"
 
 
 def _file_with_a_base_url(launch: Launch, provider: str) -> Path | None:
+    """Return a configuration file that sets a custom base URL for the provider, if there is one."""
     for file in _dotenv_files(launch):
         with suppress(OSError, ValueError):
             values = dotenv_values(file, encoding="utf-8-sig", interpolate=False)
             urls = {(values.get(name) or "").rstrip("/") for name in BASE_URLS[provider]}
             if urls - {"", DEFAULTS[provider]}:
                 return file
-    for file in _anthropic_profiles(launch) if provider == "anthropic" else ():
+    if provider != "anthropic":
+        return None
+    for file in _anthropic_profiles(launch):
         with suppress(OSError, ValueError, AttributeError):
             if json.loads(file.read_bytes()).get("base_url") not in (None, DEFAULTS[provider]):
                 return file
@@ -86,31 +110,43 @@ def _file_with_a_base_url(launch: Launch, provider: str) -> Path | None:
 
 
 def _dotenv_files(launch: Launch) -> Iterator[Path]:
-    """Loaders look from the script's folder upwards, or where the code says, which is most often in the project."""
+    """Yield the `.env` files that the program might load.
+
+    Loaders search upwards from the script's folder, or read a path from the code, which is usually in the project.
+    """
     folders = list(islice(_folders_below(Path.cwd()), MAX_FOLDERS))
     for word in launch.command[1:]:
-        with suppress(OSError):  # A long prompt is no file's name.
+        with suppress(OSError):  # An argument such as a prompt can be too long for a file name.
             if Path(word).is_file():
                 folders.append(Path(word).resolve().parent)
                 if "env" in Path(word).name:
                     yield Path(word)
-    for folder in dict.fromkeys(each for start in folders for each in (start, *start.parents)):
+    with_parents: list[Path] = []
+    for folder in folders:
+        with_parents += [folder, *folder.parents]
+    for folder in dict.fromkeys(with_parents):
         with suppress(OSError):
             files = sorted({*folder.glob(".env*"), *folder.glob("*.env")})
             yield from (file for file in files if file.is_file() and not _is_a_template(file))
 
 
 def _folders_below(top: Path) -> Iterator[Path]:
-    for folder, inner, _ in os.walk(top):
+    for folder, subfolders, _ in os.walk(top):
         yield Path(folder)
-        is_deepest = len(Path(folder).relative_to(top).parts) == MAX_DEPTH
-        inner[:] = sorted(
-            name for name in inner if not (is_deepest or name[0] == "." or name in _OTHERS_CODE)
-        )
+        depth = len(Path(folder).relative_to(top).parts)
+        # os.walk descends only into the names that are left in this list.
+        if depth == MAX_DEPTH:
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(name for name in subfolders if not _is_skipped(name))
+
+
+def _is_skipped(folder_name: str) -> bool:
+    return folder_name.startswith(".") or folder_name in _DEPENDENCY_FOLDERS
 
 
 def _is_a_template(file: Path) -> bool:
-    return not {"example", "sample", "template", "dist"}.isdisjoint(file.name.split("."))
+    return any(part in ("example", "sample", "template", "dist") for part in file.name.split("."))
 
 
 def _anthropic_profiles(launch: Launch) -> list[Path]:

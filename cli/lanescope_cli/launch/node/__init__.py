@@ -1,4 +1,4 @@
-"""In Node, a request is moved to the proxy as it leaves `fetch`, when its real destination is known."""
+"""Reroutes a Node program's requests to the proxy inside `fetch`, where their real destination is known."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,10 @@ FOLDER = Path(__file__).parent
 
 
 def configure(launch: Launch, *, hidden: dict[str, str] | None = None) -> None:
-    """Give reroute.cjs its settings. Call it once the other ports are open. Node is not to see `hidden` variables."""
+    """Pass reroute.cjs its settings through the environment. Call this after the proxy's other ports are open.
+
+    `hidden` holds the environment variables that the script must hide from the Node program.
+    """
     proxy, secret = launch.ports.to_any_origin()
     settings = {
         "proxy": proxy,
@@ -25,9 +28,10 @@ def configure(launch: Launch, *, hidden: dict[str, str] | None = None) -> None:
 
 
 def preload(launch: Launch) -> None:
-    """Have every Node process under the command load it."""
+    """Make every Node process that the command starts load reroute.cjs."""
     options = [*launch.command, *launch.environment.get("NODE_OPTIONS", "").split()]
     if {"--permission", "--experimental-permission"}.intersection(options):
         return  # Node would refuse to read the script, and stop.
-    option = f"--require {json.dumps(str(FOLDER / 'reroute.cjs'), ensure_ascii=False)}"
-    launch.environment["NODE_OPTIONS"] = f"{option} {launch.environment.get('NODE_OPTIONS', '')}".strip()
+    script = json.dumps(str(FOLDER / "reroute.cjs"), ensure_ascii=False)
+    existing = launch.environment.get("NODE_OPTIONS", "")
+    launch.environment["NODE_OPTIONS"] = f"--require {script} {existing}".strip()
