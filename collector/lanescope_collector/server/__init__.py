@@ -1,1 +1,1 @@
-"""The running collector: OTLP over HTTP and gRPC in front, one writer and its upkeep behind."""
+"""The running collector, which receives OTLP over HTTP and gRPC, commits spans, and maintains the store."""

@@ -1,11 +1,12 @@
-"""Metrics of every call in the store, whoever reported it. They are counted once the deriver has settled a call.
+"""Metrics of every call in the store, from any source. A call is counted once the deriver has written it.
 
-A late span can show that a counted call was only a repeat. A counter cannot fall, so that is taken off later calls.
+A late span can reveal that a counted call was a duplicate. A Prometheus counter cannot decrease, so the excess is
+subtracted from later calls.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from prometheus_client import CollectorRegistry, Counter
@@ -20,21 +21,24 @@ ROUTE = ("service", "provider", "model")
 OUTCOMES = ("ok", "context_overflow", "error")
 FAMILIES = {
     "observed_calls_total": ("Model calls, by outcome: ok, context_overflow or error.", (*ROUTE, "outcome")),
-    "observed_input_tokens_total": ("Input that the provider counted.", ROUTE),
+    "observed_input_tokens_total": ("Input tokens that the provider counted.", ROUTE),
     "observed_output_tokens_total": (
-        "Output that the provider counted, or that a log's content suggests.",
+        "Output tokens that the provider counted, or that were estimated from a log's content.",
         ROUTE,
     ),
-    "observed_cacheable_input_tokens_total": ("Input of calls that report cache reads.", ROUTE),
-    "observed_cache_read_tokens_total": ("Input read from the cache.", ROUTE),
-    "observed_cache_write_tokens_total": ("Input written to the cache.", ROUTE),
-    "observed_cost_usd_total": ("US dollars, for the calls that have a price.", ROUTE),
+    "observed_cacheable_input_tokens_total": ("Input tokens of calls that report cache reads.", ROUTE),
+    "observed_cache_read_tokens_total": ("Input tokens read from the cache.", ROUTE),
+    "observed_cache_write_tokens_total": ("Input tokens written to the cache.", ROUTE),
+    "observed_cost_usd_total": ("Cost in US dollars of the calls that have a price.", ROUTE),
     "observed_unpriced_calls_total": (
-        "Calls that the dollars leave out, for want of a price or usage.",
+        "Calls left out of the cost because their price or usage is unknown.",
         ROUTE,
     ),
     "observed_lost_tokens_total": ("Tokens that the cache could have served and did not.", (*ROUTE, "cause")),
-    "observed_lost_usd_total": ("What those tokens cost above their cached price.", (*ROUTE, "cause")),
+    "observed_lost_usd_total": (
+        "Extra cost in US dollars of the lost tokens, compared with reading them from the cache.",
+        (*ROUTE, "cause"),
+    ),
 }
 _COUNTS = (
     "input_tokens",
@@ -49,10 +53,20 @@ COLUMNS = {
     "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS],
     "cache_calls": ["time", *ROUTE, "cause", "lost_tokens", "saving_per_million"],
 }
-Change = tuple[str, tuple[str, ...], float]
+_MAX_LABEL_LENGTH = 200
+
+
+class Change(NamedTuple):
+    """An amount to add to one series. Its labels begin with those in ROUTE."""
+
+    metric: str
+    labels: tuple[str, ...]
+    amount: float
 
 
 class CallMetrics:
+    """The counters in FAMILIES. A series' negative balance stays pending until later changes outweigh it."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self._counters = {
             name: Counter(name, text, labels, namespace="lanescope", registry=registry)
@@ -63,63 +77,90 @@ class CallMetrics:
 
     def count(self, changes: Iterable[Change]) -> None:
         for name, labels, amount in changes:
-            self._pending[name, (*map(self._capped, ROUTE, labels), *labels[len(ROUTE) :])] += amount
+            route = tuple(map(self._capped, ROUTE, labels))
+            other_labels = labels[len(ROUTE) :]
+            self._pending[name, route + other_labels] += amount
         for (name, labels), amount in self._pending.items():
             if amount >= 0:
                 self._counters[name].labels(*labels).inc(amount)
                 self._pending[name, labels] = 0
 
     def _capped(self, label: str, value: str) -> str:
-        if len(known := self._values[label]) < MAX_LABEL_VALUES:
+        """Return the label's value, or "other" if it is new and the label already has too many values."""
+        known = self._values[label]
+        if len(known) < MAX_LABEL_VALUES:
             known.add(value)
         return value if value in known else "other"
 
 
 def changes(table: str, rows: pa.Table, sign: int, models: Models) -> list[Change]:
-    """What these rows of a derived table add to each series or, with a `sign` of -1, take from it."""
+    """Return what these rows of a derived table add to each series. A `sign` of -1 subtracts them instead."""
     found = _calls(rows, models) if table == "calls" else _misses(rows)
-    return [(name, labels, sign * amount) for name, labels, amount in found]
+    return [Change(name, labels, sign * amount) for name, labels, amount in found]
 
 
 def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
-    # Cost is linear in the counts, so calls at one price are added up first.
-    known = {f"has_{name}": rows[name].is_valid() for name in _COUNTS[:3]}
-    keys = [*ROUTE, "error", *_PRICING]
-    groups = pa.table({**{name: rows[name] for name in (*keys, *_COUNTS)}, **known}).group_by([*keys, *known])
-    for row in groups.aggregate([*((name, "sum") for name in _COUNTS), ([], "count_all")]).to_pylist():
-        route = _route(row)
-        counts = Counts(*(row[f"{name}_sum"] or 0 for name in _COUNTS))
-        outcome = "ok" if not row["error"] else row["error"] if row["error"] in OUTCOMES else "error"
+    for group in _sum_by_price(rows):
+        route = _route(group)
+        calls = group["count_all"]
+        counts = Counts(*(group[f"{name}_sum"] or 0 for name in _COUNTS))
+        actual_outcome = _outcome(group["error"])
         # Every outcome starts at zero, or increase() would miss the first overflow.
-        yield from (
-            ("observed_calls_total", (*route, each), row["count_all"] * (each == outcome))
-            for each in OUTCOMES
-        )
-        yield "observed_input_tokens_total", route, counts.input
-        yield "observed_output_tokens_total", route, counts.output
-        yield "observed_cacheable_input_tokens_total", route, counts.input * row["has_cache_read_tokens"]
-        yield "observed_cache_read_tokens_total", route, counts.read
-        yield "observed_cache_write_tokens_total", route, counts.written
-        name = (
-            row["response_model"]
-            if row["response_model"] in models.prices
-            else row["price_model"] or row["model"]
-        )
-        rates = rates_of(models, name, row["price_factor"], tuple(row[price] for price in PRICES))
-        priced = rates and row["has_input_tokens"] and (row["has_output_tokens"] or row["error"])
-        yield "observed_cost_usd_total", route, cost(counts, rates) if rates and priced else 0
-        yield "observed_unpriced_calls_total", route, 0 if priced else row["count_all"]
+        for outcome in OUTCOMES:
+            yield Change("observed_calls_total", (*route, outcome), calls if outcome == actual_outcome else 0)
+        cacheable_tokens = counts.input if group["has_cache_read_tokens"] else 0
+        yield Change("observed_input_tokens_total", route, counts.input)
+        yield Change("observed_output_tokens_total", route, counts.output)
+        yield Change("observed_cacheable_input_tokens_total", route, cacheable_tokens)
+        yield Change("observed_cache_read_tokens_total", route, counts.read)
+        yield Change("observed_cache_write_tokens_total", route, counts.written)
+        dollars = _cost_usd(group, counts, models)
+        yield Change("observed_cost_usd_total", route, dollars or 0)
+        yield Change("observed_unpriced_calls_total", route, calls if dollars is None else 0)
+
+
+def _sum_by_price(rows: pa.Table) -> list[dict[str, Any]]:
+    """Add up the calls that share labels and prices. Cost is linear in the counts, so each group is priced once."""
+    keys = [*ROUTE, "error", *_PRICING]
+    columns = {name: rows[name] for name in (*keys, *_COUNTS)}
+    for name in ("input_tokens", "output_tokens", "cache_read_tokens"):
+        columns[f"has_{name}"] = rows[name].is_valid()
+        keys.append(f"has_{name}")
+    sums = [(name, "sum") for name in _COUNTS]
+    groups = pa.table(columns).group_by(keys).aggregate([*sums, ([], "count_all")])
+    return list(groups.to_pylist())
+
+
+def _outcome(error: str | None) -> str:
+    if not error:
+        return "ok"
+    return error if error in OUTCOMES else "error"
+
+
+def _cost_usd(group: dict[str, Any], counts: Counts, models: Models) -> float | None:
+    """Return the cost of a group of calls, or None if their price or usage is unknown."""
+    model = group["price_model"] or group["model"]
+    if group["response_model"] in models.prices:
+        model = group["response_model"]
+    list_prices = tuple(group[price] for price in PRICES)
+    rates = rates_of(models, model, group["price_factor"], list_prices)
+    # A failed call can be priced without a count of its output.
+    has_usage = group["has_input_tokens"] and (group["has_output_tokens"] or group["error"])
+    if not rates or not has_usage:
+        return None
+    return float(cost(counts, rates))
 
 
 def _misses(rows: pa.Table) -> Iterator[Change]:
-    for row in (
-        rows.group_by([*ROUTE, "cause", "saving_per_million"]).aggregate([("lost_tokens", "sum")]).to_pylist()
-    ):
-        if tokens := row["lost_tokens_sum"]:
-            labels = (*_route(row), row["cause"])
-            yield "observed_lost_tokens_total", labels, tokens
-            yield "observed_lost_usd_total", labels, tokens * (row["saving_per_million"] or 0) / 1e6
+    groups = rows.group_by([*ROUTE, "cause", "saving_per_million"]).aggregate([("lost_tokens", "sum")])
+    for group in groups.to_pylist():
+        if tokens := group["lost_tokens_sum"]:
+            labels = (*_route(group), group["cause"])
+            saving_per_million = group["saving_per_million"] or 0
+            yield Change("observed_lost_tokens_total", labels, tokens)
+            yield Change("observed_lost_usd_total", labels, tokens * saving_per_million / 1e6)
 
 
 def _route(row: dict[str, Any]) -> tuple[str, ...]:
-    return tuple((row[label] or "unknown")[:200] for label in ROUTE)
+    """Return the row's service, provider and model, as label values."""
+    return tuple((row[label] or "unknown")[:_MAX_LABEL_LENGTH] for label in ROUTE)

@@ -23,9 +23,12 @@ from lanescope_collector.store.table import Table
 
 LEASE = ".metrics.lease"
 LEASE_SECONDS = 15
+_FAR_FUTURE_MS = 2**50
 
 
 class _Lease:
+    """The right to count a store's calls. It is a file that holds its owner's name and the time of its last renewal."""
+
     def __init__(self, location: Location) -> None:
         self._location = location
         self._name = secrets.token_hex(8).encode()
@@ -33,9 +36,10 @@ class _Lease:
     def take(self) -> None:
         self._location.replace(LEASE, b"%s %d" % (self._name, time.time()), durable=False)
 
-    def is_held(self) -> bool:
-        """It renews the lease, or takes over one that has run out."""
-        holder, _, since = (self._location.read(LEASE) or b"").partition(b" ")
+    def try_hold(self) -> bool:
+        """Renew the lease, or take over an expired one. Return False if another process holds it."""
+        content = self._location.read(LEASE) or b""
+        holder, _, since = content.partition(b" ")
         age = abs(time.time() - int(since)) if since.isdigit() else LEASE_SECONDS
         if holder != self._name and age < LEASE_SECONDS:
             return False
@@ -49,60 +53,69 @@ class _Lease:
 
 
 class CallCounter:
-    """It counts from when it is made. Each round compares the derived tables' files with those of the last."""
+    """Counts the calls that are derived after it is created.
+
+    It remembers the derived tables' files as of the last round, and each round counts the difference.
+    """
 
     def __init__(self, store: Store, metrics: CallMetrics, *, is_collector: bool) -> None:
         self._store = store
         self._metrics = metrics
         self._lease = _Lease(store.location)
         self._files: dict[str, set[DataFile]] = {}
-        self._identity: str | None = None
+        self._calls_table_id: str | None = None
         self._is_rebuilding = False
-        with (
-            suppress(LanescopeError),
-            store.storage_errors(),
-        ):  # A damaged or full store must still be served.
-            self._look()
+        # A damaged or full store must still be served.
+        with suppress(LanescopeError), store.storage_errors():
+            self._refresh()
             if is_collector:
                 self._lease.take()
 
     def count(self) -> None:
         with self._store.storage_errors(), suppress(Damaged, FileNotFoundError):
             before = self._files
-            is_comparable = self._look()
-            if not (self._lease.is_held() and is_comparable) or before == self._files:
+            is_comparable = self._refresh()
+            holds_lease = self._lease.try_hold()
+            if not holds_lease or not is_comparable or before == self._files:
                 return
-            # Rows from before the oldest span are being pruned, and those calls still happened.
-            oldest = min((file.first_ms for file in self._store.spans.snapshot()[1]), default=2**50)
+            # Rows older than the oldest span are being pruned. Those calls still happened, so they are not subtracted.
+            _, span_files = self._store.spans.snapshot()
+            oldest_ms = min((file.first_ms for file in span_files), default=_FAR_FUTURE_MS)
             models = self._store.models()
             for name, files in self._files.items():
                 table = self._store.tables[name]
                 changes = []
-                for sign, changed in ((-1, before[name] - files), (1, files - before[name])):
-                    for rows in _rows(table, changed, oldest):
-                        changes += call_metrics.changes(name, rows, sign, models)
+                removed = before[name] - files
+                added = files - before[name]
+                for rows in _rows(table, removed, oldest_ms):
+                    changes += call_metrics.changes(name, rows, sign=-1, models=models)
+                for rows in _rows(table, added, oldest_ms):
+                    changes += call_metrics.changes(name, rows, sign=1, models=models)
                 self._metrics.count(changes)
 
     def close(self) -> None:
         with suppress(OSError):
             self._lease.release()
 
-    def _look(self) -> bool:
-        """Whether only new spans have changed the tables since the last look. Otherwise they were made again."""
+    def _refresh(self) -> bool:
+        """Record the derived tables' current files, and return whether they can be compared with the previous ones.
+
+        They cannot if the tables were rebuilt in between, because old calls would then look new.
+        """
         tables = self._store.tables
         files = {name: set(tables[name].snapshot()[1]) for name in call_metrics.COLUMNS}
         rules = tables["calls"].marker("rules")
         was_comparable = bool(self._files) and not self._is_rebuilding
         if rules is not None:
             self._is_rebuilding = rules != rules_number(self._store.models())
-        elif self._identity is None:
+        elif self._calls_table_id is None:
             # Only a store that was upgraded from format 1 has cache causes and no calls.
             self._is_rebuilding = tables["cache_calls"].marker("spans") is not None
-        is_same_table = self._identity in (None, tables["calls"].identity)
+        is_same_table = self._calls_table_id in (None, tables["calls"].identity)
         if rules is None and not is_same_table:
             self._is_rebuilding = bool(self._store.spans.snapshot()[1])
         self._files = files
-        self._identity = tables["calls"].identity
+        self._calls_table_id = tables["calls"].identity
         return was_comparable and is_same_table and not self._is_rebuilding
 
 

@@ -4,30 +4,43 @@ import threading
 from functools import cache
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from lanescope.telemetry.records import RECORDS
 from lanescope_collector import workers
 from lanescope_collector.arrow_bytes import from_bytes, to_bytes
 from lanescope_collector.ingest.rows import RowMaker, Settings
-from lanescope_collector.server.decoding import SpanBatch, decode
+from lanescope_collector.server.decoding import Event, SpanBatch, decode
 
 MAX_HELPERS = 3  # More would only wait for the one writer.
 MAX_ANSWER_BYTES = 32 * 2**20
-_Packed = tuple[bytes, bytes, bytes]
-_maker = cache(RowMaker)
+_row_maker = cache(RowMaker)
+
+
+class _PackedBatch(Struct):
+    """A SpanBatch as bytes, in which form it passes between processes."""
+
+    spans: bytes
+    nodes: bytes
+    other_fields: bytes
 
 
 class Decoders:
+    """A pool of helper processes that decode request bodies."""
+
     def __init__(self, settings: Settings) -> None:
-        self._settings = Settings(tuple(settings.keep), settings.tenant_attribute)
+        self._settings = Settings(keep=tuple(settings.keep), tenant_attribute=settings.tenant_attribute)
         count = min(MAX_HELPERS, workers.cores() - 1)
-        self._places = threading.Semaphore(2 * count)  # Past that, the collector decodes too.
+        self._slots = threading.Semaphore(2 * count)  # When all are taken, the collector decodes too.
         self._pool = workers.Pool(count)
 
     def decode(self, body: bytes, is_json: bool) -> list[SpanBatch] | None:
-        """None if the caller must do it: they are all busy, one has died, or the batches are too large to hold."""
-        if not self._places.acquire(blocking=False):
+        """Decode a body in a helper process, or return None if the caller must decode it itself.
+
+        That happens when all helpers are busy, one has died, or the batches are too large to hold at once.
+        """
+        if not self._slots.acquire(blocking=False):
             return None
         try:
             packed = self._pool.run(_decode_whole, body, is_json, self._settings)
@@ -35,29 +48,50 @@ class Decoders:
         except workers.WorkerDied:
             return None
         finally:
-            self._places.release()
+            self._slots.release()
 
     def close(self) -> None:
         self._pool.close()
 
 
-def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_Packed] | None:
+def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_PackedBatch] | None:
+    """Return all of a body's batches, or None if they are too large. This runs in a helper process."""
     batches = []
     size = 0
-    for batch in decode(body, is_json, _maker(settings)):
-        if (size := size + batch.size) > MAX_ANSWER_BYTES:
+    for batch in decode(body, is_json, _row_maker(settings)):
+        size += batch.size
+        if size > MAX_ANSWER_BYTES:
             return None
         batches.append(_pack(batch))
     return batches
 
 
-def _pack(batch: SpanBatch) -> _Packed:
-    events = [event and (event[0].span_name, astuple(event[0]), *event[1:]) for event in batch.events]
-    rest = msgspec.msgpack.encode((events, batch.rejected, batch.problem, batch.is_last))
-    return to_bytes(batch.spans), to_bytes(batch.nodes), rest
+def _pack(batch: SpanBatch) -> _PackedBatch:
+    events: list[tuple[object, ...] | None] = []
+    for event in batch.events:
+        if event is None:
+            events.append(None)
+        else:
+            record, seconds, trace_id = event
+            events.append((record.span_name, astuple(record), seconds, trace_id))
+    other_fields = msgspec.msgpack.encode((events, batch.rejected, batch.problem, batch.is_last))
+    return _PackedBatch(spans=to_bytes(batch.spans), nodes=to_bytes(batch.nodes), other_fields=other_fields)
 
 
-def _unpack(packed: _Packed) -> SpanBatch:
-    listed, *rest = msgspec.msgpack.decode(packed[2])
-    events = [event and (RECORDS[event[0]](*event[1]), event[2], event[3]) for event in listed]
-    return SpanBatch(from_bytes(packed[0]), from_bytes(packed[1]), events, *rest)
+def _unpack(packed: _PackedBatch) -> SpanBatch:
+    packed_events, rejected, problem, is_last = msgspec.msgpack.decode(packed.other_fields)
+    events: list[Event | None] = []
+    for event in packed_events:
+        if event is None:
+            events.append(None)
+        else:
+            span_name, fields, seconds, trace_id = event
+            events.append((RECORDS[span_name](*fields), seconds, trace_id))
+    return SpanBatch(
+        spans=from_bytes(packed.spans),
+        nodes=from_bytes(packed.nodes),
+        events=events,
+        rejected=rejected,
+        problem=problem,
+        is_last=is_last,
+    )

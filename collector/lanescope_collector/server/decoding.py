@@ -14,37 +14,45 @@ from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.store.schema import NODES, SPANS
 
 MAX_JSON_PARTS = 2_500_000  # Objects and arrays. Values count for a third each.
-Event = tuple[Record, float, str]  # With its seconds and its trace id.
+_BYTES_PER_EVENT = 1000  # This is an estimate.
+# A span's record, its duration in seconds and its trace id. It is a plain tuple, because one is made for each span.
+Event = tuple[Record, float, str]
 
 
 class SpanBatch(Struct):
+    """Decoded spans that are committed together. `events` has one entry for each row of `spans`."""
+
     spans: pa.Table
     nodes: pa.Table
     events: list[Event | None]  # For each span, what the metrics count.
     rejected: int
-    problem: str  # With the first span that was rejected.
+    problem: str  # Why the first rejected span was rejected.
     is_last: bool
 
     @property
     def size(self) -> int:
-        """About how many bytes it takes."""
-        return int(self.spans.get_total_buffer_size() + self.nodes.get_total_buffer_size()) + 1000 * len(
-            self.events
-        )
+        """Return the approximate size in bytes."""
+        table_bytes = int(self.spans.get_total_buffer_size() + self.nodes.get_total_buffer_size())
+        return table_bytes + _BYTES_PER_EVENT * len(self.events)
 
 
 def decode(body: bytes, is_json: bool, maker: RowMaker) -> Iterator[SpanBatch]:
-    """Raises Malformed. A small body can become a great deal, and then gives several batches."""
-    rows = list[Row]()
+    """Yield a request body's spans in batches, or raise Malformed.
+
+    A small body can expand into many rows, so there may be several batches. There is always at least one.
+    """
+    rows: list[Row] = []
     load = 0
-    problems = list[str]()
-    for found in _read_json(body) if is_json else protobuf.read_request(body):
+    problems: list[str] = []
+    spans = _read_json(body) if is_json else protobuf.read_request(body)
+    for found in spans:
         row = found if isinstance(found, Malformed) else maker.make(found)
         if isinstance(row, Malformed):
             problems.append(str(row))
             continue
         rows.append(row)
-        if (load := load + row.load) >= BATCH_LOAD:
+        load += row.load
+        if load >= BATCH_LOAD:
             yield _batch(rows, problems, is_last=False)
             rows = []
             load = 0
@@ -53,19 +61,27 @@ def decode(body: bytes, is_json: bool, maker: RowMaker) -> Iterator[SpanBatch]:
 
 
 def _batch(rows: list[Row], problems: list[str], *, is_last: bool) -> SpanBatch:
-    spans, nodes = (to_arrow(rows), nodes_of(rows)) if rows else (SPANS.empty_table(), NODES.empty_table())
-    # Other instrumentations repeat each other, and are counted in `calls` once that is settled.
-    events = [
-        (row.record, row.duration_ns / 1e9, row.trace_id)
-        if row.record and row.kind not in ("model_call", "other")
-        else None
-        for row in rows
-    ]
-    return SpanBatch(spans, nodes, events, len(problems), problems[0] if problems else "", is_last)
+    events: list[Event | None] = []
+    for row in rows:
+        # Other instrumentations can report one call several times, so their calls are counted after deriving.
+        if row.record and row.kind not in ("model_call", "other"):
+            events.append((row.record, row.duration_ns / 1e9, row.trace_id))
+        else:
+            events.append(None)
+    return SpanBatch(
+        spans=to_arrow(rows) if rows else SPANS.empty_table(),
+        nodes=nodes_of(rows) if rows else NODES.empty_table(),
+        events=events,
+        rejected=len(problems),
+        problem=problems[0] if problems else "",
+        is_last=is_last,
+    )
 
 
 def _read_json(body: bytes) -> Iterable[Span | Malformed]:
-    if body.count(b"{") + body.count(b"[") + body.count(b",") // 3 > MAX_JSON_PARTS:
+    # Parsed JSON takes far more memory than its text, so its size is estimated before it is parsed.
+    parts = body.count(b"{") + body.count(b"[") + body.count(b",") // 3
+    if parts > MAX_JSON_PARTS:
         raise TooLarge("has too many parts")
     try:
         document = json.loads(body)

@@ -21,6 +21,8 @@ SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
 
 def create_server(intake: Intake, monitoring: Monitoring, access: Access, port: int) -> grpc.Server:
+    """Return a gRPC server that is bound to the port, but not yet started."""
+
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         if not access.authorizes(dict(context.invocation_metadata()).get("authorization")):
             monitoring.requests.labels("unauthorized").inc()
@@ -30,12 +32,12 @@ def create_server(intake: Intake, monitoring: Monitoring, access: Access, port: 
         try:
             response = intake.export(body, is_json=False)
         except Malformed as problem:
-            large = isinstance(problem, TooLarge)
-            monitoring.requests.labels("too_large" if large else "invalid").inc()
-            context.abort(
-                grpc.StatusCode.RESOURCE_EXHAUSTED if large else grpc.StatusCode.INVALID_ARGUMENT,
-                str(problem),
-            )
+            if isinstance(problem, TooLarge):
+                monitoring.requests.labels("too_large").inc()
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(problem))
+            else:
+                monitoring.requests.labels("invalid").inc()
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
         except Unavailable as problem:
             monitoring.requests.labels("unavailable").inc()
             retry = Packed()
@@ -49,9 +51,9 @@ def create_server(intake: Intake, monitoring: Monitoring, access: Access, port: 
     handler = grpc.method_handlers_generic_handler(
         SERVICE, {"Export": grpc.unary_unary_rpc_method_handler(export)}
     )
-    # With port reuse, a second collector would share the port in silence.
+    # With port reuse, a second collector would silently share the port.
     options = [("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
-    server = grpc.server(ThreadPoolExecutor(16), [handler], options=options)
+    server = grpc.server(ThreadPoolExecutor(max_workers=16), [handler], options=options)
     try:
         if access.certificate and access.key:
             credentials = grpc.ssl_server_credentials(

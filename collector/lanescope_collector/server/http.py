@@ -4,6 +4,7 @@ from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
 from google.rpc import code_pb2
 from google.rpc.status_pb2 import Status
+from msgspec import Struct
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -23,20 +24,30 @@ from lanescope_collector.store.store import Store
 
 PROTOBUF = "application/x-protobuf"
 JSON = "application/json"
+
+
+class _Failure(Struct, frozen=True):
+    """How a request that fails with a given HTTP status is counted and answered."""
+
+    outcome: str
+    rpc_code: int
+    headers: dict[str, str] = {}
+
+
 _FAILURES = {
-    400: ("invalid", code_pb2.INVALID_ARGUMENT, {}),
-    401: ("unauthorized", code_pb2.UNAUTHENTICATED, {"WWW-Authenticate": "Bearer"}),
-    413: ("too_large", code_pb2.RESOURCE_EXHAUSTED, {}),
-    415: ("invalid", code_pb2.INVALID_ARGUMENT, {}),
-    503: ("unavailable", code_pb2.UNAVAILABLE, {"Retry-After": str(RETRY_SECONDS)}),
+    400: _Failure("invalid", code_pb2.INVALID_ARGUMENT),
+    401: _Failure("unauthorized", code_pb2.UNAUTHENTICATED, {"WWW-Authenticate": "Bearer"}),
+    413: _Failure("too_large", code_pb2.RESOURCE_EXHAUSTED),
+    415: _Failure("invalid", code_pb2.INVALID_ARGUMENT),
+    503: _Failure("unavailable", code_pb2.UNAVAILABLE, {"Retry-After": str(RETRY_SECONDS)}),
 }
 
 
 def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Access) -> ASGIApp:
     def fail(request: Request, status: int, message: str) -> Response:
-        outcome, code, headers = _FAILURES[status]
-        monitoring.requests.labels(outcome).inc()
-        return _reply(request, Status(code=code, message=message), status, headers)
+        failure = _FAILURES[status]
+        monitoring.requests.labels(failure.outcome).inc()
+        return _reply(request, Status(code=failure.rpc_code, message=message), status, failure.headers)
 
     async def traces(request: Request) -> Response:
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
@@ -67,8 +78,9 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
         try:
             store.check_room()
             if intake.writer.problem:
+                # A load balancer sends an unhealthy collector no traffic, so no commit would show a recovery.
                 with store.storage_errors():
-                    store.spans.snapshot()  # A balancer sends no traffic to retry with, so look for ourselves.
+                    store.spans.snapshot()
         except LanescopeError as error:
             return PlainTextResponse(error.code, 503)
         return PlainTextResponse("ok")
@@ -89,6 +101,7 @@ def create_app(store: Store, intake: Intake, monitoring: Monitoring, access: Acc
 
 
 async def _read_body(request: Request, intake: Intake) -> bytes:
+    """Return the request's body. While it arrives, its bytes count against the intake's memory limit."""
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLarge
     chunks = []
@@ -112,6 +125,7 @@ def _media_type(request: Request) -> str:
 def _reply(
     request: Request, message: Message, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
+    """Return the message in the request's own encoding, JSON or protobuf."""
     if _media_type(request) == JSON:
         return Response(MessageToJson(message, indent=None), status, headers, JSON)
     return Response(message.SerializeToString(), status, headers, PROTOBUF)

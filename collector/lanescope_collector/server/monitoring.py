@@ -16,88 +16,108 @@ from lanescope_collector.server.upkeep_events import DiskUsage, TaskFailed, Upke
 from lanescope_collector.store.store import Store
 
 REQUEST_OUTCOMES = ("ok", "invalid", "too_large", "unauthorized", "unavailable")
+MAX_NAMED_FAULTS = 10
 _log = logging.getLogger("lanescope")
 
 
 class Monitoring:
+    """Holds the collector's metrics, and the latest damage report for /healthz."""
+
     def __init__(self, *, span_metrics: bool = True) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._derived = Metrics.of(self.registry) if span_metrics else None
+        self._span_metrics = Metrics.of(self.registry) if span_metrics else None
         self._calls = CallMetrics(self.registry) if span_metrics else None
 
-        def named(name: str) -> str:
+        def metric_name(name: str) -> str:
             return f"lanescope_collector_{name}"
 
         registry = self.registry
         self.requests = Counter(
-            named("requests"), "OTLP requests, by outcome.", ["outcome"], registry=registry
+            metric_name("requests"), "OTLP requests, by outcome.", ["outcome"], registry=registry
         )
         self._spans = Counter(
-            named("spans"), "Spans: stored, duplicate or rejected.", ["outcome"], registry=registry
+            metric_name("spans"),
+            "Spans received, by outcome: stored, duplicate or rejected.",
+            ["outcome"],
+            registry=registry,
         )
-        self.commit_failures = Counter(named("commit_failures"), "Commits that failed.", registry=registry)
+        self.commit_failures = Counter(
+            metric_name("commit_failures"), "Commits that failed.", registry=registry
+        )
         self._upkeep_failures = Counter(
-            named("upkeep_failures"), "Failed rounds of upkeep.", registry=registry
+            metric_name("upkeep_failures"), "Failed runs of background maintenance.", registry=registry
         )
-        self.queued_bytes = Gauge(named("queued_bytes"), "Request bytes held in memory.", registry=registry)
+        self.queued_bytes = Gauge(
+            metric_name("queued_bytes"), "Request bytes held in memory.", registry=registry
+        )
         self._live_files = Gauge(
-            named("live_files"), "Parquet files in the current snapshot.", registry=registry
+            metric_name("live_files"), "Parquet files in the current snapshot.", registry=registry
         )
         self._free_bytes = Gauge(
-            named("disk_free_bytes"), "Free space on the store's disk.", registry=registry
+            metric_name("disk_free_bytes"), "Free space on the store's disk.", registry=registry
         )
         self.faults: list[str] = []
         self.fault_names: list[str] = []
-        damaged = Gauge(named("damaged_files"), "Damaged files in the store.", registry=registry)
+        damaged = Gauge(metric_name("damaged_files"), "Damaged files in the store.", registry=registry)
         damaged.set_function(lambda: len(self.faults))
-        self._named = Gauge(
-            named("damaged_file_info"), "The first few of them, by name.", ["file"], registry=registry
+        self._damaged_file_info = Gauge(
+            metric_name("damaged_file_info"),
+            "The names of the first 10 damaged files.",
+            ["file"],
+            registry=registry,
         )
         self.commit_seconds = Histogram(
-            named("commit_duration_seconds"), "Time to commit.", registry=registry
+            metric_name("commit_duration_seconds"),
+            "Time taken by each commit, in seconds.",
+            registry=registry,
         )
         for outcome in REQUEST_OUTCOMES:
             self.requests.labels(outcome)
         for outcome in ("stored", "duplicate", "rejected"):
             self._spans.labels(outcome)
 
-    def hear(self, news: UpkeepEvent) -> None:
-        if isinstance(news, TaskFailed):
+    def hear(self, event: UpkeepEvent) -> None:
+        """Update the metrics with an event from upkeep."""
+        if isinstance(event, TaskFailed):
             self._upkeep_failures.inc()
-        elif isinstance(news, DiskUsage):
-            self._free_bytes.set(math.inf if news.free_bytes is None else news.free_bytes)
-            self._live_files.set(news.live_files)
+        elif isinstance(event, DiskUsage):
+            self._free_bytes.set(math.inf if event.free_bytes is None else event.free_bytes)
+            self._live_files.set(event.live_files)
         else:
-            self._damaged(news.faults, news.root)
+            self._record_damage(event.faults, event.root)
 
     @contextmanager
     def counting_calls(self, store: Store, *, is_collector: bool) -> Iterator[None]:
+        """Count the store's calls into the metrics, in a background thread, for the duration of the block."""
         if self._calls is None:
             yield
             return
-        # A table's snapshot is shared by all who hold it, and the writer's must not move under it.
-        own = Store(store.location.uri)
-        with closing(CallCounter(own, self._calls, is_collector=is_collector)) as counter:
-            chore = PeriodicTask(counter.count, self.hear, rest=4)
+        # Everything that uses one Store shares its snapshots, and counting must not refresh the writer's.
+        separate_store = Store(store.location.uri)
+        with closing(CallCounter(separate_store, self._calls, is_collector=is_collector)) as counter:
+            task = PeriodicTask(counter.count, self.hear, rest_factor=4)
             try:
                 yield
             finally:
-                chore.stop()
+                task.stop()
 
-    def _damaged(self, faults: list[str], root: str) -> None:
+    def _record_damage(self, faults: list[str], root: str) -> None:
         for fault in set(faults) - set(self.faults):
             _log.error("the store is damaged: %s. Run `lanescope store repair`", fault)
-        # /healthz asks for no token, so it names files only within the store.
+        # /healthz needs no token, so it shows paths relative to the store, which hide where that is.
         self.faults = faults
-        self.fault_names = [fault.removeprefix(root + "/") for fault in faults[:10]]
-        self._named.clear()
+        self.fault_names = [fault.removeprefix(root + "/") for fault in faults[:MAX_NAMED_FAULTS]]
+        self._damaged_file_info.clear()
         for fault in self.fault_names:
-            self._named.labels(fault.partition(" ")[0]).set(1)
+            file_name, _, _ = fault.partition(" ")
+            self._damaged_file_info.labels(file_name).set(1)
 
     def committed(self, batch: SpanBatch, stored: Sequence[int]) -> None:
+        """Count a committed batch. `stored` holds the indexes of its spans that were new."""
         self._spans.labels("stored").inc(len(stored))
         self._spans.labels("duplicate").inc(len(batch.events) - len(stored))
         self._spans.labels("rejected").inc(batch.rejected)
-        if self._derived:
-            self._derived.observe_all(filter(None, map(batch.events.__getitem__, stored)))
+        if self._span_metrics:
+            events = [batch.events[index] for index in stored]
+            self._span_metrics.observe_all(filter(None, events))

@@ -1,4 +1,4 @@
-"""Work that is repeated in a thread, and that a failure only delays."""
+"""Repeats work in a background thread, and retries it after a failure."""
 
 import logging
 import threading
@@ -15,22 +15,25 @@ _log = logging.getLogger("lanescope")
 
 
 class PeriodicTask:
+    """Calls `work` repeatedly in its own thread, from its creation until `stop`."""
+
     def __init__(
         self,
         work: Callable[[], object],
-        tell: Callable[[UpkeepEvent], None],
+        on_event: Callable[[UpkeepEvent], None],
         *,
         interval: float = 1,
-        rest: float = 0,
+        rest_factor: float = 0,
     ) -> None:
-        """Between rounds it waits `interval` seconds or, if that is longer, `rest` times what the last round took.
+        """Start the thread.
 
-        Work that returns True has more to do, and goes on at once.
+        Between rounds it waits `interval` seconds, or `rest_factor` times the last round's duration if that is longer.
+        If `work` returns True, it has more to do, and the next round starts at once.
         """
         self._work = work
-        self._tell = tell
+        self._on_event = on_event
         self._interval = interval
-        self._rest = rest
+        self._rest_factor = rest_factor
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._thread.start()
@@ -44,17 +47,27 @@ class PeriodicTask:
         pause = min(self._interval, 1.0)
         while not self._stopping.wait(pause):
             started = time.monotonic()
-            outcome = attempt(self._work, self._tell)
-            least = max(self._interval, RETRY_SECONDS) if isinstance(outcome, TaskFailed) else self._interval
+            outcome = attempt(self._work, self._on_event)
             pa.default_memory_pool().release_unused()
-            pause = 0 if outcome is True else max(least, self._rest * (time.monotonic() - started))
+            pause = self._pause_after(outcome, seconds=time.monotonic() - started)
+
+    def _pause_after(self, outcome: object, *, seconds: float) -> float:
+        """Return how long to wait after a round that took `seconds`."""
+        has_more_work = outcome is True
+        if has_more_work:
+            return 0
+        pause = max(self._interval, self._rest_factor * seconds)
+        if isinstance(outcome, TaskFailed):
+            return max(pause, RETRY_SECONDS)
+        return pause
 
 
-def attempt(work: Callable[[], object], tell: Callable[[UpkeepEvent], None]) -> object:
+def attempt(work: Callable[[], object], on_event: Callable[[UpkeepEvent], None]) -> object:
+    """Return the result of `work`. If it raises, report and log the failure, and return TaskFailed."""
     try:
         return work()
     except Exception as error:
-        tell(TaskFailed())
+        on_event(TaskFailed())
         _log.warning(
             "upkeep failed and will be retried: %s", error, exc_info=not isinstance(error, LanescopeError)
         )

@@ -25,8 +25,10 @@ DRAIN_SECONDS = 10
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Return a listening socket. `flag` is the option that the error suggests changing if the port is taken."""
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         reason = (error.strerror or "").partition(" (while")[0]
         message = f"cannot listen on {host}:{port}: {reason}. Stop what is using it, or change {flag}."
@@ -63,7 +65,7 @@ def serve(
 ) -> None:
     """Run until SIGTERM or SIGINT. Requests under way are committed and answered first.
 
-    `follow` is called every second or so, to bring in what does not arrive by itself.
+    `follow` is called every second or so, to import new lines from agents' logs.
     """
     monitoring = Monitoring(span_metrics=span_metrics)
     with ExitStack() as stack:
@@ -71,13 +73,18 @@ def serve(
         web = web_server(http.create_app(store, intake, monitoring, access), access)
         rpc = grpc.create_server(intake, monitoring, access, grpc_port)
         listener = stack.enter_context(listen(access.host, http_port, "--http-port"))
+
+        def request_exit(*_: object) -> None:
+            web.should_exit = True
+
         # uvicorn raises the signal again once it has stopped, which by default would skip the steps below.
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(web, "should_exit", True))
+            signal.signal(number, request_exit)
+        # The parts stop in reverse order: the servers, then the writer, then upkeep, which derives the last spans.
         stack.enter_context(monitoring.counting_calls(store, is_collector=True))
         stack.callback(UpkeepProcess(store, monitoring.hear, retention).close)
         if follow:
-            stack.callback(PeriodicTask(follow, monitoring.hear, rest=3).stop)
+            stack.callback(PeriodicTask(follow, monitoring.hear, rest_factor=3).stop)
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())

@@ -18,99 +18,143 @@ from lanescope_collector.store.table import Table
 
 ROLLUP_SECONDS = 120
 SWEEP_SECONDS = 120
-# Ingest comes first: deriving waits for a burst to end, though not for ever.
-BURST_SPANS_A_SECOND = 2000
-PATIENCE_SECONDS = 20
-SCRUB_BYTES, SCRUB_SECONDS = 64 * 2**20, 86_400  # In one round, and between two readings of a file.
+# Ingest has priority, so deriving waits for a burst of spans to end, up to a limit.
+BURST_SPANS_PER_SECOND = 2000
+MAX_DERIVE_DELAY_SECONDS = 20
+SCRUB_BYTES_PER_ROUND = 64 * 2**20
+SCRUB_INTERVAL_SECONDS = 86_400
+
+
+class _BurstDetector:
+    """Measures how fast spans arrive. It remembers the store's span count and the time of its last check."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._span_count = 0
+        self._checked_at = time.monotonic()
+
+    def is_in_burst(self) -> bool:
+        span_count = _count_spans(self._store)
+        now = time.monotonic()
+        new_spans = span_count - self._span_count
+        seconds = now - self._checked_at
+        self._span_count = span_count
+        self._checked_at = now
+        return new_spans > BURST_SPANS_PER_SECOND * seconds
+
+
+class _Scrubber:
+    """Reads every file in full once a day to find damage. A pass starts only when the previous one has finished."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._next_pass_at = 0.0
+        self._unread: list[tuple[Table, DataFile]] = []
+
+    def read_next_files(self) -> None:
+        if not self._unread and time.monotonic() >= self._next_pass_at:
+            self._unread = self._all_files()
+            self._next_pass_at = time.monotonic() + SCRUB_INTERVAL_SECONDS
+        bytes_left = SCRUB_BYTES_PER_ROUND
+        while self._unread and bytes_left > 0:
+            table, file = self._unread.pop()
+            bytes_left -= file.size
+            with suppress(Damaged):
+                health.scrub(table, [file])
+
+    def _all_files(self) -> list[tuple[Table, DataFile]]:
+        found = []
+        for table in self._store.readable_tables():
+            _, files = table.snapshot()
+            found += [(table, file) for file in files]
+        return found
 
 
 class Upkeep:
-    """Runs in threads, from when it is made until it is closed."""
+    """Runs each maintenance task in a thread, from its creation until `close`."""
 
     def __init__(
         self,
         store: Store,
-        tell: Callable[[UpkeepEvent], None],
+        on_event: Callable[[UpkeepEvent], None],
         retention: timedelta | None = None,
         *,
-        alone: bool = False,
+        own_process: bool = False,
     ) -> None:
-        """Only when it is `alone` in its process does it work off a backlog without resting."""
+        """Start the tasks. With `own_process`, nothing else needs the GIL, so a backlog is derived without pauses."""
         self._store = store
-        self._tell = tell
+        self._on_event = on_event
         self._retention = retention
-        self._alone = alone
+        self._own_process = own_process
         self._deriver = Deriver(store, background=True)
-        self._scrub_due = 0.0
         self._derived_at = time.monotonic()
-        self._counted = (0, time.monotonic())
-        self._unread: list[tuple[Table, DataFile]] = []
-        sweep_every = min(SWEEP_SECONDS, retention.total_seconds() / 10) if retention else SWEEP_SECONDS
-        self._chores = [
-            PeriodicTask(self._compact, tell),
-            PeriodicTask(self._derive, tell, rest=2),
-            PeriodicTask(self._sweep, tell, interval=sweep_every),
-            PeriodicTask(self._inspect, tell, interval=2, rest=20),
+        self._bursts = _BurstDetector(store)
+        self._scrubber = _Scrubber(store)
+        sweep_interval: float = SWEEP_SECONDS
+        if retention:
+            sweep_interval = min(SWEEP_SECONDS, retention.total_seconds() / 10)
+        self._tasks = [
+            PeriodicTask(self._compact, on_event),
+            PeriodicTask(self._derive, on_event, rest_factor=2),
+            PeriodicTask(self._sweep, on_event, interval=sweep_interval),
+            # This rest factor limits the checks to about 5% of a core.
+            PeriodicTask(self._check_for_damage, on_event, interval=2, rest_factor=20),
         ]
-        self._summaries = PeriodicTask(self._summarise, tell, interval=ROLLUP_SECONDS, rest=8)
+        self._rollup_task = PeriodicTask(
+            self._update_rollups, on_event, interval=ROLLUP_SECONDS, rest_factor=8
+        )
 
     @cached_property
     def _reader(self) -> DuckDbReader:
         return DuckDbReader(self._store, **BACKGROUND)
 
     def close(self) -> None:
-        # Summaries can take long and lose nothing if they are cut short, so a process that is about to end leaves them.
-        self._summaries.stop(wait=not self._alone)
-        for chore in self._chores:
-            chore.stop()
-        attempt(lambda: self._deriver.catch_up(seconds=5), self._tell)
+        """Stop the tasks, and derive the last spans."""
+        # Rollups can be slow and are safe to interrupt, so a process that is about to exit does not wait for them.
+        self._rollup_task.stop(wait=not self._own_process)
+        for task in self._tasks:
+            task.stop()
+        attempt(lambda: self._deriver.catch_up(seconds=5), self._on_event)
 
     def _compact(self) -> None:
-        store = self._store
         try:
-            store.compact()
-        finally:  # The free space matters most when merging fails.
-            self._tell(DiskUsage(store.location.free_bytes(), len(store.spans.snapshot(refresh=False)[1])))
+            self._store.compact()
+        finally:
+            # The free space matters most when merging fails.
+            free_bytes = self._store.location.free_bytes()
+            _, files = self._store.spans.snapshot(refresh=False)
+            self._on_event(DiskUsage(free_bytes=free_bytes, live_files=len(files)))
 
     def _derive(self) -> bool:
-        if self._in_a_burst() and time.monotonic() < self._derived_at + PATIENCE_SECONDS:
+        """Derive new spans for a short time, and return whether to continue without a pause."""
+        deadline = self._derived_at + MAX_DERIVE_DELAY_SECONDS
+        if self._bursts.is_in_burst() and time.monotonic() < deadline:
             return False
         self._deriver.catch_up(seconds=2)
         self._derived_at = time.monotonic()
-        return self._alone and self._deriver.is_midway
+        return self._own_process and self._deriver.is_midway
 
-    def _in_a_burst(self) -> bool:
-        (before, then) = self._counted
-        self._counted = (self._spans(), time.monotonic())
-        return self._counted[0] - before > BURST_SPANS_A_SECOND * (self._counted[1] - then)
-
-    def _spans(self) -> int:
-        with self._store.storage_errors():
-            return sum(file.rows for file in self._store.spans.snapshot()[1])
-
-    def _summarise(self) -> None:
-        # A small store is spared the memory of a second DuckDB.
-        if self._spans() >= freshness.LARGE_SPANS or self._store.location.listing("rollups"):
+    def _update_rollups(self) -> None:
+        # A small store needs no rollups, which saves the memory of a second DuckDB.
+        is_large = _count_spans(self._store) >= freshness.LARGE_SPANS
+        if is_large or self._store.location.listing("rollups"):
             update_rollups(self._reader)
 
-    def _inspect(self) -> None:
-        """Look at every file, and read the next few whole. Resting between rounds, that takes a twentieth of a core."""
-        store = self._store
-        allowance = SCRUB_BYTES
-        with store.storage_errors():
-            if not self._unread and time.monotonic() >= self._scrub_due:
-                self._unread = [
-                    (table, file) for table in store.readable_tables() for file in table.snapshot()[1]
-                ]
-                self._scrub_due = time.monotonic() + SCRUB_SECONDS
-            while self._unread and allowance > 0:
-                table, file = self._unread.pop()
-                allowance -= file.size
-                with suppress(Damaged):
-                    health.scrub(table, [file])
-            self._tell(DamageFound(health.look(store).of_sources, store.location.uri))
+    def _check_for_damage(self) -> None:
+        """Read the next few files in full, check all the others quickly, and report the result."""
+        with self._store.storage_errors():
+            self._scrubber.read_next_files()
+            damage = health.look(self._store)
+            self._on_event(DamageFound(faults=damage.of_sources, root=self._store.location.uri))
 
     def _sweep(self) -> None:
+        """Remove the spans that are past retention, and delete the files that are no longer used."""
         if self._retention:
             self._store.prune(datetime.now(UTC) - self._retention, slack=self._retention / 10)
         self._store.vacuum()
+
+
+def _count_spans(store: Store) -> int:
+    with store.storage_errors():
+        _, files = store.spans.snapshot()
+        return sum(file.rows for file in files)

@@ -8,11 +8,15 @@ class TaskFailed(Struct):
 
 
 class DiskUsage(Struct):
+    """The store's free space and its number of span files, after a round of merging."""
+
     free_bytes: float | None  # None where there is no limit.
     live_files: int
 
 
 class DamageFound(Struct):
+    """The result of a check for damage. `faults` is empty if there is none, and `root` is the store's location."""
+
     faults: list[str]
     root: str
 

@@ -1,4 +1,4 @@
-"""Runs upkeep in a process of its own, so that it never takes the interpreter from ingest."""
+"""Runs upkeep in a process of its own, so that it never competes with ingest for the GIL."""
 
 import logging
 import os
@@ -16,21 +16,21 @@ _log = logging.getLogger("lanescope")
 
 
 class UpkeepProcess:
-    """Starts it again if it dies."""
+    """Supervises the upkeep process: it relays its events, and restarts it if it dies before `close`."""
 
     def __init__(
-        self, store: Store, tell: Callable[[UpkeepEvent], None], retention: timedelta | None
+        self, store: Store, on_event: Callable[[UpkeepEvent], None], retention: timedelta | None
     ) -> None:
         self._arguments = (store.location.uri, retention)
-        self._tell = tell
+        self._on_event = on_event
         self._stopping = threading.Event()
         self._lock = threading.Lock()
-        self._child = Child(_keep_up, *self._arguments)
+        self._child = Child(_run_upkeep, *self._arguments)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
     def close(self) -> None:
-        """Waits for it to derive the last spans."""
+        """Stop the process, and wait for it to derive the last spans."""
         with self._lock, suppress(OSError):  # It may have just died, which the listener sees.
             self._stopping.set()
             self._child.channel.send("stop")
@@ -40,28 +40,29 @@ class UpkeepProcess:
         while True:
             with suppress(ConnectionError):
                 while True:
-                    self._tell(self._child.channel.receive())
+                    self._on_event(self._child.channel.receive())
             self._child.close(seconds=1)
             if not self._stopping.is_set():
-                self._tell(TaskFailed())
+                self._on_event(TaskFailed())
                 status = self._child.process.returncode
                 _log.warning("upkeep ended with status %s, and will be started again", status)
             self._stopping.wait(RETRY_SECONDS)
             with self._lock:
                 if self._stopping.is_set():
                     return
-                self._child = Child(_keep_up, *self._arguments)
+                self._child = Child(_run_upkeep, *self._arguments)
 
 
-def _keep_up(channel: Channel, address: str, retention: timedelta | None) -> None:
+def _run_upkeep(channel: Channel, address: str, retention: timedelta | None) -> None:
+    """Run upkeep until the collector says to stop. This is the child process's entry point."""
     from lanescope_collector.server.upkeep import Upkeep
 
-    def tell(news: UpkeepEvent) -> None:
+    def on_event(event: UpkeepEvent) -> None:
         with suppress(ConnectionError):
-            channel.send(news)
+            channel.send(event)
 
-    upkeep = Upkeep(Store(address), tell, retention, alone=True)
-    with suppress(ConnectionError):  # If the collector was killed, this ends as suddenly.
+    upkeep = Upkeep(Store(address), on_event, retention, own_process=True)
+    with suppress(ConnectionError):  # If the collector was killed, this process exits at once too.
         channel.receive()
         upkeep.close()
     os._exit(0)

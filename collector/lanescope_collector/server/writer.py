@@ -18,7 +18,7 @@ from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
 MAX_COMMIT_BYTES = 64 * 2**20
-MAX_PATIENCE_SECONDS = 0.2
+MAX_GATHER_SECONDS = 0.2
 _log = logging.getLogger("lanescope")
 
 
@@ -26,44 +26,53 @@ class Unavailable(Exception):
     """Nothing was acknowledged. The sender should retry, and a span that did land is not stored twice."""
 
 
-class _Waiting(Struct):
+class _PendingBatch(Struct):
+    """A batch that awaits its commit, and the future that receives the indexes of its new spans."""
+
     batch: SpanBatch
     stored: Future[list[int]] = field(default_factory=Future)
 
 
 class SpanWriter:
+    """Commits batches from a queue, in one thread. None in the queue tells the thread to stop.
+
+    A batch's sender is answered only after its commit has succeeded or failed.
+    """
+
     def __init__(self, store: Store, monitoring: Monitoring) -> None:
         self._store = store
         self._monitoring = monitoring
-        self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
-        self._expected: set[object] = set()
+        self._queue: queue.SimpleQueue[_PendingBatch | None] = queue.SimpleQueue()
+        self._requests_in_progress: set[object] = set()
         self.problem: str | None = None  # Why the last commit failed.
         self._thread = threading.Thread(target=self._write, name="writer", daemon=True)
         self._thread.start()
 
     @contextmanager
     def expecting(self) -> Iterator[None]:
-        """For as long as a request is under way."""
-        self._expected.add(request := object())
+        """Mark a request as in progress during the block, so that a commit can wait briefly for its batch."""
+        request = object()
+        self._requests_in_progress.add(request)
         try:
             yield
         finally:
-            self._expected.remove(request)
+            self._requests_in_progress.remove(request)
 
     def commit(self, batch: SpanBatch) -> list[int]:
-        """Returns the indexes of the spans that were new, once they are durable. Raises Unavailable."""
+        """Return the indexes of the batch's new spans, once they are durable. Raise Unavailable if the commit fails."""
         if not batch.events:
             return []
-        self._waiting.put(waiting := _Waiting(batch))
-        return waiting.stored.result()
+        pending = _PendingBatch(batch)
+        self._queue.put(pending)
+        return pending.stored.result()
 
     def close(self) -> None:
-        self._waiting.put(None)
+        self._queue.put(None)
         self._thread.join()
 
     def _write(self) -> None:
-        patience = 0.0
-        while group := self._gather(patience):
+        gather_seconds = 0.0
+        while group := self._gather(gather_seconds):
             started = time.perf_counter()
             try:
                 self._commit(group)
@@ -75,35 +84,46 @@ class SpanWriter:
                 while group:
                     group.pop().stored.set_exception(Unavailable(self.problem))
             else:
-                self._monitoring.commit_seconds.observe(seconds := time.perf_counter() - started)
-                patience = min(2 * seconds, MAX_PATIENCE_SECONDS)
-            group.clear()  # Or they would be held until the next request.
+                seconds = time.perf_counter() - started
+                self._monitoring.commit_seconds.observe(seconds)
+                gather_seconds = min(2 * seconds, MAX_GATHER_SECONDS)
+            # Otherwise the batches would stay in memory until the next request.
+            group.clear()
 
-    def _gather(self, patience: float) -> list[_Waiting]:
-        """A commit costs much the same for few spans as for many, so it waits a little for requests being decoded."""
-        group = list[_Waiting]()
+    def _gather(self, gather_seconds: float) -> list[_PendingBatch]:
+        """Return the batches for the next commit, or an empty list if the writer must stop.
+
+        A commit costs about the same for few spans as for many, so this waits up to `gather_seconds` for requests that
+        are still being decoded.
+        """
+        group: list[_PendingBatch] = []
         size = 0
-        waiting = self._waiting.get()
-        deadline = time.monotonic() + patience
+        pending = self._queue.get()
+        deadline = time.monotonic() + gather_seconds
         with suppress(queue.Empty):
-            while waiting:
-                group.append(waiting)
-                if (size := size + waiting.batch.size) >= MAX_COMMIT_BYTES:
+            while pending:
+                group.append(pending)
+                size += pending.batch.size
+                if size >= MAX_COMMIT_BYTES:
                     break
-                coming = len(self._expected) > len(group) + 1  # One is left out, to keep the decoders busy.
-                waiting = self._waiting.get(coming, max(0, deadline - time.monotonic()))
-        if waiting is None:
-            self._waiting.put(None)
+                # The last request in progress is not waited for, so that decoding continues during the commit.
+                more_are_coming = len(self._requests_in_progress) > len(group) + 1
+                seconds_left = max(0, deadline - time.monotonic())
+                pending = self._queue.get(block=more_are_coming, timeout=seconds_left)
+        if pending is None:
+            # Put the stop signal back, so that the next round sees it after this group is committed.
+            self._queue.put(None)
         return group
 
-    def _commit(self, group: list[_Waiting]) -> None:
-        spans = pa.concat_tables(each.batch.spans for each in group).combine_chunks()
-        new = self._store.append(spans, pa.concat_tables(each.batch.nodes for each in group))
+    def _commit(self, group: list[_PendingBatch]) -> None:
+        """Append the batches in one commit, and tell each sender which of its spans were new."""
+        spans = pa.concat_tables(pending.batch.spans for pending in group).combine_chunks()
+        nodes = pa.concat_tables(pending.batch.nodes for pending in group)
+        new_indexes = self._store.append(spans, nodes)
         self.problem = None
         start = 0
-        for each in group:
-            end = start + len(each.batch.events)
-            each.stored.set_result(
-                [index - start for index in new[bisect_left(new, start) : bisect_left(new, end)]]
-            )
+        for pending in group:
+            end = start + len(pending.batch.events)
+            in_batch = new_indexes[bisect_left(new_indexes, start) : bisect_left(new_indexes, end)]
+            pending.stored.set_result([index - start for index in in_batch])
             start = end
