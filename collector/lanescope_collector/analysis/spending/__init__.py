@@ -1,1 +1,1 @@
-"""Where did the tokens and dollars go?"""
+"""Shows where the tokens and dollars went: by kind of content, by conversation, and to cache misses."""

@@ -1,4 +1,4 @@
-"""Conversations: the list of them, and one call by call."""
+"""Lists conversations, and reads one conversation call by call."""
 
 import math
 from datetime import timedelta
@@ -12,12 +12,17 @@ from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
 PAGE = 100
-MAX_COLUMNS = 400  # Of a chart. A longer stretch is drawn with several calls to a column.
+# A chart has at most this many columns. Beyond that, one column stands for several calls.
+MAX_COLUMNS = 400
+# How many of a conversation's most expensive items are listed.
 DEAREST_ITEMS = 200
 
 
 def listed(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
-    """Dearest first. Every row has `found` and `found_usd`, which are of all pages."""
+    """Return one page of conversations, the most expensive first.
+
+    In every row, `found` and `found_usd` are the number and the cost of the conversations on all pages.
+    """
     query = render(
         "conversation_list", traffic.scope, search=search.strip(), limit=PAGE, offset=PAGE * (page - 1)
     )
@@ -26,29 +31,40 @@ def listed(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
 
 
 class Conversation(Struct, frozen=True):
-    totals: "pd.Series"  # Its row of `conversations`.
-    calls: pd.DataFrame  # In order, with a `number` from 1.
-    parts: pd.DataFrame  # Each call's tokens and cost by kind, with its `number`.
-    subagents: pd.DataFrame  # With the `number` of the call that each began after.
-    items: pd.DataFrame  # The dearest, with the `number` of the call that first sent each.
+    """The tables that describe one conversation. In each, `number` is the position of a call, counted from 1."""
+
+    # The conversation's row in the view `conversations`.
+    totals: "pd.Series"
+    # The calls, in time order.
+    calls: pd.DataFrame
+    # Each call's tokens and cost by kind.
+    parts: pd.DataFrame
+    # The subagents. `number` is the last call before each one began.
+    subagents: pd.DataFrame
+    # The most expensive items. `number` is the call that first sent each one.
+    items: pd.DataFrame
 
     def by_kind(self) -> pd.DataFrame:
+        """Return the tokens and cost of each kind of content, the most expensive first."""
         sums = self.parts.groupby("kind")[["tokens", "cost_usd"]].sum(min_count=1)
         return sums.sort_values(["cost_usd", "tokens"], ascending=False).reset_index()
 
     def columns(self, first: int, last: int) -> tuple[pd.DataFrame, int]:
-        """The calls to draw from `first` to `last`, and how many each stands for: it is the fullest of those."""
+        """Return the calls to draw for the numbers `first` to `last`, and how many calls each column stands for.
+
+        A column shows the call with the most input among those that it stands for. `at` is the column's centre.
+        """
         calls = self.calls[self.calls["number"].between(first, last)]
-        step = max(1, math.ceil(len(calls) / MAX_COLUMNS))
-        group = (calls["number"] - first) // step
-        fullest = calls.assign(at=first + group * step + (step - 1) / 2).sort_values(
-            "input_tokens", na_position="first"
-        )
-        return fullest.drop_duplicates("at", keep="last").sort_values("number"), step
+        calls_per_column = max(1, math.ceil(len(calls) / MAX_COLUMNS))
+        column = (calls["number"] - first) // calls_per_column
+        centre = first + column * calls_per_column + (calls_per_column - 1) / 2
+        by_input = calls.assign(at=centre).sort_values("input_tokens", na_position="first")
+        largest = by_input.drop_duplicates("at", keep="last")
+        return largest.sort_values("number"), calls_per_column
 
 
 def extent(reader: Reader, service: str, name: str) -> Scope | None:
-    """When a conversation and its subagents ran. The queries about it then read only those files."""
+    """Return the time in which a conversation and its subagents ran, so that queries can skip all other files."""
     (row,) = reader.rows(render("conversation_extent", service=service, conversation=name))
     if row["first"] is None:
         return None
@@ -56,29 +72,34 @@ def extent(reader: Reader, service: str, name: str) -> Scope | None:
 
 
 def conversation(reader: Reader, during: Scope, name: str) -> Conversation | None:
+    """Read one conversation, or return None if it does not exist. `during` is the scope that `extent` returned."""
     (service,) = during.services
 
-    def frame(query: str, **values: object) -> pd.DataFrame:
-        rows: pd.DataFrame = reader.table(
-            render(query, during, service=service, conversation=name, **values)
-        ).to_pandas()
+    def frame(query_name: str, **values: object) -> pd.DataFrame:
+        query = render(query_name, during, service=service, conversation=name, **values)
+        rows: pd.DataFrame = reader.table(query).to_pandas()
         return rows
 
-    family = frame("conversation_family")
-    if not (own := family["conversation"] == name).any():
+    with_subagents = frame("conversation_family")
+    is_main = with_subagents["conversation"] == name
+    if not is_main.any():
         return None
     calls = frame("conversation_calls")
     calls.insert(0, "number", range(1, len(calls) + 1))
     parts = frame("conversation_parts").merge(calls[["call_id", "number"]], on="call_id")
-    subagents = family[~own]
-    own_items = (
+
+    subagents = with_subagents[~is_main]
+    preceding_call = calls["time"].searchsorted(subagents["time"], side="right").clip(min=1)
+
+    in_conversation = Sql(
         f"service = {literal(service)} AND conversation = {literal(name)} AND time >= {literal(during.since)}"
     )
-    items = frame("dearest_items", condition=Sql(own_items), limit=DEAREST_ITEMS)
+    items = frame("dearest_items", condition=in_conversation, limit=DEAREST_ITEMS)
+    first_sending_call = calls["time"].searchsorted(items["time"]) + 1
     return Conversation(
-        family[own].iloc[0],
-        calls,
-        parts,
-        subagents.assign(number=calls["time"].searchsorted(subagents["time"], side="right").clip(min=1)),
-        items.assign(number=calls["time"].searchsorted(items["time"]) + 1),
+        totals=with_subagents[is_main].iloc[0],
+        calls=calls,
+        parts=parts,
+        subagents=subagents.assign(number=preceding_call),
+        items=items.assign(number=first_sending_call),
     )

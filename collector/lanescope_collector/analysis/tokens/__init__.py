@@ -1,1 +1,1 @@
-"""How far predictions are from providers' counts, and what reserves would cover that."""
+"""Measures how far predicted token counts are from the provider's, and advises reserves that cover the error."""

@@ -1,1 +1,1 @@
-"""How do the figures move over time, and between releases?"""
+"""Shows how the figures change over time and between releases."""

@@ -1,28 +1,41 @@
-"""Tells a fault from noise, and says when it began: a cumulative-sum test on counts in time order."""
+"""Tells a fault from noise, and finds when it began, with a cumulative sum (CUSUM) test on counts in time order."""
 
 import math
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-EVIDENCE = 7.0  # The log of the likelihood ratio that is needed: about a thousand to one.
+# An episode needs a likelihood ratio of about a thousand to one.
+MIN_LOG_LIKELIHOOD_RATIO = 7.0
+
+
+class Rates(Struct, frozen=True, kw_only=True):
+    """The two hypotheses of the test: how often a symptom shows in healthy traffic, and how often during a fault."""
+
+    usual: float
+    faulty: float
+
+
+DEFAULT_RATES = Rates(usual=0.025, faulty=0.1)
 
 
 class Episode(Struct, frozen=True):
-    first: int  # Indexes into the counts.
+    """A run of consecutive counts, in which the symptom showed `hits` times out of `total`."""
+
+    # The indexes of the first and the last count in the run.
+    first: int
     last: int
     hits: int
     total: int
 
 
-def find_episode(
-    hits: Sequence[int], totals: Sequence[int], usual: float = 0.025, faulty: float = 0.1
-) -> Episode | None:
-    """The stretch that is best explained by the rate `faulty` and not `usual`, if the evidence is enough."""
-    gain = math.log(faulty / usual)
-    loss = math.log((1 - usual) / (1 - faulty))
-    best = 0.0
-    span = (0, 0)
+def find_episode(hits: Sequence[int], totals: Sequence[int], rates: Rates = DEFAULT_RATES) -> Episode | None:
+    """Return the run that most favours the faulty rate over the usual one, or None if the evidence is too weak."""
+    gain = math.log(rates.faulty / rates.usual)
+    loss = math.log((1 - rates.usual) / (1 - rates.faulty))
+    best_score = 0.0
+    first = 0
+    last = 0
     score = 0.0
     start = 0
     for index, (hit, total) in enumerate(zip(hits, totals, strict=True)):
@@ -30,11 +43,15 @@ def find_episode(
             score = 0.0
             start = index
         score += hit * gain - (total - hit) * loss
-        if score > best:
-            best = score
-            span = (start, index)
-    # A handful of requests that nearly all went wrong is worth a finding too.
-    if best >= EVIDENCE or (sum(hits) >= 2 and sum(hits) >= max(0.5, faulty) * sum(totals)):
-        window = slice(span[0], span[1] + 1)
-        return Episode(*span, int(sum(hits[window])), int(sum(totals[window])))
-    return None
+        if score > best_score:
+            best_score = score
+            first = start
+            last = index
+
+    if best_score < MIN_LOG_LIKELIHOOD_RATIO:
+        # A handful of requests cannot give that much evidence, but is still reported if most of them went wrong.
+        all_hits = sum(hits)
+        if all_hits < 2 or all_hits < max(0.5, rates.faulty) * sum(totals):
+            return None
+    run = slice(first, last + 1)
+    return Episode(first=first, last=last, hits=int(sum(hits[run])), total=int(sum(totals[run])))

@@ -1,7 +1,8 @@
-"""The tables that the dashboard draws. Each figure is a ratio of two sums, named once in FIGURES."""
+"""Defines the figures that the dashboard shows, in FIGURES, and builds the tables that it draws."""
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import pandas as pd
 from msgspec import Struct
@@ -10,272 +11,506 @@ from lanescope.vocabulary import LANES
 from lanescope_collector.analysis.queries import Sql
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 
+MAX_RELEASE_MARKS = 8
+# The directions in which a figure can improve.
+HIGHER = 1
+LOWER = -1
+NEITHER = 0
 
-class Figure(Struct, frozen=True):
+
+class Figure(Struct, frozen=True, kw_only=True):
+    """A figure is the sum of one column of a table, or the ratio of two such sums."""
+
     label: str
-    unit: str  # "share", "tokens", "error" (signed tokens) or "usd".
+    # The help text that users see.
+    definition: str
+    # "error" is a number of tokens with a sign.
+    unit: Literal["share", "tokens", "error", "usd"]
+    better: int = NEITHER
+    # The name of a series of `Traffic`, or "exact_calls" for the calls whose prediction was not an estimate.
     table: str
     numerator: str
-    denominator: str | None
-    basis: str | None  # The column that counts the calls that it rests on.
-    better: int  # 1 if higher is better, -1 if lower is, else 0.
-    definition: str
-
-
-def _reserve(name: str, use: str, ran_out: str, basis: str) -> dict[str, Figure]:
-    label = f"{name.capitalize()} reserve"
-    calls = f"{name}_calls"
-    return {
-        f"{name}_use": Figure(
-            f"{label} use", "share", "calls", f"{name}_use", calls, calls, 0, f"The mean of {use}."
-        ),
-        f"{name}_out": Figure(
-            f"{label} ran out",
-            "share",
-            "calls",
-            f"{name}_out",
-            basis,
-            basis,
-            -1,
-            f"Calls in which {ran_out}.",
-        ),
-    }
+    denominator: str | None = None
+    # The column that counts the calls for which the figure is known.
+    coverage_column: str | None = None
+    # The subset that lists the requests behind a point of the figure's chart. `{}` stands for the point's lane.
+    subset: str
+    # The column that counts the requests in that subset.
+    subset_size_column: str
 
 
 FIGURES = {
     "starved": Figure(
-        "Starved requests", "share", "requests", "starved", "requests", None, -1,
-        "A lane starves when it loses a candidate for want of room and gets less than half of what it was offered.",
+        label="Starved requests",
+        definition="The share of requests in which a lane was starved: it dropped a candidate for lack of room, and "
+        "kept less than half of the tokens that it was offered.",
+        unit="share",
+        better=LOWER,
+        table="requests",
+        numerator="starved",
+        denominator="requests",
+        subset="any_starved",
+        subset_size_column="starved",
     ),
     "failed": Figure(
-        "Failed allocations", "share", "requests", "failed", "requests", None, -1,
-        "Requests that failed before the call, as when a required item does not fit.",
+        label="Failed allocations",
+        definition="The share of requests whose allocation failed, for example because a required item did not fit.",
+        unit="share",
+        better=LOWER,
+        table="requests",
+        numerator="failed",
+        denominator="requests",
+        subset="failed",
+        subset_size_column="failed",
     ),
     "stranded": Figure(
-        "Stranded tokens a request", "tokens", "requests", "stranded_tokens", "requests", None, -1,
-        "Tokens that lane limits dropped although the window had room for them.",
+        label="Stranded tokens per request",
+        definition="The mean number of tokens per request that lane limits dropped although the window had room for them.",
+        unit="tokens",
+        better=LOWER,
+        table="requests",
+        numerator="stranded_tokens",
+        denominator="requests",
+        subset="all",
+        subset_size_column="requests",
     ),
-    "lane_starved": Figure("Starved", "share", "lanes", "starved", "requests", None, -1, "Of the requests that used the lane."),
+    "lane_starved": Figure(
+        label="Starved",
+        definition="Of the requests that used a lane, the share in which that lane was starved.",
+        unit="share",
+        better=LOWER,
+        table="lanes",
+        numerator="starved",
+        denominator="requests",
+        subset="starved:{}",
+        subset_size_column="starved",
+    ),
     "token_error": Figure(
-        "Mean token error", "error", "exact_calls", "error_tokens", "error_calls", "error_calls", 0,
-        "The provider's input count minus the prediction. Above 0 it eats the safety reserve. "
-        "Estimates are left out, unless there is nothing else.",
+        label="Mean token error",
+        definition="The mean of (provider's input count − predicted count). A positive error uses up the safety "
+        "reserve. Estimated counts are left out, unless there are no others.",
+        unit="error",
+        table="exact_calls",
+        numerator="error_tokens",
+        denominator="error_calls",
+        coverage_column="error_calls",
+        subset="measured",
+        subset_size_column="error_calls",
     ),
     "token_hit_rate": Figure(
-        "Token hit rate", "share", "calls", "cache_read_tokens", "cacheable_tokens", "cache_calls", 1,
-        "Cache reads as a share of input, over the calls that report cache reads.",
+        label="Token hit rate",
+        definition="The share of input tokens that were read from the cache, over the calls that report cache reads.",
+        unit="share",
+        better=HIGHER,
+        table="calls",
+        numerator="cache_read_tokens",
+        denominator="cacheable_tokens",
+        coverage_column="cache_calls",
+        subset="cache_known",
+        subset_size_column="cache_calls",
     ),
     "prefix_hit_rate": Figure(
-        "Prefix hit rate", "share", "calls", "prefix_hit_tokens", "prefix_tokens", "prefix_calls", 1,
-        "The share of the stable prefix that the provider read from its cache.",
+        label="Prefix hit rate",
+        definition="The share of the stable prefix's tokens that the provider read from its cache.",
+        unit="share",
+        better=HIGHER,
+        table="calls",
+        numerator="prefix_hit_tokens",
+        denominator="prefix_tokens",
+        coverage_column="prefix_calls",
+        subset="prefix_known",
+        subset_size_column="prefix_calls",
     ),
-    "actual": Figure("Read from the cache", "share", "cache", "cache_read_tokens", "input_tokens", "calls", 1, ""),
+    "actual": Figure(
+        label="Read from the cache",
+        definition="The share of input tokens that were read from the cache, over the calls whose items are known.",
+        unit="share",
+        better=HIGHER,
+        table="cache",
+        numerator="cache_read_tokens",
+        denominator="input_tokens",
+        coverage_column="calls",
+        subset="compared",
+        subset_size_column="calls",
+    ),
     "reusable": Figure(
-        "Reusable", "share", "cache", "reusable_tokens", "input_tokens", "calls", 1,
-        "The share of input that repeated the start of an earlier call: what a perfect cache would have served.",
+        label="Reusable",
+        definition="Reusable input repeats the start of an earlier call, so a perfect cache would have served it. It"
+        " is shown as a share of all input tokens.",
+        unit="share",
+        better=HIGHER,
+        table="cache",
+        numerator="reusable_tokens",
+        denominator="input_tokens",
+        coverage_column="calls",
+        subset="compared",
+        subset_size_column="calls",
     ),
     "lost_usd": Figure(
-        "Lost to misses", "usd", "cache", "lost_usd", None, None, -1,
-        "What was paid for tokens that an earlier call also had, above their cached price. Priced models only.",
+        label="Lost to misses",
+        definition="The extra cost of tokens that repeated an earlier call but were not read from the cache, "
+        "compared with their cached price. Models without a price are left out.",
+        unit="usd",
+        better=LOWER,
+        table="cache",
+        numerator="lost_usd",
+        subset="compared",
+        subset_size_column="calls",
     ),
     "savings": Figure(
-        "Saved by the cache", "usd", "calls", "savings_usd", None, "priced_calls", 1,
-        "What cache reads saved, less what cache writes added, at list prices.",
+        label="Saved by the cache",
+        definition="The money that cache reads saved, minus the extra cost of cache writes, at list prices.",
+        unit="usd",
+        better=HIGHER,
+        table="calls",
+        numerator="savings_usd",
+        coverage_column="priced_calls",
+        subset="calls",
+        subset_size_column="calls",
     ),
-    "cost": Figure("Cost", "usd", "calls", "cost_usd", None, "priced_calls", -1, "At list prices, or those in models.toml."),
+    "cost": Figure(
+        label="Cost",
+        definition="The cost of input and output, at list prices or the prices in models.toml.",
+        unit="usd",
+        better=LOWER,
+        table="calls",
+        numerator="cost_usd",
+        coverage_column="priced_calls",
+        subset="calls",
+        subset_size_column="calls",
+    ),
     "input": Figure(
-        "Mean input", "tokens", "calls", "input_tokens", "counted_calls", "counted_calls", 0,
-        "As the provider counted it.",
+        label="Mean input",
+        definition="The mean number of input tokens per call, as the provider counted them.",
+        unit="tokens",
+        table="calls",
+        numerator="input_tokens",
+        denominator="counted_calls",
+        coverage_column="counted_calls",
+        subset="counted",
+        subset_size_column="counted_calls",
     ),
-    "overflows": Figure("Refused as too long", "share", "calls", "overflows", "calls", None, -1, "The share of calls."),
-    "priced": Figure("With a known cost", "share", "calls", "priced_calls", "calls", None, 1, "They have usage and a price."),
+    "overflows": Figure(
+        label="Refused as too long",
+        definition="The share of calls that the provider refused because the prompt was too long.",
+        unit="share",
+        better=LOWER,
+        table="calls",
+        numerator="overflows",
+        denominator="calls",
+        subset="too_long",
+        subset_size_column="overflows",
+    ),
+    "priced": Figure(
+        label="With a known cost",
+        definition="The share of calls that have both reported usage and a known price.",
+        unit="share",
+        better=HIGHER,
+        table="calls",
+        numerator="priced_calls",
+        denominator="calls",
+        subset="calls",
+        subset_size_column="calls",
+    ),
     "agreement": Figure(
-        "Reads foreseen", "share", "cache", "close_calls", "modelled_calls", None, 0,
-        "The calls whose cache read the cache model foresaw to within 2% of their input.",
+        label="Cache reads predicted",
+        definition="The share of calls for which lanescope's cache model predicted the tokens read from the cache to"
+        " within 2% of the call's input.",
+        unit="share",
+        table="cache",
+        numerator="close_calls",
+        denominator="modelled_calls",
+        subset="compared",
+        subset_size_column="calls",
     ),
-    "refused": Figure("Holds refused", "share", "spend", "refused", "holds", None, -1, "The balance was too low."),
-    "overshot": Figure("Holds overshot", "share", "spend", "overshoots", "holds", None, -1, "The call cost more than was held."),
-    **_reserve("output", "output tokens / the output cap", "the answer stopped for length", "output_calls"),
-    **_reserve("protocol", "(provider input − selected tokens) / the reserve", "the token error was above 0", "error_calls"),
-    **_reserve("safety", "positive token error / the reserve", "the error passed it, or the prompt overflowed", "allocated"),
-}  # fmt: skip
-
-
-# For each figure, the subset behind one of its marks and the column that counts it. `{}` is the mark's lane.
-BEHIND = {
-    "starved": ("any_starved", "starved"),
-    "failed": ("failed", "failed"),
-    "stranded": ("all", "requests"),
-    "lane_starved": ("starved:{}", "starved"),
-    "token_error": ("measured", "error_calls"),
-    "token_hit_rate": ("cache_known", "cache_calls"),
-    "prefix_hit_rate": ("prefix_known", "prefix_calls"),
-    **dict.fromkeys(("actual", "reusable", "lost_usd", "agreement"), ("compared", "calls")),
-    **dict.fromkeys(("savings", "cost", "priced"), ("calls", "calls")),
-    "input": ("counted", "counted_calls"),
-    "overflows": ("too_long", "overflows"),
-    "refused": ("any_refused", "refused"),
-    "overshot": ("overshot", "overshoots"),
-    **{f"{name}_use": (f"{name}_known", f"{name}_calls") for name in ("output", "protocol", "safety")},
-    **{f"{name}_out": (f"{name}_out", f"{name}_out") for name in ("output", "protocol", "safety")},
+    "refused": Figure(
+        label="Holds refused",
+        definition="The share of budget holds that were refused because the balance was too low. A hold sets aside "
+        "budget before a call.",
+        unit="share",
+        better=LOWER,
+        table="spend",
+        numerator="refused",
+        denominator="holds",
+        subset="any_refused",
+        subset_size_column="refused",
+    ),
+    "overshot": Figure(
+        label="Holds overshot",
+        definition="The share of budget holds for which the call cost more than was held.",
+        unit="share",
+        better=LOWER,
+        table="spend",
+        numerator="overshoots",
+        denominator="holds",
+        subset="overshot",
+        subset_size_column="overshoots",
+    ),
+    "output_use": Figure(
+        label="Output reserve use",
+        definition="The mean of output tokens / output cap.",
+        unit="share",
+        table="calls",
+        numerator="output_use",
+        denominator="output_calls",
+        coverage_column="output_calls",
+        subset="output_known",
+        subset_size_column="output_calls",
+    ),
+    "output_out": Figure(
+        label="Output reserve ran out",
+        definition="The share of calls whose answer was cut off at the output cap.",
+        unit="share",
+        better=LOWER,
+        table="calls",
+        numerator="output_out",
+        denominator="output_calls",
+        coverage_column="output_calls",
+        subset="output_out",
+        subset_size_column="output_out",
+    ),
+    "protocol_use": Figure(
+        label="Protocol reserve use",
+        definition="The mean of (provider input − selected tokens) / protocol reserve.",
+        unit="share",
+        table="calls",
+        numerator="protocol_use",
+        denominator="protocol_calls",
+        coverage_column="protocol_calls",
+        subset="protocol_known",
+        subset_size_column="protocol_calls",
+    ),
+    "protocol_out": Figure(
+        label="Protocol reserve ran out",
+        definition="The share of calls in which the provider counted more input than predicted.",
+        unit="share",
+        better=LOWER,
+        table="calls",
+        numerator="protocol_out",
+        denominator="error_calls",
+        coverage_column="error_calls",
+        subset="protocol_out",
+        subset_size_column="protocol_out",
+    ),
+    "safety_use": Figure(
+        label="Safety reserve use",
+        definition="The mean of max(0, token error) / safety reserve.",
+        unit="share",
+        table="calls",
+        numerator="safety_use",
+        denominator="safety_calls",
+        coverage_column="safety_calls",
+        subset="safety_known",
+        subset_size_column="safety_calls",
+    ),
+    "safety_out": Figure(
+        label="Safety reserve ran out",
+        definition="The share of calls in which the token error exceeded the safety reserve, or the provider refused"
+        " the prompt as too long.",
+        unit="share",
+        better=LOWER,
+        table="calls",
+        numerator="safety_out",
+        denominator="allocated",
+        coverage_column="allocated",
+        subset="safety_out",
+        subset_size_column="safety_out",
+    ),
 }
 
 
 def subsets_behind(traffic: Traffic, name: str, lane: str = "") -> list[str]:
-    exact = FIGURES[name].table == "exact_calls" and not only_estimates(traffic)
-    return [BEHIND[name][0].replace("{}", lane), *["exact"] * exact]
+    """Return the names of the subsets that, combined, list the requests behind a point of the figure's chart."""
+    figure = FIGURES[name]
+    subsets = [figure.subset.replace("{}", lane)]
+    if figure.table == "exact_calls" and not only_estimates(traffic):
+        subsets.append("exact")
+    return subsets
 
 
 class FigureValue(Struct, frozen=True):
+    """The value of a figure for some traffic."""
+
     figure: Figure
     value: float | None
-    change: float | None  # Against the previous period.
+    # The difference from the previous period.
+    change: float | None
+    # The share of calls that the value is based on.
     coverage: float | None
 
 
 def only_estimates(traffic: Traffic) -> bool:
+    """Return whether some calls have a known token error, and all of them were predicted by an estimate."""
     measured = traffic.calls[traffic.calls["error_calls"] > 0]
     return len(measured) > 0 and bool(measured["estimated"].all())
 
 
 def _table(traffic: Traffic, figure: Figure) -> pd.DataFrame:
-    if figure.table == "exact_calls":
-        return (
-            traffic.calls
-            if only_estimates(traffic)
-            else traffic.calls[~traffic.calls["estimated"].astype(bool)]
-        )
-    table: pd.DataFrame = getattr(traffic, figure.table)
-    return table
+    if figure.table != "exact_calls":
+        table: pd.DataFrame = getattr(traffic, figure.table)
+        return table
+    if only_estimates(traffic):
+        return traffic.calls
+    return traffic.calls[~traffic.calls["estimated"].astype(bool)]
 
 
 def _value(rows: pd.DataFrame, figure: Figure) -> float | None:
-    top = rows[figure.numerator].sum(min_count=1)
-    bottom = rows[figure.denominator].sum() if figure.denominator else 1
-    return None if pd.isna(top) or not bottom else float(top / bottom)
+    numerator = rows[figure.numerator].sum(min_count=1)
+    denominator = rows[figure.denominator].sum() if figure.denominator else 1
+    if pd.isna(numerator) or not denominator:
+        return None
+    return float(numerator / denominator)
 
 
 def reading(traffic: Traffic, name: str, previous: Traffic | None = None) -> FigureValue:
-    """With no previous period, the change is from the earlier half of the range to the later."""
+    """Return a figure's value, and its change since `previous`.
+
+    Without `previous`, the change is from the first half of the range to the second.
+    """
     figure = FIGURES[name]
     rows = _table(traffic, figure)
-    value = after = _value(rows, figure)
+    value = _value(rows, figure)
     if previous:
         before = _value(_table(previous, figure), figure)
+        after = value
     else:
-        later = rows["bucket"] >= sum(traffic.extent) // 2
-        before = _value(rows[~later], figure)
-        after = _value(rows[later], figure)
-    calls = traffic.calls["calls"].sum() if figure.basis else 0
-    coverage = float(rows[figure.basis].sum() / calls) if calls and figure.basis else None
+        first_ns, last_ns = traffic.extent
+        in_second_half = rows["bucket"] >= (first_ns + last_ns) // 2
+        before = _value(rows[~in_second_half], figure)
+        after = _value(rows[in_second_half], figure)
+    change = None if before is None or after is None else after - before
+    return FigureValue(figure=figure, value=value, change=change, coverage=_coverage(traffic, name, rows))
+
+
+def _coverage(traffic: Traffic, name: str, rows: pd.DataFrame) -> float | None:
     if name == "lost_usd" and rows["lost_tokens"].sum():
-        coverage = float(1 - rows["unpriced_tokens"].sum() / rows["lost_tokens"].sum())
-    return FigureValue(figure, value, None if before is None or after is None else after - before, coverage)
+        # This figure's coverage is the share of the lost tokens that have a price.
+        return float(1 - rows["unpriced_tokens"].sum() / rows["lost_tokens"].sum())
+    column = FIGURES[name].coverage_column
+    if column is None:
+        return None
+    calls = traffic.calls["calls"].sum()
+    return float(rows[column].sum() / calls) if calls else None
 
 
 def previous_period(traffic: Traffic) -> Traffic | None:
-    if (since := traffic.scope.since) is None:
+    """Return the traffic of the equally long period just before this one, or None if the range has no start."""
+    since = traffic.scope.since
+    if since is None:
         return None
     until = traffic.scope.until or from_ns(traffic.extent[1])
-    return traffic.narrowed(since=since - (until - since), until=since)
+    length = until - since
+    return traffic.narrowed(since=since - length, until=since)
 
 
 def breakdown(traffic: Traffic, name: str, by: Sequence[str]) -> pd.DataFrame:
-    """The figure as `value`, and the number of `rows` behind it, for each combination of `by` in which it is known."""
+    """Return a row for each combination of `by` for which the figure is known.
+
+    `value` is the figure, and `rows` is the number of requests behind it.
+    """
     figure = FIGURES[name]
-    counted = BEHIND[name][1]
-    columns = list({figure.numerator, figure.denominator or counted, counted})
-    sums = _table(traffic, figure).groupby(list(by), dropna=False)[columns].sum(min_count=1)
-    value = sums[figure.numerator] / (sums[figure.denominator] if figure.denominator else 1)
-    return pd.DataFrame({"value": value, "rows": sums[counted]})[value.abs() < math.inf].reset_index()
+    columns = {figure.numerator, figure.subset_size_column}
+    if figure.denominator:
+        columns.add(figure.denominator)
+    groups = _table(traffic, figure).groupby(list(by), dropna=False)
+    sums = groups[list(columns)].sum(min_count=1)
+    denominator = sums[figure.denominator] if figure.denominator else 1
+    value = sums[figure.numerator] / denominator
+    is_finite = value.abs() < math.inf
+    table = pd.DataFrame({"value": value, "rows": sums[figure.subset_size_column]})
+    return table[is_finite].reset_index()
 
 
 def release_marks(traffic: Traffic) -> pd.DataFrame:
-    """When each release began, unless it was there from the start."""
-    rows = traffic.inventory[traffic.inventory["kind"] == "allocation"]
-    first = rows.groupby(["service", "policy_release"])["first_ns"].min().sort_values().reset_index()
-    first = first[first.duplicated("service") & (first["first_ns"] > traffic.extent[0])]
-    return first.assign(time=pd.to_datetime(first["first_ns"] // 10**6, unit="ms", utc=True)).tail(8)
+    """Return the latest times in the range at which a service changed to a new release."""
+    allocations = traffic.inventory[traffic.inventory["kind"] == "allocation"]
+    starts = allocations.groupby(["service", "policy_release"])["first_ns"].min().sort_values().reset_index()
+    follows_another = starts.duplicated("service")
+    changes = starts[follows_another & (starts["first_ns"] > traffic.extent[0])]
+    times = pd.to_datetime(changes["first_ns"] // 10**6, unit="ms", utc=True)
+    return changes.assign(time=times).tail(MAX_RELEASE_MARKS)
 
 
 def token_flow(traffic: Traffic) -> pd.DataFrame:
-    """Where each lane's tokens went: `selected`, or a drop reason."""
-    kept = (
-        traffic.lanes.groupby("lane")["selected_tokens"]
-        .sum()
-        .rename("tokens")
-        .reset_index()
-        .assign(outcome="selected")
-    )
-    dropped = (
-        traffic.drops.groupby(["lane", "reason"])["tokens"]
-        .sum()
-        .reset_index()
-        .rename(columns={"reason": "outcome"})
-    )
-    flow = pd.concat([kept, dropped])
-    return flow[flow["tokens"] > 0].sort_values(
-        "lane", key=lambda lanes: lanes.map(LANES.index), kind="stable"
-    )
+    """Return each lane's tokens by `outcome`, which is `selected` or a drop reason."""
+    selected = traffic.lanes.groupby("lane")["selected_tokens"].sum().rename("tokens").reset_index()
+    selected["outcome"] = "selected"
+    dropped = traffic.drops.groupby(["lane", "reason"])["tokens"].sum().reset_index()
+    dropped = dropped.rename(columns={"reason": "outcome"})
+    flow = pd.concat([selected, dropped])
+    flow = flow[flow["tokens"] > 0]
+    return flow.sort_values("lane", key=lambda lanes: lanes.map(LANES.index), kind="stable")
 
 
 def drops_by_reason(traffic: Traffic) -> pd.DataFrame:
+    """Return the drops of each lane and reason, with the most dropped candidates first."""
     drops = traffic.drops.groupby(["lane", "reason"])[["requests", "candidates", "tokens"]].sum()
     return drops.sort_values("candidates", ascending=False).reset_index()
 
 
 def starved_by_service(traffic: Traffic) -> pd.DataFrame:
-    rows = breakdown(traffic, "lane_starved", ["service", "lane"]).rename(
-        columns={"rows": "requests", "value": "share"}
-    )
+    """Return the number and share of starved requests for each service and lane that has any."""
+    rows = breakdown(traffic, "lane_starved", ["service", "lane"])
+    rows = rows.rename(columns={"rows": "requests", "value": "share"})
     return rows[rows["requests"] > 0].sort_values("requests", ascending=False, ignore_index=True)
 
 
 def stranded_by_lane(traffic: Traffic) -> pd.DataFrame:
+    """Return each lane's stranded tokens per request as `value`, and the requests that had any as `rows`."""
     sums = traffic.lanes.groupby("lane")[["stranded_tokens", "stranded"]].sum()
     tokens = sums["stranded_tokens"] / max(1, traffic.requests["requests"].sum())
     return pd.DataFrame({"value": tokens, "rows": sums["stranded"]}).reset_index()
 
 
 def lost_by_cause(traffic: Traffic) -> pd.DataFrame:
-    """Dearest first. `unpriced_tokens` are lost tokens that `lost_usd` leaves out."""
-    lost = traffic.cache.groupby("cause")[["calls", "lost_tokens", "lost_usd", "unpriced_tokens"]].sum(
-        min_count=1
-    )
-    return (
-        lost[lost["lost_tokens"] > 0].sort_values(["lost_usd", "lost_tokens"], ascending=False).reset_index()
-    )
+    """Return what each cause of cache misses lost, the most expensive first.
+
+    `unpriced_tokens` are the lost tokens that `lost_usd` leaves out.
+    """
+    columns = ["calls", "lost_tokens", "lost_usd", "unpriced_tokens"]
+    lost = traffic.cache.groupby("cause")[columns].sum(min_count=1)
+    lost = lost[lost["lost_tokens"] > 0]
+    return lost.sort_values(["lost_usd", "lost_tokens"], ascending=False).reset_index()
 
 
 def most_dropped(traffic: Traffic) -> pd.DataFrame:
+    """Return the candidates that the latest requests dropped most often."""
     return traffic.frame("most_dropped", traffic.recent, condition=Sql("TRUE"))
 
 
 def prefixes(traffic: Traffic) -> pd.DataFrame:
+    """Return the stable prefixes of the latest calls."""
     return traffic.frame("prefixes", traffic.recent)
 
 
 def prefix_breakers(traffic: Traffic) -> pd.DataFrame:
+    """Return the items that are blamed for the latest cache misses."""
     return traffic.frame("prefix_breakers", traffic.recent, condition=Sql("candidate_id IS NOT NULL"))
 
 
 def held_and_used(traffic: Traffic) -> pd.DataFrame:
+    """Return how much budget was held and how much was used, over time."""
     return traffic.spend.groupby(["unit", "scope", "time"])[["held", "used", "settled"]].sum().reset_index()
 
 
 def accounts(traffic: Traffic, scope: str, search: str = "") -> pd.DataFrame:
-    """Those that are blocked come first. Every row has `found`, which counts past the limit."""
+    """Return the budget accounts of one `scope`, `run` or `tenant`, with the blocked ones first.
+
+    The number of rows is limited. In every row, `found` is the number of all accounts that match.
+    """
     rows = traffic.frame("accounts", scope=scope, search=search.strip().lower())
-    return rows.assign(
-        left=rows["budget"] - rows["spent"], use=rows["spent"] / rows["budget"].where(rows["budget"] > 0)
-    )
+    positive_budget = rows["budget"].where(rows["budget"] > 0)
+    return rows.assign(left=rows["budget"] - rows["spent"], use=rows["spent"] / positive_budget)
 
 
 def run_steps(traffic: Traffic, run: str) -> pd.DataFrame:
+    """Return the steps of one run, each with the budget that was `left` after it."""
     steps = traffic.frame("run_steps", run=run)
-    spent = steps["spent"].fillna(steps["used"].fillna(0).cumsum())
+    running_total = steps["used"].fillna(0).cumsum()
+    spent = steps["spent"].fillna(running_total)
     return steps.assign(step=range(1, len(steps) + 1), left=steps["budget"] - spent)
 
 
 def refusals(traffic: Traffic) -> pd.DataFrame:
+    """Return the latest calls that a budget refused."""
     return traffic.frame("refusals")
