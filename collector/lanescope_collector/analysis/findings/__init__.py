@@ -1,1 +1,1 @@
-"""What is wrong, since when, and what to change. Each module here checks one subject."""
+"""Findings say what is wrong with the traffic, since when, and what to change. The checks are in `checks/`."""

@@ -1,5 +1,6 @@
-"""A finding, and the steps that every check shares."""
+"""The record of a finding, and the steps that all checks share to detect and report one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -12,42 +13,55 @@ from lanescope_collector.analysis.findings.kinds import Kind, Severity, subset_n
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
-from lanescope_collector.analysis.trends.episodes import find_episode
+from lanescope_collector.analysis.trends.episodes import DEFAULT_RATES, Rates, find_episode
 from lanescope_collector.store.table import to_ms
 
-_OF_ALLOCATIONS = ("allocations", "lane_usage", "drop_totals", "drops")
+_ALLOCATION_VIEWS = ("allocations", "lane_usage", "drop_totals", "drops")
+# The requests in these subsets were stopped before the call, so they cost nothing.
+_SUBSETS_WITHOUT_CALLS = ("overflowed", "refused")
+_NS_PER_MS = 10**6
+_NS_PER_SECOND = 10**9
 
 
 class Finding(Struct, kw_only=True):
+    """A problem that `doctor` reports, with its cause and a remedy."""
+
     kind: str
     subject: str
     message: str
     remedy: str
     severity: Severity
     service: str | None
-    requests: int  # Affected, between `since` and `until`.
-    share: float | None  # Of the service's requests in that time.
+    # The number of requests affected between `since` and `until`.
+    requests: int
+    # Their share of the service's requests in that time.
+    share: float | None
     since: datetime | None
     until: datetime | None
     ongoing: bool
-    release: str | None  # In force when it began.
-    cost_usd: (
-        float | None
-    )  # What was lost or could be saved; failing that, about what the affected calls cost.
-    examples: list[str]  # Trace ids, the latest first.
+    # The release that was in force when the problem began.
+    release: str | None
+    # What was lost or could be saved. If that is unknown, roughly what the affected calls cost.
+    cost_usd: float | None
+    # Trace ids of affected requests, the latest first.
+    examples: list[str]
     evidence: dict[str, Any]
-    fix: dict[str, Any]  # Policy keys to change, where a policy can mend it.
+    # The policy keys to change, if a policy can fix the problem.
+    fix: dict[str, Any]
     simulated: bool
-    subset: str  # Names the requests behind it.
+    # The name of the subset that lists the affected requests.
+    subset: str
     example_id: str | None
 
 
 class FaultyPeriod(Struct, frozen=True):
-    """A stretch of time in which something went wrong too often."""
+    """A period in which a symptom was too frequent: it showed in `hits` of `total` requests or calls."""
 
+    # The service, and the value of each other column that the series was grouped by.
     key: dict[str, Any]
     scope: Scope
-    rows: pd.DataFrame  # The series within it.
+    # The rows of the series that fall in the period.
+    rows: pd.DataFrame
     hits: int
     total: int
 
@@ -57,44 +71,66 @@ class FaultyPeriod(Struct, frozen=True):
 
 
 def faulty_periods(
-    traffic: Traffic, series: pd.DataFrame, by: Sequence[str], hits: str, total: str, **rates: float
+    traffic: Traffic,
+    series: pd.DataFrame,
+    *,
+    hits: str,
+    total: str,
+    by: Sequence[str] = (),
+    rates: Rates = DEFAULT_RATES,
 ) -> Iterator[FaultyPeriod]:
-    """For each service and combination of `by`, the stretch in which `hits` / `total` was too high."""
-    keys = ["service", *by]
+    """Yield, for each service and combination of `by`, the period in which `hits` / `total` was too high.
+
+    `hits`, `total` and `by` name columns of `series`.
+    """
     if not series[hits].any():
         return
-    # Releases that share a bucket are taken in the order that they began, so that one is not blamed for another.
-    began = traffic.inventory.groupby("policy_release")["first_ns"].min().rank(method="first")
-    series = series.assign(era=series["policy_release"].map(began).fillna(0))
-    for values, rows in series.groupby(keys):
+    # Releases that share a time bucket are ordered by when they began, so that one is not blamed for another.
+    release_order = traffic.inventory.groupby("policy_release")["first_ns"].min().rank(method="first")
+    series = series.assign(release_order=series["policy_release"].map(release_order).fillna(0))
+    key_columns = ["service", *by]
+    time_columns = ["bucket", "release_order"]
+    for key_values, rows in series.groupby(key_columns):
         if not rows[hits].any():
             continue
-        counts = rows.groupby(["bucket", "era"])[[hits, total]].sum()
+        counts = rows.groupby(time_columns)[[hits, total]].sum()
         totals = counts[[hits, total]].max(axis=1).tolist()
-        if episode := find_episode(counts[hits].tolist(), totals, **rates):
-            stretch = counts.index[episode.first : episode.last + 1]
-            during = rows[rows.set_index(["bucket", "era"]).index.isin(stretch)]
-            first = stretch[0][0]
-            last = stretch[-1][0]
-            releases = during["policy_release"]
-            key = dict(zip(keys, values, strict=True))
-            since = from_ns(first)
-            until = from_ns(last + traffic.width_ns)
-            scope = replace(
-                traffic.scope,
-                services=(key["service"],),
-                releases=() if releases.isna().any() else tuple(sorted(set(releases))),
-                since=max(since, traffic.scope.since or since),
-                until=min(until, traffic.scope.until or until),
-            )
-            yield FaultyPeriod(key, scope, during, episode.hits, episode.total)
+        episode = find_episode(counts[hits].tolist(), totals, rates)
+        if episode is None:
+            continue
+        episode_times = counts.index[episode.first : episode.last + 1]
+        episode_rows = rows[rows.set_index(time_columns).index.isin(episode_times)]
+        key = dict(zip(key_columns, key_values, strict=True))
+        scope = _scope_covering(traffic, str(key["service"]), episode_rows)
+        yield FaultyPeriod(key=key, scope=scope, rows=episode_rows, hits=episode.hits, total=episode.total)
 
 
-def within(series: pd.DataFrame, scope: Scope, traffic: Traffic) -> pd.DataFrame:
-    rows = series[series["service"].isin(scope.services)] if scope.services else series
-    rows = rows[rows["policy_release"].isin(scope.releases)] if scope.releases else rows
-    rows = rows[rows["time"] + traffic.width > scope.since] if scope.since else rows
-    return rows[rows["time"] < scope.until] if scope.until else rows
+def _scope_covering(traffic: Traffic, service: str, rows: pd.DataFrame) -> Scope:
+    """Narrow the traffic's scope to one service, and to the time buckets and releases of `rows`."""
+    since = from_ns(rows["bucket"].min())
+    until = from_ns(rows["bucket"].max() + traffic.width_ns)
+    releases = rows["policy_release"]
+    return replace(
+        traffic.scope,
+        services=(service,),
+        releases=() if releases.isna().any() else tuple(sorted(set(releases))),
+        since=max(since, traffic.scope.since or since),
+        until=min(until, traffic.scope.until or until),
+    )
+
+
+def rows_in_scope(series: pd.DataFrame, scope: Scope, traffic: Traffic) -> pd.DataFrame:
+    """Return the rows of one of the traffic's series that match the scope's services, releases and time range."""
+    rows = series
+    if scope.services:
+        rows = rows[rows["service"].isin(scope.services)]
+    if scope.releases:
+        rows = rows[rows["policy_release"].isin(scope.releases)]
+    if scope.since:
+        rows = rows[rows["time"] + traffic.width > scope.since]
+    if scope.until:
+        rows = rows[rows["time"] < scope.until]
+    return rows
 
 
 def report(
@@ -112,20 +148,19 @@ def report(
     hits: int = 0,
     cost_usd: float | None = None,
 ) -> Finding:
-    """Look up the requests behind a finding. `hits` is their number, if the check has counted them.
+    """Build a finding, and look up the requests that it affects.
 
-    `subset` narrows the kind's own. With no `cost_usd`, the affected calls are taken to cost the service's mean.
+    `subset` replaces the kind's default subset. `hits` is the number of affected requests, if the check has counted them.
+    With no `cost_usd`, each affected call is assumed to cost the service's mean. Pass NaN to report no cost.
     """
     subset = subset or kind.subset_of(subject)
-    found = _summary(traffic.within(scope), subset_named(subset), hits)
-    calls = within(traffic.calls, scope, traffic)
-    cost = cost_usd
-    made_calls = not subset.startswith(("overflowed", "refused"))
-    if cost is None and made_calls and calls["priced_calls"].sum():
-        cost = found["requests"] * calls["cost_usd"].sum() / calls["priced_calls"].sum()
-    traces = (found[key] for key in ("last_trace", "first_trace", "any_trace"))
-    if subset_named(subset).view in _OF_ALLOCATIONS and scope.shadow:
-        message += " This was in shadow: the requests went out as they were given."
+    affected = subset_named(subset)
+    summary = _summarize(traffic.within(scope), affected, hits)
+    if cost_usd is None and not subset.startswith(_SUBSETS_WITHOUT_CALLS):
+        cost_usd = _estimate_cost(traffic, scope, summary["requests"])
+    if scope.shadow and affected.view in _ALLOCATION_VIEWS:
+        message += " This was in shadow, so every request was sent unchanged."
+    traces = [summary["last_trace"], summary["first_trace"], summary["any_trace"]]
     return Finding(
         kind=kind.name,
         subject=subject,
@@ -133,46 +168,75 @@ def report(
         remedy=remedy,
         severity=kind.severity,
         service=scope.services[0] if len(scope.services) == 1 else None,
-        requests=found["requests"],
+        requests=summary["requests"],
         share=None if share is None else round(float(share), 4),
-        since=found["first_ns"] and from_ns(found["first_ns"]),
-        until=found["last_ns"] and from_ns(found["last_ns"]),
-        ongoing=_is_ongoing(traffic, scope, found),
-        release=found["first_release"],
-        cost_usd=None if cost is None or pd.isna(cost) else round(float(cost), 6),
+        since=summary["first_ns"] and from_ns(summary["first_ns"]),
+        until=summary["last_ns"] and from_ns(summary["last_ns"]),
+        ongoing=_is_ongoing(traffic, scope, summary),
+        release=summary["first_release"],
+        cost_usd=None if cost_usd is None or pd.isna(cost_usd) else round(float(cost_usd), 6),
         examples=[trace for trace in dict.fromkeys(traces) if trace],
         evidence=evidence,
         fix=fix or {},
-        simulated=bool(found["simulated"]),
+        simulated=bool(summary["simulated"]),
         subset=subset,
-        example_id=found["last_allocation"],
+        example_id=summary["last_allocation"],
     )
 
 
-def _summary(traffic: Traffic, subset: Subset, hits: int) -> dict[str, Any]:
+def _estimate_cost(traffic: Traffic, scope: Scope, requests: int) -> float | None:
+    """Return the cost of that many requests at the scope's mean cost per call, or None if no call has a price."""
+    calls = rows_in_scope(traffic.calls, scope, traffic)
+    priced_calls = calls["priced_calls"].sum()
+    if not priced_calls:
+        return None
+    return float(requests * calls["cost_usd"].sum() / priced_calls)
+
+
+def _summarize(traffic: Traffic, subset: Subset, hits: int) -> dict[str, Any]:
+    """Return the subset's number of requests, and details of its first and last."""
     if hits <= DETAIL_REQUESTS:
         return subset.summary(traffic.reader, traffic.scope)
-
-    def at_one_end(from_start: bool) -> dict[str, Any]:
-        summaries = (subset.summary(traffic.reader, each) for each in traffic.widening(from_start=from_start))
-        return next((summary for summary in summaries if summary["requests"]), {})
-
-    beginning = {key: value for key, value in at_one_end(True).items() if key.startswith("first_")}
-    return at_one_end(False) | beginning | {"requests": hits}
+    # The subset is large and its size is already known, so only the two ends of the range are read.
+    start = _summarize_one_end(traffic, subset, from_start=True)
+    end = _summarize_one_end(traffic, subset, from_start=False)
+    first_request = {name: value for name, value in start.items() if name.startswith("first_")}
+    return end | first_request | {"requests": hits}
 
 
-def _is_ongoing(traffic: Traffic, scope: Scope, found: dict[str, Any]) -> bool:
-    """It has ended once the service has run on without it for far longer than its usual gap."""
-    if not found["requests"]:
+def _summarize_one_end(traffic: Traffic, subset: Subset, *, from_start: bool) -> dict[str, Any]:
+    for scope in traffic.widening(from_start=from_start):
+        summary = subset.summary(traffic.reader, scope)
+        if summary["requests"]:
+            return summary
+    return {}
+
+
+def _is_ongoing(traffic: Traffic, scope: Scope, summary: dict[str, Any]) -> bool:
+    """Return whether the problem continues. It has ended once the service has run long enough without it."""
+    if not summary["requests"]:
         return False
-    last = traffic.inventory.loc[traffic.inventory["service"].isin(scope.services), "last_ns"].max()
-    if (until := traffic.scope.until) and last >= to_ms(until) * 10**6:  # The range may end in a pause.
-        after = replace(traffic.scope, since=from_ns(found["last_ns"]), services=scope.services)
-        last = traffic.reader.rows(render("last_active", after))[0]["last_ns"] or found["last_ns"]
-    quiet = last - found["last_ns"]
-    return bool(quiet <= 10**9 + (found["last_ns"] - found["first_ns"]) * (0.05 + 10 / found["requests"]))
+    last_affected_ns = summary["last_ns"]
+    inventory = traffic.inventory
+    last_active_ns = inventory.loc[inventory["service"].isin(scope.services), "last_ns"].max()
+    until = traffic.scope.until
+    if until and last_active_ns >= to_ms(until) * _NS_PER_MS:
+        # The range may end while the service is idle, so look up its last activity within the range.
+        afterwards = replace(traffic.scope, since=from_ns(last_affected_ns), services=scope.services)
+        activity = traffic.reader.rows(render("last_active", afterwards))[0]
+        last_active_ns = activity["last_ns"] or last_affected_ns
+    # "Long enough" is one second, plus 5% of the problem's duration, plus ten mean gaps between affected requests.
+    duration_ns = last_affected_ns - summary["first_ns"]
+    allowed_gap_ns = _NS_PER_SECOND + duration_ns * (0.05 + 10 / summary["requests"])
+    return bool(last_active_ns - last_affected_ns <= allowed_gap_ns)
 
 
 def round_up(tokens: float) -> int:
-    step = 10 if tokens < 500 else 50 if tokens < 5000 else 500
-    return int(-(-tokens // step) * step)
+    """Round a token count up to a number that a person would write in a policy."""
+    if tokens < 500:
+        step = 10
+    elif tokens < 5000:
+        step = 50
+    else:
+        step = 500
+    return math.ceil(tokens / step) * step

@@ -1,4 +1,4 @@
-"""All that is fixed about a kind of finding, in one record."""
+"""The kinds of finding: the record that describes one, and the registry of all that the checks declare."""
 
 import pkgutil
 from functools import cache
@@ -11,47 +11,59 @@ from msgspec import Struct
 from lanescope_collector.analysis.findings import checks
 from lanescope_collector.analysis.subsets import Rows, Subset
 
-# Failed or silently cut requests are critical. What only wastes room, or a little money, is information.
+# Requests that fail or are silently truncated are critical. A waste of room, or of a little money, is info.
 Severity = Literal["critical", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
 
 
 class Chart(Struct, frozen=True):
+    """The chart on a finding's page in the dashboard."""
+
     title: str
-    figures: tuple[str, ...]  # Names in FIGURES. `{}` stands for the finding's subject.
+    # Names in FIGURES. `{}` stands for the finding's subject.
+    figures: tuple[str, ...]
+    # The column by which to draw separate lines.
     by: str | None = None
 
 
 class Kind(Struct, frozen=True, kw_only=True):
+    """What all findings of one kind have in common."""
+
     name: str
     severity: Severity
-    subject: str  # What its subject is, for the reference.
-    when: str  # When it is raised, for the reference.
-    # The requests behind it: the name of a shared subset, with `{}` for the subject, or rows of its own.
+    # For the reference: what a finding's subject is, and when the finding is raised.
+    subject: str
+    when: str
+    # The affected requests: the name of a shared subset, with `{}` for the subject, or the kind's own definition.
     subset: str | Rows
-    chart: Chart | None = None  # Left out, its page shows only the evidence.
+    # Without a chart, the finding's page shows only the evidence.
+    chart: Chart | None = None
 
     def subset_of(self, subject: str) -> str:
-        return (
-            self.subset.replace("{}", subject) if isinstance(self.subset, str) else f"{self.name}:{subject}"
-        )
+        """Return the name of the subset that lists the requests affected by a finding about `subject`."""
+        if isinstance(self.subset, str):
+            return self.subset.replace("{}", subject)
+        return f"{self.name}:{subject}"
 
 
 @cache
 def check_modules() -> list[ModuleType]:
-    return [import_module(f"{checks.__name__}.{each.name}") for each in pkgutil.iter_modules(checks.__path__)]
+    """Import and return every module in `checks/`."""
+    names = [module.name for module in pkgutil.iter_modules(checks.__path__)]
+    return [import_module(f"{checks.__name__}.{name}") for name in names]
 
 
 @cache
 def kinds() -> dict[str, Kind]:
-    found = [kind for module in check_modules() for kind in module.KINDS]
-    return {
-        kind.name: kind
-        for kind in sorted(found, key=lambda kind: (SEVERITIES.index(kind.severity), kind.name))
-    }
+    """Return every kind by its name, the most severe first."""
+    declared = [kind for module in check_modules() for kind in module.KINDS]
+    declared.sort(key=lambda kind: (SEVERITIES.index(kind.severity), kind.name))
+    return {kind.name: kind for kind in declared}
 
 
 def subset_named(name: str) -> Subset:
-    """A shared subset, or a finding's own."""
+    """Return the subset with this name, whether it is a shared one or is defined by a kind of finding."""
     kind = kinds().get(name.partition(":")[0])
-    return Subset.named(name, kind.subset if kind and not isinstance(kind.subset, str) else None)
+    if kind and not isinstance(kind.subset, str):
+        return Subset.named(name, kind.subset)
+    return Subset.named(name)

@@ -1,4 +1,4 @@
-"""Runs every check, leaves out what another finding explains, and puts the worst first."""
+"""Runs every check, leaves out the findings that another one explains, and puts the worst first."""
 
 from datetime import datetime
 from types import ModuleType
@@ -13,18 +13,26 @@ from lanescope_collector.store.reader import Reader
 
 
 def doctor(reader: Reader, scope: Scope | None = None) -> list[Finding]:
-    """What is wrong with the traffic: the most severe first, and of those the dearest."""
+    """Return what is wrong with the traffic, ordered by severity and then by cost."""
     return examine(Traffic(reader, scope))
 
 
 def examine(traffic: Traffic) -> list[Finding]:
-    found = [finding for module in check_modules() for finding in _dated(traffic, module)]
-    causes = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
-    for cause in causes:
-        if any(_explains(cause, effect) for effect in found) and cause.severity == "info":
-            cause.severity = "warning"  # It stands for a worse symptom.
+    """Do the work of `doctor` for a caller that already has the traffic."""
+    findings = []
+    for module in check_modules():
+        findings += _run_check(traffic, module)
+
+    root_causes = []
+    for finding in findings:
+        if any(_explains(other, finding) for other in findings):
+            continue
+        if finding.severity == "info" and any(_explains(finding, other) for other in findings):
+            # It is shown in place of a more severe symptom.
+            finding.severity = "warning"
+        root_causes.append(finding)
     return sorted(
-        causes,
+        root_causes,
         key=lambda finding: (
             SEVERITIES.index(finding.severity),
             -(finding.cost_usd or 0),
@@ -34,50 +42,63 @@ def examine(traffic: Traffic) -> list[Finding]:
     )
 
 
-def _dated(traffic: Traffic, module: ModuleType) -> list[Finding]:
-    """An incident that was under way when the range began is given the time at which it really did."""
-    found = list(module.check(traffic))
-    since = traffic.scope.since
-    if since is None or not (
-        incidents := [each for each in found if isinstance(kinds()[each.kind].subset, str)]
-    ):
-        return found
-    if not (
-        early := [
-            each for each in incidents if each.since and each.since < _settled_in(traffic, each.service)
-        ]
-    ):
-        return found
-    longer = {(each.kind, each.subject, each.service): each for each in module.check(traffic.from_the_start)}
-    for each in early:
-        whole = longer.get((each.kind, each.subject, each.service))
-        if whole and whole.since and whole.until and whole.since < since <= whole.until:
-            each.since = whole.since
-            each.release = whole.release
-    return found
+def _run_check(traffic: Traffic, module: ModuleType) -> list[Finding]:
+    """Run one check. A problem that was already under way when the range began is given its real start."""
+    findings = list(module.check(traffic))
+    range_start = traffic.scope.since
+    if range_start is None:
+        return findings
+    early_findings = [finding for finding in findings if _may_predate_range(traffic, finding)]
+    if not early_findings:
+        return findings
+
+    over_all_time = {_identity(finding): finding for finding in module.check(traffic.from_the_start)}
+    for finding in early_findings:
+        whole = over_all_time.get(_identity(finding))
+        if not (whole and whole.since and whole.until):
+            continue
+        if whole.since < range_start <= whole.until:
+            finding.since = whole.since
+            finding.release = whole.release
+    return findings
 
 
-def _settled_in(traffic: Traffic, service: str | None) -> datetime:
-    """A little after the service's first traffic in the range."""
-    starts = [
-        rows.loc[rows["service"] == service, "bucket"].min() for rows in (traffic.requests, traffic.calls)
-    ]
-    return from_ns(
-        min((each for each in starts if pd.notna(each)), default=traffic.extent[0]) + 2 * traffic.width_ns
-    )
+def _identity(finding: Finding) -> tuple[str, str, str | None]:
+    return finding.kind, finding.subject, finding.service
+
+
+def _may_predate_range(traffic: Traffic, finding: Finding) -> bool:
+    # Only the kinds that use a shared subset are incidents with a start. The others sum up the whole range.
+    is_incident = isinstance(kinds()[finding.kind].subset, str)
+    if not is_incident or not finding.since:
+        return False
+    return finding.since < _shortly_after_first_traffic(traffic, finding.service)
+
+
+def _shortly_after_first_traffic(traffic: Traffic, service: str | None) -> datetime:
+    """Return the time two buckets after the service's first traffic in the range."""
+    first_buckets = []
+    for series in (traffic.requests, traffic.calls):
+        first_bucket = series.loc[series["service"] == service, "bucket"].min()
+        if pd.notna(first_bucket):
+            first_buckets.append(first_bucket)
+    start_ns = min(first_buckets, default=traffic.extent[0])
+    return from_ns(start_ns + 2 * traffic.width_ns)
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
+    """Return whether `effect` is only a symptom of `cause`."""
     if cause.service not in (None, effect.service):
         return False
     if _ends_before(cause, effect) or _ends_before(effect, cause):
         return False
-    if (effect.kind, effect.subject) == ("reserve_exhausted", "safety"):
+    if effect.kind == "reserve_exhausted" and effect.subject == "safety":
         return cause.kind in ("counter_drift", "framing_offset")
     if cause.kind == "reserve_oversized" and effect.kind in ("lane_starvation", "oversized_item"):
         lane = effect.evidence
         window_is_the_limit = lane["mean_stranded"] == 0 or lane["mean_offered"] <= lane["max_tokens"]
-        return bool(window_is_the_limit and 2 * cause.evidence["idle"] >= cause.evidence["mean_dropped"])
+        idle_covers_half_the_drops = 2 * cause.evidence["idle"] >= cause.evidence["mean_dropped"]
+        return bool(window_is_the_limit and idle_covers_half_the_drops)
     return False
 
 

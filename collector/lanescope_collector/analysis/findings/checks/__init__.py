@@ -1,1 +1,4 @@
-"""Each module here declares some `KINDS` of finding and has a `check(traffic)` that yields them. No other source lists them."""
+"""Each module here checks one topic: it declares its `KINDS` of finding, and `check(traffic)` yields the findings.
+
+The modules are discovered automatically, so a new one needs no registration.
+"""

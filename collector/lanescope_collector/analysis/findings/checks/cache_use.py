@@ -1,4 +1,4 @@
-"""Prompts that repeat unchanged and in time, and still are not read from the cache."""
+"""Checks for prompts that repeat unchanged within the cache's lifetime, and still are not read from the cache."""
 
 from collections.abc import Iterator
 
@@ -7,126 +7,154 @@ from lanescope_collector.analysis.findings.finding import (
     Finding,
     faulty_periods,
     report,
-    within,
+    rows_in_scope,
 )
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
-from lanescope_collector.analysis.findings.misses import CHART, miss_periods, report_misses, some_calls
+from lanescope_collector.analysis.findings.misses import (
+    CACHE_CHART,
+    miss_periods,
+    report_misses,
+    share_of_calls,
+)
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.subsets import CONDITIONS, Rows
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.wording import usd
+from lanescope_collector.analysis.trends.episodes import Rates
+from lanescope_collector.wording import count, usd
 
 CACHE_UNUSED = Kind(
     name="cache_unused",
     severity="warning",
     subject="model",
-    when="Long prompts repeat, and nothing is read. It needs only usage",
+    when="Long prompts repeat, but nothing is read from the cache. Usage alone is enough to detect this",
     subset=Rows(
-        "calls", "model = {0} AND " + CONDITIONS["unread"], "nothing of a long prompt to {0} was read"
+        "calls", "model = {0} AND " + CONDITIONS["unread"], "a long prompt to {0} read nothing from the cache"
     ),
-    chart=Chart("Token hit rate", ("token_hit_rate",), "model"),
+    chart=Chart("Token hit rate", ("token_hit_rate",), by="model"),
 )
 CACHE_UNSTABLE = Kind(
     name="cache_unstable",
     severity="warning",
     subject="model",
-    when="Unexplained misses are common or dear, as behind a load balancer",
+    when="Unexplained misses are frequent or expensive, as happens behind a load balancer",
     subset="model_miss:{}:unexplained",
-    chart=CHART,
+    chart=CACHE_CHART,
 )
 BREAKPOINT_BEHIND = Kind(
     name="breakpoint_behind",
     severity="warning",
     subject="model",
-    when="The last breakpoint is often frozen, or beyond the provider's look-back",
+    when="The last breakpoint often stays in place as the prompt grows, or is further back than the provider looks",
     subset="model_miss:{}:breakpoint_behind",
-    chart=CHART,
+    chart=CACHE_CHART,
 )
 CACHE_WRITE_RACE = Kind(
     name="cache_write_race",
     severity="warning",
     subject="model",
-    when="Calls often start while the one that writes their prefix is still running",
+    when="Calls often start while the call that writes their prefix to the cache is still running",
     subset="model_miss:{}:write_pending",
-    chart=CHART,
+    chart=CACHE_CHART,
 )
 PREFIX_TOO_SHORT = Kind(
     name="prefix_too_short",
     severity="info",
     subject="model",
-    when="What calls share is under the provider's minimum",
+    when="The prefix that calls share is shorter than the provider's minimum for caching",
     subset="model_miss:{}:below_minimum",
-    chart=CHART,
+    chart=CACHE_CHART,
 )
 KINDS = (CACHE_UNUSED, CACHE_UNSTABLE, BREAKPOINT_BEHIND, CACHE_WRITE_RACE, PREFIX_TOO_SHORT)
-MIN_UNREAD = 4
+# The cache counts as unused if this many calls, and this share of them, read nothing from it.
+MIN_UNREAD_CALLS = 4
+MIN_UNREAD_SHARE = 0.75
+UNREAD_RATES = Rates(usual=0.3, faulty=0.9)
+# This share of those calls must also repeat an earlier prompt. Otherwise there was nothing to read.
+MIN_REPEATING_SHARE = 0.6
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    unread = faulty_periods(
-        traffic, traffic.calls, ["model"], "unread_calls", "cache_calls", usual=0.3, faulty=0.9
+    unread_periods = faulty_periods(
+        traffic, traffic.calls, hits="unread_calls", total="cache_calls", by=["model"], rates=UNREAD_RATES
     )
-    unused = [finding for period in unread if (finding := _unused(traffic, period))]
-    yield from unused
+    # If a model's cache is not used at all, its `not_requested` and `unexplained` misses are the same problem.
+    unused_caches = []
+    for period in unread_periods:
+        if finding := _unused(traffic, period):
+            unused_caches.append(period.key)
+            yield finding
 
-    def misses(cause: str) -> Iterator[FaultyPeriod]:
-        return miss_periods(traffic, traffic.cache["cause"] == cause, "model")
+    for period in _periods_with_cause(traffic, "not_requested"):
+        if period.key not in unused_caches:
+            yield _not_requested(traffic, period)
+    for period in _periods_with_cause(traffic, "unexplained"):
+        if period.key not in unused_caches:
+            yield _unstable(traffic, period)
+    for period in _periods_with_cause(traffic, "breakpoint_behind"):
+        yield _breakpoint_behind(traffic, period)
+    for period in _periods_with_cause(traffic, "write_pending"):
+        yield _write_race(traffic, period)
+    for period in _periods_with_cause(traffic, "below_minimum"):
+        yield _too_short(traffic, period)
 
-    def unless_unused(cause: str) -> Iterator[FaultyPeriod]:
-        said = [(each.service, each.subject) for each in unused]
-        return (
-            period for period in misses(cause) if (period.key["service"], period.key["model"]) not in said
-        )
 
-    yield from (_not_requested(traffic, period) for period in unless_unused("not_requested"))
-    yield from (_unstable(traffic, period) for period in unless_unused("unexplained"))
-    yield from (_behind(traffic, period) for period in misses("breakpoint_behind"))
-    yield from (_race(traffic, period) for period in misses("write_pending"))
-    yield from (_too_short(traffic, period) for period in misses("below_minimum"))
+def _periods_with_cause(traffic: Traffic, cause: str) -> Iterator[FaultyPeriod]:
+    return miss_periods(traffic, traffic.cache["cause"] == cause, by=["model"])
 
 
 def _unused(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
+    """Report a model whose long prompts read nothing from the cache, if most of them repeat an earlier prompt."""
+    if period.hits < MIN_UNREAD_CALLS or period.share < MIN_UNREAD_SHARE:
+        return None
     model = period.key["model"]
-    if period.hits < MIN_UNREAD or period.share < 0.75:
-        return None
-    known = within(traffic.cache, period.scope, traffic)
-    known = known[known["model"] == model]
-    if (
-        known["calls"].sum() >= period.hits / 2
-    ):  # Their items say whether they repeat, or why else they missed.
-        repeats = known[known["cause"].isin(["not_requested", "unexplained"])]
-        count = repeats["calls"].sum()
-        lost = repeats["lost_usd"].sum(min_count=1)
-        how = "repeat an earlier prompt"
+    with_items = rows_in_scope(traffic.cache, period.scope, traffic)
+    with_items = with_items[with_items["model"] == model]
+    if with_items["calls"].sum() >= period.hits / 2:
+        # The calls' items show whether they repeat a prompt, or missed for another reason.
+        repeats = with_items[with_items["cause"].isin(["not_requested", "unexplained"])]
+        repeating_calls = repeats["calls"].sum()
+        lost_usd = repeats["lost_usd"].sum(min_count=1)
+        sign_of_repeat = "repeated an earlier prompt"
     else:
-        rule = traffic.reader.store.models().cache_of(period.rows["provider"].fillna("").iloc[0], model)
-        values = {"model": model, "lifetime_ns": rule.lifetime_seconds * 10**9, "minimum": rule.min_tokens}
-        (row,) = traffic.reader.rows(render("growing_calls", period.scope, **values))
-        count = row["calls"]
-        lost = row["lost_usd"]
-        how = "follow a call that was a little shorter, as an agent's steps do"
-    if count < 0.6 * period.hits or lost == 0:
+        # Without items, a prompt that is a little longer than the previous one is assumed to repeat it.
+        provider = period.rows["provider"].fillna("").iloc[0]
+        rule = traffic.reader.store.models().cache_of(provider, model)
+        lifetime_ns = rule.lifetime_seconds * 10**9
+        query = render(
+            "growing_calls", period.scope, model=model, lifetime_ns=lifetime_ns, minimum=rule.min_tokens
+        )
+        (growing,) = traffic.reader.rows(query)
+        repeating_calls = growing["calls"]
+        lost_usd = growing["lost_usd"]
+        sign_of_repeat = "followed a slightly shorter prompt, as an agent's steps do"
+    if repeating_calls < MIN_REPEATING_SHARE * period.hits or lost_usd == 0:
         return None
-    saving = f" A working cache would have saved up to {usd(lost)}." if lost and lost > 0 else ""
+
+    message = (
+        f"{count(period.hits, 'long prompt')} to {model} read nothing from the cache, "
+        f"although {repeating_calls:,} {sign_of_repeat}."
+    )
+    if lost_usd and lost_usd > 0:
+        message += f" A working cache would have saved up to {usd(lost_usd)}."
     return report(
         traffic,
         period.scope,
         CACHE_UNUSED,
         model,
-        message=f"{period.hits:,} long prompts to {model} read nothing from the cache, though {count:,} {how}.{saving}",
-        remedy=_how_to_cache(model, period.rows["written_tokens"].sum() > 0),
-        evidence={"unread_calls": period.hits, "repeating_calls": int(count)},
+        message=message,
+        remedy=_how_to_cache(model, writes_to_cache=period.rows["written_tokens"].sum() > 0),
+        evidence={"unread_calls": period.hits, "repeating_calls": int(repeating_calls)},
         share=period.share,
         hits=period.hits,
-        cost_usd=lost,
+        cost_usd=lost_usd,
     )
 
 
-def _how_to_cache(model: str, writes: bool) -> str:
-    if "claude" in model and not writes:
+def _how_to_cache(model: str, *, writes_to_cache: bool) -> str:
+    if "claude" in model and not writes_to_cache:
         return 'Claude caches only when asked. Add cache_control={"type": "ephemeral"} to each request.'
     return (
-        "Look for something that changes near the start of the prompt, such as a time or the order of tools. "
+        "Look for something that changes near the start of the prompt, such as a timestamp or the order of tools. "
         "If nothing does, check that calls reach the same server, and that its cache is on."
     )
 
@@ -139,65 +167,67 @@ def _not_requested(traffic: Traffic, period: FaultyPeriod) -> Finding:
         CACHE_UNUSED,
         model,
         subset=f"model_miss:{model}:not_requested",
-        message=f"{some_calls(period)} to {model} repeat an earlier prompt, but no breakpoint asked for it to be cached.",
-        remedy=_how_to_cache(model, writes=False),
+        message=f"{share_of_calls(period)} to {model} repeated an earlier prompt, but no breakpoint asked for it to be cached.",
+        remedy=_how_to_cache(model, writes_to_cache=False),
     )
 
 
 def _unstable(traffic: Traffic, period: FaultyPeriod) -> Finding:
     model = period.key["model"]
     rows = period.rows
-    at_turns = int(rows.loc[rows["hits"] > 0, "user_spoke"].sum())
-    message = (
-        f"{some_calls(period)} to {model} missed the cache, though they came in time and no item had changed."
-    )
+    message = f"{share_of_calls(period)} to {model} missed the cache, although it had not expired and no item had changed."
     remedy = (
-        "Send a conversation's calls to one deployment, key and region: turn on sticky routing in the gateway, "
-        "or set prompt_cache_key. If they already are, the provider is evicting early."
+        "Send all calls of a conversation to the same deployment, API key and region: turn on sticky routing in the "
+        "gateway, or set prompt_cache_key. If you already do, the provider is evicting cache entries early."
     )
-    if at_turns >= 0.6 * period.hits and rows["user_spoke"].sum() < 0.3 * period.total:
-        message += f" {at_turns:,} of them were the first after a message of the user's."
+    # If few calls start a turn but most misses do, the cause is a change between turns, and not the routing.
+    turn_starts = rows["user_spoke"].sum()
+    misses_at_turn_start = int(rows.loc[rows["misses"] > 0, "user_spoke"].sum())
+    if misses_at_turn_start >= 0.6 * period.hits and turn_starts < 0.3 * period.total:
+        message += f" {misses_at_turn_start:,} of them came directly after a user message."
         remedy = (
-            "Something that is not recorded probably changes between turns, such as a time or a mode in the system "
-            "prompt, or the list of tools. Keep those fixed for a whole conversation, or update the agent."
+            "Something that is not recorded probably changes between turns, such as a timestamp or a mode in the "
+            "system prompt, or the list of tools. Keep those fixed for a whole conversation, or update the agent."
         )
     return report_misses(traffic, period, CACHE_UNSTABLE, model, message=message, remedy=remedy)
 
 
-def _behind(traffic: Traffic, period: FaultyPeriod) -> Finding:
+def _breakpoint_behind(traffic: Traffic, period: FaultyPeriod) -> Finding:
     model = period.key["model"]
     return report_misses(
         traffic,
         period,
         BREAKPOINT_BEHIND,
         model,
-        message=f"{some_calls(period)} to {model} repeat content that no breakpoint within reach had cached.",
-        remedy="Move the last breakpoint to the end of what the next call will repeat, on every call. When a step adds "
-        "over 20 blocks, keep another where the previous call ended.",
+        message=f"{share_of_calls(period)} to {model} repeated content that was not read from the cache, "
+        "because the last breakpoint was too far back.",
+        remedy="On every call, move the last breakpoint to the end of what the next call will repeat. When a step adds "
+        "more than 20 blocks, keep a second breakpoint where the previous call ended.",
     )
 
 
-def _race(traffic: Traffic, period: FaultyPeriod) -> Finding:
+def _write_race(traffic: Traffic, period: FaultyPeriod) -> Finding:
     model = period.key["model"]
     return report_misses(
         traffic,
         period,
         CACHE_WRITE_RACE,
         model,
-        message=f"{some_calls(period)} to {model} began while the call that was caching their prefix was still running.",
-        remedy="Send one call first, and the others once its answer has begun.",
+        message=f"{share_of_calls(period)} to {model} began while the call that was caching their prefix was still running.",
+        remedy="Send one call first, and the others once its response has started.",
     )
 
 
 def _too_short(traffic: Traffic, period: FaultyPeriod) -> Finding:
     model = period.key["model"]
-    short = period.rows["shortfall"].sum() / period.hits
+    mean_shortfall = round(period.rows["shortfall"].sum() / period.hits)
     return report_misses(
         traffic,
         period,
         PREFIX_TOO_SHORT,
         model,
-        message=f"{some_calls(period)} to {model} share too little to be cached, by {short:,.0f} tokens on average.",
-        remedy="Move useful content, such as examples, into the stable prefix until it passes the minimum. "
+        message=f"{share_of_calls(period)} to {model} shared a prefix that was too short to cache, "
+        f"by {count(mean_shortfall, 'token')} on average.",
+        remedy="Move useful content, such as examples, into the stable prefix until it reaches the minimum length. "
         "If this model's minimum is not the usual one, set it in the store's models.toml.",
     )

@@ -1,8 +1,9 @@
-"""Telemetry that is missing, so that other figures rest on only part of the traffic."""
+"""Checks for missing telemetry, which makes other figures cover only part of the traffic."""
 
 from collections.abc import Iterator
 
 import pandas as pd
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.models.prices import SELF_HOSTED
@@ -20,65 +21,88 @@ TELEMETRY_GAP = Kind(
     name="telemetry_gap",
     severity="info",
     subject="service",
-    when="Attributes were dropped or cut, a tenth of calls lack usage or of requests their detail, or a model has no price",
+    when="Span attributes were dropped or truncated, 10% of calls lack usage, 10% of requests lack detail, "
+    "or a model has no price",
     subset=Rows("calls", "service = {0} AND " + _INCOMPLETE, "a call of {0} lacks its items, usage or price"),
     chart=Chart("Calls with a known cost", ("priced",)),
 )
 KINDS = (TELEMETRY_GAP,)
-COMMON = 0.1
+# Missing usage or detail is reported once it affects this share of the calls or requests.
+MIN_MISSING_SHARE = 0.1
+MAX_LISTED_MODELS = 5
+
+
+class _Gap(Struct, frozen=True, kw_only=True):
+    """One kind of missing telemetry. All the gaps of a service are reported in a single finding."""
+
+    message: str
+    remedy: str
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     for service in sorted({*traffic.calls["service"], *traffic.requests["service"]}):
         calls = traffic.calls[traffic.calls["service"] == service]
-        gaps = list(_call_gaps(calls))
-        in_calls = bool(gaps)
-        gaps += _detail_gaps(traffic.requests[traffic.requests["service"] == service])
-        if gaps:
-            scope = replace(traffic.scope, services=(service,))
-            (affected,) = traffic.reader.rows(render("call_totals", scope, condition=_INCOMPLETE))
-            yield report(
-                traffic,
-                scope,
-                TELEMETRY_GAP,
-                service,
-                subset=None if in_calls else "no_detail",
-                message=" ".join(message for message, _ in gaps),
-                remedy=" ".join(remedy for _, remedy in gaps),
-                evidence={"incomplete_calls": affected["calls"], "calls": int(calls["calls"].sum())},
-                cost_usd=affected["cost_usd"] or float("nan"),
-            )
+        requests = traffic.requests[traffic.requests["service"] == service]
+        call_gaps = list(_call_gaps(calls))
+        gaps = [*call_gaps, *_detail_gaps(requests)]
+        if not gaps:
+            continue
+        scope = replace(traffic.scope, services=(service,))
+        (affected,) = traffic.reader.rows(render("call_totals", scope, condition=_INCOMPLETE))
+        yield report(
+            traffic,
+            scope,
+            TELEMETRY_GAP,
+            service,
+            subset=None if call_gaps else "no_detail",
+            message=" ".join(gap.message for gap in gaps),
+            remedy=" ".join(gap.remedy for gap in gaps),
+            evidence={"incomplete_calls": affected["calls"], "calls": int(calls["calls"].sum())},
+            # NaN keeps `report` from estimating a cost.
+            cost_usd=affected["cost_usd"] or float("nan"),
+        )
 
 
-def _call_gaps(calls: pd.DataFrame) -> Iterator[tuple[str, str]]:
+def _call_gaps(calls: pd.DataFrame) -> Iterator[_Gap]:
     if dropped := calls["dropped_calls"].sum():
-        yield (
-            f"The SDK dropped attributes of {count(dropped, 'call')}, and with them their items or usage.",
-            "Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000 for the application.",
+        yield _Gap(
+            message=f"The SDK dropped attributes of {count(dropped, 'call')}, so items or usage are missing.",
+            remedy="Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000 for the application.",
         )
-    if cut := calls["cut_calls"].sum():
-        yield (
-            f"The messages of {count(cut, 'call')} were cut short, so their items are not known.",
-            "Raise or unset OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT.",
+    if truncated := calls["cut_calls"].sum():
+        yield _Gap(
+            message=f"The messages of {count(truncated, 'call')} were cut short, so their items are not known.",
+            remedy="Raise or unset OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT.",
         )
-    if (uncounted := calls["uncounted_calls"].sum()) >= max(1, COMMON * calls["calls"].sum()):
-        yield (
-            f"{count(uncounted, 'call')} succeeded and reported no usage.",
-            "For OpenAI streams, set stream_options.include_usage.",
+    without_usage = calls["uncounted_calls"].sum()
+    if _is_common(without_usage, total=calls["calls"].sum()):
+        yield _Gap(
+            message=f"{count(without_usage, 'call')} succeeded but reported no usage.",
+            remedy="For OpenAI streams, set stream_options.include_usage.",
         )
-    hosted = calls[~calls["provider"].fillna("").str.contains(SELF_HOSTED)]
-    unpriced = (hosted["counted_calls"] - hosted["input_priced_calls"]).groupby(hosted["model"]).sum()
-    if names := ", ".join(map(str, unpriced[unpriced > 0].nlargest(5).index)):
-        yield (
-            f"No price is known for {count(unpriced.sum(), 'call')} to {names}, so the dollars leave them out.",
-            "Add the prices to the store's models.toml; 0 will do for a model of your own.",
+
+    # A self-hosted model is not expected to have a price.
+    billed = calls[~calls["provider"].fillna("").str.contains(SELF_HOSTED)]
+    unpriced = billed["counted_calls"] - billed["input_priced_calls"]
+    unpriced_by_model = unpriced.groupby(billed["model"]).sum()
+    top_models = unpriced_by_model[unpriced_by_model > 0].nlargest(MAX_LISTED_MODELS).index
+    if names := ", ".join(map(str, top_models)):
+        yield _Gap(
+            message=f"No price is known for {count(unpriced_by_model.sum(), 'call')} to {names}, "
+            "so the cost figures are incomplete.",
+            remedy="Add the prices to the store's models.toml. Use 0 for a model that you host yourself.",
         )
 
 
-def _detail_gaps(requests: pd.DataFrame) -> Iterator[tuple[str, str]]:
+def _detail_gaps(requests: pd.DataFrame) -> Iterator[_Gap]:
     total = requests["requests"].sum()
-    if (lost := total - requests["replayable"].sum() - requests["failed"].sum()) >= max(1, COMMON * total):
-        yield (
-            f"{count(lost, 'request')} came without detail, and cannot be explained or replayed.",
-            "Raise Budgeter's detail_rate or max_detail_bytes, or the SDK's limit on attribute length.",
+    without_detail = total - requests["replayable"].sum() - requests["failed"].sum()
+    if _is_common(without_detail, total=total):
+        yield _Gap(
+            message=f"{count(without_detail, 'request')} came without detail, and cannot be explained or replayed.",
+            remedy="Raise Budgeter's detail_rate or max_detail_bytes, or the SDK's limit on attribute length.",
         )
+
+
+def _is_common(missing: int, *, total: int) -> bool:
+    return missing >= max(1, MIN_MISSING_SHARE * total)

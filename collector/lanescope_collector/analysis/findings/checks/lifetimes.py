@@ -1,145 +1,169 @@
-"""A cache that runs out between calls, or that is paid to last longer than it needs to."""
+"""Checks for a cache that expires between calls, or whose lifetime is longer than is worth paying for."""
 
 from collections.abc import Iterator
 
 import pandas as pd
+from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.findings.finding import Finding, report
+from lanescope_collector.analysis.findings.finding import FaultyPeriod, Finding, report
 from lanescope_collector.analysis.findings.kinds import Kind
 from lanescope_collector.analysis.findings.misses import (
-    CHART,
+    CACHE_CHART,
     input_cost,
     miss_periods,
     report_misses,
-    some_calls,
+    share_of_calls,
 )
 from lanescope_collector.analysis.subsets import Rows
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.wording import duration, usd
+from lanescope_collector.wording import count, duration, usd
 
 CACHE_EXPIRY = Kind(
     name="cache_expiry",
     severity="info",
     subject="model",
-    when="Calls are further apart than the cache lasts",
+    when="The pauses between calls are longer than the cache lifetime",
     subset="model_miss:{}:expired",
-    chart=CHART,
+    chart=CACHE_CHART,
 )
 CACHE_LIFETIME = Kind(
     name="cache_lifetime",
     severity="warning",
     subject="model",
-    when="The route's other cache lifetime would have cost a twentieth less, write prices included",
+    when="The model's other cache lifetime would have cut the input cost by at least 5%, including the price of writes",
     subset=Rows(
         "cache_reuse",
         "model = {0} AND other_lifetime_saving_usd > 0",
         "the other cache lifetime of {0} costs less",
     ),
-    chart=CHART,
+    chart=CACHE_CHART,
 )
 KINDS = (CACHE_EXPIRY, CACHE_LIFETIME)
-WORTH_SHARE = 0.05
-WORTH_USD = 0.05
+# The other lifetime is advised if it saves this share of the input cost and this many dollars, over this many calls.
+MIN_SAVING_SHARE = 0.05
+MIN_SAVING_USD = 0.05
 MIN_CALLS = 8
-# How each agent is told to ask for the long lifetime, and for the short one.
-_SWITCHES = {
-    "claude-code": (
-        "Set ENABLE_PROMPT_CACHING_1H=1 for Claude Code.",
-        "Set FORCE_PROMPT_CACHING_5M=1 for Claude Code.",
+
+
+class _LifetimeSetting(Struct, frozen=True, kw_only=True):
+    """The instructions for switching an agent to the longer or the shorter cache lifetime."""
+
+    longer: str
+    shorter: str
+
+
+_AGENT_SETTINGS = {
+    "claude-code": _LifetimeSetting(
+        longer="Set ENABLE_PROMPT_CACHING_1H=1 for Claude Code.",
+        shorter="Set FORCE_PROMPT_CACHING_5M=1 for Claude Code.",
     ),
-    "pi": ("Set PI_CACHE_RETENTION=long for pi.", "Unset PI_CACHE_RETENTION for pi."),
+    "pi": _LifetimeSetting(
+        longer="Set PI_CACHE_RETENTION=long for pi.", shorter="Unset PI_CACHE_RETENTION for pi."
+    ),
 }
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    lifetimes = list(_lifetimes(traffic))
-    yield from lifetimes
-    longer = {(each.service, each.subject) for each in lifetimes if each.evidence["longer"]}
-    for period in miss_periods(traffic, traffic.cache["cause"] == "expired", "model"):
-        model = period.key["model"]
-        missed = period.rows[period.rows["hits"] > 0]
-        remedy = (
-            "Send related calls closer together. After a long pause, compact the history or start afresh."
-        )
-        if (period.key["service"], model) in longer:
-            if period.share < 0.1:
-                continue  # The other finding says all that this one would.
-            remedy = "Ask the provider for a longer cache lifetime, or send related calls closer together."
-        elif period.rows["other_lifetime_saving_usd"].notna().any():
+    advised_longer = set()
+    comparable = traffic.cache[traffic.cache["other_lifetime_saving_usd"].notna()]
+    for (service, model), rows in comparable.groupby(["service", "model"]):
+        if finding := _cheaper_lifetime(traffic, str(service), str(model), rows):
+            if finding.evidence["longer"]:
+                advised_longer.add((finding.service, finding.subject))
+            yield finding
+
+    for period in miss_periods(traffic, traffic.cache["cause"] == "expired", by=["model"]):
+        longer_pays = (period.key["service"], period.key["model"]) in advised_longer
+        if longer_pays and period.share < 0.1:
+            # For such rare expiries, the `cache_lifetime` finding already says all that this one would.
+            continue
+        yield _expiry(traffic, period, longer_pays=longer_pays)
+
+
+def _expiry(traffic: Traffic, period: FaultyPeriod, *, longer_pays: bool) -> Finding:
+    if longer_pays:
+        remedy = "Ask the provider for a longer cache lifetime, or send related calls closer together."
+    else:
+        remedy = "Send related calls closer together. After a long pause, compact the history or start a new conversation."
+        if period.rows["other_lifetime_saving_usd"].notna().any():
             remedy += " A longer lifetime would save little or nothing, since its writes cost more."
-        seconds = missed["lifetime"].dropna().astype(int)
-        kept = duration(seconds.min()) if len(seconds) else "its lifetime"
-        yield report_misses(
-            traffic,
-            period,
-            CACHE_EXPIRY,
-            model,
-            message=f"{some_calls(period)} to {model} came after a pause of over {kept}, and found the cache expired.",
-            remedy=remedy,
-        )
-
-
-def _lifetimes(traffic: Traffic) -> Iterator[Finding]:
-    rows = traffic.cache[traffic.cache["other_lifetime_saving_usd"].notna()]
-    models = traffic.reader.store.models() if len(rows) else None
-    for (service, model), of_model in rows.groupby(["service", "model"]):
-        assert models
-        rule = models.cache_of(None, str(model))
-        bill = input_cost(traffic, {"service": service, "model": model})
-        is_short = of_model["lifetime"].astype(int) < (rule.long_lifetime_seconds or 0)
-        # An agent can use both lifetimes. It is one setting, so only the better change is advised.
-        savings = of_model.groupby(is_short)["other_lifetime_saving_usd"].sum()
-        longer = bool(savings.idxmax())
-        own = of_model[is_short == longer]
-        saving = float(savings.max())
-        worth = own["calls"].sum() >= MIN_CALLS and saving >= max(WORTH_USD, WORTH_SHARE * bill)
-        if worth and _pays_for_the_whole_agent(traffic, str(service), own):
-            now = duration(rule.lifetime_seconds)
-            other = duration(rule.long_lifetime_seconds or 0)
-            now, other = (now, other) if longer else (other, now)
-            yield report(
-                traffic,
-                replace(traffic.scope, services=(str(service),)),
-                CACHE_LIFETIME,
-                str(model),
-                message=f"Caching for {other} and not {now} would have saved {usd(saving)} on {model}, "
-                f"{saving / bill:.0%} of its input bill. {_why(own, longer)}",
-                remedy=_remedy(str(service), str(model), longer),
-                evidence={
-                    "longer": longer,
-                    "calls": int(own["calls"].sum()),
-                    "input_cost_usd": round(bill, 2),
-                },
-                cost_usd=saving,
-            )
-
-
-def _pays_for_the_whole_agent(traffic: Traffic, service: str, own: pd.DataFrame) -> bool:
-    """An agent has one switch for all its models, so a saving on one must not be undone on another."""
-    rows = traffic.cache[
-        (traffic.cache["service"] == service) & traffic.cache["lifetime"].isin(own["lifetime"])
-    ]
-    return (
-        service not in _SWITCHES
-        or rows["other_lifetime_saving_usd"].sum() >= own["other_lifetime_saving_usd"].sum() / 2
+    model = period.key["model"]
+    missed = period.rows[period.rows["misses"] > 0]
+    lifetimes = missed["lifetime"].dropna().astype(int)
+    lifetime = duration(lifetimes.min()) if len(lifetimes) else "the cache lifetime"
+    return report_misses(
+        traffic,
+        period,
+        CACHE_EXPIRY,
+        model,
+        message=f"{share_of_calls(period)} to {model} came after a pause longer than {lifetime}, so the cache had expired.",
+        remedy=remedy,
     )
 
 
-def _why(rows: pd.DataFrame, longer: bool) -> str:
-    if not longer:
-        return "Pauses are too rare to pay for the dearer writes."
-    expired = rows.loc[rows["cause"] == "expired", "calls"].sum()
-    return f"{expired:,} of {rows['calls'].sum():,} calls found the cache expired. The dearer writes are counted in."
+def _cheaper_lifetime(traffic: Traffic, service: str, model: str, rows: pd.DataFrame) -> Finding | None:
+    """Report that the model's other cache lifetime would cost less, if the saving is worth the change."""
+    rule = traffic.reader.store.models().cache_of(None, model)
+    long_seconds = rule.long_lifetime_seconds or 0
+    uses_short = rows["lifetime"].astype(int) < long_seconds
+    # An agent's calls can use both lifetimes. It has one setting, so only the change that saves more is advised.
+    savings = rows.groupby(uses_short)["other_lifetime_saving_usd"].sum()
+    longer = bool(savings.idxmax())
+    saving = float(savings.max())
+    affected = rows[uses_short == longer]
+    calls = int(affected["calls"].sum())
+    bill = input_cost(traffic, {"service": service, "model": model})
+    if calls < MIN_CALLS or saving < max(MIN_SAVING_USD, MIN_SAVING_SHARE * bill):
+        return None
+    if not _pays_for_the_whole_agent(traffic, service, affected):
+        return None
 
-
-def _remedy(service: str, model: str, longer: bool) -> str:
-    if service in _SWITCHES:
-        return _SWITCHES[service][not longer]
-    if "claude" in model:
-        return (
-            'Add "ttl": "1h" to each cache_control.'
-            if longer
-            else 'Take "ttl": "1h" out of each cache_control.'
+    if longer:
+        advised = duration(long_seconds)
+        current = duration(rule.lifetime_seconds)
+        expired = affected.loc[affected["cause"] == "expired", "calls"].sum()
+        reason = (
+            f"The cache had expired in {expired:,} of {count(calls, 'call')}. "
+            "The saving allows for the higher price of cache writes."
         )
-    return f'Set prompt_cache_options.ttl to "{"12h" if longer else "30m"}".'
+    else:
+        advised = duration(rule.lifetime_seconds)
+        current = duration(long_seconds)
+        reason = "Long pauses are too rare to justify the higher price of cache writes."
+    return report(
+        traffic,
+        replace(traffic.scope, services=(service,)),
+        CACHE_LIFETIME,
+        model,
+        message=f"Caching for {advised} instead of {current} would have saved {usd(saving)} on {model}, "
+        f"{saving / bill:.0%} of its input cost. {reason}",
+        remedy=_how_to_switch(service, model, longer=longer),
+        evidence={"longer": longer, "calls": calls, "input_cost_usd": round(bill, 2)},
+        cost_usd=saving,
+    )
+
+
+def _pays_for_the_whole_agent(traffic: Traffic, service: str, affected: pd.DataFrame) -> bool:
+    """Return whether at least half of one model's saving remains when the agent's other models switch too.
+
+    An agent has one setting for all its models. Any other service can choose a lifetime for each model.
+    """
+    if service not in _AGENT_SETTINGS:
+        return True
+    cache = traffic.cache
+    switched = cache[(cache["service"] == service) & cache["lifetime"].isin(affected["lifetime"])]
+    agent_saving = switched["other_lifetime_saving_usd"].sum()
+    model_saving = affected["other_lifetime_saving_usd"].sum()
+    return bool(agent_saving >= model_saving / 2)
+
+
+def _how_to_switch(service: str, model: str, *, longer: bool) -> str:
+    if setting := _AGENT_SETTINGS.get(service):
+        return setting.longer if longer else setting.shorter
+    if "claude" in model:
+        if longer:
+            return 'Add "ttl": "1h" to each cache_control.'
+        return 'Remove "ttl": "1h" from each cache_control.'
+    ttl = "12h" if longer else "30m"
+    return f'Set prompt_cache_options.ttl to "{ttl}".'

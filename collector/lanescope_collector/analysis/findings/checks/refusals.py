@@ -1,4 +1,4 @@
-"""Requests that never reach the provider: a required item does not fit, or a budget has run out."""
+"""Checks for requests that are refused before the call: a required item does not fit, or a budget has run out."""
 
 from collections.abc import Iterator
 
@@ -13,12 +13,14 @@ from lanescope_collector.analysis.findings.finding import (
     faulty_periods,
     report,
     round_up,
-    within,
+    rows_in_scope,
 )
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.inspection.explanation import explain
 from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends.episodes import Rates
+from lanescope_collector.wording import count
 
 REQUIRED_OVERFLOW = Kind(
     name="required_overflow",
@@ -32,7 +34,7 @@ BUDGET_EXHAUSTION = Kind(
     name="budget_exhaustion",
     severity="warning",
     subject="`run` or `tenant`",
-    when="Holds are refused",
+    when="Calls are refused because a budget has run out",
     subset="refused:{}",
     chart=Chart("Holds refused", ("refused",)),
 )
@@ -40,36 +42,40 @@ KINDS = (
     REQUIRED_OVERFLOW,
     BUDGET_EXHAUSTION,
 )
-MAX_SUBJECTS = 3  # Beyond this, a service's failing ids (such as turn:12, turn:14) are taken to be one cause.
+# If more of a service's candidates fail than this (turn:12, turn:14 and so on), they are reported as one finding.
+MAX_SUBJECTS = 3
+REFUSAL_RATES = Rates(usual=0.002, faulty=0.02)
+_RAISE_RUN_BUDGET = "Raise RunBudget's limit, or shorten the loop."
+_RAISE_TENANT_BUDGET = "Raise the limit with `lanescope budget set`."
 _LANE_ERROR = "required_lane_budget_exceeded"
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     yield from _overflows(traffic)
-    for period in faulty_periods(
-        traffic, traffic.spend, ["scope"], "refused", "holds", usual=0.002, faulty=0.02
-    ):
+    periods = faulty_periods(
+        traffic, traffic.spend, hits="refused", total="holds", by=["scope"], rates=REFUSAL_RATES
+    )
+    for period in periods:
         yield _exhaustion(traffic, period)
 
 
 def _exhaustion(traffic: Traffic, period: FaultyPeriod) -> Finding:
     payer = period.key["scope"]
-    remedy = "Raise it with `lanescope budget set`."
-    if payer == "run":
-        remedy = "Raise RunBudget's limit, or shorten the loop."
-    used = period.rows["used"].sum() / max(period.rows["held"].sum(), 1e-9)
-    if 0 < used < 0.7:
+    remedy = _RAISE_RUN_BUDGET if payer == "run" else _RAISE_TENANT_BUDGET
+    used_share = period.rows["used"].sum() / max(period.rows["held"].sum(), 1e-9)
+    if 0 < used_share < 0.7:
         remedy += (
-            f" Calls use only {used:.0%} of what they hold, so a smaller output reserve would admit more."
+            f" Calls use only {used_share:.0%} of the budget that is held for them, "
+            "so a smaller output reserve would admit more calls."
         )
     return report(
         traffic,
         period.scope,
         BUDGET_EXHAUSTION,
         payer,
-        message=f"{period.hits:,} calls ({period.share:.0%}) were refused because a {payer}'s budget had run out.",
+        message=f"A {payer}'s budget had run out, so it refused {count(period.hits, 'call')} ({period.share:.0%}).",
         remedy=remedy,
-        evidence={"refused": period.hits, "holds": period.total, "used_of_held": round(float(used), 3)},
+        evidence={"refused": period.hits, "holds": period.total, "used_of_held": round(float(used_share), 3)},
         share=period.share,
     )
 
@@ -78,75 +84,86 @@ def _overflows(traffic: Traffic) -> Iterator[Finding]:
     if not traffic.requests["failed"].any():
         return
     failures = traffic.frame("failures", unfitted=CONDITIONS["unfitted"])
-    # A failed preflight blames no candidate, so it is never pooled with those that do.
-    for _, rows in failures.groupby(["service", failures["error"] == "preflight_failed"]):
-        if rows["subject"].nunique() > MAX_SUBJECTS:
-            yield _overflow(traffic, rows)
+    # A failed preflight blames no candidate, so it never shares a finding with the failures that do.
+    is_preflight = failures["error"] == "preflight_failed"
+    for _, service_failures in failures.groupby(["service", is_preflight]):
+        if service_failures["subject"].nunique() > MAX_SUBJECTS:
+            yield _overflow(traffic, service_failures)
         else:
-            yield from (_overflow(traffic, own) for _, own in rows.groupby("subject", sort=False))
+            for _, subject_failures in service_failures.groupby("subject", sort=False):
+                yield _overflow(traffic, subject_failures)
 
 
 def _overflow(traffic: Traffic, failures: pd.DataFrame) -> Finding:
-    """`failures` are rows of failures.sql for one service, the commonest first."""
-    commonest = failures.iloc[0]
-    pooled = failures["subject"].nunique() > 1
-    subject = commonest["subject"]
-    error = commonest["error"]
-    count = int(failures["requests"].sum())
+    """Build one finding from rows of failures.sql. They belong to one service, and the most frequent comes first."""
+    most_frequent = failures.iloc[0]
+    subject = most_frequent["subject"]
+    error = most_frequent["error"]
+    several_subjects = failures["subject"].nunique() > 1
+    failed = int(failures["requests"].sum())
     shortfall = int(failures["shortfall"].fillna(0).max())
+    scope = replace(traffic.scope, services=(most_frequent["service"],))
+
     if error == "preflight_failed":
-        problem = "the compiled request is over the route's limit"
+        problem = "the rendered request is over the route's limit"
     else:
-        culprit = f"{subject!r} (among others)" if pooled else repr(subject)
-        problem = f"required candidate {culprit} does not fit, by up to {shortfall:,} tokens"
-    outcome = "failed before the call"
-    if unfitted := int(failures["unfitted"].sum()):
-        outcome = (
-            "went out unfitted"
-            if unfitted == count
-            else f"could not be fitted, and {unfitted:,} went out unfitted"
-        )
-    scope = replace(traffic.scope, services=(commonest["service"],))
+        candidate = f"{subject!r} (among others)" if several_subjects else repr(subject)
+        problem = f"required candidate {candidate} does not fit, by up to {count(shortfall, 'token')}"
+    outcome = _describe_outcome(failed=failed, unfitted=int(failures["unfitted"].sum()), shadow=scope.shadow)
     finding = report(
         traffic,
         scope,
         REQUIRED_OVERFLOW,
         subject,
-        subset="overflowed_any" if pooled else f"overflowed:{subject}",
-        message=f"{count:,} requests {outcome}: {problem}.",
-        remedy="Shorten it or give it a fallback. Otherwise lower the reserves, or use a larger window.",
+        subset="overflowed_any" if several_subjects else f"overflowed:{subject}",
+        message=f"{count(failed, 'request')} {outcome}: {problem}.",
+        remedy="Shorten the content or give it a fallback. Otherwise lower the reserves, or use a larger window.",
         evidence={"error": error, "largest_shortfall": shortfall},
     )
-    during = within(traffic.requests, replace(scope, since=finding.since), traffic)
-    finding.share = round(count / max(count, int(during["requests"].sum())), 4)
+    since_first_failure = rows_in_scope(traffic.requests, replace(scope, since=finding.since), traffic)
+    requests = max(failed, int(since_first_failure["requests"].sum()))
+    finding.share = round(failed / requests, 4)
     if error == _LANE_ERROR:
         _advise_lane(traffic, finding, shortfall)
     return finding
 
 
+def _describe_outcome(*, failed: int, unfitted: int, shadow: bool) -> str:
+    """Say what happened to the requests that did not fit. `unfitted` of them were sent unchanged."""
+    if shadow:
+        # A failure in shadow does not stop the call.
+        return "would have failed"
+    if not unfitted:
+        return "failed before the call"
+    if unfitted == failed:
+        return "went out unfitted"
+    return f"could not be fitted, and {unfitted:,} went out unfitted"
+
+
 def _advise_lane(traffic: Traffic, finding: Finding, shortfall: int) -> None:
-    """Advise a bigger lane, if that lets the latest failed request through."""
+    """Change the finding's remedy to a bigger lane, if the latest failed request would then fit."""
     try:
         example = explain(traffic.reader, finding.example_id or "", near=finding.until)
     except LanescopeError:
         return
-    blamed = example.request["error_candidate"]
-    culprit = next((each for each in example.candidates if each.id == blamed), None)
-    if example.policy is None or culprit is None:
+    blamed_id = example.request["error_candidate"]
+    blamed = next((candidate for candidate in example.candidates if candidate.id == blamed_id), None)
+    if example.policy is None or blamed is None:
         return
-    # Selection stopped at the culprit, so its shortfall leaves out the required items behind it.
-    behind = sum(
-        each.token_count.tokens
-        for each in example.candidates
-        if each.required and each.lane == culprit.lane and each.original_position > culprit.original_position
-    )
-    size = round_up(example.policy.lanes[culprit.lane].max_tokens + shortfall + behind)
-    fix = {"lanes": {culprit.lane: {"max_tokens": size}}}
+    # Selection stopped at the blamed candidate, so the shortfall leaves out the lane's later required candidates.
+    later_tokens = 0
+    for candidate in example.candidates:
+        is_later = candidate.original_position > blamed.original_position
+        if candidate.required and candidate.lane == blamed.lane and is_later:
+            later_tokens += candidate.token_count.tokens
+    size = round_up(example.policy.lanes[blamed.lane].max_tokens + shortfall + later_tokens)
+    fix = {"lanes": {blamed.lane: {"max_tokens": size}}}
     try:
         allocate(example.policy.override(fix), example.candidates)
     except LanescopeError as error:
-        if error.code == _LANE_ERROR:  # Another of the lanes' limits is in the way, and the error names it.
-            finding.remedy = f"In the latest, {error}"
+        if error.code == _LANE_ERROR:
+            # The request exceeds another lane limit too, and the error names that limit.
+            finding.remedy = f"In the latest request, {error}"
         return
-    finding.remedy = f"Raise lanes.{culprit.lane}.max_tokens to {size:,}, or shorten the item."
+    finding.remedy = f"Raise lanes.{blamed.lane}.max_tokens to {size:,}, or shorten the item."
     finding.fix = fix

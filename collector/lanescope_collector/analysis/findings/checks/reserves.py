@@ -1,4 +1,4 @@
-"""A reserve that runs out, or that sits idle while candidates are dropped."""
+"""Checks for a reserve that runs out, or that stays unused while candidates are dropped."""
 
 from collections.abc import Iterator
 
@@ -15,35 +15,37 @@ from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.tokens.advice import Advice, input_advice, needed_calls, output_advice
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.wording import count
 
 RESERVE_EXHAUSTED = Kind(
     name="reserve_exhausted",
     severity="warning",
     subject="reserve",
-    when="Answers are cut, or errors pass the safety reserve",
+    when="Answers are cut off at the output cap, or the token error exceeds the safety reserve",
     subset="{}_out",
-    chart=Chart("How often it ran out", ("{}_out",)),
+    chart=Chart("How often the reserve ran out", ("{}_out",)),
 )
 RESERVE_OVERSIZED = Kind(
     name="reserve_oversized",
     severity="info",
     subject="reserve",
-    when="Over half of it, and a tenth of the capacity, is idle while the window drops",
+    when="A full window drops candidates while over half of the reserve, and 10% of the input capacity, is unused",
     subset="window_full",
-    chart=Chart("Lane starvation", ("lane_starved",), "lane"),
+    chart=Chart("Lane starvation", ("lane_starved",), by="lane"),
 )
 KINDS = (
     RESERVE_EXHAUSTED,
     RESERVE_OVERSIZED,
 )
+# An advised reserve covers all but this share of the calls, and is then multiplied by HEADROOM.
 RISK = 0.02
 HEADROOM = 1.25
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
-    for period in faulty_periods(traffic, traffic.calls, [], "output_out", "calls"):
+    for period in faulty_periods(traffic, traffic.calls, hits="output_out", total="calls"):
         yield _output_exhausted(traffic, period)
-    for period in faulty_periods(traffic, traffic.calls, [], "safety_out", "allocated"):
+    for period in faulty_periods(traffic, traffic.calls, hits="safety_out", total="allocated"):
         yield _safety_exhausted(traffic, period)
     for period in _full_window_periods(traffic):
         if finding := _oversized(traffic, period):
@@ -51,7 +53,7 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 
 
 def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
-    advice = output_advice(_sample(traffic, period), RISK)
+    advice = output_advice(_sampled_calls(traffic, period), RISK)
     cap = "the output cap"
     action = "Raise the output cap"
     fix = {}
@@ -70,7 +72,7 @@ def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
         RESERVE_EXHAUSTED,
         "output",
         message=f"{period.share:.0%} of answers were cut off at {cap}.",
-        remedy=f"{action} and look again, since a cut answer only shows a lower bound. "
+        remedy=f"{action} and check again, since a truncated answer does not show its full length. "
         "Or ask for shorter answers.",
         evidence={"current": advice.current, "at_least": advice.advised, "calls": advice.calls},
         fix=fix,
@@ -79,13 +81,13 @@ def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
 
 
 def _safety_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
-    calls = _sample(traffic, period)
-    worst = calls["token_error"].max()
+    calls = _sampled_calls(traffic, period)
+    largest_error = calls["token_error"].max()
     overflows = int(period.rows["overflows"].sum())
     remedy = "Check context_window and the counter against the route."
     fix = {}
-    if worst > calls["safety_reserve"].max():
-        size = round_up(HEADROOM * worst)
+    if largest_error > calls["safety_reserve"].max():
+        size = round_up(HEADROOM * largest_error)
         remedy = f"Raise reserves.safety to {size:,}."
         fix = {"reserves": {"safety": size}}
     return report(
@@ -93,42 +95,50 @@ def _safety_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
         period.scope,
         RESERVE_EXHAUSTED,
         "safety",
-        message=f"In {period.share:.0%} of calls the provider counted more than the prediction and the "
-        f"safety reserve together. It refused {overflows:,} as too long.",
+        message=f"In {period.share:.0%} of calls, the provider counted more than the prediction plus the "
+        f"safety reserve. It refused {count(overflows, 'prompt')} as too long.",
         remedy=remedy,
-        evidence={"overflows": overflows, "largest_error": None if pd.isna(worst) else int(worst)},
+        evidence={
+            "overflows": overflows,
+            "largest_error": None if pd.isna(largest_error) else int(largest_error),
+        },
         fix=fix,
         share=period.share,
     )
 
 
 def _full_window_periods(traffic: Traffic) -> Iterator[FaultyPeriod]:
+    """Yield the periods in which many requests dropped candidates because the window was full."""
     drops = traffic.drops[traffic.drops["reason"] == "total_budget"]
     if drops.empty:
         return
     keys = ["bucket", "service", "policy_release"]
-    full = drops.groupby(keys).agg(full=("requests", "max"), lost=("tokens", "sum"))
-    series = traffic.requests.join(full, on=keys).fillna({"full": 0, "lost": 0})
-    yield from faulty_periods(traffic, series, [], "full", "requests")
+    full = drops.groupby(keys).agg(full=("requests", "max"), dropped_tokens=("tokens", "sum"))
+    series = traffic.requests.join(full, on=keys).fillna({"full": 0, "dropped_tokens": 0})
+    yield from faulty_periods(traffic, series, hits="full", total="requests")
 
 
 def _oversized(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
-    calls = _sample(traffic, period)
-    fullest_release = period.rows.groupby("policy_release")["full"].sum().idxmax()
-    calls = calls[calls["policy_release"] == fullest_release]
+    """Report the reserve with the most unused tokens, if they are at least 10% of the input capacity."""
+    calls = _sampled_calls(traffic, period)
+    worst_release = period.rows.groupby("policy_release")["full"].sum().idxmax()
+    calls = calls[calls["policy_release"] == worst_release]
     if len(calls) < needed_calls(RISK):
         return None
-    counted = calls[~calls["estimated"].astype(bool)]
-    advice = max([output_advice(calls, RISK), *input_advice(counted, RISK)], key=_idle_tokens)
+    exactly_counted = calls[~calls["estimated"].astype(bool)]
+    all_advice = [output_advice(calls, RISK), *input_advice(exactly_counted, RISK)]
+    advice = max(all_advice, key=_idle_tokens)
     idle = _idle_tokens(advice)
     capacity = period.rows["capacity_tokens"].sum() / period.total
     if not advice.current or idle < 0.1 * capacity:
         return None
     size = advice.current - idle
     sizes = {advice.reserve: size}
-    if advice.reserve == "output" and (reasoning := _reasoning_reserve(traffic, period)):
-        smaller = reasoning * size // advice.current
-        sizes = {"output": size - smaller, "reasoning": smaller}
+    reasoning = _reasoning_reserve(traffic, period) if advice.reserve == "output" else 0
+    if reasoning:
+        # The output cap is the sum of two reserves, so both shrink in proportion.
+        new_reasoning = reasoning * size // advice.current
+        sizes = {"output": size - new_reasoning, "reasoning": new_reasoning}
     lowered = " and ".join(f"reserves.{name} to {tokens:,}" for name, tokens in sizes.items())
     return report(
         traffic,
@@ -138,12 +148,12 @@ def _oversized(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
         message=f"The {advice.reserve} reserve is {advice.current:,} tokens, "
         f"but {1 - RISK:.0%} of calls need {advice.advised:,} or fewer. "
         f"Meanwhile {period.share:.0%} of requests drop candidates because the window is full.",
-        remedy=f"Lower {lowered}, which frees {idle:,} tokens for input.",
+        remedy=f"Lower {lowered}, which frees {count(idle, 'token')} for input.",
         evidence={
             "current": advice.current,
             "needed": advice.advised,
             "idle": idle,
-            "mean_dropped": round(period.rows["lost"].sum() / period.hits),
+            "mean_dropped": round(period.rows["dropped_tokens"].sum() / period.hits),
         },
         fix={"reserves": sizes},
         share=period.share,
@@ -151,7 +161,7 @@ def _oversized(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
 
 
 def _idle_tokens(advice: Advice) -> int:
-    """What the reserve could give up, or 0 unless that is over half of it."""
+    """Return how many tokens the reserve could give up, or 0 if that is no more than half of it."""
     if advice.advised is None or not advice.current or advice.lower_bound:
         return 0
     size = round_up(HEADROOM * advice.advised + 1)
@@ -159,15 +169,17 @@ def _idle_tokens(advice: Advice) -> int:
 
 
 def _reasoning_reserve(traffic: Traffic, period: FaultyPeriod) -> int:
-    """Calls record only the output cap, which is this and the output reserve together."""
+    """Return the policy's reasoning reserve. Calls record only the output cap, which includes it."""
     policy = latest_policy(traffic.within(period.scope))
     return policy.reserves.reasoning if policy else 0
 
 
-def _sample(traffic: Traffic, period: FaultyPeriod) -> pd.DataFrame:
+def _sampled_calls(traffic: Traffic, period: FaultyPeriod) -> pd.DataFrame:
+    """Return the calls of `traffic.sample` that belong to the period."""
     calls = traffic.sample
     buckets = period.rows["bucket"]
-    during = calls["start_ns"].between(buckets.min(), buckets.max() + traffic.width_ns)
-    if period.scope.releases:  # The release that mended it may begin in the period's last bucket.
-        during &= calls["policy_release"].isin(period.scope.releases)
-    return pd.DataFrame(calls[during & (calls["service"] == period.key["service"])])
+    in_period = calls["start_ns"].between(buckets.min(), buckets.max() + traffic.width_ns)
+    if period.scope.releases:
+        # The release that fixed the problem may begin in the period's last bucket.
+        in_period &= calls["policy_release"].isin(period.scope.releases)
+    return pd.DataFrame(calls[in_period & (calls["service"] == period.key["service"])])

@@ -1,4 +1,4 @@
-"""Old tool results that are carried on every call, where clearing them would pay."""
+"""Checks for old tool results that are resent on every call, where clearing them would save money."""
 
 from collections.abc import Iterator
 
@@ -18,58 +18,73 @@ STALE_RESULTS = Kind(
     name="stale_results",
     severity="warning",
     subject="service",
-    when="In a replay of its calls, or of about 5,000 drawn at random, clearing old tool results saves a tenth of the input bill",
+    when="Clearing old tool results saves at least 10% of the input cost in a replay of the service's calls, "
+    "or of a random sample of about 5,000",
     subset=Rows("calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"),
     chart=Chart("Cost", ("cost",)),
 )
 KINDS = (STALE_RESULTS,)
-WORTH_SHARE = 0.1
-WORTH_USD = 0.05
-OBSERVED_CALLS = 5000
-ALLOCATIONS = 500
+# Clearing is advised if it saves this share of the input cost and this many dollars.
+MIN_SAVING_SHARE = 0.1
+MIN_SAVING_USD = 0.05
+# How many requests to replay. An allocation is much slower to replay than a call that was only observed.
+SAMPLED_CALLS = 5000
+SAMPLED_ALLOCATIONS = 500
 FIX = {"clear": {"when": "pays", "keep_steps": Clear().keep_steps}}
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     for service, parts in traffic.parts.groupby("service"):
-        results = parts.loc[parts["kind"] == "tool_result", "cost_usd"].sum()
-        if results >= max(WORTH_USD, WORTH_SHARE * parts["cost_usd"].sum()):
-            yield from _replayed(
-                traffic.within(replace(traffic.scope, services=(str(service),))), str(service)
-            )
+        # Clearing cannot save more than the results cost, so skip the replay if they cost little.
+        results_usd = parts.loc[parts["kind"] == "tool_result", "cost_usd"].sum()
+        if results_usd >= max(MIN_SAVING_USD, MIN_SAVING_SHARE * parts["cost_usd"].sum()):
+            scope = replace(traffic.scope, services=(str(service),))
+            yield from _replay_with_clearing(traffic.within(scope), str(service))
 
 
-def _replayed(traffic: Traffic, service: str) -> Iterator[Finding]:
+def _replay_with_clearing(traffic: Traffic, service: str) -> Iterator[Finding]:
+    """Replay one service's traffic with old tool results cleared, and report the saving if it is large enough."""
     try:
-        policy, recorded = current_policy(traffic)
+        policy, has_recorded_policy = current_policy(traffic)
         if policy.clear and policy.clear.when == "pays":
             return
-        # Against the same policy without it, so that no other change takes the credit.
-        sample = ALLOCATIONS if recorded else OBSERVED_CALLS
+        sample = SAMPLED_ALLOCATIONS if has_recorded_policy else SAMPLED_CALLS
+        # The baseline is the same policy without the fix, so that the saving is due to clearing alone.
         result = replay(traffic.reader, policy.override(FIX), traffic.scope, baseline=policy, sample=sample)
     except LanescopeError:
         return
     share = result.share(result.saving_usd) or 0
-    with_rereads = result.share(result.saving_with_rereads_usd) or 0
-    if share < WORTH_SHARE or with_rereads <= 0 or (result.saving_usd or 0) < WORTH_USD:
+    share_with_rereads = result.share(result.saving_with_rereads_usd) or 0
+    if share < MIN_SAVING_SHARE or share_with_rereads <= 0 or (result.saving_usd or 0) < MIN_SAVING_USD:
         return
-    revisits = result.after["revisits"] or 0
-    basis = f"in a replay of {count(result.replayed, 'call')}"
+
     if result.scaled:
-        basis = f"as estimated by replaying a random {result.replayed:,} of {result.requests:,} calls"
+        basis = f"as estimated by replaying a random {result.replayed:,} of {count(result.requests, 'call')}"
+    else:
+        basis = f"in a replay of {count(result.replayed, 'call')}"
+    revisits = result.after["revisits"] or 0
+    message = (
+        f"Clearing old tool results would have saved {usd(result.saving_usd)}, {share:.0%} of the input cost, {basis}. "
+        f"The agent asked again for a cleared result {count(revisits, 'time')}."
+    )
+    if revisits:
+        message += f" With the cost of rereading, the saving is {share_with_rereads:.0%}."
+    message += " A replay does not measure the quality of the answers."
+
+    if has_recorded_policy:
+        remedy = 'Add [clear] with when = "pays" to the policy.'
+    else:
+        remedy = (
+            "Clear old results in batches, not on every call. `lanescope tune` suggests a policy for the proxy or "
+            "`fit`, and the closest settings for Anthropic's context editing."
+        )
     yield report(
         traffic,
         traffic.scope,
         STALE_RESULTS,
         service,
-        message=f"Clearing old tool results would have saved {usd(result.saving_usd)}, {share:.0%} of the input bill, "
-        f"{basis}. The agent went back to a cleared one {count(revisits, 'time')}"
-        + f"; with rereads the saving is {with_rereads:.0%}" * bool(revisits)
-        + ". A replay says nothing of the answers' quality.",
-        remedy='Add [clear] with when = "pays" to the policy.'
-        if recorded
-        else "Clear old results many at a time, never on every call. `lanescope tune` gives a policy for the proxy or "
-        "`fit`, and the nearest settings for Anthropic's context editing.",
+        message=message,
+        remedy=remedy,
         evidence={
             "replayed": result.replayed,
             "cleared": result.after["cleared"],

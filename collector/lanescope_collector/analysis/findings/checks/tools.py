@@ -1,4 +1,4 @@
-"""Tools that take much of the bill: by their results, or by schemas that are never used."""
+"""Checks for tools that take much of the bill, through large results or through schemas that are never used."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ HEAVY_TOOL = Kind(
     name="heavy_tool",
     severity="info",
     subject="tool",
-    when="One tool's results take a fifth of a service's bill",
+    when="One tool's results take at least 20% of a service's bill",
     subset=Rows("_call_parts", "kind = 'tool_result' AND tool = {0}", "the prompt held results of {0}"),
     chart=Chart("Cost", ("cost",)),
 )
@@ -23,14 +23,17 @@ UNUSED_TOOLS = Kind(
     name="unused_tools",
     severity="info",
     subject="service",
-    when="Schemas of tools that no history shows a call to take a fiftieth of the bill",
+    when="The schemas of tools that are never called take at least 2% of a service's bill",
     subset=Rows("calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"),
     chart=Chart("Cost", ("cost",)),
 )
 KINDS = (HEAVY_TOOL, UNUSED_TOOLS)
 HEAVY_SHARE = 0.2
 UNUSED_SHARE = 0.02
+# A tool is judged only if its results or its schema were sent in this many calls.
 MIN_CALLS = 20
+MAX_TOOLS_IN_MESSAGE = 5
+MAX_TOOLS_IN_EVIDENCE = 100
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
@@ -38,17 +41,21 @@ def check(traffic: Traffic) -> Iterator[Finding]:
         # With no prices, tokens stand in for the bill.
         measure = "cost_usd" if parts["cost_usd"].sum() else "tokens"
         parts = parts.assign(share=parts[measure] / parts[measure].sum())
-        results = parts[
-            (parts["kind"] == "tool_result") & parts["tool"].notna() & (parts["calls"] >= MIN_CALLS)
-        ]
+        often_sent = parts[parts["calls"] >= MIN_CALLS]
+
+        results = often_sent[(often_sent["kind"] == "tool_result") & often_sent["tool"].notna()]
         for tool, rows in results[results["share"] >= HEAVY_SHARE].groupby("tool"):
             yield _heavy(traffic, str(service), str(tool), rows)
-        # A call shows only in the next prompt. Without any history, a tool that is used looks like one that is not.
-        if parts["kind"].isin(["tool_call", "assistant"]).any():
-            schemas = parts[(parts["kind"] == "tool_schema") & (parts["calls"] >= MIN_CALLS)]
-            idle = schemas[~schemas["tool"].isin(parts.loc[parts["kind"] == "tool_call", "tool"])]
-            if idle["share"].sum() >= UNUSED_SHARE:
-                yield _unused(traffic, str(service), idle.sort_values("tokens", ascending=False))
+
+        # A tool call shows only in the history of the next prompt. Without any history, every tool would look unused.
+        has_history = parts["kind"].isin(["tool_call", "assistant"]).any()
+        if not has_history:
+            continue
+        called_tools = parts.loc[parts["kind"] == "tool_call", "tool"]
+        schemas = often_sent[often_sent["kind"] == "tool_schema"]
+        unused_schemas = schemas[~schemas["tool"].isin(called_tools)]
+        if unused_schemas["share"].sum() >= UNUSED_SHARE:
+            yield _unused(traffic, str(service), unused_schemas.sort_values("tokens", ascending=False))
 
 
 def _part_of_bill(rows: pd.DataFrame) -> str:
@@ -58,36 +65,38 @@ def _part_of_bill(rows: pd.DataFrame) -> str:
 
 
 def _heavy(traffic: Traffic, service: str, tool: str, rows: pd.DataFrame) -> Finding:
-    carried = int(rows["tokens"].sum() / rows["calls"].sum())
+    tokens_per_call = int(rows["tokens"].sum() / rows["calls"].sum())
     return report(
         traffic,
         replace(traffic.scope, services=(service,)),
         HEAVY_TOOL,
         tool,
-        message=f"Results of {tool} took {_part_of_bill(rows)}. Each is sent again on every later call, "
-        f"and a call that has any carries {carried:,} tokens of them on average.",
-        remedy=f"Have {tool} return less, such as a range of lines or the first matches. Leave wide exploring to a "
-        "subagent, and clear or compact the history between tasks. The Cost page shows the dearest results.",
-        evidence={"sent_tokens": int(rows["tokens"].sum()), "tokens_a_call": carried},
+        message=f"Results of {tool} took {_part_of_bill(rows)}. Each result is resent on every later call. "
+        f"In the calls that contain them, they take {count(tokens_per_call, 'token')} on average.",
+        remedy=f"Have {tool} return less, such as a range of lines or the first matches. Leave broad searches to a "
+        "subagent, and clear or compact the history between tasks. The Cost page shows the most expensive results.",
+        evidence={"sent_tokens": int(rows["tokens"].sum()), "tokens_a_call": tokens_per_call},
         share=rows["share"].sum(),
         hits=int(rows["calls"].sum()),
         cost_usd=rows["cost_usd"].sum(min_count=1),
     )
 
 
-def _unused(traffic: Traffic, service: str, idle: pd.DataFrame) -> Finding:
-    names = list(idle["tool"].fillna("unnamed"))
-    listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+def _unused(traffic: Traffic, service: str, unused_schemas: pd.DataFrame) -> Finding:
+    names = list(unused_schemas["tool"].fillna("unnamed"))
+    listed = ", ".join(names[:MAX_TOOLS_IN_MESSAGE])
+    if len(names) > MAX_TOOLS_IN_MESSAGE:
+        listed += f" and {len(names) - MAX_TOOLS_IN_MESSAGE} more"
     return report(
         traffic,
         replace(traffic.scope, services=(service,)),
         UNUSED_TOOLS,
         service,
-        message=f"The schemas of {count(len(names), 'tool')} took {_part_of_bill(idle)}, and no history shows a call "
-        f"to them: {listed}.",
-        remedy="Leave them out, or mark them defer_loading. A tool whose call ends the run, such as a final answer, "
-        "never shows in a history, so keep that one.",
-        evidence={"tools": names[:100], "sent_tokens": int(idle["tokens"].sum())},
-        share=idle["share"].sum(),
-        cost_usd=idle["cost_usd"].sum(min_count=1),
+        message=f"Sending {count(len(names), 'unused tool schema')} took {_part_of_bill(unused_schemas)}. "
+        f"No recorded history contains a call to {listed}.",
+        remedy="Leave unused tools out, or mark them defer_loading. Keep a tool whose call ends the run, "
+        "such as a final answer: its calls never appear in a history.",
+        evidence={"tools": names[:MAX_TOOLS_IN_EVIDENCE], "sent_tokens": int(unused_schemas["tokens"].sum())},
+        share=unused_schemas["share"].sum(),
+        cost_usd=unused_schemas["cost_usd"].sum(min_count=1),
     )

@@ -1,7 +1,8 @@
-"""Requests that went out as they came, although a policy was enforced."""
+"""Checks for requests that were sent unchanged, although a policy was enforced."""
 
 from collections.abc import Iterator
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, report
@@ -11,7 +12,7 @@ from lanescope_collector.analysis.subsets import CONDITIONS, Rows
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
 
-# Those that were too large belong to `required_overflow`, which knows what to raise.
+# Requests that were too large are left to `required_overflow`, which says which limit to raise.
 _OTHERWISE_UNFITTED = Sql(
     f"{CONDITIONS['unfitted']} AND error_candidate IS NULL AND error <> 'preflight_failed'"
 )
@@ -19,7 +20,7 @@ UNFITTED_REQUESTS = Kind(
     name="unfitted_requests",
     severity="warning",
     subject="error code",
-    when="Any request goes out as it came under an enforced policy, for a reason other than its size",
+    when="Any request is sent unchanged under an enforced policy, for a reason other than its size",
     subset=Rows(
         "allocations", f"{_OTHERWISE_UNFITTED} AND error = {{0}}", "the request went out unfitted: {0}"
     ),
@@ -27,44 +28,55 @@ UNFITTED_REQUESTS = Kind(
 )
 KINDS = (UNFITTED_REQUESTS,)
 
-_INVALID = (
-    "their messages could not be read as a valid history",
-    "Check the requests that the client builds.",
+
+class _Cause(Struct, frozen=True, kw_only=True):
+    """Why requests with some error code were not fitted, and what to do about it."""
+
+    # This completes the sentence "... went out unfitted, because".
+    reason: str
+    remedy: str
+
+
+_INVALID_HISTORY = _Cause(
+    reason="the messages could not be read as a valid history",
+    remedy="Check the requests that the client builds.",
 )
-_CAUSES = {
-    "edit_refused": (
-        "the provider refused the fitted request, so each was sent twice",
-        "Stop enforcing for this upstream, or take `cache_lifetime` out of the policy if it has one.",
+_CAUSE_BY_ERROR = {
+    "edit_refused": _Cause(
+        reason="the provider refused the fitted request, so the original was sent in a second attempt",
+        remedy="Stop enforcing for this upstream, or remove `cache_lifetime` from the policy if it is set.",
     ),
-    "history_at_provider": (
-        "the provider holds part of their history",
-        "Have the client send the whole history, in place of `previous_response_id` or `conversation`.",
+    "history_at_provider": _Cause(
+        reason="the provider holds part of the history",
+        remedy="Have the client send the whole history, instead of `previous_response_id` or `conversation`.",
     ),
-    "invalid_message": _INVALID,
-    "invalid_request": _INVALID,
-    "unpaired_tool_call": _INVALID,
-    "unpaired_tool_result": _INVALID,
-    "invalid_candidate": ("they hold over 10,000 messages and tools", "Have the client shorten its history."),
+    "invalid_message": _INVALID_HISTORY,
+    "invalid_request": _INVALID_HISTORY,
+    "unpaired_tool_call": _INVALID_HISTORY,
+    "unpaired_tool_result": _INVALID_HISTORY,
+    "invalid_candidate": _Cause(
+        reason="there were more than 10,000 messages and tools", remedy="Have the client shorten its history."
+    ),
 }
-_OUR_FAULT = (
-    "lanescope failed to fit them",
-    "The policy does not limit these requests. Report the error code.",
+_INTERNAL_ERROR = _Cause(
+    reason="of an error in lanescope",
+    remedy="The policy does not limit these requests. Report the error code as a bug.",
 )
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
     if not traffic.requests["failed"].any():
         return
-    totals = traffic.requests.groupby("service")["requests"].sum()
+    requests_by_service = traffic.requests.groupby("service")["requests"].sum()
     for row in traffic.frame("unfitted", condition=_OTHERWISE_UNFITTED).to_dict("records"):
-        cause, remedy = _CAUSES.get(row["error"], _OUR_FAULT)
+        cause = _CAUSE_BY_ERROR.get(row["error"], _INTERNAL_ERROR)
         yield report(
             traffic,
             replace(traffic.scope, services=(row["service"],)),
             UNFITTED_REQUESTS,
             row["error"],
-            message=f"{count(row['requests'], 'request')} went out unfitted, because {cause} ({row['error']}).",
-            remedy=remedy,
+            message=f"{count(row['requests'], 'request')} went out unfitted, because {cause.reason} ({row['error']}).",
+            remedy=cause.remedy,
             evidence={"error": row["error"], "unfitted": row["requests"]},
-            share=row["requests"] / totals[row["service"]],
+            share=row["requests"] / requests_by_service[row["service"]],
         )
