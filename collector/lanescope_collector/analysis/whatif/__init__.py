@@ -1,1 +1,1 @@
-"""Recorded traffic under a policy that it never had."""
+"""Replays recorded traffic under another policy, and searches for a better policy."""

@@ -9,10 +9,16 @@ from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.whatif.audit import audit
 from lanescope_collector.analysis.whatif.bills import Bill, Biller, CacheEvidence
-from lanescope_collector.analysis.whatif.editor import Change, Editor
-from lanescope_collector.analysis.whatif.from_candidates import Allocation, Candidates, Reallocated, Targets
+from lanescope_collector.analysis.whatif.editor import Editor
+from lanescope_collector.analysis.whatif.from_candidates import (
+    Candidates,
+    PreparedAllocation,
+    Reallocated,
+    Targets,
+)
 from lanescope_collector.analysis.whatif.from_items import EditedItems, MakeEditor, RecordedItems
 from lanescope_collector.analysis.whatif.outcome import Outcome
+from lanescope_collector.analysis.whatif.recorded_prompt import Change
 from lanescope_collector.analysis.whatif.rerun import Decisions
 from lanescope_collector.analysis.whatif.reuse import ReusablePrefixes
 from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally, WindowLimits
@@ -24,170 +30,181 @@ class ReplayRequest(Struct, frozen=True):
 
     call: StoredCall | None
     recorded: RecordedAllocation | None = None
-    counted: bool = (
-        True  # It is in the scope. The rest of its conversation is replayed only to warm the cache.
-    )
+    # False for a call outside the scope, which is replayed only to warm the cache for the rest of its conversation.
+    counted: bool = True
 
 
-class _Fate(Struct):
+class _MeasuredOutcome(Struct):
+    """A request's outcome on one side of a replay, with its size and its bill."""
+
     outcome: Outcome
     tokens: int = 0
-    reusable: int = 0
+    reusable_tokens: int = 0
     bill: Bill | None = None
 
 
-class _Prepared(Struct):
+class _PreparedRequest(Struct):
+    """A request, with all that can be worked out about it without a new policy."""
+
     request: ReplayRequest
-    given: Change | Allocation
-    seen: CacheEvidence | None
-    as_recorded: _Fate
+    prompt: Change | PreparedAllocation
+    evidence: CacheEvidence | None
+    as_recorded: _MeasuredOutcome
 
 
 class Engine:
-    """What does not depend on a policy is worked out once."""
+    """Replays a series of requests under any policy. What does not depend on the policy is worked out once."""
 
-    def __init__(self, requests: Iterable[ReplayRequest], targets: Targets, terms: ReplaySettings) -> None:
+    def __init__(self, requests: Iterable[ReplayRequest], targets: Targets, settings: ReplaySettings) -> None:
         """A list of `requests` can be replayed many times. Any other iterable is read once, and not held."""
-        self._terms = terms
-        self._candidates = Candidates(targets, terms.must_keep)
+        self._settings = settings
+        self._candidates = Candidates(targets, settings.must_keep)
         prepared = self._prepare(requests)
         self._prepared = list(prepared) if isinstance(requests, list) else prepared
 
     @property
     def requests(self) -> int:
-        return sum(each.request.counted for each in self._prepared)
+        return sum(prepared.request.counted for prepared in self._prepared)
 
     @property
     def allocations(self) -> list[RecordedAllocation]:
-        return [each.request.recorded for each in self._prepared if each.request.recorded]
+        return [prepared.request.recorded for prepared in self._prepared if prepared.request.recorded]
 
     def run(self, policy: Policy | None, make_editor: MakeEditor | None = None) -> Tally:
-        """With no `policy`, as recorded."""
-        side = _Side(policy, self._candidates, self._terms, make_editor)
-        for each in self._prepared:
-            side.add(each)
+        """Return the tally of the requests under `policy` or, with none, as recorded."""
+        side = _Side(policy, self._candidates, self._settings, make_editor)
+        for prepared in self._prepared:
+            side.add(prepared)
         return side.tally
 
     def survey(self, policy: Policy) -> tuple[Tally, list[Decisions]]:
-        """Of the allocations alone and without bills, which a search over lanes has no time for."""
-        side = _Side(policy, self._candidates, self._terms, billed=False)
-        outcomes = [side.add(each) for each in self._prepared if each.request.recorded]
+        """Replay only the allocations, and skip the bills, so that a search over lanes is quick."""
+        side = _Side(policy, self._candidates, self._settings, billed=False)
+        outcomes = [side.add(prepared) for prepared in self._prepared if prepared.request.recorded]
         return side.tally, [outcome.decisions for outcome in outcomes if outcome.decisions]
 
-    def compare(self, policy: Policy, baseline: Policy | None, stride: int) -> tuple[Tally, Tally]:
-        before = _Side(baseline, self._candidates, self._terms)
-        after = _Side(policy, self._candidates, self._terms)
+    def compare(self, policy: Policy, baseline: Policy | None, solve_every: int) -> tuple[Tally, Tally]:
+        """Return the tallies under `baseline` and under `policy`. The second also counts the differences."""
+        before = _Side(baseline, self._candidates, self._settings)
+        after = _Side(policy, self._candidates, self._settings)
         totals = after.tally.totals
-        for each in self._prepared:
-            old = before.add(each)
-            new = after.add(each)
-            if not each.request.counted:
+        for prepared in self._prepared:
+            request = prepared.request
+            old = before.add(prepared)
+            new = after.add(prepared)
+            if not request.counted:
                 continue
-            totals["changed"] += (old.identity, old.error) != (new.identity, new.error)
+            totals["changed"] += new.differs_from(old)
             totals["new_failures"] += bool(new.error and not old.error)
             if old.error and not new.error:
                 totals["mended_failures"] += 1
-                totals["mended_without_call"] += each.request.call is None
-            if each.request.recorded:
-                audit(after.tally, each.request.recorded, old, new, stride)
+                totals["mended_without_call"] += request.call is None
+            if request.recorded:
+                audit(after.tally, request.recorded, old, new, solve_every)
         return before.tally, after.tally
 
-    def _prepare(self, requests: Iterable[ReplayRequest]) -> Iterator[_Prepared]:
+    def _prepare(self, requests: Iterable[ReplayRequest]) -> Iterator[_PreparedRequest]:
         items = RecordedItems()
-        allocations = Reallocated(self._candidates, None)
-        biller = Biller(self._terms.models)
+        allocations = Reallocated(self._candidates, policy=None)
+        biller = Biller(self._settings.models)
         reuse = ReusablePrefixes()
-        given: Change | Allocation
+        prompt: Change | PreparedAllocation
         for request in requests:
             call = request.call
             if request.recorded:
-                given = self._candidates.read(request.recorded, call)
-                outcome = allocations.send(call, given)
-                if call and (
-                    marks := call.caching.breakpoints
-                ):  # They count items, and these are candidates.
-                    seconds = marks[-1].seconds or call.caching.seconds
+                prompt = self._candidates.prepare(request.recorded, call)
+                outcome = allocations.send(call, prompt)
+                if call and call.caching.breakpoints:
+                    # Recorded breakpoints count items, but this prompt is made of candidates. Only the lifetime applies.
+                    seconds = call.caching.breakpoints[-1].seconds or call.caching.seconds
                     call.caching = replace(call.caching, breakpoints=None, seconds=seconds)
             else:
                 assert call
-                given, outcome = items.send(call)
-            fate = _measured(call, outcome, reuse)
-            seen = None
+                prompt, outcome = items.send(call)
+            measured = _measure(call, outcome, reuse)
+            evidence = None
             if call and outcome.draft:
-                source = (request.recorded is None, call.caching.partial)
-                seen, fate.bill = biller.as_recorded(call, outcome.draft, source)
+                is_from_items = request.recorded is None
+                source = (is_from_items, call.caching.partial)
+                evidence, measured.bill = biller.as_recorded(call, outcome.draft, source)
             elif call:
-                fate.bill = Bill(call.input_tokens or 0, call.cache_read_tokens, call.input_cost_usd)
-            yield _Prepared(request, given, seen, fate)
+                measured.bill = Bill(
+                    tokens=call.input_tokens or 0, read=call.cache_read_tokens, usd=call.input_cost_usd
+                )
+            yield _PreparedRequest(request, prompt, evidence, measured)
 
 
 class _Side:
-    """The traffic under one policy or, with none, as recorded."""
+    """One side of a replay: the traffic under one policy or, with none, as recorded.
+
+    Invariant: the caches and the editors have seen every request that was added, and `tally` holds the counted ones.
+    """
 
     def __init__(
         self,
         policy: Policy | None,
         candidates: Candidates,
-        terms: ReplaySettings,
+        settings: ReplaySettings,
         make_editor: MakeEditor | None = None,
         *,
         billed: bool = True,
     ) -> None:
         self.tally = Tally()
-        self._terms = terms
+        self._settings = settings
         self._billed = billed
         self._allocations = Reallocated(candidates, policy)
         self._items = None
         if policy:
-            self._items = EditedItems(
-                policy, make_editor or (lambda call: Editor(terms.must_keep, call.answered))
-            )
-        self._biller = Biller(terms.models)
+            make_editor = make_editor or (lambda call: Editor(settings.must_keep, call.answered))
+            self._items = EditedItems(policy, make_editor)
+        self._biller = Biller(settings.models)
         self._reuse = ReusablePrefixes()
-        self._windows = WindowLimits(terms.models)
+        self._windows = WindowLimits(settings.models)
 
-    def add(self, prepared: _Prepared) -> Outcome:
-        fate = self._fate(prepared)
+    def add(self, prepared: _PreparedRequest) -> Outcome:
+        """Replay the next request, and return its outcome."""
+        measured = self._replay(prepared)
         if prepared.request.counted:
-            self._count(prepared.request, fate)
-        return fate.outcome
+            self._count(prepared.request, measured)
+        return measured.outcome
 
-    def _fate(self, prepared: _Prepared) -> _Fate:
+    def _replay(self, prepared: _PreparedRequest) -> _MeasuredOutcome:
         call = prepared.request.call
         if self._items is None:
             return prepared.as_recorded
-        if isinstance(prepared.given, Allocation):
-            outcome = self._allocations.send(call, prepared.given)
+        if isinstance(prepared.prompt, PreparedAllocation):
+            outcome = self._allocations.send(call, prepared.prompt)
         else:
             assert call
-            outcome = self._items.send(call, prepared.given)
+            outcome = self._items.send(call, prepared.prompt)
         if outcome.error:
             # It is billed as it was, or a policy under which nothing works would look the cheapest.
             return replace(prepared.as_recorded, outcome=outcome)
-        fate = _measured(call, outcome, self._reuse)
-        fate.bill = prepared.as_recorded.bill
-        if call and outcome.draft and (seen := prepared.seen) and self._billed:
-            if seen.most and outcome.moved:
-                seen = replace(seen, most=outcome.moved(seen.most))
-            fate.bill = self._biller.bill(call, outcome.draft, seen, outcome.cache_lifetime)
-        return fate
+        measured = _measure(call, outcome, self._reuse)
+        measured.bill = prepared.as_recorded.bill
+        evidence = prepared.evidence
+        if self._billed and call and outcome.draft and evidence:
+            if evidence.max_read and outcome.edited_offset:
+                evidence = replace(evidence, max_read=outcome.edited_offset(evidence.max_read))
+            measured.bill = self._biller.bill(call, outcome.draft, evidence, outcome.cache_lifetime)
+        return measured
 
-    def _count(self, request: ReplayRequest, fate: _Fate) -> None:
+    def _count(self, request: ReplayRequest, measured: _MeasuredOutcome) -> None:
         call = request.call
         recorded = request.recorded
-        outcome = fate.outcome
+        outcome = measured.outcome
         totals = self.tally.totals
         totals.update(outcome.counts)
         totals["requests"] += 1
         totals["simulated"] += recorded.facts["simulated"] if recorded else bool(call and call.simulated)
         totals["failures"] += outcome.error is not None
-        totals["selected_tokens"] += fate.tokens
-        totals["reusable_tokens"] += fate.reusable
-        bill = fate.bill if self._billed else None
+        totals["selected_tokens"] += measured.tokens
+        totals["reusable_tokens"] += measured.reusable_tokens
+        bill = measured.bill if self._billed else None
         if outcome.revisits:
-            self.tally.revisit(bill, outcome.revisits)
+            self.tally.add_revisits(bill, outcome.revisits)
         if call and bill:
-            self.tally.charge(call, bill, self._terms.bucket_ns)
+            self.tally.add_bill(call, bill, self._settings.bucket_ns)
         if call is None or outcome.error:
             return
         if outcome.policy is None:
@@ -198,9 +215,14 @@ class _Side:
         totals["over_window"] += self._windows.is_over(outcome.policy, call, recorded_window)
 
 
-def _measured(call: StoredCall | None, outcome: Outcome, reuse: ReusablePrefixes) -> _Fate:
+def _measure(call: StoredCall | None, outcome: Outcome, reuse: ReusablePrefixes) -> _MeasuredOutcome:
+    """Return the outcome with its size and its reusable size. The bill is added later."""
     if outcome.draft is None:
-        return _Fate(outcome)
+        return _MeasuredOutcome(outcome)
     tip = outcome.draft.tip
-    reusable = reuse.items(call, tip)
-    return _Fate(outcome, outcome.selected(tip.depth), outcome.selected(reusable) if reusable else 0)
+    reusable_items = reuse.add(call, tip)
+    return _MeasuredOutcome(
+        outcome=outcome,
+        tokens=outcome.selected_tokens(tip.depth),
+        reusable_tokens=outcome.selected_tokens(reusable_items) if reusable_items else 0,
+    )

@@ -8,31 +8,34 @@ from lanescope_collector.analysis.whatif.replay import replay
 from lanescope_collector.analysis.whatif.trials import SAMPLE_REQUESTS
 from lanescope_collector.wording import count, usd
 
-LEAST_SHARE = 0.01  # A smaller saving is within the cache model's own error.
+# A smaller saving is within the cache model's own error.
+MIN_SAVING_SHARE = 0.01
 
 
 def first_policy(traffic: Traffic, model: str | None, window: int | None) -> str:
-    """As TOML."""
-    careful = observed_policy(traffic, model, window, clear_when="full")
-    saving = observed_policy(traffic, model, window, clear_when="pays")
-    if saving == careful:
-        return careful
+    """Return the policy as TOML, under a comment that says what the replay showed."""
+    when_full = observed_policy(traffic, model, window, clear_when="full")
+    when_pays = observed_policy(traffic, model, window, clear_when="pays")
+    if when_pays == when_full:
+        return when_full
     try:
         result = replay(
             traffic.reader,
-            from_toml(saving),
+            from_toml(when_pays),
             traffic.scope,
-            baseline=from_toml(careful),
+            baseline=from_toml(when_full),
             sample=SAMPLE_REQUESTS,
         )
     except LanescopeError as error:
         if error.code != "not_replayable":
             raise
-        return careful
-    replayed = f"# In a replay of {count(result.replayed, 'call')}, clearing old results when it pays"
+        return when_full
+    calls = count(result.replayed, "call")
     if result.scaled:
-        replayed = f"# By a random {result.replayed:,} of {result.requests:,} calls, clearing old results when it pays"
-    share = result.share(result.saving_with_rereads_usd) or 0
-    if share < LEAST_SHARE:
-        return f"{replayed} saved under {LEAST_SHARE:.0%} of the input bill.\n{careful}"
-    return f"{replayed} saved {usd(result.saving_with_rereads_usd)} ({share:.0%}) after rereads.\n{saving}"
+        calls = f"a random {result.replayed:,} of {result.requests:,} calls"
+    opening = f"# In a replay of {calls}, clearing old results when it pays"
+    saving = result.saving_with_rereads_usd
+    share = result.share(saving) or 0
+    if share < MIN_SAVING_SHARE:
+        return f"{opening} saved under {MIN_SAVING_SHARE:.0%} of the input bill.\n{when_full}"
+    return f"{opening} saved {usd(saving)} ({share:.0%}) after rereads.\n{when_pays}"

@@ -1,4 +1,4 @@
-"""A starting policy from what observed calls needed."""
+"""Writes a starting policy from what observed calls needed."""
 
 import re
 from typing import Literal
@@ -13,7 +13,11 @@ from lanescope_collector.analysis.whatif import policy_text
 from lanescope_collector.analysis.whatif.starter import starter_policy
 from lanescope_collector.wording import count
 
-ANSWER_ROOM = 1024  # Above a thinking budget.
+# The output tokens that are left for the answer, above a thinking budget.
+ANSWER_ROOM = 1024
+ANSWER_HEADROOM = 1.1
+WINDOW_HEADROOM = 1.25
+MIN_WINDOW = 256
 
 
 def observed_policy(
@@ -22,35 +26,46 @@ def observed_policy(
     window: int | None = None,
     clear_when: Literal["pays", "full"] = "pays",
 ) -> str:
-    """As TOML. Left out, `model` is the one that took most input."""
-    if not (rows := traffic.reader.rows(render("observed_needs", traffic.scope))):
-        raise LanescopeError(
-            "too_little_data", "there are no model calls to write a policy from. Name a model with --model."
-        )
+    """Return a policy that suits the calls, as TOML. `model` defaults to the one that took most input."""
+    rows = traffic.reader.rows(render("observed_needs", traffic.scope))
+    if not rows:
+        message = "there are no model calls to write a policy from. Name a model with --model."
+        raise LanescopeError("too_little_data", message)
     models = traffic.reader.store.models()
     model = model or rows[0]["model"]
-    answer, budget, peak = (
-        max(row[name] for row in rows) for name in ("longest_answer", "thinking_budget", "peak_input")
+    calls = sum(row["calls"] for row in rows)
+    longest_answer = max(row["longest_answer"] for row in rows)
+    thinking_budget = max(row["thinking_budget"] for row in rows)
+    peak_input = max(row["peak_input"] for row in rows)
+
+    summary = (
+        f"# From {count(calls, 'observed call')}. The largest input was {peak_input:,} tokens "
+        f"and the longest answer {longest_answer:,}."
     )
-    output = round_up(max(1.1 * answer, budget + ANSWER_ROOM if budget else 0))
-    lines = [
-        f"# From {count(sum(row['calls'] for row in rows), 'observed call')}. The largest input was {peak:,} tokens "
-        f"and the longest answer {answer:,}." + f" The largest thinking budget was {budget:,}." * bool(budget)
-    ]
+    needed_output = ANSWER_HEADROOM * longest_answer
+    if thinking_budget:
+        summary += f" The largest thinking budget was {thinking_budget:,}."
+        needed_output = max(needed_output, thinking_budget + ANSWER_ROOM)
+    output = round_up(needed_output)
+    lines = [summary]
     if not window and not models.limits_of(None, model).context_window:
-        window = max(256, 2 * output, round_up(1.25 * (peak + output)))
+        window = max(MIN_WINDOW, 2 * output, round_up(WINDOW_HEADROOM * (peak_input + output)))
         lines.append(
             "# The model's window is not known, so this is only what those calls needed. Put the real one in."
         )
-    return "\n".join([*lines, starter_policy(model, window, models, output, clear_when)])
+    lines.append(starter_policy(model, window, models, output=output, clear_when=clear_when))
+    return "\n".join(lines)
 
 
 def unchanged_policy(traffic: Traffic) -> str:
-    """As TOML: one that edits observed calls only where they would not fit."""
-    return re.sub(r"# Old tool results.*?\n\n", "", observed_policy(traffic), count=1, flags=re.DOTALL)
+    """Return a policy, as TOML, that edits observed calls only where they would not fit."""
+    # This matches the starter policy's [clear] section, from its comment to the next blank line.
+    clear_section = r"# Old tool results.*?\n\n"
+    return re.sub(clear_section, "", observed_policy(traffic), count=1, flags=re.DOTALL)
 
 
 def current_policy(traffic: Traffic) -> tuple[Policy, bool]:
-    """One service's policy, and whether it is a recorded one."""
-    recorded = latest_policy(traffic)
-    return recorded or policy_text.from_toml(unchanged_policy(traffic)), recorded is not None
+    """Return one service's policy, and whether it is a recorded one."""
+    if recorded := latest_policy(traffic):
+        return recorded, True
+    return policy_text.from_toml(unchanged_policy(traffic)), False

@@ -10,6 +10,7 @@ from lanescope.selection.policy import Clear, LanePolicy, Policy, Reserves
 
 
 def dotted_keys(policy: Policy) -> list[str]:
+    """Return every key that can be set in the policy."""
     reserves = [f"reserves.{name}" for name in Reserves.__struct_fields__]
     lanes = [f"lanes.{lane}.{name}" for lane in policy.lanes for name in LanePolicy.__struct_fields__]
     clear = [f"clear.{name}" for name in Clear.__struct_fields__]
@@ -17,6 +18,7 @@ def dotted_keys(policy: Policy) -> list[str]:
 
 
 def value_at(policy: Policy, key: str) -> Any:
+    """Return the policy's value at a dotted key, or None if it is not set."""
     value: Any = policy
     for name in key.split("."):
         value = value[name] if isinstance(value, dict) else getattr(value, name, None)
@@ -24,6 +26,7 @@ def value_at(policy: Policy, key: str) -> Any:
 
 
 def with_values(policy: Policy, values: dict[str, Any]) -> Policy:
+    """Return the policy with these values, by dotted key. None removes a key."""
     document = policy.to_dict()
     for key, value in values.items():
         _set(document, key, value)
@@ -36,8 +39,9 @@ def to_toml(policy: Policy) -> str:
         if policy.clear and not getattr(policy.clear, name):
             del document["clear"][name]
     for name, limits in document["lanes"].items():
-        document["lanes"][name] = line = tomlkit.inline_table()
+        line = tomlkit.inline_table()
         line.update(limits)
+        document["lanes"][name] = line
     return tomlkit.dumps(document)
 
 
@@ -49,7 +53,7 @@ def from_toml(text: str) -> Policy:
 
 
 def edited(text: str, values: dict[str, Any]) -> str:
-    """With its comments kept. None takes a key out."""
+    """Return the TOML with these values, by dotted key, and with its comments kept. None removes a key."""
     document = tomlkit.parse(text)
     for key, value in values.items():
         _set(document, key, value)
@@ -57,18 +61,25 @@ def edited(text: str, values: dict[str, Any]) -> str:
 
 
 def annotated(policy: Policy, text: str | None, changes: list[dict[str, Any]]) -> str:
-    """The policy's text with the changes made, under a comment that lists them."""
+    """Return the policy's text with the changes made, under a comment that lists them."""
     text = edited(text or to_toml(policy), {change["key"]: change["to"] for change in changes})
     if not changes:
         return text
     lines = ["# Proposed by lanescope tune:"]
     for change in changes:
-        old, new = (
-            "unset" if change[end] is None else tomlkit.item(change[end]).as_string()
-            for end in ("from", "to")
-        )
+        old = _as_toml(change["from"])
+        new = _as_toml(change["to"])
         lines.append(f"#   {change['key']}: {old} -> {new} ({change['why']})")
     return "\n".join([*lines, "", text])
+
+
+def suffixed_release(policy: Policy, suffix: str) -> str:
+    """Return a release name for a changed copy of `policy`. A long name is cut, to leave room for the suffix."""
+    return f"{policy.release[:190]}-{suffix}"
+
+
+def _as_toml(value: Any) -> str:
+    return "unset" if value is None else tomlkit.item(value).as_string()
 
 
 def _set(table: Any, key: str, value: Any) -> None:

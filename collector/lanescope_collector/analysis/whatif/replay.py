@@ -1,4 +1,4 @@
-"""`replay`: recorded traffic through the real allocator and the cache model."""
+"""`replay` runs recorded traffic through the real allocator and the cache model."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -9,16 +9,25 @@ from lanescope_collector import workers
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.engine import Engine
-from lanescope_collector.analysis.whatif.results import Coverage, Replay, result
-from lanescope_collector.analysis.whatif.source import ReplayBatch, ReplayUnit, Source, at_random, last_active
+from lanescope_collector.analysis.whatif.results import Coverage, Replay, build_replay
+from lanescope_collector.analysis.whatif.source import (
+    ReplayBatch,
+    ReplayUnit,
+    ServiceRelease,
+    Source,
+    at_random,
+    last_active,
+)
 from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.store import Store
 
+# About this many allocations are also solved exactly.
 REGRET_SAMPLE = 50
-PARALLEL_FROM = 15_000  # Allocations. Below this, starting processes costs more than it saves.
+# With fewer allocations than this, starting processes costs more than it saves.
+PARALLEL_FROM = 15_000
 Progress = Callable[[int, int], None]
-_opened = cache(Store)
+_open_store = cache(Store)
 
 
 def replay(
@@ -45,59 +54,71 @@ def replay(
     left_out = [] if is_narrowed else _other_releases(traffic, policy)
     source = Source(traffic, conversation=conversation, left_out=left_out)
     if not source.units:
-        what = f"none of the {source.requests:,} requests"
+        subject = f"none of the {source.requests:,} requests"
         if conversation:
-            what = f"no request of the conversation {conversation[:80]!r}"
-        raise LanescopeError(
-            "not_replayable", f"{what} in this scope has a record of its candidates or items."
-        )
-    whole = last_active(source.units, latest) if latest else source.units
-    units = at_random(whole, sample) if sample else whole
-    terms = ReplaySettings(
-        reader.store.models(), frozenset(must_keep), 1 if conversation else traffic.width_ns // 4
+            subject = f"no request of the conversation {conversation[:80]!r}"
+        message = f"{subject} in this scope has a record of its candidates or items."
+        raise LanescopeError("not_replayable", message)
+    population = last_active(source.units, latest) if latest else source.units
+    units = at_random(population, sample) if sample else population
+    settings = ReplaySettings(
+        models=reader.store.models(),
+        must_keep=frozenset(must_keep),
+        # One conversation's timeline has a point for each call.
+        bucket_ns=1 if conversation else traffic.width_ns // 4,
     )
-    before, after = compare(source, units, terms, policy, baseline, processes, progress)
-    unknown = [name for name in must_keep if not after.totals["matched", name]]
-    if unknown and not after.totals["failures"]:
-        message = f"no replayed request holds an item with the id, kind or tool {unknown[0][:80]!r}."
+    before, after = compare(
+        source, units, settings, policy=policy, baseline=baseline, processes=processes, progress=progress
+    )
+    unmatched = [name for name in must_keep if not after.totals["matched", name]]
+    if unmatched and not after.totals["failures"]:
+        message = f"no replayed request holds an item with the id, kind or tool {unmatched[0][:80]!r}."
         raise LanescopeError("not_found", message)
     coverage = Coverage(
         requests=source.requests,
         replayed=after.totals["requests"],
-        scaled=len(units) < len(whole),
+        scaled=len(units) < len(population),
         uncovered_usd=source.uncovered_usd,
-        left_out_releases=sorted({release for _, release in left_out}),
+        left_out_releases=sorted({release.name for release in left_out}),
     )
     if coverage.scaled:
-        counts = sum(unit.replayable for unit in whole) / sum(unit.replayable for unit in units)
-        drawn_usd = sum(unit.replayable_usd for unit in units)
-        dollars = sum(unit.replayable_usd for unit in whole) / drawn_usd if drawn_usd else counts
-        before.scale(counts, dollars)
-        after.scale(counts, dollars)
-    return result(before, after, coverage)
+        _scale_up(before, units, population)
+        _scale_up(after, units, population)
+    return build_replay(before, after, coverage)
+
+
+def _scale_up(tally: Tally, sample: Sequence[ReplayUnit], population: Sequence[ReplayUnit]) -> None:
+    """Scale counts by the number of requests, and dollars by the recorded bill."""
+    count_factor = sum(unit.replayable for unit in population) / sum(unit.replayable for unit in sample)
+    sample_usd = sum(unit.replayable_usd for unit in sample)
+    population_usd = sum(unit.replayable_usd for unit in population)
+    dollar_factor = population_usd / sample_usd if sample_usd else count_factor
+    tally.scale(count_factor, dollar_factor)
 
 
 def compare(
     source: Source,
     units: Sequence[ReplayUnit],
-    terms: ReplaySettings,
+    settings: ReplaySettings,
+    *,
     policy: Policy,
     baseline: Policy | None,
     processes: int = 1,
     progress: Progress = lambda done, total: None,
 ) -> tuple[Tally, Tally]:
+    """Replay `units` batch by batch, and return the tallies under `baseline` and under `policy`."""
     total = sum(unit.replayable for unit in units)
     allocations = sum(unit.allocations for unit in units)
-    stride = max(1, allocations // REGRET_SAMPLE)
+    solve_every = max(1, allocations // REGRET_SAMPLE)
     processes = min(processes, workers.cores()) if allocations >= PARALLEL_FROM else 1
     store = source.traffic.reader.store
-    shared = store if processes == 1 else store.location.uri
-    jobs = ((batch, shared, terms, policy, baseline, stride) for batch in source.batches(units))
+    store_or_uri = store if processes == 1 else store.location.uri
+    jobs = ((batch, store_or_uri, settings, policy, baseline, solve_every) for batch in source.batches(units))
     before = Tally()
     after = Tally()
-    for old, new in workers.in_order(_compare_batch, jobs, processes, ahead=processes):
-        before.update(old)
-        after.update(new)
+    for batch_before, batch_after in workers.in_order(_compare_batch, jobs, processes, ahead=processes):
+        before.update(batch_before)
+        after.update(batch_after)
         progress(after.totals["requests"], total)
     return before, after
 
@@ -105,26 +126,31 @@ def compare(
 def _compare_batch(
     batch: ReplayBatch,
     store: Store | str,
-    terms: ReplaySettings,
+    settings: ReplaySettings,
     policy: Policy,
     baseline: Policy | None,
-    stride: int,
+    solve_every: int,
 ) -> tuple[Tally, Tally]:
-    """Another process is given the store's address."""
-    requests = batch.requests(_opened(store) if isinstance(store, str) else store, terms.models)
-    return Engine(requests, batch.targets, terms).compare(policy, baseline, stride)
+    """Replay one batch. In a worker process, `store` is the store's address."""
+    if isinstance(store, str):
+        store = _open_store(store)
+    requests = batch.requests(store, settings.models)
+    return Engine(requests, batch.targets, settings).compare(policy, baseline, solve_every)
 
 
-def _other_releases(traffic: Traffic, policy: Policy) -> list[tuple[str, str]]:
-    """Of a service's live releases, all but the policy's own or else the latest.
+def _other_releases(traffic: Traffic, policy: Policy) -> list[ServiceRelease]:
+    """Return the live releases to leave out: for each service, all but the policy's own or else the latest.
 
     A policy would otherwise take the credit for each change that was made since the oldest of them.
     """
-    rows = traffic.inventory
-    rows = rows[(rows["kind"] == "allocation") & ~rows["shadow"]]
+    inventory = traffic.inventory
+    live = inventory[(inventory["kind"] == "allocation") & ~inventory["shadow"]]
     others = []
-    for service, own in rows.groupby("service"):
-        releases = list(own.groupby("policy_release")["last_ns"].max().sort_values().index)
-        kept = policy.release if policy.release in releases or not releases else releases[-1]
-        others += [(str(service), release) for release in releases if release != kept]
+    for service, rows in live.groupby("service"):
+        last_used = rows.groupby("policy_release")["last_ns"].max()
+        releases = list(last_used.sort_values().index)
+        if not releases:
+            continue
+        kept = policy.release if policy.release in releases else releases[-1]
+        others += [ServiceRelease(str(service), release) for release in releases if release != kept]
     return others

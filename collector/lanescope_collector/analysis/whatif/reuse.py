@@ -1,4 +1,4 @@
-"""Reusable items: the longest run of them that begins a prompt and also began an earlier one."""
+"""Finds how much of a prompt is reusable: the longest start that it shares with an earlier prompt."""
 
 from lanescope.prompts.prefixes import Prefixes
 from lanescope.prompts.tree import Node
@@ -6,13 +6,17 @@ from lanescope_collector.calls.record import StoredCall
 
 
 class ReusablePrefixes:
+    """Remembers every prompt that it has been given, separately for each provider and model."""
+
     def __init__(self) -> None:
         self._routes: dict[object, Prefixes[None]] = {}
 
-    def items(self, call: StoredCall | None, tip: Node) -> int:
+    def add(self, call: StoredCall | None, tip: Node) -> int:
         """Note one prompt, and return how many of its items are reusable."""
         route = (call.provider, call.model) if call else None
-        prefixes = self._routes.get(route) or self._routes.setdefault(route, Prefixes())
+        if route not in self._routes:
+            self._routes[route] = Prefixes()
+        prefixes = self._routes[route]
         items, _ = next(prefixes.users(tip), (0, None))
         prefixes.add(tip, None)
         return items

@@ -1,8 +1,7 @@
-"""`tune`: looks for a better policy on earlier traffic, and reports on later traffic that it did not see."""
+"""`tune` looks for a better policy on earlier traffic, and reports on later traffic that it did not see."""
 
 import math
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -19,14 +18,14 @@ from lanescope_collector.analysis.whatif.choices import LEVELS, Chooser, Option,
 from lanescope_collector.analysis.whatif.climb import Climb
 from lanescope_collector.analysis.whatif.engine import Engine
 from lanescope_collector.analysis.whatif.judge import Judge
-from lanescope_collector.analysis.whatif.moves import reserve_moves, selection_choices
+from lanescope_collector.analysis.whatif.moves import reserve_moves, selection_moves
 from lanescope_collector.analysis.whatif.observed_policy import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import value_at
 from lanescope_collector.analysis.whatif.replay import Progress, compare
-from lanescope_collector.analysis.whatif.results import Coverage, Replay, result
+from lanescope_collector.analysis.whatif.results import Coverage, Replay, build_replay
 from lanescope_collector.analysis.whatif.source import Source, last_active
-from lanescope_collector.analysis.whatif.split import TrafficPart, split
-from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally, token_cost
+from lanescope_collector.analysis.whatif.split import TrafficSplit, split
+from lanescope_collector.analysis.whatif.tally import ReplaySettings, token_cost
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.wording import count
 
@@ -35,80 +34,132 @@ SEARCH_REQUESTS = 6_000
 SEARCH_ALLOCATIONS = 600
 CHECK_REQUESTS = 20_000
 CHECK_ALLOCATIONS = 3_000
+# Progress is reported after each level, and after loading, the search over lanes, and the checks.
 STAGES = len(LEVELS) + 3
-NOTHING = "Nothing is better than the current policy."
+NOTHING_BETTER = "Nothing is better than the current policy."
 
 
 class Choice(Struct, frozen=True, kw_only=True):
+    """One policy that `tune` offers."""
+
     name: str
     policy: Policy
     toml: str
     changes: list[dict[str, Any]]
-    holdout: Replay  # On the later traffic.
+    # Its replay on the later traffic.
+    holdout: Replay
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
+    """The result of `tune`: the chosen policy, and the other choices."""
+
     improved: bool
     message: str
     policy: Policy
     toml: str
     changes: list[dict[str, Any]]
     searched: int
-    holdout: Replay  # The starting policy against the proposal, on the later traffic.
+    # The starting policy against the proposal, on the later traffic.
+    holdout: Replay
     choice: str | None = None
-    choices: list[Choice] = []  # From cautious to bold. Empty where neither clearing nor the cache can save.
-    context_editing: dict[str, Any] | None = None  # Anthropic's nearest settings, and what they save there.
+    # From cautious to bold. It is empty where neither clearing nor the cache can save.
+    choices: list[Choice] = []
+    # The nearest settings for Anthropic's context editing, and what they save on the later traffic.
+    context_editing: dict[str, Any] | None = None
 
 
-class _Limits(Struct, frozen=True):
+class _Limits(Struct, frozen=True, kw_only=True):
+    """The user's limits on the search over lanes and reserves."""
+
     max_cost_increase: float | None
     cost_weight: float
     risk: float
 
 
-class _Task(Struct, frozen=True):
-    traffic: Traffic
-    terms: ReplaySettings
-    start: Policy
+class _Start(Struct, frozen=True, kw_only=True):
+    """The policy that the search starts from."""
+
+    policy: Policy
+    # Its TOML, if there is one whose comments should be kept.
     text: str | None
-    kept: set[str]
-    choice: str
-    advance: Callable[[], None]
+    # What proposals are compared with. None stands for the traffic as it was recorded.
+    baseline: Policy | None
+
+
+class _LaneResult(Struct, frozen=True):
+    """What the search over lanes and reserves found."""
+
+    policy: Policy
+    # For each key that changed, the reason.
+    reasons: dict[str, str]
+    # What to say if, in the end, nothing changes.
+    message_if_unchanged: str
+
+
+class _Search(Struct, frozen=True, kw_only=True):
+    """The fixed inputs of one run of `tune`, and the steps that use them."""
+
+    source: Source
+    parts: TrafficSplit
+    settings: ReplaySettings
+    start: _Start
+    kept_keys: set[str]
+    finish_stage: Callable[[], None]
 
     @property
-    def model(self) -> str | None:
-        tokens = self.traffic.calls.groupby("model")["input_tokens"].sum()
-        return str(tokens.idxmax()) if len(tokens) else self.start.model
+    def main_model(self) -> str | None:
+        """The model that took most input."""
+        tokens = self.source.traffic.calls.groupby("model")["input_tokens"].sum()
+        return str(tokens.idxmax()) if len(tokens) else self.start.policy.model
 
-    def options(self, run: Callable[[Policy], Tally], best: Policy) -> dict[str, Option]:
-        """For each level that finds a saving of its own."""
-        chooser = Chooser(run, best, self.kept, self.terms.models)
+    def load_earlier(self) -> Engine:
+        return self.parts.earlier.load(
+            self.settings, max_requests=SEARCH_REQUESTS, max_allocations=SEARCH_ALLOCATIONS
+        )
+
+    def load_later(self) -> Engine:
+        return self.parts.later.load(
+            self.settings, max_requests=CHECK_REQUESTS, max_allocations=CHECK_ALLOCATIONS
+        )
+
+    def options(self, earlier: Engine, policy: Policy) -> dict[str, Option]:
+        """Return the best option of each level, leaving out a level that finds no saving of its own."""
+        chooser = Chooser(earlier.run, policy, self.kept_keys, self.settings.models)
         options = dict[str, Option]()
         for level in LEVELS:
-            option = chooser.choose(level, self.model)
-            if option.reasons and all(option.policy != other.policy for other in options.values()):
+            option = chooser.choose(level, self.main_model)
+            is_new = all(option.policy != other.policy for other in options.values())
+            if option.reasons and is_new:
                 options[level] = option
-            self.advance()
+            self.finish_stage()
         return options
 
-    def offer(
-        self, name: str, policy: Policy, reasons: dict[str, str], check: Callable[[Policy], Replay]
-    ) -> Choice:
-        if reasons and "release" not in self.kept:
+    def make_choice(self, name: str, policy: Policy, reasons: dict[str, str]) -> Choice:
+        """Give `policy` a release name, list its changes, and replay it on the later traffic."""
+        start = self.start.policy
+        if reasons and "release" not in self.kept_keys:
             reasons = reasons | {"release": "a changed policy needs its own name"}
-            policy = policy.override({"release": f"{self.start.release[:190]}-tuned"})
-        changes = [
-            {"key": key, "from": value_at(self.start, key), "to": value_at(policy, key), "why": why}
-            for key, why in reasons.items()
-            if value_at(self.start, key) != value_at(policy, key)
-        ]
-        toml = policy_text.annotated(self.start, self.text, changes)
-        return Choice(name=name, policy=policy, toml=toml, changes=changes, holdout=check(policy))
+            policy = policy.override({"release": policy_text.suffixed_release(start, "tuned")})
+        changes = []
+        for key, why in reasons.items():
+            old = value_at(start, key)
+            new = value_at(policy, key)
+            if old != new:
+                changes.append({"key": key, "from": old, "to": new, "why": why})
+        toml = policy_text.annotated(start, self.start.text, changes)
+        return Choice(
+            name=name, policy=policy, toml=toml, changes=changes, holdout=self._replay_later(policy)
+        )
 
-    def pick(self, choices: list[Choice]) -> Choice | None:
-        """The one asked for or, if that level found nothing of its own, the boldest before it."""
-        allowed = list(LEVELS)[: list(LEVELS).index(self.choice) + 1]
-        return next((each for each in reversed(choices) if each.name in allowed), None)
+    def _replay_later(self, policy: Policy) -> Replay:
+        later = self.parts.later
+        units = last_active(later.units, CHECK_REQUESTS)
+        before, after = compare(
+            later.source, units, self.settings, policy=policy, baseline=self.start.baseline
+        )
+        return build_replay(
+            before, after, Coverage(requests=later.requests, replayed=after.totals["requests"])
+        )
 
 
 def tune(
@@ -124,73 +175,53 @@ def tune(
     choice: str = "balanced",
     progress: Progress = lambda done, total: None,
 ) -> Proposal:
-    """Start from `policy`, the latest recorded one, or one that suits the calls. `text` is its TOML, whose comments are kept.
+    """Search for a better policy, and test it on later traffic that the search did not see.
 
-    `keep` names keys that must not change, such as `reserves.*`. `max_cost_increase` is a share.
+    The search starts from `policy`, the latest recorded one, or one that suits the calls. `text` is that policy's TOML,
+    whose comments are kept. `keep` names keys that must not change, such as `reserves.*`. `max_cost_increase` is a share.
     """
     check_risk(risk)
     if choice not in LEVELS:
         raise LanescopeError("invalid_query", f"the choice must be one of {', '.join(LEVELS)}.")
     source = _one_service(Traffic(reader, scope))
-    traffic = source.traffic
-    earlier, later, moment = split(source)
-    # Without a policy of the user's or a live one to compare with, the comparison is with what was recorded.
-    baseline = policy or (policy_text.from_toml(text) if text else latest_policy(traffic))
-    if baseline is None and any(unit.allocations for unit in source.units):
-        baseline = latest_policy(traffic.narrowed(shadow=True))
-    if baseline is None:
-        text = unchanged_policy(traffic)
-    start = baseline or policy_text.from_toml(text or "")
+    parts = split(source)
+    start = _find_start(source, policy, text)
     stages = iter(range(1, STAGES + 1))
-    terms = ReplaySettings(reader.store.models(), bucket_ns=traffic.width_ns)
-    task = _Task(
-        traffic,
-        terms,
-        start,
-        text,
-        _keys_matching(start, keep),
-        choice,
-        lambda: progress(next(stages), STAGES),
+    search = _Search(
+        source=source,
+        parts=parts,
+        settings=ReplaySettings(reader.store.models(), bucket_ns=source.traffic.width_ns),
+        start=start,
+        kept_keys=_keys_matching(start.policy, keep),
+        finish_stage=lambda: progress(next(stages), STAGES),
     )
+    earlier = search.load_earlier()
+    search.finish_stage()
 
-    def check(policy: Policy) -> Replay:
-        before, after = compare(
-            later.source, last_active(later.units, CHECK_REQUESTS), terms, policy, baseline
-        )
-        return result(before, after, Coverage(requests=later.requests, replayed=after.totals["requests"]))
+    if earlier.allocations:
+        limits = _Limits(max_cost_increase=max_cost_increase, cost_weight=cost_weight, risk=risk)
+        lanes = _tune_lanes_and_reserves(search, earlier, limits)
+    else:
+        message = f"No {choice} change saves anything on both the earlier and the later traffic."
+        lanes = _LaneResult(start.policy, {}, message)
+    search.finish_stage()
 
-    seen = earlier.held(terms, SEARCH_REQUESTS, SEARCH_ALLOCATIONS)
-    task.advance()
-    best = start
-    reasons: dict[str, str] = {}
-    nothing = f"No {choice} change saves anything on both the earlier and the later traffic."
-    if seen.allocations:
-        limits = _Limits(max_cost_increase, cost_weight, risk)
-        best, reasons, nothing = _lanes_and_reserves(task, source, seen, later, moment, limits)
-    task.advance()
+    lanes_only = search.make_choice("", lanes.policy, lanes.reasons)
+    min_gain = _gain(lanes_only.holdout) if lanes.reasons else 0
+    choices = _saving_choices(search, earlier, lanes, min_gain)
+    chosen = _pick(choices, choice) or lanes_only
+    editing = _context_editing(search, earlier, chosen)
+    search.finish_stage()
 
-    plain = task.offer("", best, reasons, check)
-    least_gain = _gain(plain.holdout) if reasons else 0
-    options = task.options(seen.run, best)
-    choices = [
-        task.offer(name, option.policy, reasons | option.reasons, check) for name, option in options.items()
-    ]
-    choices = [each for each in choices if not each.holdout.new_failures and _gain(each.holdout) > least_gain]
-    chosen = task.pick(choices) or plain
-    editing = None
-    if chosen.policy.clear and chosen.name and not seen.allocations and "claude" in (task.model or ""):
-        editing = _context_editing(seen, later.held(terms, CHECK_REQUESTS, CHECK_ALLOCATIONS), chosen.policy)
-    task.advance()
-
-    began = f"{moment:%Y-%m-%d %H:%M:%S} UTC"
-    searched = f"Searched on {count(seen.requests, 'request')}, of traffic that began before {began}."
+    began = f"{parts.moment:%Y-%m-%d %H:%M:%S} UTC"
+    searched = f"Searched on {count(earlier.requests, 'request')}, of traffic that began before {began}."
     return Proposal(
         improved=bool(chosen.changes),
-        message=searched if chosen.changes else nothing,
+        message=searched if chosen.changes else lanes.message_if_unchanged,
         policy=chosen.policy,
         toml=chosen.toml,
         changes=chosen.changes,
-        searched=seen.requests,
+        searched=earlier.requests,
         holdout=chosen.holdout,
         choice=chosen.name or None,
         choices=choices,
@@ -199,10 +230,11 @@ def tune(
 
 
 def _one_service(traffic: Traffic) -> Source:
-    """If only one service has allocations, the policy is taken to be that one's."""
+    """Return the traffic of the one service to tune. If only one service has allocations, it is that one."""
     source = Source(traffic)
-    every = sorted({unit.service for unit in source.units})
-    services = sorted({unit.service for unit in source.units if unit.allocations}) or every
+    services = sorted({unit.service for unit in source.units if unit.allocations})
+    if not services:
+        services = sorted({unit.service for unit in source.units})
     if len(services) > 1:
         message = f"a policy serves one service. Choose one of {', '.join(services)} with --service."
         raise LanescopeError("invalid_query", message)
@@ -211,85 +243,156 @@ def _one_service(traffic: Traffic) -> Source:
     return Source(traffic.narrowed(services=tuple(services)))
 
 
-def _lanes_and_reserves(
-    task: _Task, source: Source, seen: Engine, later: TrafficPart, moment: datetime, limits: _Limits
-) -> tuple[Policy, dict[str, str], str]:
-    """The best policy, why each of its keys changed, and what to say if in the end none does."""
-    start = task.start
-    judge = Judge(seen, start, limits.cost_weight)
-    needed, optional = reserve_moves(task.traffic.narrowed(until=moment), start, limits.risk)
-    climb = Climb(judge, start, task.kept, limits.max_cost_increase)
+def _find_start(source: Source, policy: Policy | None, text: str | None) -> _Start:
+    """Return the first that exists of: the user's policy, the live one, a shadowed one, and one that suits the calls."""
+    traffic = source.traffic
+    if policy is None:
+        policy = policy_text.from_toml(text) if text else latest_policy(traffic)
+    if policy is None and any(unit.allocations for unit in source.units):
+        policy = latest_policy(traffic.narrowed(shadow=True))
+    if policy:
+        return _Start(policy=policy, text=text, baseline=policy)
+    # There is no policy to compare with, so the comparison is with what was recorded.
+    text = unchanged_policy(traffic)
+    return _Start(policy=policy_text.from_toml(text), text=text, baseline=None)
+
+
+def _tune_lanes_and_reserves(search: _Search, earlier: Engine, limits: _Limits) -> _LaneResult:
+    """Search on the earlier traffic, and keep the result only if it also holds on the later traffic."""
+    start = search.start.policy
+    source = search.source
+    judge = Judge(earlier, start, limits.cost_weight)
+    earlier_traffic = source.traffic.narrowed(until=search.parts.moment)
+    needed, optional = reserve_moves(earlier_traffic, start, limits.risk)
+    climb = Climb(judge, start, search.kept_keys, limits.max_cost_increase)
+    # A reserve that the risk requires is raised even if that lowers the score.
     for move in needed:
         climb.attempt([move], min_gain=-math.inf)
-    climb.climb([*([move] for move in optional), *selection_choices(judge.requests, start)])
-    best = climb.best
+    settings_to_try = [[move] for move in optional]
+    settings_to_try += selection_moves(judge.requests, start)
+    climb.climb(settings_to_try)
     reasons = climb.reasons()
 
-    nothing = NOTHING
-    if reasons:
-        nothing += " The best change that was found did not hold up on the rest of the traffic."
-    if len(judge.requests) < needed_calls(limits.risk):
-        nothing += (
-            f" The reserves were left alone: at a risk of {limits.risk:.1%} they need {needed_calls(limits.risk):,} "
-            f"calls, and the search had {len(judge.requests):,} requests. Record more, or raise the risk."
-        )
+    message = _message_if_unchanged(len(judge.requests), limits.risk, found_change=bool(reasons))
+    unchanged = _LaneResult(start, {}, message)
     if not reasons:
-        return start, {}, nothing
-    unseen = later.held(task.terms, CHECK_REQUESTS, CHECK_ALLOCATIONS)
-    if not unseen.allocations:
-        return start, {}, nothing
-    checker = Judge(unseen, start, limits.cost_weight)
-    old = checker.score(start)
-    new = checker.score(best)
-    mends_reserve = any(key in reasons for move in needed for key in move.changes)
-    holds_up = (new.value > old.value or mends_reserve) and new.costs_within(old, limits.max_cost_increase)
+        return unchanged
+    later = search.load_later()
+    if not later.allocations:
+        return unchanged
+    later_judge = Judge(later, start, limits.cost_weight)
+    old = later_judge.score(start)
+    new = later_judge.score(climb.best)
+    raises_needed_reserve = any(move.changes.keys() & reasons.keys() for move in needed)
+    is_better = new.value > old.value or raises_needed_reserve
+    if not is_better or not new.costs_within(old, limits.max_cost_increase):
+        return unchanged
     # The search saw a sample. No request in the whole scope may newly fail.
-    if holds_up and not compare(source, source.units, task.terms, best, start)[1].totals["new_failures"]:
-        return best, reasons, nothing
-    return start, {}, nothing
+    _, after = compare(source, source.units, search.settings, policy=climb.best, baseline=start)
+    if after.totals["new_failures"]:
+        return unchanged
+    return _LaneResult(climb.best, reasons, message)
 
 
-def _context_editing(seen: Engine, unseen: Engine, policy: Policy) -> dict[str, Any]:
-    settings = nearest_editing(seen, policy)
-    coverage = Coverage(requests=unseen.requests, replayed=unseen.requests)
-    outcome = result(unseen.run(None), run_editing(unseen, policy, settings), coverage)
+def _message_if_unchanged(requests: int, risk: float, *, found_change: bool) -> str:
+    message = NOTHING_BETTER
+    if found_change:
+        message += " The best change that was found did not hold up on the rest of the traffic."
+    if requests < needed_calls(risk):
+        message += (
+            f" The reserves were left alone: at a risk of {risk:.1%} they need {needed_calls(risk):,} "
+            f"calls, and the search had {requests:,} requests. Record more, or raise the risk."
+        )
+    return message
+
+
+def _saving_choices(search: _Search, earlier: Engine, lanes: _LaneResult, min_gain: float) -> list[Choice]:
+    """Return the levels that save more than `min_gain` on the later traffic, and make no request fail there."""
+    choices = []
+    for level, option in search.options(earlier, lanes.policy).items():
+        choice = search.make_choice(level, option.policy, lanes.reasons | option.reasons)
+        if not choice.holdout.new_failures and _gain(choice.holdout) > min_gain:
+            choices.append(choice)
+    return choices
+
+
+def _pick(choices: list[Choice], level: str) -> Choice | None:
+    """Return the choice at `level` or, if that level found nothing of its own, the boldest one before it."""
+    levels = list(LEVELS)
+    allowed = levels[: levels.index(level) + 1]
+    for choice in reversed(choices):
+        if choice.name in allowed:
+            return choice
+    return None
+
+
+def _context_editing(search: _Search, earlier: Engine, chosen: Choice) -> dict[str, Any] | None:
+    """Return the settings of Anthropic's context editing that come nearest to `chosen`, and what they save.
+
+    They are offered only for a level that clears, on calls to Claude that were observed and not allocated.
+    """
+    policy = chosen.policy
+    if not policy.clear or not chosen.name or earlier.allocations:
+        return None
+    if "claude" not in (search.main_model or ""):
+        return None
+    later = search.load_later()
+    editing = nearest_editing(earlier, policy)
+    outcome = build_replay(
+        before=later.run(None),
+        after=run_editing(later, policy, editing),
+        coverage=Coverage(requests=later.requests, replayed=later.requests),
+    )
     return {
-        "context_management": settings.settings(),
+        "context_management": editing.context_management(),
         "cache_lifetime": policy.cache_lifetime,
-        "saving": outcome.share(outcome.saving_usd),
-        "saving_with_rereads": outcome.share(outcome.saving_with_rereads_usd),
-        "revisits": outcome.after["revisits"],
+        **_savings(outcome),
+    }
+
+
+def _savings(replay: Replay) -> dict[str, float | None]:
+    return {
+        "saving": replay.share(replay.saving_usd),
+        "saving_with_rereads": replay.share(replay.saving_with_rereads_usd),
+        "revisits": replay.after["revisits"],
     }
 
 
 def choice_rows(proposal: Proposal) -> list[dict[str, Any]]:
-    """For a table. Savings are shares of the input bill."""
-    rows = [
-        {
-            "choice": each.name + " (written)" * (each.name == proposal.choice),
-            "saving": each.holdout.share(each.holdout.saving_usd),
-            "saving_with_rereads": each.holdout.share(each.holdout.saving_with_rereads_usd),
-            "revisits": each.holdout.after["revisits"],
-        }
-        for each in proposal.choices
-    ]
+    """Return a table row for each choice. Savings are shares of the input bill."""
+    rows: list[dict[str, Any]] = []
+    for choice in proposal.choices:
+        label = choice.name
+        if choice.name == proposal.choice:
+            label += " (written)"
+        rows.append({"choice": label, **_savings(choice.holdout)})
     if editing := proposal.context_editing:
-        rows.append({name: editing.get(name, "Anthropic's context editing") for name in rows[0]})
+        rows.append(
+            {
+                "choice": "Anthropic's context editing",
+                "saving": editing["saving"],
+                "saving_with_rereads": editing["saving_with_rereads"],
+                "revisits": editing["revisits"],
+            }
+        )
     return rows
 
 
 def _gain(holdout: Replay) -> float:
-    """In dollars with rereads or, where nothing has a price, in tokens a request."""
+    """Return the saving in dollars, after rereads. Where nothing has a price, it is in tokens per request."""
     if holdout.saving_with_rereads_usd is not None:
         return holdout.saving_with_rereads_usd
-    before, after = (
-        token_cost(tokens := side["selected_tokens"] or 0, tokens * (side["reusable_rate"] or 0))
-        for side in (holdout.before, holdout.after)
-    )
-    return before - after
+    return _token_cost_per_request(holdout.before) - _token_cost_per_request(holdout.after)
+
+
+def _token_cost_per_request(figures: dict[str, float | None]) -> float:
+    tokens = figures["selected_tokens"] or 0
+    reusable_rate = figures["reusable_rate"] or 0
+    return token_cost(tokens, tokens * reusable_rate)
 
 
 def _keys_matching(policy: Policy, patterns: Sequence[str]) -> set[str]:
+    """Return the policy's dotted keys that match a pattern, or lie under a table that does."""
     keys = policy_text.dotted_keys(policy)
     matched = set()
     for pattern in patterns:

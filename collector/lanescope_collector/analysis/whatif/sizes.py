@@ -7,36 +7,56 @@ from msgspec import Struct
 
 from lanescope.prompts.window import TRUSTED_FACTOR
 
-# What the provider counted beyond this multiple of our own count is taken to be a fixed addition, of up to this size.
+# What the provider counted beyond this multiple of our own count is taken to be unseen input, up to MAX_UNSEEN tokens.
 USUAL_SCALE = 1.35
-MOST_ADDED = 1000
-Form = tuple[Hashable, int]  # What a candidate holds, and our own count of the form that it is sent in.
+MAX_UNSEEN = 1000
+# A key for a candidate's content, and our own count of the form that it is sent in.
+# It is a plain tuple because one is made and hashed for every candidate of every request.
+SentForm = tuple[Hashable, int]
 
 
 class Sizes(Struct, frozen=True):
-    """As one call knows them."""
+    """The provider's sizes of a conversation's candidates, as they are known at one call."""
 
-    front: float  # What no candidate accounts for.
-    scale: float  # For a form that has not been sent.
-    known: dict[Form, float]  # The whole conversation shares it, and a size in it never changes.
+    unseen: float  # The input that no candidate accounts for.
+    scale: float  # The provider's tokens for each of ours, for a form that has not been sent.
+    known: dict[SentForm, float]  # The whole conversation shares it, and a size in it never changes.
 
-    def ends(self, forms: Sequence[Form]) -> list[float]:
+    def ends(self, forms: Sequence[SentForm]) -> list[float]:
+        """Return the running total of the forms' sizes, starting with the unseen input."""
         sizes = (self.known.get(form) or self.scale * form[1] for form in forms)
-        return list(accumulate(sizes, initial=self.front))
+        return list(accumulate(sizes, initial=self.unseen))
 
 
-def measure(forms: Sequence[Form], input_tokens: int, earlier: Sizes | None) -> Sizes:
-    """`earlier` is from the conversation's last call. Tool results and schemas are often counted quite differently."""
-    if earlier:
-        new = [form for form in forms if form not in earlier.known]
-        old_tokens = sum([earlier.known.get(form, 0) for form in forms])
-        estimate = sum([tokens for _, tokens in new])
-        scale = (input_tokens - earlier.front - old_tokens) / estimate if estimate else earlier.scale
-        if not 1 / TRUSTED_FACTOR <= scale <= TRUSTED_FACTOR:
-            scale = earlier.scale
-        if (front := input_tokens - old_tokens - scale * estimate) > -1:
-            earlier.known.update((form, scale * form[1]) for form in new)
-            return Sizes(front, scale, earlier.known)
-    ours = sum([tokens for _, tokens in forms])
-    scale = max(min(input_tokens, USUAL_SCALE * ours), input_tokens - MOST_ADDED) / ours if ours else 1
-    return Sizes(input_tokens - scale * ours, scale, {form: scale * form[1] for form in forms})
+def estimate_sizes(forms: Sequence[SentForm], input_tokens: int, earlier: Sizes | None) -> Sizes:
+    """Share a call's `input_tokens` among its forms. `earlier` is from the conversation's previous call.
+
+    One scale for all would not do, because tool results and schemas are often counted quite differently.
+    """
+    if earlier and (sizes := _extend(earlier, forms, input_tokens)):
+        return sizes
+    our_tokens = sum([tokens for _, tokens in forms])
+    scale = 1.0
+    if our_tokens:
+        usual_tokens = min(input_tokens, USUAL_SCALE * our_tokens)
+        scale = max(usual_tokens, input_tokens - MAX_UNSEEN) / our_tokens
+    known = {form: scale * form[1] for form in forms}
+    return Sizes(unseen=input_tokens - scale * our_tokens, scale=scale, known=known)
+
+
+def _extend(earlier: Sizes, forms: Sequence[SentForm], input_tokens: int) -> Sizes | None:
+    """Give the input's growth to the new forms. Return None if the earlier sizes cannot explain this input."""
+    new_forms = [form for form in forms if form not in earlier.known]
+    known_tokens = sum([earlier.known.get(form, 0) for form in forms])
+    our_new_tokens = sum([tokens for _, tokens in new_forms])
+    scale = earlier.scale
+    if our_new_tokens:
+        measured = (input_tokens - earlier.unseen - known_tokens) / our_new_tokens
+        if 1 / TRUSTED_FACTOR <= measured <= TRUSTED_FACTOR:
+            scale = measured
+    unseen = input_tokens - known_tokens - scale * our_new_tokens
+    # Less than a token below zero is only rounding.
+    if unseen <= -1:
+        return None
+    earlier.known.update((form, scale * form[1]) for form in new_forms)
+    return Sizes(unseen=unseen, scale=scale, known=earlier.known)

@@ -13,10 +13,12 @@ from lanescope_collector.analysis.whatif.tally import ReplaySettings
 
 MIN_REQUESTS = 30
 SEARCH_SHARE = 0.7
-LEAST_CHECKED_SHARE = 0.1
+MIN_CHECKED_SHARE = 0.1
 
 
 class TrafficPart(Struct, frozen=True):
+    """The earlier or the later part of the traffic."""
+
     source: Source
     units: list[ReplayUnit]
 
@@ -24,31 +26,52 @@ class TrafficPart(Struct, frozen=True):
     def requests(self) -> int:
         return sum(unit.replayable for unit in self.units)
 
-    def held(self, terms: ReplaySettings, requests: int, allocations: int) -> Engine:
+    def load(self, settings: ReplaySettings, *, max_requests: int, max_allocations: int) -> Engine:
+        """Return an engine that holds the part's latest traffic in memory."""
         is_all_allocated = all(unit.allocations == unit.replayable for unit in self.units)
-        units = last_active(self.units, allocations if is_all_allocated else requests)
-        return self.source.held(units, terms, allocations)
+        units = last_active(self.units, max_allocations if is_all_allocated else max_requests)
+        return self.source.held(units, settings, max_allocations)
 
 
-def split(source: Source) -> tuple[TrafficPart, TrafficPart, datetime]:
-    """Between conversations or, where that would leave too little to check on, by time. Also gives the moment."""
+class TrafficSplit(Struct, frozen=True):
+    earlier: TrafficPart
+    later: TrafficPart
+    moment: datetime  # When the later part begins.
+
+
+def split(source: Source) -> TrafficSplit:
+    """Split between conversations or, where that would leave too little to check on, by time."""
     requests = sum(unit.replayable for unit in source.units)
     if requests >= MIN_REQUESTS:
-        first_later = _first_later(source.units)
-        later = TrafficPart(source, source.units[first_later:])
-        if first_later and later.requests >= LEAST_CHECKED_SHARE * requests:
-            return TrafficPart(source, source.units[:first_later]), later, from_ns(later.units[0].first_ns)
-        stretches = Source(source.traffic, by_time=True).units
-        if first_later := _first_later(stretches):
-            moment = from_ns(stretches[first_later].first_ns)
-            before = Source(source.traffic.narrowed(until=moment))
-            after = Source(source.traffic.narrowed(since=moment))
-            return TrafficPart(before, before.units), TrafficPart(after, after.units), moment
+        parts = _split_by_conversation(source, requests) or _split_by_time(source)
+        if parts:
+            return parts
     message = f"tuning needs {MIN_REQUESTS} replayable requests, spread over time; this scope has {requests}."
     raise LanescopeError("too_little_data", message)
 
 
-def _first_later(units: list[ReplayUnit]) -> int:
-    """At least one unit is left to check on."""
-    ends = np.cumsum([unit.replayable for unit in units])
-    return min(1 + int(np.searchsorted(ends, SEARCH_SHARE * ends[-1])), len(units) - 1)
+def _split_by_conversation(source: Source, requests: int) -> TrafficSplit | None:
+    index = _first_later_index(source.units)
+    earlier = TrafficPart(source, source.units[:index])
+    later = TrafficPart(source, source.units[index:])
+    if not earlier.units or later.requests < MIN_CHECKED_SHARE * requests:
+        return None
+    return TrafficSplit(earlier, later, moment=from_ns(later.units[0].first_ns))
+
+
+def _split_by_time(source: Source) -> TrafficSplit | None:
+    stretches = Source(source.traffic, by_time=True).units
+    index = _first_later_index(stretches)
+    if index == 0:
+        return None
+    moment = from_ns(stretches[index].first_ns)
+    earlier = Source(source.traffic.narrowed(until=moment))
+    later = Source(source.traffic.narrowed(since=moment))
+    return TrafficSplit(TrafficPart(earlier, earlier.units), TrafficPart(later, later.units), moment)
+
+
+def _first_later_index(units: list[ReplayUnit]) -> int:
+    """Return the index at which the later part begins. At least one unit is left in that part."""
+    running_totals = np.cumsum([unit.replayable for unit in units])
+    last_earlier = int(np.searchsorted(running_totals, SEARCH_SHARE * running_totals[-1]))
+    return min(last_earlier + 1, len(units) - 1)

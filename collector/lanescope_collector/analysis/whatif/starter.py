@@ -6,6 +6,7 @@ from typing import Literal
 from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models
 
+PROTOCOL_RESERVE = 16
 _TEMPLATE = """\
 # How one model's context window is divided. All sizes are in tokens.
 release = {release}  # Give each change a new name; charts can be split by it.
@@ -19,7 +20,7 @@ deduplicate = true  # A passage that is retrieved twice is sent once.
 {lifetime}
 [reserves]
 output = {output}  # Room for the answer and its thinking. `fit` sends it as the output cap.
-protocol = 16  # Framing around the messages.
+protocol = {protocol}  # Framing around the messages.
 safety = {safety}  # Headroom for counting error.
 
 # Old tool results give way to a one-line note. Offer lanescope.recall_tool(), and the model can get one back.
@@ -40,9 +41,9 @@ evidence = {{ max_tokens = {half} }}
 memory = {{ max_tokens = {eighth} }}
 tools = {{ max_tokens = {half} }}
 """
-_PAYS = 'when = "pays"  # Clear once carrying them has cost as much as rewriting the cache will.'
-_FULL = 'when = "full"  # Clear only in place of a drop. "pays" saves more, but an agent may then need more calls.'
-_BOUND = """\
+_WHEN_PAYS = 'when = "pays"  # Clear once carrying them has cost as much as rewriting the cache will.'
+_WHEN_FULL = 'when = "full"  # Clear only in place of a drop. "pays" saves more, but an agent may then need more calls.'
+_WHEN_THINKING_IS_SIGNED = """\
 # This model's signed thinking is lost after any edit before it, so results are cleared only in place of a drop.
 when = "full\""""
 
@@ -54,39 +55,53 @@ def starter_policy(
     output: int = 0,
     clear_when: Literal["pays", "full"] = "full",
 ) -> str:
-    """`output` is the least that the output cap must be."""
+    """Return a commented policy for `model`, as TOML. `output` is the least that the output reserve should be."""
     models = models or Models()
     limits = models.limits_of(None, model)
     cache = models.cache_of(None, model)
-    if not (window := window or limits.context_window):
+    window = window or limits.context_window
+    if not window:
         message = f"the context window of {model!r} is not known. Give it with --window."
         raise LanescopeError("unknown_model", message)
-    usual = min(32_000, window // (10 if window >= 160_000 else 8))
-    output = min(max(output, usual), limits.max_output_tokens or window, window // 2)
-    lines = []
+    max_output = min(limits.max_output_tokens or window, window // 2)
+    output = min(max(output, _usual_output(window)), max_output)
+    limit_lines = []
     input_limit = window - output
     if limits.max_input_tokens and limits.max_input_tokens < input_limit:
         input_limit = limits.max_input_tokens
-        lines.append(f"max_input_tokens = {input_limit}  # The route limits input apart from the window.\n")
+        limit_lines.append(
+            f"max_input_tokens = {input_limit}  # The route limits input apart from the window.\n"
+        )
     if limits.max_tools:
-        lines.append(f"max_tools = {limits.max_tools}  # The route refuses more.\n")
+        limit_lines.append(f"max_tools = {limits.max_tools}  # The route refuses more.\n")
     lifetime = ""
     if cache.long_lifetime_seconds:
         short = f"{cache.lifetime_seconds // 60}m"
         long = f"{cache.long_lifetime_seconds // 3600}h"
         lifetime = f'# cache_lifetime = "{long}"  # It outlasts pauses, but its writes cost more than those of "{short}".\n'
-    when = _PAYS if clear_when == "pays" else _FULL
+    when = _WHEN_PAYS if clear_when == "pays" else _WHEN_FULL
+    if limits.binds_thinking:
+        when = _WHEN_THINKING_IS_SIGNED
+    # Two percent of the input is kept for counting error.
     safety = input_limit // 50
-    capacity = input_limit - 16 - safety
+    capacity = input_limit - PROTOCOL_RESERVE - safety
     return _TEMPLATE.format(
         release=json.dumps(f"{model[:150]}-v1", ensure_ascii=False),
         model=json.dumps(model[:200], ensure_ascii=False),
         window=window,
-        limits="".join(lines),
+        limits="".join(limit_lines),
         lifetime=lifetime,
         output=output,
+        protocol=PROTOCOL_RESERVE,
         safety=safety,
-        when=_BOUND if limits.binds_thinking else when,
+        when=when,
         half=capacity // 2,
         eighth=capacity // 8,
     )
+
+
+def _usual_output(window: int) -> int:
+    """Return the default output reserve: an eighth of a small window, or a tenth of a large one, up to 32,000."""
+    if window < 160_000:
+        return window // 8
+    return min(32_000, window // 10)
