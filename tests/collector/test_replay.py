@@ -16,9 +16,10 @@ from lanescope_collector import analysis
 from lanescope_collector.analysis import Scope
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.editor import Change, Editor
+from lanescope_collector.analysis.whatif.editor import Editor
 from lanescope_collector.analysis.whatif.observed_policy import observed_policy, unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import from_toml, to_toml
+from lanescope_collector.analysis.whatif.recorded_prompt import Change
 from tests.builders import ROOT, clearing, policy, triage, triage_policy
 from tests.claude import Claude, asking, history, step
 

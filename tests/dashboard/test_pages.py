@@ -77,12 +77,12 @@ def test_every_page_works_empty_on_one_span_on_foreign_traces_and_on_a_failure(s
 
 def test_what_if_proves_a_saving_on_agents_logs_for_a_service_and_a_conversation(site, real_logs):
     shown = site(real_logs.path)
-    assert re.search(r"Input would cost \$20\d.\d\d and not \$22\d", shown.open("what_if"))
+    assert re.search(r"Input cost falls from \$22\d.\d\d to \$20\d", shown.open("what_if"))
     name, calls = real_logs.one(
         "SELECT conversation, calls FROM conversations ORDER BY calls DESC LIMIT 1 OFFSET 2"
     )
     assert f"Replayed {calls} of {calls}" in shown.open("what_if", conversation=name)
     assert [[line["name"] for line in chart["data"]] for chart in shown.charts()] == [["before", "after"]] * 2
     shown.app.selectbox(key="widget-clear").select("Never").run()
-    assert "would cost the same" in shown.text()
+    assert "Input cost stays at" in shown.text()
     assert "[clear]" not in shown.app.text_area[0].value
