@@ -15,7 +15,9 @@ from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 
-_NAME = re.compile(r"[0-9a-f]{16}-(\d+)-(\d+)-(\d+)-([0-9a-f]{8})\.parquet").fullmatch
+_match_name = re.compile(
+    r"[0-9a-f]{16}-(?P<first_ms>\d+)-(?P<last_ms>\d+)-(?P<rows>\d+)-(?P<crc>[0-9a-f]{8})\.parquet"
+).fullmatch
 
 
 class DataFile(Struct, frozen=True):
@@ -46,18 +48,25 @@ def new_name(rows: int, first_ms: int, last_ms: int, crc: int) -> str:
 
 
 def is_of_format_1(file: DataFile) -> bool:
-    return not _NAME(file.name)
+    return not _match_name(file.name)
 
 
 def from_name(name: str, size: int) -> DataFile | None:
-    """None for a file of format 1, whose name says nothing."""
-    return (
-        DataFile(name, size, int(found[3]), int(found[1]), int(found[2])) if (found := _NAME(name)) else None
+    """Describe a file from its name. Return None for a file of format 1, whose name holds no facts."""
+    match = _match_name(name)
+    if not match:
+        return None
+    return DataFile(
+        name=name,
+        size=size,
+        rows=int(match["rows"]),
+        first_ms=int(match["first_ms"]),
+        last_ms=int(match["last_ms"]),
     )
 
 
 def from_content(filesystem: pyarrow.fs.FileSystem, path: str, size: int) -> DataFile | None:
-    """Reads every page against its own checksum. None if that fails."""
+    """Describe a file by reading all of it. Return None if it cannot be read, or a page fails its checksum."""
     rows = 0
     times = []
     try:
@@ -65,20 +74,24 @@ def from_content(filesystem: pyarrow.fs.FileSystem, path: str, size: int) -> Dat
             for batch in parquet.iter_batches(8192):
                 rows += batch.num_rows
                 times += pc.min_max(batch["time"].cast(pa.int64())).as_py().values()
-        return DataFile(path.rpartition("/")[2], size, rows, min(times) // 1000, max(times) // 1000)
+        name = path.rpartition("/")[2]
+        return DataFile(
+            name=name, size=size, rows=rows, first_ms=min(times) // 1000, last_ms=max(times) // 1000
+        )
     except (OSError, pa.ArrowException, KeyError, TypeError, ValueError):
         return None
 
 
 def is_intact(filesystem: pyarrow.fs.FileSystem, path: str, file: DataFile) -> bool:
-    if not (found := _NAME(file.name)):
+    match = _match_name(file.name)
+    if not match:
         return from_content(filesystem, path, file.size) == file
     with filesystem.open_input_stream(path) as stream:
-        return checksum(stream) == int(found[4], 16)
+        return checksum(stream) == int(match["crc"], 16)
 
 
 def fingerprint(files: Iterable[DataFile]) -> int:
-    """Of a set of files. That of two sets together is their exclusive or."""
+    """Return a hash of a set of files. XOR with a file's own fingerprint adds that file, or removes it."""
     value = 0
     for file in files:
         facts = f"{file.name} {file.size} {file.rows} {file.first_ms} {file.last_ms}"

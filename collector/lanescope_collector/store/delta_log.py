@@ -22,10 +22,12 @@ class Head(Struct, frozen=True):
 
 
 def read_head(location: Location, table: str) -> Head | None:
-    text, _, check = (
-        (location.read(f"{table}.head") or b"").rpartition(b" ") if location.local else (b"", b"", b"")
-    )
-    if not text or check != b"%d" % zlib.crc32(text):
+    """Return the table's recorded head, or None if there is none or it fails its checksum."""
+    if not location.local:
+        return None
+    content = location.read(f"{table}.head") or b""
+    text, _, checksum = content.rpartition(b" ")
+    if not text or checksum != b"%d" % zlib.crc32(text):
         return None
     table_id, version, fingerprint = text.decode().split()
     return Head(table_id, int(version), int(fingerprint))
@@ -39,7 +41,7 @@ def write_head(location: Location, table: str, head: Head) -> None:
 
 
 def faults(location: Location, table: str) -> list[str]:
-    """The entries and checkpoints that are empty, torn or missing."""
+    """Describe the log entries and checkpoints that are empty, torn or missing."""
     folder = f"{table}/_delta_log"
     names = sorted(entry.base_name for entry in location.listing(folder))
     versions = [int(name[:20]) for name in names if name[:20].isdecimal() and name[20:] == ".json"]
@@ -48,25 +50,27 @@ def faults(location: Location, table: str) -> list[str]:
     gaps = sorted(set(range(versions[0], versions[-1])) - set(versions))
     found = [f"{location.uri}/{folder}/{version:020}.json is missing" for version in gaps[:10]]
     for name in names:
-        if name.endswith((".json", ".parquet")) and (data := location.read(f"{folder}/{name}")) is not None:
-            try:
-                whole = (
-                    pq.read_table(pa.BufferReader(data)).num_rows
-                    if name.endswith(".parquet")
-                    else _is_whole(data)
-                )
-            except (OSError, pa.ArrowException, ValueError):
-                whole = False
-            found += [] if whole else [f"{location.uri}/{folder}/{name} is empty or torn"]
+        if not name.endswith((".json", ".parquet")):
+            continue
+        data = location.read(f"{folder}/{name}")
+        if data is not None and not _is_whole(name, data):
+            found.append(f"{location.uri}/{folder}/{name} is empty or torn")
     return found
 
 
-def _is_whole(entry: bytes) -> bool:
-    return bool([json.loads(line) for line in entry.splitlines()])
+def _is_whole(name: str, data: bytes) -> bool:
+    """Return whether a checkpoint or a log entry parses, and holds at least one action."""
+    try:
+        if name.endswith(".parquet"):
+            return bool(pq.read_table(pa.BufferReader(data)).num_rows)
+        parsed_lines = [json.loads(line) for line in data.splitlines()]
+        return bool(parsed_lines)
+    except (OSError, pa.ArrowException, ValueError):
+        return False
 
 
 def actions(location: Location, table: str, kind: str) -> Iterator[dict[str, Any]]:
-    """Every `add` or `remove` that can still be read."""
+    """Yield every action of one kind, `add` or `remove`, that can still be read."""
     for entry in location.listing(f"{table}/_delta_log"):
         data = location.read(f"{table}/_delta_log/{entry.base_name}") or b""
         rows = []
@@ -78,9 +82,8 @@ def actions(location: Location, table: str, kind: str) -> Iterator[dict[str, Any
                 with suppress(ValueError):
                     rows.append(json.loads(line))
         for row in rows:
-            if (
-                isinstance(row, dict)
-                and isinstance(action := row.get(kind), dict)
-                and isinstance(action.get("path"), str)
-            ):
+            if not isinstance(row, dict):
+                continue
+            action = row.get(kind)
+            if isinstance(action, dict) and isinstance(action.get("path"), str):
                 yield action

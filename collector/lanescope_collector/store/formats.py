@@ -11,12 +11,15 @@ MARKER = "lanescope.json"
 
 
 def read_format(location: Location) -> int | None:
-    """None if there is no store. A newer format is refused."""
-    if (marker := location.read(MARKER)) is None:
+    """Return the store's format, or None if there is no store. Raise an error for a newer format."""
+    marker = location.read(MARKER)
+    if marker is None:
         return None
     try:
         fields = json.loads(marker)
-        found = fields["format"] if fields.get("negated", -fields["format"]) == -fields["format"] else None
+        found = fields["format"]
+        if fields.get("negated", -found) != -found:
+            found = None
     except (ValueError, KeyError, TypeError, AttributeError):
         found = None
     if type(found) is not int or found < 1:
@@ -28,5 +31,5 @@ def read_format(location: Location) -> int | None:
 
 
 def write_format(location: Location, number: int = FORMAT) -> None:
-    """It is written twice, so that a flipped bit does not pass for a newer format."""
+    """Write the marker. It holds the number twice, so that a flipped bit does not pass for a newer format."""
     location.replace(MARKER, json.dumps({"format": number, "negated": -number}).encode())

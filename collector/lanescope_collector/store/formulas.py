@@ -4,6 +4,8 @@ from lanescope.models.cost import Counts, Rates, cost, input_cost
 
 
 class _Term:
+    """A SQL expression. Arithmetic on it builds a longer expression."""
+
     def __init__(self, sql: str) -> None:
         self.sql = sql
 

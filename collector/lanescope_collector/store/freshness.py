@@ -12,30 +12,36 @@ LARGE_SPANS = 100_000
 
 
 def rules_number(models: Models) -> int:
+    """Return a hash of all the rules and prices that the derived tables depend on."""
     return int(digest([RULES_RELEASE, models.cache, models.prices])[:15], 16)
 
 
 def is_large(store: Store) -> bool:
-    """As of the last look at the spans."""
-    return sum(file.rows for file in store.spans.snapshot(refresh=False)[1]) >= LARGE_SPANS
+    """Return whether the store was large at the last snapshot of its spans."""
+    _, files = store.spans.snapshot(refresh=False)
+    return sum(file.rows for file in files) >= LARGE_SPANS
 
 
 def lag(store: Store, patience: timedelta = timedelta(0)) -> str | None:
-    """What is not derived yet, in words. A large store may leave spans younger than `patience` to their writer."""
+    """Return a sentence that says what is not derived yet, or None if the tables are current.
+
+    On a large store, spans younger than `patience` do not count, since their writer is about to derive them.
+    """
     with store.storage_errors():
         version, files = store.spans.snapshot()
         if not files:
             return None
-        if (calls := store.tables.get("calls")) is None:
+        calls = store.tables.get("calls")
+        if calls is None:
             return "This store is of an older format, so its items are not worked out."
         calls.snapshot()
-        done = calls.marker("spans")
-        if done is not None and calls.marker("rules") != rules_number(store.models()):
+        derived_version = calls.marker("spans")
+        if derived_version is not None and calls.marker("rules") != rules_number(store.models()):
             return "Prices or rules have changed since items and cache causes were worked out."
-        if done is not None and store.spans.added_since(done, version) == []:
+        if derived_version is not None and store.spans.added_since(derived_version, version) == []:
             return None
-        if done is not None and patience and is_large(store):
-            age = store.spans.age_of(done + 1)
+        if derived_version is not None and patience and is_large(store):
+            age = store.spans.age_of(derived_version + 1)
             if age is not None and age < patience:
                 return None
     return "The newest calls' items and cache causes are not worked out yet, so their input shows as unseen."

@@ -33,23 +33,31 @@ class Damage(Struct, frozen=True):
     """What is known to be wrong, by table. Each fault names its file."""
 
     faults: dict[str, list[str]] = {}
-    files: dict[
-        str, list[DataFile]
-    ] = {}  # Those that can be trusted. A table whose log cannot be read has none.
+    # These are the files that can be trusted. A table whose log cannot be read has none.
+    files: dict[str, list[DataFile]] = {}
     versions: dict[str, int] = {}
 
     @property
     def of_sources(self) -> list[str]:
-        return [fault for each in TABLES if not each.derived for fault in self.faults.get(each.name, ())]
+        """Return the faults of the tables that cannot be derived again."""
+        return self._faults_of(derived=False)
 
     @property
     def of_derived(self) -> list[str]:
-        return [fault for each in TABLES if each.derived for fault in self.faults.get(each.name, ())]
+        """Return the faults of the derived tables."""
+        return self._faults_of(derived=True)
+
+    def _faults_of(self, *, derived: bool) -> list[str]:
+        found: list[str] = []
+        for layout in TABLES:
+            if layout.derived == derived:
+                found += self.faults.get(layout.name, ())
+        return found
 
 
 def look(store: Store) -> Damage:
-    """Moves every table to its newest commit. It is quick, and does not read every byte of a large store."""
-    damage = Damage({}, {}, {})
+    """Move every table to its newest commit, and return the damage that a quick, partial check finds."""
+    damage = Damage(faults={}, files={}, versions={})
     # Derived tables first: they must not be newer than the spans that they are read with.
     for name, table in reversed(store.tables.items()):
         for _ in range(2):  # A file can be replaced and deleted between the two steps.
@@ -57,17 +65,20 @@ def look(store: Store) -> Damage:
                 with table.hold_snapshot():
                     (damage.versions[name], files) = table.snapshot()
                     faults = table.file_faults()
-                    log = table.log_fault()
+                    log_fault = table.log_fault()
             except Damaged as error:
                 damage.versions[name] = -1
                 files = []
                 faults = {}
-                log = error.problem
-            if not (faults or log):
+                log_fault = error.problem
+            if not (faults or log_fault):
                 break
         damage.files[name] = [file for file in files if file not in faults]
-        if faults or log:
-            damage.faults[name] = [*filter(None, [log]), *faults.values()]
+        problems = list(faults.values())
+        if log_fault:
+            problems.insert(0, log_fault)
+        if problems:
+            damage.faults[name] = problems
     return damage
 
 
@@ -89,11 +100,12 @@ def check(store: Store) -> list[str]:
                 problems.append(
                     f"{store.location.uri}/{table.name}/_delta_log states other columns than it should"
                 )
+            if table.layout.derived:
+                continue
             # With no lock on object storage, a young file may be about to be committed.
-            for name, rows in (
-                () if table.layout.derived else leftovers.orphans(table, 0 if store.location.local else 60)
-            ):
-                problems += [
-                    f"{store.location.uri}/{table.name}/{name} is in no commit, and alone holds {count(rows, 'row')}"
-                ] * bool(rows)
+            min_age_seconds = 0 if store.location.local else 60
+            for name, rows in leftovers.orphans(table, min_age_seconds):
+                if rows:
+                    path = f"{store.location.uri}/{table.name}/{name}"
+                    problems.append(f"{path} is in no commit, and alone holds {count(rows, 'row')}")
     return list(dict.fromkeys(problems))

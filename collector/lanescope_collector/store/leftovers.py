@@ -13,85 +13,119 @@ from lanescope_collector.store.table import GRACE_HOURS, Table
 
 
 def replaced(table: Table) -> dict[str, float]:
-    """The files that a merge or a prune has taken out, and when."""
-    found = {
-        each["path"]: (each.get("deletionTimestamp") or 0) / 1000
-        for each in delta_log.actions(table.location, table.name, "remove")
-    }
+    """Return the files that a merge or a prune has removed, each with the Unix time of its removal."""
+    removed_at = {}
+    for action in delta_log.actions(table.location, table.name, "remove"):
+        removed_at[action["path"]] = (action.get("deletionTimestamp") or 0) / 1000
     for note in table.location.listing(f"{table.name}/_replaced"):
-        found |= dict.fromkeys(merged_into(table, note.base_name), note.mtime_ns / 1e9)
-    return found
+        for name in merged_into(table, note.base_name):
+            removed_at[name] = note.mtime_ns / 1e9
+    return removed_at
 
 
 def merged_into(table: Table, name: str) -> list[str]:
-    return (table.location.read(f"{table.name}/_replaced/{name}") or b"").decode(errors="replace").split()
+    """Return the names of the files that the note `name` lists. A merge names its note after its output."""
+    note = table.location.read(f"{table.name}/_replaced/{name}") or b""
+    return note.decode(errors="replace").split()
 
 
 def stored(table: Table) -> list[pyarrow.fs.FileInfo]:
+    """Return the Parquet files in the table's folder, whether or not the log lists them."""
     return [entry for entry in table.location.listing(table.name) if entry.base_name.endswith(".parquet")]
 
 
 def intact(table: Table, entry: pyarrow.fs.FileInfo) -> DataFile | None:
-    if file := datafiles.from_name(entry.base_name, entry.size):
-        return None if table.inspector.examine(file) else file
-    return datafiles.from_content(table.location.filesystem, entry.path, entry.size)
+    """Read a file in full, and return its description, or None if it is damaged."""
+    file = datafiles.from_name(entry.base_name, entry.size)
+    if file is None:
+        return datafiles.from_content(table.location.filesystem, entry.path, entry.size)
+    if table.inspector.examine(file):
+        return None
+    return file
 
 
 def missing_rows(table: Table, file: DataFile, live: list[DataFile]) -> int:
-    """How many of its rows no live file holds."""
+    """Return the number of rows in `file` that no live file holds."""
     with table.open(file) as parquet:
-        return len(NewRows(table, parquet.read(NewRows.columns(table))).check(live))
+        keys = parquet.read(NewRows.columns(table))
+        return len(NewRows(table, keys).check(live))
 
 
 def orphans(table: Table, seconds: float = 0) -> Iterator[tuple[str, int]]:
-    """Each intact file of that age that nothing accounts for, with the number of rows that only it holds."""
+    """Yield the name of each orphaned file, with the number of rows that only it holds.
+
+    An orphan is intact, at least `seconds` old, and neither live nor known to have been replaced.
+    """
     with table.locked():
         entries = stored(table)
-        listed = {file.name for file in table.snapshot()[1]}
-        unlisted = [entry for entry in entries if entry.base_name not in listed and _age(entry) >= seconds]
-        gone = replaced(table) if unlisted else {}
-    for entry in (entry for entry in unlisted if entry.base_name not in gone):
+        _, files = table.snapshot()
+        live = {file.name for file in files}
+        unlisted = [entry for entry in entries if entry.base_name not in live and _age(entry) >= seconds]
+        removed_at = replaced(table) if unlisted else {}
+    for entry in unlisted:
+        if entry.base_name in removed_at:
+            continue
         try:
             if file := intact(table, entry):
                 yield file.name, missing_rows(table, file, table.sound_files())
         except (OSError, pa.ArrowException):
-            continue  # Another process has moved on meanwhile.
+            continue  # Another process has changed the table meanwhile.
 
 
 def vacuum(table: Table, *, now: bool = False) -> None:
-    """Delete what was replaced over an hour ago or, with `now`, all of it. While there is damage, a repair may need it."""
+    """Delete the files that were replaced over an hour ago or, with `now`, all replaced files."""
     location = table.location
-    grace = 3600 * GRACE_HOURS
+    grace_seconds = 3600 * GRACE_HOURS
     with table.locked():
-        live = {file.name for file in table.snapshot()[1]}
-        if not table.layout.derived and (table.log_fault() or (table.file_faults() and not now)):
-            return
-    entries = location.listing(table.name)
-    present = {entry.base_name for entry in entries}
-    cutoff = time.time() - (0 if now else grace)
-    for note in location.listing(f"{table.name}/_replaced"):
-        if note.mtime_ns / 1e9 <= cutoff:
-            # What a merge read is the only other copy of what it wrote.
-            merged = next(
-                (file for file in table.snapshot(refresh=False)[1] if file.name == note.base_name), None
-            )
-            if merged and not table.layout.derived and table.inspector.examine(merged):
-                table.inspector.mark_suspect(merged)
+        _, files = table.snapshot()
+        live = {file.name for file in files}
+        # A repair may need the replaced files, so they stay while there is damage.
+        if not table.layout.derived:
+            if table.log_fault():
                 return
-            for name in present.intersection(merged_into(table, note.base_name)) - live:
-                location.delete(f"{table.name}/{name}")
-                present.remove(name)
-            location.delete(f"{table.name}/_replaced/{note.base_name}")
-    old = {entry.base_name for entry in entries if now or _age(entry) >= 2 * grace} & present - live
-    gone = replaced(table) if old else {}
-    needless = {name for name in old if gone.get(name, float("inf")) <= cutoff}
-    needless |= {
-        entry.base_name for entry in entries if entry.base_name.startswith(".draft-") and _age(entry) >= grace
-    }
-    if old - set(gone):
-        needless |= {name for name, rows in orphans(table, grace) if not rows or table.layout.derived}
+            if table.file_faults() and not now:
+                return
+    entries = location.listing(table.name)
+    not_live = {entry.base_name for entry in entries} - live
+    cutoff = time.time()
+    if not now:
+        cutoff -= grace_seconds
+
+    for note in location.listing(f"{table.name}/_replaced"):
+        if note.mtime_ns / 1e9 > cutoff:
+            continue
+        # The inputs of a merge are the only other copy of its output, so check that before deleting them.
+        merged = _live_file(table, note.base_name)
+        if merged and not table.layout.derived and table.inspector.examine(merged):
+            table.inspector.mark_suspect(merged)
+            return
+        for name in not_live.intersection(merged_into(table, note.base_name)):
+            location.delete(f"{table.name}/{name}")
+            not_live.remove(name)
+        location.delete(f"{table.name}/_replaced/{note.base_name}")
+
+    # What remains has no expired note: files that only the log knows were removed, drafts, and orphans.
+    old = {entry.base_name for entry in entries if now or _age(entry) >= 2 * grace_seconds}
+    old &= not_live
+    removed_at = replaced(table) if old else {}
+    needless = {name for name in old if name in removed_at and removed_at[name] <= cutoff}
+    for entry in entries:
+        if entry.base_name.startswith(".draft-") and _age(entry) >= grace_seconds:
+            needless.add(entry.base_name)
+    if old - set(removed_at):
+        for name, unique_rows in orphans(table, grace_seconds):
+            if not unique_rows or table.layout.derived:
+                needless.add(name)
     for name in needless:
         location.delete(f"{table.name}/{name}")
+
+
+def _live_file(table: Table, name: str) -> DataFile | None:
+    _, files = table.snapshot(refresh=False)
+    for file in files:
+        if file.name == name:
+            return file
+    return None
 
 
 def _age(entry: pyarrow.fs.FileInfo) -> float:

@@ -18,6 +18,8 @@ SPARE_BYTES = 4 * 2**20
 
 
 class Location:
+    """File operations on a store. The defaults suit object storage, and `Folder` overrides them."""
+
     uri: str
     root: str  # As `filesystem` names it.
     filesystem: pyarrow.fs.FileSystem
@@ -32,7 +34,7 @@ class Location:
             return None
 
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        """Readers see the old content or the new, never a part."""
+        """Write a file atomically, so that readers see the old content or the new, never a part."""
         with self.filesystem.open_output_stream(f"{self.root}/{name}") as file:
             file.write(data)
 
@@ -49,7 +51,7 @@ class Location:
             self.filesystem.move(f"{self.root}/{name}", f"{self.root}/{to}")
 
     def draft(self, folder: str) -> Path:
-        """A local path at which to write a file whose name is not known yet."""
+        """Return a local path at which to write a file whose name is not known yet."""
         return Path(tempfile.gettempdir(), f".lanescope-{secrets.token_hex(8)}")
 
     def keep(self, draft: Path, name: str) -> None:
@@ -58,13 +60,13 @@ class Location:
             shutil.copyfileobj(source, sink, 2**22)
 
     def hold_spare_room(self) -> None:
-        """Set a little disk aside, without which not even a removal could be committed."""
+        """Reserve a little disk space, so that a removal can still be committed when the disk is full."""
 
     def sync(self, *names: str) -> None:
-        """Object storage has made a write durable by the time that it answers."""
+        """Flush these files to disk. Object storage needs no flush: a write is durable once it is answered."""
 
     def lock(self, name: str) -> AbstractContextManager[object]:
-        """Object storage has no lock. Writers there rely on conditional commits."""
+        """Return a lock between processes. Object storage has none, so writers there rely on conditional commits."""
         return nullcontext()
 
     def free_bytes(self) -> float:
@@ -79,7 +81,8 @@ class Folder(Location):
 
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().resolve()
-        self.uri = self.root = str(self._path)
+        self.root = str(self._path)
+        self.uri = self.root
         self.filesystem = pyarrow.fs.LocalFileSystem()
 
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
@@ -109,9 +112,8 @@ class Folder(Location):
 
     def hold_spare_room(self) -> None:
         if not (self._path / SPARE).exists() and self.free_bytes() > 4 * SPARE_BYTES:
-            self.replace(
-                SPARE, secrets.token_bytes(SPARE_BYTES), durable=False
-            )  # Random, so that no disk compresses it.
+            # The bytes are random, so that no file system can compress them.
+            self.replace(SPARE, secrets.token_bytes(SPARE_BYTES), durable=False)
 
     def sync(self, *names: str) -> None:
         for name in names:
@@ -136,7 +138,7 @@ class Folder(Location):
 
 
 class Bucket(Location):
-    """Takes the usual AWS_* settings, AWS_ENDPOINT_URL among them."""
+    """A store in S3. It takes the usual AWS_* settings, AWS_ENDPOINT_URL among them."""
 
     def __init__(self, uri: str) -> None:
         parts = urlsplit(uri)

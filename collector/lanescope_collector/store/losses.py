@@ -8,6 +8,7 @@ from lanescope_collector.store.table import from_ms
 from lanescope_collector.wording import count
 
 NAME = "damaged/losses.json"
+_MAX_SHOWN = 3
 
 
 class Loss(Struct, frozen=True):
@@ -39,14 +40,18 @@ def read(location: Location) -> list[Loss]:
 
 
 def add(location: Location, losses: list[Loss]) -> None:
+    """Add these losses to the record, without repeating any."""
     if losses:
-        location.replace(NAME, msgspec.json.encode(_Record(list(dict.fromkeys([*read(location), *losses])))))
+        distinct = list(dict.fromkeys([*read(location), *losses]))
+        location.replace(NAME, msgspec.json.encode(_Record(distinct)))
 
 
 def note(location: Location) -> str | None:
-    if not (losses := read(location)):
+    """Return the warning that users see if a repair has lost data."""
+    losses = read(location)
+    if not losses:
         return None
-    said = " ".join(loss.in_words() for loss in losses[:3]) + f" And {len(losses) - 3} more." * (
-        len(losses) > 3
-    )
-    return f"This store was repaired, and figures leave out what it lost. {said} Delete its damaged folder to dismiss this."
+    details = " ".join(loss.in_words() for loss in losses[:_MAX_SHOWN])
+    if len(losses) > _MAX_SHOWN:
+        details += f" And {len(losses) - _MAX_SHOWN} more."
+    return f"This store was repaired, and figures leave out what it lost. {details} Delete its damaged folder to dismiss this."

@@ -8,12 +8,12 @@ from lanescope_collector.store.table import Table
 
 
 def add_tables_and_columns(location: Location) -> None:
-    """Files already written stay as they are, and read as null in the new columns."""
+    """Create any missing tables and columns. Existing files read as null in the new columns."""
     for layout in TABLES:
         table = Table(location, layout, create=True)
         table.add_missing_columns()
         table.sync_log()
 
 
-# By the format that each leads to. Derived rows are not migrated: the deriver sees that they are of older rules.
+# The key is the format that a step leads to. Derived rows are not migrated: the deriver sees that they are of older rules.
 MIGRATIONS: dict[int, Callable[[Location], None]] = {2: add_tables_and_columns}

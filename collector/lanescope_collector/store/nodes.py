@@ -18,8 +18,9 @@ from lanescope_collector.store.schema import NODES
 from lanescope_collector.store.table import Conflict, Table
 
 Ids = NDArray[np.int64]
-_ITEM = list(Item.__struct_fields__)
+_ITEM_FIELDS = list(Item.__struct_fields__)
 _NO_NODES = pa.Table.from_batches([], NODES)
+_NO_ROW = -1
 
 
 class _Group(Struct, frozen=True, eq=False):
@@ -41,20 +42,23 @@ class _Links:
         self._parents = self._find(rows["parent"].fill_null(0).to_numpy())
 
     def _find(self, ids: Ids) -> Ids:
-        """Row numbers, or -1."""
+        """Return the row number of each node, or _NO_ROW where it is absent."""
         places = np.minimum(np.searchsorted(self._sorted, ids), len(self._sorted) - 1)
-        return np.where(self._sorted[places] == ids, self._order[places], -1)
+        return np.where(self._sorted[places] == ids, self._order[places], _NO_ROW)
 
     def with_ancestors(self, ids: Ids) -> NDArray[np.bool_]:
+        """Return a mask of the rows that hold these nodes or their ancestors."""
         reached = np.zeros(len(self._order), bool)
         for row in self._find(ids).tolist():
-            while row >= 0 and not reached[row]:
+            while row != _NO_ROW and not reached[row]:
                 reached[row] = True
                 row = self._parents[row]
         return reached
 
 
 class Nodes:
+    """Adds, loads and removes the nodes of prompts. Its index stays valid because a data file never changes."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._index: dict[DataFile, list[_Group]] = {}
@@ -66,7 +70,7 @@ class Nodes:
         with self._table.locked():
             while True:
                 for group in self._groups():
-                    unknown = ~_among(ids, group.ids)
+                    unknown = ~_is_in_sorted(ids, group.ids)
                     ids = ids[unknown]
                     places = places[unknown]
                 if not len(ids):
@@ -76,7 +80,7 @@ class Nodes:
                     return len(ids)
 
     def load(self, ids: Iterable[int]) -> dict[int, Node]:
-        """These nodes and their ancestors. One whose chain is broken is left out."""
+        """Return these nodes and their ancestors by id, without any node that has a missing ancestor."""
         rows: dict[int, tuple[int | None, Item]] = {}
         wanted = set(ids)
         groups = self._groups()[::-1]
@@ -84,51 +88,66 @@ class Nodes:
             before = len(rows)
             for group in groups:
                 asked = np.fromiter(wanted, np.int64, len(wanted))
-                if _among(asked, group.ids).any():
-                    links = self._links(group)
-                    chosen = links.rows.filter(links.with_ancestors(asked)).select(["node", "parent", *_ITEM])
-                    for node_id, parent, *item in zip(*chosen.to_pydict().values(), strict=True):
-                        rows[node_id] = (parent, Item(*item))
-                        wanted.add(parent)
-                    wanted = {each for each in wanted if each is not None and each not in rows}
+                if not _is_in_sorted(asked, group.ids).any():
+                    continue
+                links = self._links(group)
+                chosen = links.rows.filter(links.with_ancestors(asked))
+                columns = chosen.select(["node", "parent", *_ITEM_FIELDS]).to_pydict()
+                for node_id, parent, *item_fields in zip(*columns.values(), strict=True):
+                    rows[node_id] = (parent, Item(*item_fields))
+                    wanted.add(parent)
+                wanted = {node_id for node_id in wanted if node_id is not None and node_id not in rows}
             if len(rows) == before:
                 break
-        return _linked(rows)
+        return _build_tree(rows)
 
     def sweep(self, spans: Table) -> None:
         """Remove the nodes that no span leads to."""
         spans.snapshot()
         if spans.log_fault() or spans.file_faults():
-            return  # The spans that a repair brings back will need theirs.
+            return  # The spans that a repair brings back will need their nodes.
         while files := self._table.sound_files():
-            links = _Links(_columns(self._table, files, ["node", "parent"]))
+            links = _Links(_read_columns(self._table, files, ["node", "parent"]))
             version, tips = _prompt_nodes(spans)
             dead = links.rows["node"].filter(~links.with_ancestors(tips))
             if not len(dead):
                 return
-            old = [
-                file for file in files if any(_among(dead.to_numpy(), g.ids).any() for g in self._of(file))
-            ]
+            old = self._files_holding(dead.to_numpy(), files)
             kept = (
                 rows.filter(pc.invert(pc.is_in(rows["node"], dead)))
                 for rows in rewrite.read_rows(self._table, old)
             )
-            if rewrite.swap(self._table, old, self._table.write(rewrite.row_groups(kept)), data_change=True):
-                if spans.snapshot()[0] != version:  # Only on S3, where no lock keeps other writers out.
-                    live = links.rows["node"].filter(links.with_ancestors(_prompt_nodes(spans)[1]))
-                    self._restore(old, live.filter(pc.is_in(live, dead)))
-                return
+            new = self._table.write(rewrite.row_groups(kept))
+            if not rewrite.swap(self._table, old, new, data_change=True):
+                continue
+            # S3 has no lock, so there another writer may have added spans that need some of the removed nodes.
+            newest_version, _ = spans.snapshot()
+            if newest_version != version:
+                _, tips = _prompt_nodes(spans)
+                live = links.rows["node"].filter(links.with_ancestors(tips))
+                self._restore(old, live.filter(pc.is_in(live, dead)))
+            return
+
+    def _files_holding(self, ids: Ids, files: Iterable[DataFile]) -> list[DataFile]:
+        holding = []
+        for file in files:
+            if any(_is_in_sorted(ids, group.ids).any() for group in self._groups_of(file)):
+                holding.append(file)
+        return holding
 
     def _restore(self, files: Sequence[DataFile], ids: pa.ChunkedArray) -> None:
-        if len(ids):
-            rows = [
-                each.filter(pc.is_in(each["node"], ids)) for each in rewrite.read_rows(self._table, files)
-            ]
-            with self._table.locked():
-                while self._table.snapshot() and not self._commit(pa.concat_tables(rows)):
-                    continue
+        """Store these nodes again, from the replaced files that held them."""
+        if not len(ids):
+            return
+        parts = [rows.filter(pc.is_in(rows["node"], ids)) for rows in rewrite.read_rows(self._table, files)]
+        with self._table.locked():
+            while True:
+                self._table.snapshot()
+                if self._commit(pa.concat_tables(parts)):
+                    return
 
     def _commit(self, rows: pa.Table) -> bool:
+        """Write and commit the rows. Return False if another writer committed first."""
         file = self._table.write([rows])
         try:
             self._table.commit([file] if file else [])
@@ -137,10 +156,12 @@ class Nodes:
         return True
 
     def _groups(self) -> list[_Group]:
-        self._index = index = {file: self._of(file) for file in self._table.sound_files()}
+        """Bring the index up to date, and return the row groups of all undamaged files."""
+        index = {file: self._groups_of(file) for file in self._table.sound_files()}
+        self._index = index
         return [group for groups in index.values() for group in groups]
 
-    def _of(self, file: DataFile) -> list[_Group]:
+    def _groups_of(self, file: DataFile) -> list[_Group]:
         if known := self._index.get(file):
             return known
         with self._table.open(file) as parquet:
@@ -153,7 +174,7 @@ class Nodes:
 
 
 def node_rows(prompts: Iterable[tuple[Node, int]]) -> pa.Table:
-    """Every node of these prompts, once. Each prompt comes with its time in milliseconds."""
+    """Return one row for each distinct node of these prompts. Each prompt comes with its time in milliseconds."""
     found: dict[int, Node] = {}
     times: list[int] = []
     for tip, time_ms in prompts:
@@ -161,16 +182,17 @@ def node_rows(prompts: Iterable[tuple[Node, int]]) -> pa.Table:
         while node and node.id not in found:
             found[node.id] = node
             node = node.parent
-        times += [time_ms * 1000] * (len(found) - len(times))
+        new_nodes = len(found) - len(times)
+        times += [time_ms * 1000] * new_nodes
     if not found:
         return _NO_NODES
     items = [astuple(node.item) for node in found.values()]
     parents = [node.parent.id if node.parent else None for node in found.values()]
-    columns = dict(zip(_ITEM, zip(*items, strict=True), strict=True))
+    columns = dict(zip(_ITEM_FIELDS, zip(*items, strict=True), strict=True))
     return pa.table({**columns, "node": list(found), "parent": parents, "time": times}, NODES)
 
 
-def _columns(table: Table, files: Iterable[DataFile], names: list[str]) -> pa.Table:
+def _read_columns(table: Table, files: Iterable[DataFile], names: list[str]) -> pa.Table:
     parts = [table.schema.empty_table().select(names)]
     for file in files:
         with table.open(file) as parquet:
@@ -180,24 +202,30 @@ def _columns(table: Table, files: Iterable[DataFile], names: list[str]) -> pa.Ta
 
 
 def _prompt_nodes(spans: Table) -> tuple[int, Ids]:
+    """Return the version of the spans, and the last node of every prompt in them."""
     version, files = spans.snapshot()
-    return version, _columns(spans, files, ["prompt_node"])["prompt_node"].drop_null().to_numpy()
+    tips = _read_columns(spans, files, ["prompt_node"])["prompt_node"]
+    return version, tips.drop_null().to_numpy()
 
 
-def _among(ids: Ids, ordered: Ids) -> NDArray[np.bool_]:
-    found: NDArray[np.bool_] = ordered[np.minimum(np.searchsorted(ordered, ids), len(ordered) - 1)] == ids
+def _is_in_sorted(ids: Ids, sorted_ids: Ids) -> NDArray[np.bool_]:
+    places = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    found: NDArray[np.bool_] = sorted_ids[places] == ids
     return found
 
 
-def _linked(rows: dict[int, tuple[int | None, Item]]) -> dict[int, Node]:
+def _build_tree(rows: dict[int, tuple[int | None, Item]]) -> dict[int, Node]:
+    """Link rows of (parent id, item) into nodes, from the roots down."""
     children: dict[int | None, list[int]] = {}
     for node_id, (parent, _) in rows.items():
         children.setdefault(parent, []).append(node_id)
     nodes: dict[int, Node] = {}
     waiting: list[Node | None] = [None]
     while waiting:
-        above = waiting.pop()
-        for node_id in children.get(above.id if above else None, ()):
-            nodes[node_id] = Node(above, rows[node_id][1], node_id)
+        parent_node = waiting.pop()
+        parent_id = parent_node.id if parent_node else None
+        for node_id in children.get(parent_id, ()):
+            _, item = rows[node_id]
+            nodes[node_id] = Node(parent_node, item, node_id)
             waiting.append(nodes[node_id])
     return nodes

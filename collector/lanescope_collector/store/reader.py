@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,9 @@ MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 # DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
 STALE_FOOTERS = 50
 REACH = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
+# The view of a damaged derived table selects from this missing table, so any query that needs it fails.
 _DAMAGED = "a_damaged_table"
-# The way that this warning advises plans a query twice, and planning takes longer than the copy does.
+# Following this warning's advice would plan each query twice, which takes longer than the copy it saves.
 warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
 
 
@@ -53,8 +55,15 @@ class Snapshot(Struct, frozen=True):
     views: dict[str, str]
 
 
+class _Source(Struct, frozen=True):
+    """The query that reads one table, and the Arrow dataset behind it if the table is in a bucket."""
+
+    query: str
+    dataset: Any = None
+
+
 class Reader(ABC):
-    """Safe to share between threads."""
+    """Runs queries on a store's views. It is safe to share between threads."""
 
     store: Store
     snapshot: Snapshot | None = None  # Unknown where the engine picks the version of each query itself.
@@ -67,7 +76,7 @@ class Reader(ABC):
 
     @abstractmethod
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        """At least one batch, so that an empty result still has its columns."""
+        """Run a query and yield its rows. There is at least one batch, so that an empty result still has its columns."""
 
     def register(self) -> None:
         """Make the views in an engine that keeps them. The embedded one makes its own at each start."""
@@ -82,6 +91,8 @@ class Reader(ABC):
 
 
 class DuckDbReader(Reader):
+    """Runs queries in an embedded DuckDB, whose views always show the files of the last `refresh`."""
+
     def __init__(
         self,
         store: Store,
@@ -92,10 +103,12 @@ class DuckDbReader(Reader):
         patience: timedelta = timedelta(0),
         **settings: str | int,
     ) -> None:
-        """With `catch_up` it sees every span, but for those that `patience` leaves out: see `freshness.lag`.
+        """Open a reader on the newest commit.
 
-        Without it, it reads the derived tables as they are or, if it is `deriving` them, resolves calls from the spans.
-        A `partial` one leaves damaged files out, where any other refuses to answer. Its user must say so.
+        With `catch_up`, it first brings the derived tables up to date, except for the spans that `patience`
+        leaves out: see `freshness.lag`. Without it, it reads the derived tables as they are.
+        A `deriving` reader resolves calls from the spans instead.
+        A `partial` reader skips damaged files rather than refusing to answer. Its caller must tell the user so.
         """
         self.store = store
         self._deriving = deriving
@@ -104,11 +117,11 @@ class DuckDbReader(Reader):
         self._patience = patience
         self._lock = threading.Lock()
         self._state: object = None
-        self._sources: dict[str, Any] = {}
+        self._sources: dict[str, _Source] = {}
         self._defined: dict[str, str] = {}
         self._settings = settings
         self._database = _open_database(settings)
-        self._seen: set[str] = set()
+        self._files_seen: set[str] = set()
         self.refresh()
 
     def refresh(self) -> object:
@@ -119,38 +132,43 @@ class DuckDbReader(Reader):
             self.lag = None
             if self._catch_up and not damage.of_sources:
                 damage = self._caught_up(self._catch_up, damage)
-            from_spans = self._deriving or bool(self.lag or damage.faults) or "calls" not in self.store.tables
+            calls_are_usable = "calls" in self.store.tables and not self.lag and not damage.faults
+            from_spans = self._deriving or not calls_are_usable
             state = (damage, models, from_spans)
             if state != self._state:
-                files = {each.name: damage.files.get(each.name, []) for each in TABLES}
-                self._sources = {each.name: self._source(each, files[each.name]) for each in TABLES}
+                files = {layout.name: damage.files.get(layout.name, []) for layout in TABLES}
+                live_files = list(chain.from_iterable(files.values()))
+                self._sources = {layout.name: self._source(layout, files[layout.name]) for layout in TABLES}
                 definitions = views.definitions(models, from_spans=from_spans)
-                tables = {f"_{name}": query for name, (query, _) in self._sources.items()}
-                live = {file.name for listed in files.values() for file in listed}
-                if len(self._seen - live) > len(live) + STALE_FOOTERS:
-                    self._database = _open_database(self._settings)
-                    self._seen = set()
-                    self._defined = {}
-                self._seen |= live
-                if not self._deriving:  # Any query that needs a damaged derived table then fails.
-                    tables |= {
-                        f"_{each.name}": f"SELECT * FROM {_DAMAGED}"
-                        for each in TABLES
-                        if each.derived and each.name in damage.faults
-                    }
-                self._define(tables | definitions)
+                self._drop_stale_footers(live_files)
+                self._define(self._table_queries(damage) | definitions)
                 self._state = state
                 self.damage = damage
                 self.snapshot = Snapshot(files, definitions)
-                self._token = (
-                    damage.versions,
-                    damage.faults,
-                    fingerprint(file for each in files.values() for file in each),
-                    models,
-                )
+                self._token = (damage.versions, damage.faults, fingerprint(live_files), models)
             return repr(self._token)
 
+    def _drop_stale_footers(self, live_files: list[DataFile]) -> None:
+        """Start a new database if this one has cached the footers of too many replaced files."""
+        live = {file.name for file in live_files}
+        if len(self._files_seen - live) > len(live) + STALE_FOOTERS:
+            self._database = _open_database(self._settings)
+            self._files_seen = set()
+            self._defined = {}
+        self._files_seen |= live
+
+    def _table_queries(self, damage: Damage) -> dict[str, str]:
+        """Return the query of each table's private view, by the name of that view."""
+        queries = {}
+        for layout in TABLES:
+            if layout.derived and layout.name in damage.faults and not self._deriving:
+                queries[f"_{layout.name}"] = f"SELECT * FROM {_DAMAGED}"
+            else:
+                queries[f"_{layout.name}"] = self._sources[layout.name].query
+        return queries
+
     def _caught_up(self, catch_up: Callable[[], None], damage: Damage) -> Damage:
+        """Update the derived tables if they need it, and return the damage that remains. On failure, set `lag`."""
         lag = None if damage.faults else freshness.lag(self.store, self._patience)
         if not (lag or damage.faults):
             return damage
@@ -171,28 +189,29 @@ class DuckDbReader(Reader):
             cursor.commit()
         self._defined = queries
 
-    def _source(self, layout: Layout, files: list[DataFile]) -> tuple[str, Any]:
-        """The table's query, and the Arrow data that it reads, if any."""
+    def _source(self, layout: Layout, files: list[DataFile]) -> _Source:
         if not files:
-            return _no_rows(layout), None
+            return _Source(_no_rows(layout))
         if self.store.location.local:
+            # `_narrow` sets this variable for a query that needs only some of the files.
             chosen = f"coalesce(getvariable('{layout.name}_files'), {self._path_list(layout, files)})"
             scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false"
-            if any(map(is_of_format_1, files)):  # They lack columns. This doubles the time to plan a query.
-                return f"{_no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)", None
-            return f"{scan})", None
+            # Files of format 1 lack columns. Allowing for that doubles the time to plan a query.
+            if any(map(is_of_format_1, files)):
+                return _Source(f"{_no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)")
+            return _Source(f"{scan})")
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.
         import pyarrow.dataset
 
         paths = list(map(self.store.tables[layout.name].path, files))
         dataset = pyarrow.dataset.dataset(paths, layout.schema, "parquet", self.store.location.filesystem)
-        return f"SELECT * FROM {layout.name}_source", dataset
+        return _Source(f"SELECT * FROM {layout.name}_source", dataset)
 
     def _path_list(self, layout: Layout, files: list[DataFile]) -> str:
-        # Brackets in a folder's name would be read as a pattern.
-        return (
-            f"[{views.literal([glob.escape(self.store.tables[layout.name].path(file)) for file in files])}]"
-        )
+        table = self.store.tables[layout.name]
+        # Unescaped brackets in a folder's name would be read as a pattern.
+        paths = [glob.escape(table.path(file)) for file in files]
+        return f"[{views.literal(paths)}]"
 
     @contextmanager
     def _cursor(
@@ -201,57 +220,71 @@ class DuckDbReader(Reader):
         with database.cursor() as cursor:
             timer = threading.Timer(seconds, cursor.interrupt) if seconds else None
             try:
-                for name, (_, source) in self._sources.items():
-                    if source is not None:
-                        cursor.register(f"{name}_source", source)
+                for name, source in self._sources.items():
+                    if source.dataset is not None:
+                        cursor.register(f"{name}_source", source.dataset)
                 if timer:
                     timer.start()
                 yield cursor
             except (duckdb.Error, OSError, pa.ArrowException) as error:
-                if timer and timer.finished.is_set() | ("INTERRUPT" in str(error).upper()):
+                interrupted = "INTERRUPT" in str(error).upper()
+                if timer and (timer.finished.is_set() or interrupted):
                     raise timed_out(seconds) from None
                 if _DAMAGED in str(error) and self.damage.of_derived:
                     raise Damaged(self.damage.of_derived[0]) from None
                 if isinstance(error, duckdb.IOException | duckdb.InvalidInputException | OSError):
-                    self._blame_files()
+                    self._raise_if_damaged()
                 raise LanescopeError("invalid_query", str(error).strip()) from None
             finally:
                 if timer:
                     timer.cancel()
 
-    def _blame_files(self) -> None:
-        """A file can be damaged after it was last looked at."""
+    def _raise_if_damaged(self) -> None:
+        """Raise Damaged if a file has been damaged since the last refresh."""
         with self.store.storage_errors():
             for faults in health.look(self.store).faults.values():
                 raise Damaged(faults[0])
 
     def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: RangeQuery) -> None:
-        """DuckDB would visit every file's footer for each mention of a view, so it is given only those in range."""
-        for name, end, margin in (("since", query.since, -REACH), ("until", query.until, REACH)):
-            if end:
-                cursor.execute(f"SET VARIABLE {name} = {views.literal(end + margin)}")
+        """Give the query only the files in its range. DuckDB visits every footer for each mention of a view."""
+        if query.since:
+            cursor.execute(f"SET VARIABLE since = {views.literal(query.since - REACH)}")
+        if query.until:
+            cursor.execute(f"SET VARIABLE until = {views.literal(query.until + REACH)}")
         assert self.snapshot
-        for layout in (each for each in TABLES if each.by_time):
+        for layout in TABLES:
+            if not layout.by_time:
+                continue
             files = self.snapshot.files[layout.name]
-            needed = list(filter(query.needs, files)) or files[:1]  # It takes its columns from a file.
-            if needed != files and self.store.location.local:
+            needed = [file for file in files if query.needs(file)]
+            if not needed:
+                needed = files[:1]  # DuckDB needs one file to take the columns from.
+            if needed == files:
+                continue
+            if self.store.location.local:
                 cursor.execute(f"SET VARIABLE {layout.name}_files = {self._path_list(layout, needed)}")
-            elif needed != files:
-                cursor.register(f"{layout.name}_source", self._source(layout, needed)[1])
+            else:
+                cursor.register(f"{layout.name}_source", self._source(layout, needed).dataset)
 
     def batches(self, sql: str, size: int = 8192, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        if (faults := self.damage.of_sources) and not self._partial:
-            raise Damaged(faults[0] + f", and {len(faults) - 1} more" * (len(faults) > 1))
+        faults = self.damage.of_sources
+        if faults and not self._partial:
+            problem = faults[0]
+            if len(faults) > 1:
+                problem += f", and {len(faults) - 1} more"
+            raise Damaged(problem)
         with self._cursor(self._database, seconds) as cursor:
             stream: Any
             if isinstance(sql, RangeQuery):
                 self._narrow(cursor, sql)
                 stream = cursor.execute(sql).to_arrow_reader(size)
-            elif (relation := cursor.sql(sql)) is None:
-                raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
             else:
+                relation = cursor.sql(sql)
+                if relation is None:
+                    raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
                 stream = relation.to_arrow_reader(size)
-            yield plain(next(stream, pa.RecordBatch.from_pylist([], stream.schema)))
+            empty_batch = pa.RecordBatch.from_pylist([], stream.schema)
+            yield plain(next(stream, empty_batch))
             yield from map(plain, stream)
 
 
@@ -271,6 +304,7 @@ def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
 
 @cache
 def _no_rows(layout: Layout) -> str:
+    """Return a query that has the table's columns and no rows."""
     types = duckdb.from_arrow(layout.schema.empty_table(), connection=duckdb.connect()).types
     columns = (f'NULL::{kind} AS "{name}"' for name, kind in zip(layout.schema.names, types, strict=True))
     return f"SELECT {', '.join(columns)} WHERE FALSE"
@@ -283,10 +317,9 @@ def timed_out(seconds: float | None) -> LanescopeError:
 
 
 def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Sums come back as 128-bit decimals, which few tools take."""
+    """Convert decimal columns to integers or floats. Sums come back as 128-bit decimals, which few tools take."""
     for index, field in enumerate(batch.schema):
         if pa.types.is_decimal(field.type):
-            batch = batch.set_column(
-                index, field.name, batch[index].cast(pa.float64() if field.type.scale else pa.int64())
-            )
+            number_type = pa.float64() if field.type.scale else pa.int64()
+            batch = batch.set_column(index, field.name, batch[index].cast(number_type))
     return batch

@@ -19,22 +19,28 @@ from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table, to_ms
 from lanescope_collector.wording import count
 
+_UNKNOWN_ROWS = -1  # The row count of a damaged file that neither the log nor its own name describes.
+
 
 class Repaired(Struct):
+    """What a repair did, as sentences for the user, and what it could not recover."""
+
     done: list[str] = []
     lost: list[Loss] = []
 
 
 def repair(address: str | os.PathLike[str]) -> tuple[Store, Repaired]:
-    """The derived tables are left empty if anything was changed."""
+    """Repair a store, and report what was done. The derived tables are left empty if anything was changed."""
     report = Repaired()
-    _mend_marker(locate(address), report)
+    _repair_marker(locate(address), report)
     store = Store(address)
     with store.storage_errors():
         with store.location.lock("derive"):
-            for table in (table for table in store.tables.values() if not table.layout.derived):
+            for table in store.tables.values():
+                if table.layout.derived:
+                    continue
                 with table.locked():
-                    _Mending(table, report).run()
+                    _TableRepair(table, report).run()
             if report.done or health.check(store):
                 store.reset_derived()
                 report.done.append("The derived tables are made again.")
@@ -43,15 +49,18 @@ def repair(address: str | os.PathLike[str]) -> tuple[Store, Repaired]:
     return store, report
 
 
-def _mend_marker(location: Location, report: Repaired) -> None:
+def _repair_marker(location: Location, report: Repaired) -> None:
     with suppress(Damaged):
         if read_format(location) or not location.listing("spans/_delta_log"):
             return
-    write_format(location, FORMAT if location.listing("nodes/_delta_log") else 1)
+    has_nodes = bool(location.listing("nodes/_delta_log"))  # Format 1 had no table of nodes.
+    write_format(location, FORMAT if has_nodes else 1)
     report.done.append(f"Wrote {MARKER} again.")
 
 
-class _Mending:
+class _TableRepair:
+    """Repairs one table, which must be locked. `_entries` holds the files that it had before the repair."""
+
     def __init__(self, table: Table, report: Repaired) -> None:
         self._table = table
         self._location = table.location
@@ -71,48 +80,47 @@ class _Mending:
             damaged = {file.name: file for file in listed if intact.get(file.name) != file}
         else:
             # An entry that was altered can name a file that never was. Then there is an intact one of the same size.
-            sizes = {
-                file.size
-                for file in intact.values()
-                if file and file.name not in {each.name for each in listed}
-            }
-            damaged = {
-                file.name: file for file in listed if not intact.get(file.name) and file.size not in sizes
-            }
+            listed_names = {file.name for file in listed}
+            unlisted_sizes = {file.size for file in intact.values() if file and file.name not in listed_names}
+            damaged = {}
+            for file in listed:
+                if not intact.get(file.name) and file.size not in unlisted_sizes:
+                    damaged[file.name] = file
             self._new_log()
-        for name in (name for name, file in intact.items() if file is None and name not in damaged):
-            # Under a sound log it was never committed, so nothing that was acknowledged is lost with it.
-            if not log_is_sound:
-                known = datafiles.from_name(name, 0)
-                damaged[name] = known or DataFile(name, 0, -1, 0, 0)
-            else:
+        for name, intact_file in intact.items():
+            if intact_file is not None or name in damaged:
+                continue
+            if log_is_sound:
+                # The file was never committed, so nothing that was acknowledged is lost with it.
                 self._set_aside(name)
+            else:
+                unknown = DataFile(name=name, size=0, rows=_UNKNOWN_ROWS, first_ms=0, last_ms=0)
+                damaged[name] = datafiles.from_name(name, size=0) or unknown
         if log_is_sound and damaged:
             table.snapshot()
-            table.commit([], list(damaged.values()))
+            table.commit(add=[], remove=list(damaged.values()))
         live = {file.name for file in table.snapshot()[1]}
-        waiting = sorted(
-            (file for file in intact.values() if file and file.name not in live), key=lambda file: -file.rows
-        )
-        taken = sum(map(self._take, waiting))
+        uncommitted = [file for file in intact.values() if file and file.name not in live]
+        uncommitted.sort(key=lambda file: file.rows, reverse=True)
+        taken = sum(map(self._commit_missing_rows, uncommitted))
         if taken and log_is_sound:
             self._report.done.append(
                 f"Took back {count(taken, 'row')} of {table.name} from files that were in no commit."
             )
         for file in damaged.values():
             self._recover(file)
-        for accused in self._location.listing(f"{table.name}/_damaged"):
-            self._location.delete(f"{table.name}/_damaged/{accused.base_name}")
+        for suspect in self._location.listing(f"{table.name}/_damaged"):
+            self._location.delete(f"{table.name}/_damaged/{suspect.base_name}")
 
     def _listed(self, replaced: dict[str, float]) -> tuple[list[DataFile], bool]:
-        """The files that should be live, and whether the log can be trusted."""
+        """Return the files that should be live, and whether the log can be trusted."""
         table = self._table
         with suppress(Damaged):
             files = table.snapshot()[1]
             complete = read_format(self._location) != FORMAT or not table.missing_columns()
             if complete and not (table.log_fault() or delta_log.faults(self._location, table.name)):
                 return files, True
-        added = (_stated(action) for action in delta_log.actions(self._location, table.name, "add"))
+        added = (_file_of_action(action) for action in delta_log.actions(self._location, table.name, "add"))
         return [file for file in added if file and file.name not in replaced], False
 
     def _new_log(self) -> None:
@@ -125,67 +133,96 @@ class _Mending:
         table.create()
         self._report.done.append(f"Made a new log for {table.name}. The old one is in {self._aside}.")
 
-    def _take(self, file: DataFile, *, copy: bool = False) -> int:
+    def _commit_missing_rows(self, file: DataFile, *, copy: bool = False) -> int:
         """Commit the rows that are not stored yet, and return their number."""
         table = self._table
         live = self._table.snapshot()[1]
-        if (missing := leftovers.missing_rows(table, file, live)) == file.rows and not copy:
+        missing = leftovers.missing_rows(table, file, live)
+        if missing == file.rows and not copy:
             table.commit([file])
             return missing
-        return self._add(list(rewrite.read_rows(table, [file]))) if missing else 0
+        if not missing:
+            return 0
+        return self._commit_new_rows(list(rewrite.read_rows(table, [file])))
 
-    def _add(self, groups: list[pa.Table]) -> int:
+    def _commit_new_rows(self, groups: list[pa.Table]) -> int:
         table = self._table
         live = self._table.snapshot()[1]
-        new = (rows.take(pa.array(NewRows(table, rows).check(live), pa.int64())) for rows in groups)
+
+        def only_new(rows: pa.Table) -> pa.Table:
+            indexes = NewRows(table, rows).check(live)
+            return rows.take(pa.array(indexes, pa.int64()))
+
+        new = map(only_new, groups)
         if file := table.write(rewrite.row_groups(new)):
             table.commit([file])
         return file.rows if file else 0
 
     def _recover(self, file: DataFile) -> None:
-        """From the files that were merged into it, if they are still there, and from its own pages that are sound."""
+        """Recover a damaged file's rows from the files that were merged into it, and from its undamaged pages."""
         table = self._table
         found = 0
         for name in leftovers.merged_into(table, file.name):
-            if name in self._entries and (source := leftovers.intact(table, self._entries[name])):
-                found += self._take(source, copy=True)
+            if name not in self._entries:
+                continue
+            if source := leftovers.intact(table, self._entries[name]):
+                found += self._commit_missing_rows(source, copy=True)
         if found < file.rows:
-            found += self._add(self._sound_groups(file))
-        if found < file.rows or file.rows < 0:
-            facts = (file.rows - found, file.first_ms, file.last_ms) if file.rows >= 0 else (None, None, None)
-            self._report.lost.append(loss := Loss(table.name, file.name, *facts))
-            losses.add(self._location, [loss])
+            found += self._commit_new_rows(self._sound_groups(file))
+        if file.rows < 0:
+            self._record_loss(Loss(table.name, file.name, rows=None, first_ms=None, last_ms=None))
+        elif found < file.rows:
+            self._record_loss(
+                Loss(
+                    table.name,
+                    file.name,
+                    rows=file.rows - found,
+                    first_ms=file.first_ms,
+                    last_ms=file.last_ms,
+                )
+            )
         self._set_aside(file.name)
-        self._report.done += [f"Recovered {count(found, 'row')} of it."] * bool(found)
+        if found:
+            self._report.done.append(f"Recovered {count(found, 'row')} of it.")
+
+    def _record_loss(self, loss: Loss) -> None:
+        self._report.lost.append(loss)
+        losses.add(self._location, [loss])
 
     def _sound_groups(self, file: DataFile) -> list[pa.Table]:
-        """None unless some page fails its checksum: otherwise the damage is in the footer, which says what pages mean."""
+        """Return the undamaged row groups of a damaged file.
+
+        If no page fails its checksum, the damage is in the footer, so no row group can be trusted.
+        """
         groups = []
-        located = False
+        checksum_failed = False
         with suppress(OSError, pa.ArrowException, ValueError), self._table.open(file) as parquet:
             for index in range(parquet.num_row_groups):
                 try:
                     groups.append(self._table.conform(parquet.read_row_group(index)).cast(self._table.schema))
                 except OSError as error:
-                    located |= "checksum" in str(error).lower()
-        return groups if located else []
+                    checksum_failed |= "checksum" in str(error).lower()
+        return groups if checksum_failed else []
 
     def _set_aside(self, name: str) -> None:
         path = f"{self._table.name}/{name}"
         self._location.move(path, f"{self._aside}/{name}")
-        self._report.done.append(
-            f"Set {path} aside, in {self._aside}." if name in self._entries else f"{path} is missing."
-        )
+        if name in self._entries:
+            self._report.done.append(f"Set {path} aside, in {self._aside}.")
+        else:
+            self._report.done.append(f"{path} is missing.")
 
 
-def _stated(action: dict[str, str]) -> DataFile | None:
+def _file_of_action(action: dict[str, str]) -> DataFile | None:
+    """Return the file that an `add` action of the log describes, or None if the action is malformed."""
     try:
         stats = json.loads(action["stats"])
-        first, last = (
-            to_ms(datetime.fromisoformat(stats[end]["time"])) for end in ("minValues", "maxValues")
-        )
-        return datafiles.from_name(action["path"], int(action["size"])) or DataFile(
-            action["path"], int(action["size"]), stats["numRecords"], first, last
-        )
+        first_ms = to_ms(datetime.fromisoformat(stats["minValues"]["time"]))
+        last_ms = to_ms(datetime.fromisoformat(stats["maxValues"]["time"]))
+        name = action["path"]
+        size = int(action["size"])
+        if file := datafiles.from_name(name, size):
+            return file
+        return DataFile(name=name, size=size, rows=stats["numRecords"], first_ms=first_ms, last_ms=last_ms)
     except (ValueError, KeyError, TypeError):
         return None

@@ -16,7 +16,7 @@ GROUP_BYTES = 32 * 2**20  # In memory, for each kind of span.
 
 
 def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Groups of a good size. Each holds one kind of span, so that a query on calls never reads an allocation."""
+    """Regroup rows into row groups of one kind of span each, so that a query on calls reads no allocations."""
     waiting: dict[str | None, list[pa.Table]] = {}
     sizes: dict[str | None, int] = {}
     for table in tables:
@@ -32,7 +32,7 @@ def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
-    """Raises Damaged before it gives a row of a file that is not as it was written."""
+    """Yield the row groups of these files. Raise Damaged before yielding any row of a damaged file."""
     for file in files:
         if fault := table.inspector.examine(file):
             table.inspector.mark_suspect(file)
@@ -43,24 +43,29 @@ def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
 
 
 def compact(table: Table) -> bool:
-    """Merge one tier if it is due."""
+    """Merge the files of the first size tier that has enough of them. Return whether a merge was committed."""
     files = table.sound_files()
     for floor, ceiling in zip((0, *TIERS), TIERS, strict=False):
         tier = [file for file in files if floor <= file.size < ceiling]
         if len(tier) >= MIN_FILES:
             while sum(file.size for file in tier) > MAX_MERGE_BYTES:
                 tier.pop()
-            return swap(table, tier, table.write(row_groups(read_rows(table, tier))), data_change=False)
+            return _merge(table, tier)
     return False
 
 
 def renew(table: Table) -> bool:
-    """Write one file of format 1 again, with today's columns."""
+    """Write one file of format 1 again, with the current columns."""
     if not any(map(is_of_format_1, table.snapshot()[1])):
         return False
     for file in filter(is_of_format_1, table.sound_files()):
-        return swap(table, [file], table.write(row_groups(read_rows(table, [file]))), data_change=False)
+        return _merge(table, [file])
     return False
+
+
+def _merge(table: Table, files: Sequence[DataFile]) -> bool:
+    merged = table.write(row_groups(read_rows(table, files)))
+    return swap(table, files, merged, data_change=False)
 
 
 class Removal(Struct, frozen=True):
@@ -77,23 +82,39 @@ class Removal(Struct, frozen=True):
         return not self.services and self.first_ms <= file.first_ms and file.last_ms <= self.last_ms
 
     def spares(self, rows: pa.Table) -> pa.Table:
+        """Return the rows that this removal keeps."""
         time = pc.field("time").cast(pa.int64())
         removed = (time >= self.first_ms * 1000) & (time <= self.last_ms * 1000)
-        return rows.filter(~(removed & pc.field("service").isin(self.services) if self.services else removed))
+        if self.services:
+            removed = removed & pc.field("service").isin(self.services)
+        return rows.filter(~removed)
 
 
 def prune(table: Table, removal: Removal, freed: Callable[[], None]) -> int:
-    """Returns the number of rows removed. Whole files go first, which needs no room. `freed` follows each step."""
+    """Remove rows from a table, and return their number. `freed` is called after each step.
+
+    Whole files go first, since removing them needs no free space.
+    """
     removed = 0
-    done = set[DataFile]()
-    while whole := list(filter(removal.covers, table.snapshot()[1])):
-        removed += swap(table, whole, None, data_change=True) * sum(file.rows for file in whole)
+    while True:
+        _, files = table.snapshot()
+        whole = [file for file in files if removal.covers(file)]
+        if not whole:
+            break
+        if swap(table, whole, None, data_change=True):
+            removed += sum(file.rows for file in whole)
         freed()
-    while file := next(
-        (each for each in table.sound_files() if removal.touches(each) and each not in done), None
-    ):
-        kept = table.write(row_groups(map(removal.spares, read_rows(table, [file]))))
-        done |= {file, kept or file}
+    done: set[DataFile] = set()
+    while True:
+        pending = [file for file in table.sound_files() if removal.touches(file) and file not in done]
+        if not pending:
+            break
+        file = pending[0]
+        kept_rows = map(removal.spares, read_rows(table, [file]))
+        kept = table.write(row_groups(kept_rows))
+        done.add(file)
+        if kept:
+            done.add(kept)
         if kept and kept.rows == file.rows:
             table.location.delete(f"{table.name}/{kept.name}")
         elif swap(table, [file], kept, data_change=True):
@@ -105,7 +126,10 @@ def prune(table: Table, removal: Removal, freed: Callable[[], None]) -> int:
 
 
 def swap(table: Table, old: Sequence[DataFile], new: DataFile | None, *, data_change: bool) -> bool:
-    """False if another process replaced one of `old` first. Vacuum then clears the unused file."""
+    """Commit `new` in place of `old`.
+
+    Return False if another process replaced one of `old` first. Vacuum then deletes the unused file.
+    """
     with table.locked():
         while set(old) <= set(table.snapshot()[1]):
             try:

@@ -161,6 +161,8 @@ CACHE_CALLS = pa.schema(
 
 
 class Layout(Struct, frozen=True, eq=False):
+    """The definition of one table."""
+
     name: str  # Its folder in a store. Queries read it as _NAME.
     schema: pa.Schema
     since_format: int
@@ -169,9 +171,9 @@ class Layout(Struct, frozen=True, eq=False):
 
 
 TABLES = (
-    Layout("spans", SPANS, 1),
-    Layout("nodes", NODES, 2, by_time=False),
-    Layout("items", ITEMS, 2, derived=True, by_time=False),
-    Layout("cache_calls", CACHE_CALLS, 1, derived=True),
-    Layout("calls", CALLS, 2, derived=True),
+    Layout("spans", SPANS, since_format=1),
+    Layout("nodes", NODES, since_format=2, by_time=False),
+    Layout("items", ITEMS, since_format=2, derived=True, by_time=False),
+    Layout("cache_calls", CACHE_CALLS, since_format=1, derived=True),
+    Layout("calls", CALLS, since_format=2, derived=True),
 )

@@ -31,7 +31,8 @@ from lanescope_collector.store.table import Conflict, Table, to_ms
 MIN_FREE_BYTES = 256 * 2**20
 COMMIT_SECONDS = 5
 SMALL_COMMIT_SPANS = 2048
-LAST_REMOVAL = "rollups/removal"  # Changes with each, so that answers from before it are known.
+# This file changes with each removal, so that cached answers from before it can be recognized.
+LAST_REMOVAL = "rollups/removal"
 _OWN_NAMES = {
     MARKER,
     "models.toml",
@@ -42,6 +43,8 @@ _OWN_NAMES = {
 
 
 class Store:
+    """The tables in one folder or bucket. Each method that changes their rows first upgrades the format."""
+
     format: int
     tables: dict[str, Table]  # Those that its format has.
 
@@ -49,7 +52,8 @@ class Store:
         """Opening writes nothing, unless `create` says that this is a writer."""
         self.location = locate(address)
         with self.storage_errors():
-            if (found := read_format(self.location)) is None and self.location.read("views.sql"):
+            found = read_format(self.location)
+            if found is None and self.location.read("views.sql"):
                 found = read_format(self.location)  # Another writer may have just made the store.
                 if found is None:
                     raise Damaged(f"{self.location.uri}/{MARKER} is missing")
@@ -65,7 +69,9 @@ class Store:
                 self.location.hold_spare_room()
 
     def _open(self, found: int) -> None:
-        self.tables = {each.name: Table(self.location, each) for each in TABLES if each.since_format <= found}
+        self.tables = {
+            layout.name: Table(self.location, layout) for layout in TABLES if layout.since_format <= found
+        }
         self.format = found
 
     @property
@@ -77,18 +83,25 @@ class Store:
         return Nodes(self.tables["nodes"])
 
     def follow_upgrade(self) -> None:
-        """Take up the new tables, if a writer has upgraded the store since it was opened."""
-        if self.format < FORMAT and (found := read_format(self.location) or self.format) != self.format:
+        """Open the new tables, if a writer has upgraded the store since it was opened."""
+        if self.format >= FORMAT:
+            return
+        found = read_format(self.location)
+        if found is not None and found != self.format:
             self._open(found)
 
     def upgrade(self) -> None:
-        """Every writer calls this first. The marker goes last, so until then the store is whole in its old format."""
+        """Migrate the store to the current format. Every writer calls this first.
+
+        The marker is written last, so until then the store is valid in its old format.
+        """
         if self.format == FORMAT:
             return
         with self.storage_errors(), ExitStack() as locks:
             for name in ("derive", *self.tables):
                 locks.enter_context(self.location.lock(name))
-            for number in range((read_format(self.location) or FORMAT) + 1, FORMAT + 1):
+            stored_format = read_format(self.location) or FORMAT
+            for number in range(stored_format + 1, FORMAT + 1):
                 MIGRATIONS[number](self.location)
             write_format(self.location)
         self._open(FORMAT)
@@ -100,15 +113,12 @@ class Store:
         try:
             yield
         except (OSError, DeltaError, pa.ArrowException) as error:
-            remedy = (
-                "Check its disk and permissions"
-                if self.location.local
-                else "Check the AWS_* keys and endpoint"
-            )
-            problem = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:400]
+            to_check = "its disk and permissions" if self.location.local else "the AWS_* keys and endpoint"
+            without_colours = re.sub(r"\x1b\[\d+m", "", str(error))
+            problem = " ".join(without_colours.split())[:400]
             for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
                 problem = problem.replace(os.environ.get(key) or "\0", "***")
-            message = f"the store {self.location.uri} cannot be used: {problem}. {remedy}."
+            message = f"the store {self.location.uri} cannot be used: {problem}. Check {to_check}."
             raise LanescopeError("store_unavailable", message) from error
 
     def _create(self) -> int:
@@ -128,7 +138,7 @@ class Store:
         return FORMAT
 
     def readable_tables(self) -> Iterator[Table]:
-        """One whose log is damaged must not stop the upkeep of the others."""
+        """Yield the tables whose log can be read, so that a damaged one does not stop the upkeep of the others."""
         for table in self.tables.values():
             try:
                 table.snapshot()
@@ -138,7 +148,9 @@ class Store:
 
     def reset_derived(self) -> None:
         """Empty the derived tables, whatever state they are in. Hold the lock `derive`."""
-        for table in (table for table in reversed(self.tables.values()) if table.layout.derived):
+        for table in reversed(self.tables.values()):
+            if not table.layout.derived:
+                continue
             with table.locked():
                 with suppress(FileNotFoundError):
                     self.location.filesystem.delete_dir(f"{self.location.root}/{table.name}")
@@ -164,11 +176,12 @@ class Store:
         with self.storage_errors(), self.spans.locked():
             self.check_room()
             self._add_nodes(nodes)  # First, so that no stored call lacks its items.
-            unseen = NewRows(self.spans, batch)
+            new_rows = NewRows(self.spans, batch)
             written = None
             file = None
             deadline = time.monotonic() + COMMIT_SECONDS
-            while new := unseen.check(self.spans.snapshot()[1]):
+            while new := new_rows.check(self.spans.snapshot()[1]):
+                # After a conflict, the same file is committed again unless the new rows have changed.
                 if new != written:
                     rows = batch if len(new) == batch.num_rows else batch.take(new)
                     file = self.spans.write(rewrite.row_groups([rows]), small=len(new) <= SMALL_COMMIT_SPANS)
@@ -196,53 +209,70 @@ class Store:
         self._rewrite(rewrite.compact)
 
     def renew_files(self) -> None:
-        """Files of an older format slow every query for as long as they stay."""
+        """Rewrite the files of an older format, which slow down every query."""
         self._rewrite(rewrite.renew)
 
     def _rewrite(self, step: Callable[[Table], bool]) -> None:
         self.upgrade()
         with self.storage_errors():
             for table in self.readable_tables():
-                while self.location.free_bytes() > MIN_FREE_BYTES + rewrite.MAX_MERGE_BYTES and step(table):
+                while self._has_room_to_merge() and step(table):
                     self.list_files(table)
 
+    def _has_room_to_merge(self) -> bool:
+        return self.location.free_bytes() > MIN_FREE_BYTES + rewrite.MAX_MERGE_BYTES
+
     def prune(self, before: datetime, slack: timedelta = timedelta(0)) -> int:
-        """Remove what is older than `before`, once anything is `slack` older still. Returns the spans removed."""
+        """Remove the rows older than `before`, and return the number of spans removed.
+
+        Nothing is removed until some row is older than `before` by more than `slack`.
+        """
         self.upgrade()
         with self.storage_errors():
-            dated = [table for table in self.readable_tables() if table.name != "nodes"]
-            if not any(
-                file.first_ms < to_ms(before - slack) for table in dated for file in table.snapshot()[1]
-            ):
+            if not self._has_rows_before(before - slack):
                 return 0
         return self.remove(rewrite.Removal(last_ms=to_ms(before) - 1))
 
+    def _has_rows_before(self, moment: datetime) -> bool:
+        # Nodes do not expire by age.
+        tables = [table for table in self.readable_tables() if table.name != "nodes"]
+        for table in tables:
+            _, files = table.snapshot()
+            if any(file.first_ms < to_ms(moment) for file in files):
+                return True
+        return False
+
     def remove(self, removal: rewrite.Removal) -> int:
-        """Returns the number of spans removed. On a disk that is nearly full, their room is freed at once."""
+        """Remove rows, and return the number of spans removed. On a nearly full disk, free their space at once."""
         self.upgrade()
         with self.storage_errors():
-            if cramped := self.location.free_bytes() < MIN_FREE_BYTES:
+            low_on_space = self.location.free_bytes() < MIN_FREE_BYTES
+            if low_on_space:
                 self.location.delete(SPARE)
                 self.vacuum(now=True)
 
             def prune(table: Table) -> int:
-                count = rewrite.prune(
-                    table, removal, lambda: leftovers.vacuum(table, now=True) if cramped else None
-                )
+                def free_space() -> None:
+                    if low_on_space:
+                        leftovers.vacuum(table, now=True)
+
+                count = rewrite.prune(table, removal, free_space)
                 self.list_files(table)
                 return count
 
             removed = prune(self.spans)
-            if not (removal.first_ms or removal.services):
-                for table in (table for table in self.readable_tables() if table.layout.derived):
-                    prune(table)
-            elif removed:  # Any later call may have been judged by one that has gone.
+            removes_only_the_oldest = not removal.first_ms and not removal.services
+            if removes_only_the_oldest:
+                for table in self.readable_tables():
+                    if table.layout.derived:
+                        prune(table)
+            elif removed:  # A removed call may have been the baseline of any later one.
                 with self.location.lock("derive"):
                     self.reset_derived()
             with self.spans.locked():  # An item stays for as long as any call holds it, however old it is.
                 self.nodes.sweep(self.spans)
             self.list_files(self.tables["nodes"])
-            if cramped:
+            if low_on_space:
                 self.vacuum(now=True)
             if removed:
                 self.location.replace(LAST_REMOVAL, str(time.time_ns()).encode(), durable=False)
@@ -254,18 +284,23 @@ class Store:
         with self.storage_errors():
             tables = list(self.readable_tables())
             # The deriver finds new spans in the log. Without it, everything would be derived from the start.
-            derived = next((table.marker("spans") or 0 for table in tables if table.name == "calls"), 0)
+            derived_version = 0
+            for table in tables:
+                if table.name == "calls":
+                    derived_version = table.marker("spans") or 0
             for table in tables:
                 leftovers.vacuum(table, now=now)
                 if not table.log_fault():
-                    table.trim_log(needed_from=derived + 1 if table is self.spans else None)
+                    needed_from = derived_version + 1 if table is self.spans else None
+                    table.trim_log(needed_from=needed_from)
 
     def publish(self) -> None:
         """Write what a user's own DuckDB needs: views.sql, and the lists of live files that it reads."""
         if not self.location.local:
             return
         for table in self.tables.values():
-            pq.write_table(table.schema.empty_table(), sink := io.BytesIO())
+            sink = io.BytesIO()
+            pq.write_table(table.schema.empty_table(), sink)
             self._write_if_changed(f"{table.name}.empty.parquet", sink.getvalue())
         for table in self.readable_tables():
             self.list_files(table)
@@ -276,6 +311,7 @@ class Store:
             self.location.replace(name, data)
 
     def list_files(self, table: Table) -> None:
+        """Write TABLE.files, the list of the table's live files that views.sql reads."""
         with table.locked():
             table.snapshot()
             self._list_files(table)

@@ -33,11 +33,11 @@ _CONFIGURATION = {
     "delta.logRetentionDuration": f"interval {LOG_MINUTES} minutes",
     "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
 }
-_FILES = "files"
-_KEEP_LOG = PostCommitHookProperties(
-    cleanup_expired_logs=False
-)  # Only `trim_log` knows what is still needed.
-# A dictionary only adds to columns whose values do not repeat.
+_FINGERPRINT_MARKER = "files"
+# A commit must not delete old log entries, because only `trim_log` knows which are still needed.
+_KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
+_NO_VERSION = -1
+# The values of these columns do not repeat, so dictionary encoding would only make them larger.
 _UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_span_id", "manifest_sha256"}
 _UNIQUE |= {"allocation_id", "call_id", "response_id", "prompt_node", "node", "parent", "digest"}
 _UNIQUE |= {"cost_usd", "items_cost_usd", "part_cost_usd.list.element"}
@@ -52,6 +52,12 @@ class Conflict(Exception):
 
 
 class Table:
+    """Reads the snapshots of one Delta table, writes its data files, and commits them.
+
+    A data file is synced before it is committed, and the log is synced before `commit` returns. All that is
+    cached about the log belongs to one opening of it, and is reset when `_delta` opens it again.
+    """
+
     def __init__(self, location: Location, layout: Layout, *, create: bool = False) -> None:
         self.location = location
         self.layout = layout
@@ -62,8 +68,8 @@ class Table:
         self._thread_lock = threading.RLock()
         self._opened: DeltaTable | None = None
         self._head: delta_log.Head | None = None
-        columns = [f.name + ".list.element" if pa.types.is_list(f.type) else f.name for f in layout.schema]
-        self._dictionaries = [column for column in columns if column not in _UNIQUE]
+        columns = [_parquet_column(field) for field in layout.schema]
+        self._dictionary_columns = [column for column in columns if column not in _UNIQUE]
         if create:
             self.create()
 
@@ -83,9 +89,8 @@ class Table:
                 if not DeltaTable.is_deltatable(uri, options):
                     raise
             self._opened = None
-            delta_log.write_head(
-                self.location, self.name, delta_log.Head(str(self._delta.metadata().id), 0, 0)
-            )
+            head = delta_log.Head(table_id=str(self._delta.metadata().id), version=0, fingerprint=0)
+            delta_log.write_head(self.location, self.name, head)
 
     @property
     def _delta(self) -> DeltaTable:
@@ -94,17 +99,17 @@ class Table:
                 f"{self.location.uri}/{self.name}", storage_options=self.location.delta_options
             )
             self._id = str(delta.metadata().id)
-            self._synced = max(-1, delta.version() - 2 * CHECKPOINT_INTERVAL)
-            self._listed: tuple[int, list[DataFile]] = (-1, [])
+            self._synced_version = max(_NO_VERSION, delta.version() - 2 * CHECKPOINT_INTERVAL)
+            self._listed: tuple[int, list[DataFile]] = (_NO_VERSION, [])
             self._committed_ms: dict[str, int] = {}
-            self._stated: tuple[int, int | None] = (-1, None)
+            self._recorded_fingerprint_cache: tuple[int, int | None] = (_NO_VERSION, None)
             self._added = lru_cache(maxsize=4096)(self._read_added)
             self._opened = delta
         return self._opened
 
     @property
     def identity(self) -> str:
-        """It changes when the table is given a new log."""
+        """Return the id of the table, which changes when the table is given a new log."""
         return self._id
 
     def path(self, file: DataFile) -> str:
@@ -116,92 +121,104 @@ class Table:
             yield
 
     def hold_snapshot(self) -> AbstractContextManager[object]:
-        """Keeps this process's other threads from moving the snapshot."""
+        """Return a lock that keeps this process's other threads from moving the snapshot."""
         return self._thread_lock
 
     def snapshot(self, *, refresh: bool = True) -> tuple[int, list[DataFile]]:
-        """The newest version, and its files. Raises Damaged if the log cannot be read."""
+        """Return the newest version and its files. Raise Damaged if the log cannot be read."""
         with self._thread_lock, self._reading_log():
             if refresh:
                 self._head = delta_log.read_head(self.location, self.name)
                 if self._opened and self._head and self._head.table_id != self._id:
                     self._opened = None  # A repair has made a new log.
                 self._delta.update_incremental()
-            if (version := self._delta.version()) != self._listed[0]:
-                self._listed = version, self._list()
+            version = self._delta.version()
+            listed_version, _ = self._listed
+            if version != listed_version:
+                self._listed = version, self._list_files()
             return self._listed
 
     @contextmanager
     def _reading_log(self) -> Iterator[None]:
+        """Turn a failure to read the log into Damaged, unless the storage itself is at fault."""
         try:
             yield
         except BaseException as error:
+            # A panic in deltalake's Rust code does not derive from Exception.
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
             self._opened = None
-            found = delta_log.faults(
-                self.location, self.name
-            )  # If the storage is out of reach, this says so.
-            if not found and (not self.location.local or isinstance(error, PermissionError)):
+            # If the storage is unreachable, this call raises an error that says so.
+            faults = delta_log.faults(self.location, self.name)
+            if faults:
+                raise Damaged(faults[0]) from error
+            if not self.location.local or isinstance(error, PermissionError):
                 raise
-            raise Damaged(
-                found[0] if found else f"{self.location.uri}/{self.name}/_delta_log cannot be read"
-            ) from error
+            raise Damaged(f"{self.location.uri}/{self.name}/_delta_log cannot be read") from error
 
     def log_fault(self) -> str | None:
-        """Whether the last snapshot lacks a commit. Each commit states the fingerprint of the files that it leaves."""
+        """Describe the fault if the last snapshot lacks a commit, and otherwise return None.
+
+        Each commit records a fingerprint of the live files, so a lost or altered commit shows as a mismatch.
+        """
         with self._thread_lock, self._reading_log():
             version, files = self.snapshot(refresh=False)
             actual = fingerprint(files)
-            head = self._head
-            behind = (
-                head
-                and head.table_id == self._id
-                and (head.version > version or (head.version == version and head.fingerprint != actual))
-            )
-            if not behind and self._stated_fingerprint() in (None, actual):
+            if self._agrees_with_head(version, actual) and self._recorded_fingerprint() in (None, actual):
                 return None
-        return next(
-            iter(delta_log.faults(self.location, self.name)),
-            f"{self.location.uri}/{self.name}/_delta_log lacks a commit, or one was altered",
-        )
+        faults = delta_log.faults(self.location, self.name)
+        if faults:
+            return faults[0]
+        return f"{self.location.uri}/{self.name}/_delta_log lacks a commit, or one was altered"
+
+    def _agrees_with_head(self, version: int, files_fingerprint: int) -> bool:
+        """Return False if the head file records a commit that a snapshot at `version` lacks."""
+        head = self._head
+        if head is None or head.table_id != self._id:
+            return True
+        if head.version == version:
+            return head.fingerprint == files_fingerprint
+        return head.version < version
 
     def file_faults(self) -> dict[DataFile, str]:
-        """Of the last snapshot."""
+        """Return the damaged files of the last snapshot, each with a description of its fault."""
         with self._thread_lock:
-            files = self.snapshot(refresh=False)[1]
-            committed = self._committed_ms
-        return self.inspector.faults(files, committed)
+            _, files = self.snapshot(refresh=False)
+            committed_ms = self._committed_ms
+        return self.inspector.faults(files, committed_ms)
 
     def sound_files(self) -> list[DataFile]:
-        """The newest snapshot's, without those that are known to be damaged."""
+        """Return the files of the newest snapshot, without those that are known to be damaged."""
         with self._thread_lock:
-            files = self.snapshot()[1]
+            _, files = self.snapshot()
             faults = self.file_faults()
         return [file for file in files if file not in faults]
 
-    def _stated_fingerprint(self) -> int | None:
-        if self._stated[0] != (version := self._delta.version()):
-            self._stated = version, self._delta.transaction_version(_FILES)
-        return self._stated[1]
+    def _recorded_fingerprint(self) -> int | None:
+        """Return the fingerprint of the live files that the last commit recorded, if it recorded one."""
+        cached_version, recorded = self._recorded_fingerprint_cache
+        version = self._delta.version()
+        if cached_version != version:
+            recorded = self._delta.transaction_version(_FINGERPRINT_MARKER)
+            self._recorded_fingerprint_cache = version, recorded
+        return recorded
 
-    def _list(self) -> list[DataFile]:
+    def _list_files(self) -> list[DataFile]:
         actions = pa.table(self._delta.get_add_actions(flatten=True))
         if not actions.num_rows:
             return []
-        times = [pc.divide(actions[f"{end}.time"].cast(pa.int64()), 1000) for end in ("min", "max")]
-        columns = [actions["path"], actions["size_bytes"], actions["num_records"], *times]
-        files = [DataFile(*row) for row in zip(*(column.to_pylist() for column in columns), strict=True)]
-        self._committed_ms = dict(
-            zip(
-                actions["path"].to_pylist(),
-                actions["modification_time"].cast(pa.int64()).to_pylist(),
-                strict=True,
-            )
-        )
+        names = actions["path"].to_pylist()
+        sizes = actions["size_bytes"].to_pylist()
+        row_counts = actions["num_records"].to_pylist()
+        first_ms = pc.divide(actions["min.time"].cast(pa.int64()), 1000).to_pylist()
+        last_ms = pc.divide(actions["max.time"].cast(pa.int64()), 1000).to_pylist()
+        files = [DataFile(*row) for row in zip(names, sizes, row_counts, first_ms, last_ms, strict=True)]
+        committed_ms = actions["modification_time"].cast(pa.int64()).to_pylist()
+        self._committed_ms = dict(zip(names, committed_ms, strict=True))
         return sorted(files, key=lambda file: (file.first_ms, file.name))
 
     def marker(self, name: str) -> int | None:
+        """Return the number that a commit last recorded under `name`, if any did."""
         with self._thread_lock, self._reading_log():
             return self._delta.transaction_version(name)
 
@@ -227,7 +244,7 @@ class Table:
         return [field for field in self._delta_schema.fields if field not in present]
 
     def conform(self, rows: pa.Table) -> pa.Table:
-        """Rows of an older format, with the newer columns empty."""
+        """Return the rows with any columns that their older format lacks added as nulls."""
         if rows.num_columns == len(self.schema):
             return rows
         return pa.concat_tables([self.schema.empty_table(), rows], promote_options="default")
@@ -235,7 +252,7 @@ class Table:
     def write(self, groups: Iterable[pa.Table], *, small: bool = False) -> DataFile | None:
         """Write one synced file, with a row group for each table. It is not visible until it is committed.
 
-        A `small` one will soon be merged, and to set zstd up for each of its columns would double the time.
+        A `small` file will soon be merged. It skips zstd, whose setup for each column would double the time.
         """
         draft = self.location.draft(self.name)
         rows = 0
@@ -245,7 +262,7 @@ class Table:
                 draft,
                 self.schema,
                 compression="snappy" if small else "zstd",
-                use_dictionary=self._dictionaries,
+                use_dictionary=self._dictionary_columns,
                 column_encoding=dict.fromkeys(
                     {"time", "start_ns"}.intersection(self.schema.names), "DELTA_BINARY_PACKED"
                 ),
@@ -255,15 +272,19 @@ class Table:
                 write_page_checksum=True,
                 store_schema=False,
             ) as writer:
-                for group in (group for group in groups if group.num_rows):
+                for group in groups:
+                    if not group.num_rows:
+                        continue
                     writer.write_table(group)
                     rows += group.num_rows
                     times += pc.min_max(group["time"].cast(pa.int64())).as_py().values()
             if not rows:
                 return None
-            facts = rows, min(times) // 1000, max(times) // 1000
+            first_ms = min(times) // 1000
+            last_ms = max(times) // 1000
             with draft.open("rb") as written:
-                file = DataFile(new_name(*facts, checksum(written)), written.tell(), *facts)
+                name = new_name(rows=rows, first_ms=first_ms, last_ms=last_ms, crc=checksum(written))
+                file = DataFile(name=name, size=written.tell(), rows=rows, first_ms=first_ms, last_ms=last_ms)
             self.location.keep(draft, f"{self.name}/{file.name}")
             return file
         finally:
@@ -280,19 +301,14 @@ class Table:
         """Commit on top of the last snapshot, or raise Conflict. Call it while locked."""
         read_format(self.location)  # A newer release may have upgraded the store since it was opened.
         now = int(time.time() * 1000)
-        stated = self._stated_fingerprint()
-        # It builds on what was stated, not on what is found, so that later commits do not hide a lost one.
-        stated = fingerprint(self.snapshot(refresh=False)[1]) if stated is None else stated
-        if (head := self._head) and head.table_id == self._id and head.version >= self._delta.version():
-            stated = head.fingerprint
-        stated ^= fingerprint([*add, *remove])
+        new_fingerprint = self._last_fingerprint() ^ fingerprint([*add, *remove])
         actions: list[AddAction | RemoveAction] = [
-            AddAction(f.name, f.size, {}, now, data_change, _stats(f)) for f in add
+            AddAction(file.name, file.size, {}, now, data_change, _stats(file)) for file in add
         ]
         actions += [RemoveAction(file.name, data_change, now, file.size, {}) for file in remove]
-        transactions = [
-            Transaction(name, value) for name, value in {**(markers or {}), _FILES: stated}.items()
-        ]
+        all_markers = dict(markers or {})
+        all_markers[_FINGERPRINT_MARKER] = new_fingerprint
+        transactions = [Transaction(name, value) for name, value in all_markers.items()]
         properties = CommitProperties(max_commit_retries=0, app_transactions=transactions)
         version = self._delta.version()
         try:
@@ -305,16 +321,31 @@ class Table:
             )
         except CommitFailedError as error:
             raise Conflict from error
-        self._stated = version + 1, stated
+        self._recorded_fingerprint_cache = version + 1, new_fingerprint
         self._delta.update_incremental()
         self.sync_log()
-        self._head = delta_log.Head(self._id, version + 1, stated)
+        self._head = delta_log.Head(table_id=self._id, version=version + 1, fingerprint=new_fingerprint)
         delta_log.write_head(self.location, self.name, self._head)
         if remove:
-            self._note_replaced(remove, add[0].name if add and not data_change else None)
+            is_merge = bool(add) and not data_change
+            self._note_replaced(remove, merged_into=add[0].name if is_merge else None)
+
+    def _last_fingerprint(self) -> int:
+        """Return the fingerprint that the next commit extends.
+
+        It is the recorded one where there is one. Computing it again from the files would hide a lost commit.
+        """
+        recorded = self._recorded_fingerprint()
+        if recorded is None:
+            _, files = self.snapshot(refresh=False)
+            recorded = fingerprint(files)
+        head = self._head
+        if head and head.table_id == self._id and head.version >= self._delta.version():
+            return head.fingerprint
+        return recorded
 
     def _note_replaced(self, files: Sequence[DataFile], merged_into: str | None) -> None:
-        """The log forgets a removal after an hour, and a file that nothing accounts for is never deleted."""
+        """Record which files a commit removed, so that vacuum can delete them after the log has forgotten."""
         name = f"{self.name}/_replaced/{merged_into or secrets.token_hex(16)}"
         with suppress(OSError):
             self.location.replace(name, "\n".join(file.name for file in files).encode(), durable=False)
@@ -323,34 +354,42 @@ class Table:
         """Sync every log file that is new to this process: its writer may have died before doing so."""
         version = self._delta.version()
         log = f"{self.name}/_delta_log"
-        numbers = range(self._synced + 1, version + 1)
-        names = [
-            f"{log}/{number:020}.{kind}" for number in numbers for kind in ("json", "checkpoint.parquet")
-        ]
+        names = []
+        for number in range(self._synced_version + 1, version + 1):
+            names.append(f"{log}/{number:020}.json")
+            names.append(f"{log}/{number:020}.checkpoint.parquet")
         if names:
             self.location.sync(*names, f"{log}/_last_checkpoint", log, self.name)
-        self._synced = version
+        self._synced_version = version
 
     def added_since(self, version: int, until: int) -> list[tuple[int, int]] | None:
-        """The time ranges of the rows added after `version`. None if the log no longer reaches that far."""
+        """Return the time ranges of the rows added after `version`, or None if the log no longer has them."""
+        ranges: list[tuple[int, int]] = []
         try:
-            return [each for number in range(version + 1, until + 1) for each in self._added(number)]
+            for number in range(version + 1, until + 1):
+                ranges += self._added(number)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
+        return ranges
 
     def _read_added(self, version: int) -> list[tuple[int, int]]:
-        if not (entry := self.location.read(f"{self.name}/_delta_log/{version:020}.json")):
+        entry = self.location.read(f"{self.name}/_delta_log/{version:020}.json")
+        if not entry:
             raise FileNotFoundError
-        actions = list(map(json.loads, entry.splitlines()))
+        actions = [json.loads(line) for line in entry.splitlines()]
         if any("remove" in action for action in actions):
-            return []  # What a merge or a prune adds was there before.
-        stats = [
-            json.loads(each["add"]["stats"]) for each in actions if each.get("add", {}).get("dataChange")
-        ]
-        return [(_stated_ms(each["minValues"]), _stated_ms(each["maxValues"])) for each in stats]
+            return []  # The rows that a merge or a prune adds were there before.
+        ranges = []
+        for action in actions:
+            if action.get("add", {}).get("dataChange"):
+                stats = json.loads(action["add"]["stats"])
+                ranges.append(
+                    (_time_statistic_ms(stats["minValues"]), _time_statistic_ms(stats["maxValues"]))
+                )
+        return ranges
 
     def age_of(self, version: int) -> timedelta | None:
-        """None if the log no longer has it."""
+        """Return how long ago `version` was committed, or None if the log no longer has it."""
         path = f"{self.location.root}/{self.name}/_delta_log/{version:020}.json"
         written: datetime | None = self.location.filesystem.get_file_info(path).mtime
         return datetime.now(UTC) - written if written else None
@@ -375,18 +414,26 @@ def from_ms(milliseconds: int) -> datetime:
     return EPOCH + timedelta(milliseconds=milliseconds)
 
 
-def _stated_ms(values: dict[str, str]) -> int:
+def _time_statistic_ms(values: dict[str, str]) -> int:
     return to_ms(datetime.fromisoformat(values["time"]))
 
 
+def _parquet_column(field: pa.Field) -> str:
+    if pa.types.is_list(field.type):
+        return f"{field.name}.list.element"
+    return str(field.name)
+
+
+def _iso_time(milliseconds: int) -> str:
+    return from_ms(milliseconds).isoformat(timespec="milliseconds").removesuffix("+00:00") + "Z"
+
+
 def _stats(file: DataFile) -> str:
-    first, last = (
-        from_ms(ms).isoformat(timespec="milliseconds")[:-6] + "Z" for ms in (file.first_ms, file.last_ms)
-    )
+    """Return the file's statistics as the Delta log records them."""
     stats = {
         "numRecords": file.rows,
-        "minValues": {"time": first},
-        "maxValues": {"time": last},
+        "minValues": {"time": _iso_time(file.first_ms)},
+        "maxValues": {"time": _iso_time(file.last_ms)},
         "nullCount": {"time": 0},
     }
     return json.dumps(stats)

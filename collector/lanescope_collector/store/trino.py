@@ -42,19 +42,19 @@ def translate(sql: str) -> str:
 
 
 def _zip_unnests(select: exp.Select) -> None:
-    """DuckDB unnests lists side by side in the select list; Trino does it in a join."""
-    unnests = [each.this for each in select.expressions if isinstance(each.this, exp.Explode)]
+    """Move the unnests of a select list into a join, which is how Trino unnests lists side by side."""
+    unnests = [column.this for column in select.expressions if isinstance(column.this, exp.Explode)]
     if unnests:
         names = [f"_item{index}" for index in range(len(unnests))]
         alias = exp.TableAlias(this=exp.to_identifier("_items"), columns=list(map(exp.to_identifier, names)))
-        joined = exp.Unnest(expressions=[each.this.copy() for each in unnests], alias=alias)
-        for each, name in zip(unnests, names, strict=True):
-            each.replace(exp.column(name))
+        joined = exp.Unnest(expressions=[unnest.this.copy() for unnest in unnests], alias=alias)
+        for unnest, name in zip(unnests, names, strict=True):
+            unnest.replace(exp.column(name))
         select.append("joins", exp.Join(this=joined, kind="CROSS"))
 
 
 class TrinoReader(Reader):
-    """With TRINO_PASSWORD set, it connects over HTTPS."""
+    """Runs queries on Trino. With TRINO_PASSWORD set, it connects over HTTPS."""
 
     def __init__(self, store: Store, address: str) -> None:
         self.store = store
@@ -96,16 +96,16 @@ class TrinoReader(Reader):
         schema = self._options["schema"]
         root = self.store.location.uri
         root = f"file://{root}" if self.store.location.local else root
-        self._run(
-            f"CREATE SCHEMA IF NOT EXISTS {exp.to_identifier(schema, quoted=True).sql('trino')}"
-        ).fetchall()
+        quoted_schema = exp.to_identifier(schema, quoted=True).sql("trino")
+        self._run(f"CREATE SCHEMA IF NOT EXISTS {quoted_schema}").fetchall()
         known = {name for (name,) in self._run("SHOW TABLES").fetchall()}
         for table in self.store.tables:
-            if f"_{table}" in known:
-                self._run(f"CALL system.unregister_table({views.literal((schema, f'_{table}'))})").fetchall()
-            self._run(
-                f"CALL system.register_table({views.literal((schema, f'_{table}', f'{root}/{table}'))})"
-            ).fetchall()
+            trino_name = f"_{table}"
+            if trino_name in known:
+                arguments = views.literal((schema, trino_name))
+                self._run(f"CALL system.unregister_table({arguments})").fetchall()
+            arguments = views.literal((schema, trino_name, f"{root}/{table}"))
+            self._run(f"CALL system.register_table({arguments})").fetchall()
         # A view here cannot know which spans are still to be derived, so calls trail ingest as cache causes do.
         for name, query in views.definitions(self.store.models(), from_spans=False).items():
             self._run(f"CREATE OR REPLACE VIEW {name} AS {translate(query)}").fetchall()
@@ -120,10 +120,11 @@ class TrinoReader(Reader):
                 if number and not rows:
                     return
                 names = [column.name for column in cursor.description]
-                kinds = [
-                    column.type_code.partition("(")[0].partition(" ")[0] for column in cursor.description
-                ]
-                arrays = [_array([row[index] for row in rows], kind) for index, kind in enumerate(kinds)]
+                arrays = []
+                for index, column in enumerate(cursor.description):
+                    # A type such as "timestamp(3) with time zone" is known by its first word.
+                    kind = column.type_code.partition("(")[0].partition(" ")[0]
+                    arrays.append(_array([row[index] for row in rows], kind))
                 yield pa.RecordBatch.from_arrays(arrays, names)
         except (trino.exceptions.Error, trino.exceptions.HttpError, OSError) as error:
             raise self._explain(error, seconds) from None
@@ -143,10 +144,10 @@ class TrinoReader(Reader):
             return LanescopeError("engine_unavailable", message)
         if error.error_name == "EXCEEDED_TIME_LIMIT" and seconds:
             return timed_out(seconds)
-        missing = error.error_name in ("TABLE_NOT_FOUND", "SCHEMA_NOT_FOUND", "VIEW_IS_STALE")
-        return LanescopeError(
-            "invalid_query", error.message + ". Has `lanescope store register` been run?" * missing
-        )
+        message = error.message
+        if error.error_name in ("TABLE_NOT_FOUND", "SCHEMA_NOT_FOUND", "VIEW_IS_STALE"):
+            message += ". Has `lanescope store register` been run?"
+        return LanescopeError("invalid_query", message)
 
 
 def _array(values: list[Any], kind: str) -> pa.Array:

@@ -25,7 +25,7 @@ _PRIVATE = ("_priced_calls", "_call_parts", "_lane_usage", "_drop_totals", "_dro
 
 
 def literal(value: object) -> str:
-    """A value as SQL. Every value that reaches a query goes through here, so text stays text."""
+    """Return a value as SQL. Every value in a query goes through here, which prevents SQL injection."""
     if value is None or isinstance(value, bool):
         return {None: "NULL", True: "TRUE", False: "FALSE"}[value]
     if isinstance(value, int | float):
@@ -39,7 +39,7 @@ def literal(value: object) -> str:
 
 
 def many(ids: Iterable[str]) -> str:
-    """What follows IN, for ids with no comma. DuckDB is slow to plan a long list, and this is one value."""
+    """Return the operand of IN for ids with no comma. It is one string, since DuckDB plans long lists slowly."""
     return f"(SELECT unnest(string_split({literal(','.join(ids))}, ',')))"
 
 
@@ -48,7 +48,7 @@ def source(name: str) -> str:
 
 
 def definitions(models: Models, *, from_spans: bool) -> dict[str, str]:
-    """Each view's query, after those that it reads. The engine supplies the tables, as _NAME.
+    """Return each view's query, in dependency order. The engine supplies the tables, as _NAME.
 
     Calls come from the derived table, or else are resolved `from_spans` on each reading, which is far slower.
     """
@@ -65,9 +65,12 @@ def definitions(models: Models, *, from_spans: bool) -> dict[str, str]:
     queries = {"_prices": prices(models)}
     if from_spans:
         queries["_nearby"] = _NEARBY
+        view_names = list(_RESOLVING)
     else:
         queries["_current_calls"] = "SELECT * FROM _calls"
-    for name in (*(_RESOLVING if from_spans else ()), *_PRIVATE, *PUBLIC, "_live_calls"):
+        view_names = []
+    view_names += [*_PRIVATE, *PUBLIC, "_live_calls"]
+    for name in view_names:
         template = Template(source(name))
         if "lane" in template.get_identifiers():
             queries[name] = "\nUNION ALL\n".join(template.substitute(names, lane=lane) for lane in LANES)
@@ -77,13 +80,19 @@ def definitions(models: Models, *, from_spans: bool) -> dict[str, str]:
 
 
 def prices(models: Models) -> str:
-    rows = [(model, *map(float, all_rates(price))) for model, price in models.prices.items()]
-    values = ", ".join(f"({literal(row)})" for row in [("", *[0.0] * len(Rates._fields)), *rows])
+    """Return a query of the prices in models.toml."""
+    # VALUES needs at least one row, so there is a blank one, which the WHERE clause removes.
+    zero_rates = [0.0] * len(Rates._fields)
+    rows = [("", *zero_rates)]
+    for model, price in models.prices.items():
+        rows.append((model, *map(float, all_rates(price))))
+    values = ", ".join(f"({literal(row)})" for row in rows)
     rates = ", ".join(f"CAST({name} AS DOUBLE) AS {name}" for name in Rates._fields)
     return f"SELECT model, {rates} FROM (VALUES {values}) AS t(model, {', '.join(Rates._fields)}) WHERE model <> ''"
 
 
 def script(root: str, models: Models) -> str:
+    """Return the text of STORE/views.sql."""
     lines = [
         "-- Written by lanescope. Use it with: duckdb -init views.sql",
         "-- It shows the store as it is when this file is read. Read it again to see newer spans.",
@@ -96,8 +105,6 @@ def script(root: str, models: Models) -> str:
         lines.append(f"SET VARIABLE {table}_files = list_prepend('{table}.empty.parquet', ({listing}));")
         scan = f"read_parquet(getvariable('{table}_files'), hive_partitioning = false, union_by_name = true)"
         lines.append(f"CREATE OR REPLACE VIEW _{table} AS SELECT * FROM {scan};")
-    lines += [
-        f"\nCREATE OR REPLACE VIEW {name} AS\n{query.strip()};"
-        for name, query in definitions(models, from_spans=True).items()
-    ]
+    for name, query in definitions(models, from_spans=True).items():
+        lines.append(f"\nCREATE OR REPLACE VIEW {name} AS\n{query.strip()};")
     return "\n".join(lines) + "\n"

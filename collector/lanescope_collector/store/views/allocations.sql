@@ -1,6 +1,6 @@
--- An allocation, failed ones too. One that a preflight repair replaced is `superseded`: leave it out of rates.
+-- One row for each allocation, including failed ones. One that a preflight repair replaced is `superseded`: leave it out of rates.
 -- One whose detail was cut or not sampled is not `replayable`, and has totals but no decisions.
--- A `shadow` one was only recorded: its request went out as it was given.
+-- A `shadow` one was only recorded: its request was sent unchanged.
 SELECT
     span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, conversation, task, tenant,
     manifest_sha256, policy_sha256, stable_prefix_sha256, allocator_release, adapter_release,

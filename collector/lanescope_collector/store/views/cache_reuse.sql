@@ -1,6 +1,6 @@
--- A call whose items are known, with what the cache could have served and what it lost beside the call `baseline_id`.
--- `expected_read_tokens` is what the cache model foresaw. `other_lifetime_saving_usd` is what the route's other cache
--- lifetime would have saved on this call, and `user_spoke` marks the first call after a message of the user's.
+-- One row for each call whose items are known: what the cache could have served, and what was lost compared with the call `baseline_id`.
+-- `expected_read_tokens` is what the cache model predicted. `other_lifetime_saving_usd` is what the route's other cache
+-- lifetime would have saved on this call, and `user_spoke` marks the first call after a user message.
 -- `serve`, `watch` and `ingest` keep this view current.
 SELECT
     call_id, allocation_id, trace_id, time, start_ns, service, policy_release, provider, model,

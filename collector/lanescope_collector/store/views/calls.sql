@@ -1,7 +1,7 @@
--- A real model call, once, with or without an allocation. Unknown is null, never 0.
--- `model` was asked for, and `response_model` answered. A `conversation` that begins `inferred-` was found from the items.
+-- One row for each real model call, with or without an allocation. An unknown value is null, never 0.
+-- `model` is the model requested, and `response_model` the one that answered. A `conversation` that begins `inferred-` was inferred from the items.
 -- `unseen_tokens` is the input that no item accounts for, and `item_count` is null if no items are known.
--- `token_error` is null where the provider added input of its own, as in a server tool loop. Work that it billed on top,
+-- `token_error` is null where the provider added input of its own, as in a server tool loop. Work that it billed separately,
 -- such as a compaction, is a row of its own with `server_pass` set. `gap` says what the telemetry lost on the way.
 SELECT
     call_id, allocation_id, trace_id, time, start_ns, duration_ns, service, policy_release, provider, model,

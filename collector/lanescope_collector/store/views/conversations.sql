@@ -1,5 +1,5 @@
--- A conversation, from its first call at `time`. A subagent is a conversation of its own, with a `parent_conversation`.
--- `cost_usd` rests on `priced_calls`, and `lost_usd` is the part of it that cache misses cost.
+-- One row for each conversation. `time` is that of its first call. A subagent is a conversation of its own, with a `parent_conversation`.
+-- `cost_usd` covers only the `priced_calls`, and `lost_usd` is the part of it that cache misses cost.
 SELECT c.*, m.lost_usd
 FROM (
     SELECT

@@ -1,5 +1,5 @@
--- A candidate in one successful allocation. `reason` is null if it was selected, `form` is above 0 if a
--- fallback was sent, which is `cleared` if it is a note in place of tool results, and `turn` is its place in the order of consideration.
+-- One row for each candidate in a successful allocation. `reason` is null if it was selected. `form` is above 0 if a
+-- fallback was sent, and `cleared` marks a fallback that is a note in place of tool results. `turn` is the candidate's place in the order of consideration.
 SELECT
     allocation_id, trace_id, time, start_ns, service, policy_release, candidate_id,
     $lanes[lane_index + 1] AS lane,

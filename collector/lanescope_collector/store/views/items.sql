@@ -1,5 +1,5 @@
--- An item in a conversation, and one row of kind `unseen` for the input that no item accounts for.
--- It was first sent at `time`, and `calls` calls carried it. `cost_usd` is its tokens on each of those, at the price that
+-- One row for each item in a conversation, and one row of kind `unseen` for the input that no item accounts for.
+-- The item was first sent at `time`, and `calls` calls carried it. `cost_usd` is its tokens on each of those, at the price that
 -- they paid there. Over a whole conversation, `sent_tokens` and `cost_usd` add up to the calls' input and input cost.
 -- Items with one `target` are about the same file, or have the same arguments.
 SELECT

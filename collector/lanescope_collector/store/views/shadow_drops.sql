@@ -1,2 +1,2 @@
--- A candidate that a policy in shadow would have dropped. It was sent all the same.
+-- One row for each candidate that a policy in shadow mode would have dropped. The candidate was still sent.
 SELECT * FROM _drops WHERE NOT superseded AND shadow

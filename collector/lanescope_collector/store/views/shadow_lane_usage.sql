@@ -1,2 +1,2 @@
--- What a policy in shadow would have done with a lane.
+-- What a policy in shadow mode would have done with each lane.
 SELECT * FROM _lane_usage WHERE NOT superseded AND shadow

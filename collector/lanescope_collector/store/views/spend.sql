@@ -1,5 +1,5 @@
--- A hold on a run's or a tenant's budget, or its refusal. Amounts are in `unit`: tokens, or US dollars.
--- `spent` is the account's total once this was charged. An `estimated` charge is the whole hold, for want of usage.
+-- One row for each hold on a run's or a tenant's budget, including refused ones. Amounts are in `unit`: tokens, or US dollars.
+-- `spent` is the account's total after this charge. An `estimated` charge is the whole hold, because no usage was reported.
 SELECT
     allocation_id, trace_id, time, start_ns, service, policy_release, model, scope, account, outcome,
     CASE WHEN unit = 'nanousd' THEN 'usd' ELSE unit END AS unit,
