@@ -17,7 +17,7 @@ class SizedPrompt(Struct):
 
     tip: Node
     tokens: int
-    tokens_before: Callable[[int], int]  # Its first so many items.
+    tokens_before: Callable[[int], int]  # Gives the size of the first N items.
     is_recorded: bool = True
 
 
@@ -27,7 +27,7 @@ def route_of(call: StoredCall) -> Hashable:
 
 
 class Caches:
-    """Give it calls in the order that they were sent."""
+    """Holds a model of each route's cache. Calls must be given in the order they were sent."""
 
     def __init__(self, models: Models) -> None:
         self._rules = cache(models.cache_of)
@@ -38,7 +38,7 @@ class Caches:
         return self._rules(call.provider, call.answered)
 
     def recorded_lifetime(self, call: StoredCall) -> int:
-        """In seconds. A call that wrote nothing is taken to have that of the call before it."""
+        """Return the call's cache lifetime in seconds. A call that wrote nothing inherits the previous call's."""
         thread = (route_of(call), call.thread or call.key)
         written = call.cache_write_tokens or 0
         written_1h = call.cache_write_1h_tokens or 0
@@ -49,7 +49,7 @@ class Caches:
     def send(
         self, call: StoredCall, prompt: SizedPrompt, caching: Caching, seconds: int, grace_seconds: int = 0
     ) -> tuple[SentPrompt, int]:
-        """The call as the cache sees it, and the tokens that the model expects it to read."""
+        """Return the call as the cache sees it, and the tokens that the model expects it to read."""
         rule = self.rule(call)
         route = route_of(call)
         if route not in self._caches:
@@ -65,4 +65,5 @@ class Caches:
             written_tokens=call.cache_write_tokens if prompt.is_recorded else None,
             grace_seconds=grace_seconds,
         )
-        return sent, expected_read(sent, prompt.tokens_before, self._caches[route].send(sent), rule)
+        lookup = self._caches[route].send(sent)
+        return sent, expected_read(sent, prompt.tokens_before, lookup, rule)

@@ -18,7 +18,7 @@ from lanescope_collector.store.schema import CALLS, PRICES
 
 
 class StoredCall(Struct, eq=False):
-    """Up to `caching`, each field is the column of that name, and is None if the query did not give it."""
+    """One model call. Each field before `caching` is the column of that name, or None if it was not read."""
 
     call_id: str
     trace_id: str
@@ -56,7 +56,7 @@ class StoredCall(Struct, eq=False):
 
     @property
     def key(self) -> str:
-        """Another instrumentation's span id need only be unique within its trace."""
+        """Return a unique key. Another instrumentation's span id need only be unique within its trace."""
         return self.trace_id + self.call_id
 
     @property
@@ -69,19 +69,27 @@ class StoredCall(Struct, eq=False):
 
     @property
     def answered(self) -> str | None:
-        """The model that answered or, if that is not known, the one that was asked for."""
+        """Return the model that answered or, if that is not known, the one that was asked for."""
         return self.response_model or self.model
 
     def counts(self) -> Counts:
-        cached = (self.cache_read_tokens, self.cache_write_tokens, self.cache_write_1h_tokens)
-        return Counts(self.input_tokens or 0, 0, *(count or 0 for count in cached))
+        return Counts(
+            input=self.input_tokens or 0,
+            output=0,
+            read=self.cache_read_tokens or 0,
+            written=self.cache_write_tokens or 0,
+            written_1h=self.cache_write_1h_tokens or 0,
+        )
 
     def is_cut_at(self, cap: int) -> bool:
-        """An answer that was cut wanted more than it got."""
-        return (self.output_tokens or 0) + bool(self.output_truncated) > cap
+        """Return whether this output cap would have truncated the answer."""
+        needed = self.output_tokens or 0
+        if self.output_truncated:
+            needed += 1  # A truncated answer needed more than it got.
+        return needed > cap
 
     def is_refused_at(self, cap: int) -> bool:
-        """A provider wants the output cap to be above the thinking budget."""
+        """Return whether the provider would refuse this output cap, which must be above the thinking budget."""
         return cap <= (self.caching.thinking_budget or 0)
 
 
@@ -106,19 +114,22 @@ def read_calls(rows: pa.Table, models: Models) -> list[StoredCall]:
 
 
 def rates_of(models: Models, name: str | None, factor: float | None, listed: tuple[Any, ...]) -> Rates | None:
-    """A price in models.toml comes before the list price, as in the views."""
-    if own := models.prices.get(name or ""):
-        *tokens, search = map(float, all_rates(own))
-        return Rates._make([*(rate * (factor or 1) for rate in tokens), search])
+    """Return a model's rates. A price in models.toml comes before the list price, as in the views."""
+    if own_price := models.prices.get(name or ""):
+        *token_rates, search_rate = map(float, all_rates(own_price))
+        scaled_rates = [rate * (factor or 1) for rate in token_rates]
+        return Rates._make([*scaled_rates, search_rate])
     if listed[0] is None:
         return None
     rates = Rates._make(listed)
-    return rates._replace(cache_write_1h=rates.cache_write, web_search=0) if listed[-1] is None else rates
+    if rates.web_search is None:  # Format 1 did not store the last two prices.
+        return rates._replace(cache_write_1h=rates.cache_write, web_search=0)
+    return rates
 
 
 @lru_cache(maxsize=4096)
 def _read_caching(text: str | None, settings: str | None) -> Caching:
-    """A call that is known only by its candidates has only its settings."""
+    """Decode a call's caching settings. A call that is known only by its candidates has just their hash."""
     return msgspec.json.decode(text, type=Caching) if text else Caching(settings=hash(settings))
 
 

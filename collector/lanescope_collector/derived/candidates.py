@@ -35,24 +35,36 @@ class StoredSelection(Struct, gc=False):
         return [index for index, reason in enumerate(self.reasons) if reason == SELECTED]
 
     def suspects(self, indexes: list[int], other: "StoredSelection") -> list[Suspect]:
-        """The first is described by how the `other` selection treated it too."""
+        """Return these candidates as suspects. The first also reflects how the `other` selection treated it."""
         suspects = [Suspect(self.digests[index], self.role(index)) for index in indexes]
         first = indexes[0]
         if self.ids[first] in other.ids:
             there = other.ids.index(self.ids[first])
             was_cut = other.reasons[there] != SELECTED or other.forms[there] != self.forms[first]
             # A question is required when it is asked, and is history from then on.
-            role = "history" if "history" in (self.role(first), other.role(there)) else self.role(first)
+            role = "history" if other.role(there) == "history" else self.role(first)
             suspects[0] = Suspect(self.digests[first], role, was_cut)
         return suspects
 
     def role(self, index: int) -> str:
         if self.stable[index]:
             return "stable"
-        return "history" if self.lanes[index] == _CONVERSATION and not self.required[index] else "variable"
+        if self.lanes[index] == _CONVERSATION and not self.required[index]:
+            return "history"
+        return "variable"
+
+
+class Culprit(Struct, frozen=True):
+    """The candidate that caused a cache miss."""
+
+    cause: str
+    candidate_id: str
+    role: str
 
 
 class StoredSelections:
+    """Loads and keeps the candidates of allocations. `prompt` and `culprit` see only what `load` has read."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._found: dict[str | None, StoredSelection] = {}
@@ -64,47 +76,52 @@ class StoredSelections:
             return
         times = [call.time_ms for call in wanted]
         ids = [call.allocation_id for call in wanted]
-        for batch in self._reader.batches(
-            render("candidates", (min(times) - 3_600_000, max(times)), ids=ids), 2048
-        ):
+        an_hour_before = min(times) - 3_600_000
+        query = render("candidates", (an_hour_before, max(times)), ids=ids)
+        for batch in self._reader.batches(query, size=2048):
             self._keep(batch)
 
     def prompt(self, call: StoredCall) -> Node | None:
-        """The candidates that were sent, as items. They match by content, since a history's ids are its positions."""
+        """Return the last node of a prompt made of the candidates that were sent.
+
+        Nodes match by content, since the ids in a history are only positions.
+        """
         selection = self._found.get(call.allocation_id)
+        if selection is None:
+            return None
         tip = None
-        for index in selection.sent() if selection else ():
-            assert selection
-            key = (tip.id if tip else 0, selection.digests[index])
-            if (node := self._nodes.get(key)) is None:
+        for index in selection.sent():
+            digest = selection.digests[index]
+            key = (tip.id if tip else 0, digest)
+            node = self._nodes.get(key)
+            if node is None:
                 kind = _KINDS.get(LANES[selection.lanes[index]], "other")
                 tool = selection.ids[index].removeprefix("tool:") if kind == "tool_schema" else None
-                node = self._nodes[key] = Node(
-                    tip, Item(kind, key[1], selection.tokens[index], tool), hash(key)
-                )
+                node = Node(tip, Item(kind, digest, selection.tokens[index], tool), hash(key))
+                self._nodes[key] = node
             tip = node
         return tip
 
-    def culprit(self, call: StoredCall, baseline: StoredCall) -> tuple[str, str, str] | None:
-        """The cause, id and role of the first candidate that differs, if both calls have theirs on record."""
+    def culprit(self, call: StoredCall, baseline: StoredCall) -> Culprit | None:
+        """Return the first candidate that differs, if the candidates of both calls are on record."""
         now = self._found.get(call.allocation_id)
         before = self._found.get(baseline.allocation_id)
         if now is None or before is None:
             return None
         ours = now.sent()
         theirs = before.sent()
-        pairs = zip(ours, theirs, strict=False)
-        if (
-            pair := next((each for each in pairs if now.digests[each[0]] != before.digests[each[1]]), None)
-        ) is None:
-            return None
-        start = ours.index(pair[0])
-        old = before.suspects(theirs[start:], now)
-        new = now.suspects(ours[start:], before)
-        cause, culprit = blame(old, new)
-        return cause, before.ids[pair[1]] if culprit is old[0] else now.ids[pair[0]], culprit.role
+        for position, (our_index, their_index) in enumerate(zip(ours, theirs, strict=False)):
+            if now.digests[our_index] == before.digests[their_index]:
+                continue
+            old = before.suspects(theirs[position:], now)
+            new = now.suspects(ours[position:], before)
+            cause, suspect = blame(old, new)
+            candidate_id = before.ids[their_index] if suspect is old[0] else now.ids[our_index]
+            return Culprit(cause=cause, candidate_id=candidate_id, role=suspect.role)
+        return None
 
     def _keep(self, batch: pa.RecordBatch) -> None:
         for name, *lists in zip(*batch.to_pydict().values(), strict=True):
-            if len(set(map(len, lists))) == 1:
+            lengths = {len(values) for values in lists}
+            if len(lengths) == 1:
                 self._found[name] = StoredSelection(*lists)

@@ -1,5 +1,6 @@
 """Derives one range of time: its calls, their cache causes, and the items of every conversation that they touch."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -28,38 +29,42 @@ class Derived(Struct):
     calls: pa.Table
     cache_calls: pa.Table
     items: pa.Table
-    threads: list[int]  # Whose items these replace.
+    threads: list[int]  # `items` replaces the stored items of these threads.
     stale_until: int  # The last later call that these have changed, in milliseconds, or 0.
 
 
 def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
+    """Derive the rows for the calls from `first` to `last`, in milliseconds."""
     resolved = reader.table(render("resolved", (first, last), schema.RESOLVED.names)).cast(schema.RESOLVED)
     # Only these can have items. The rest, which may be millions, never leave Arrow.
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
-    ours = resolved.filter(may_have_items)
-    plain = resolved.filter(pc.invert(may_have_items))
+    with_items = resolved.filter(may_have_items)
+    without_items = resolved.filter(pc.invert(may_have_items))
     chunk = _Chunk(reader, models, first, last)
-    calls = read_calls(ours, models)
+    calls = read_calls(with_items, models)
     itemised = chunk.walk(calls)
-    columns = [*ours.columns, *_table((itemised.get(call, {}) for call in calls), schema.ITEMISED).columns]
-    both = [pa.table(columns, schema.CALLS), plain]
+    item_columns = _table((itemised.get(call, {}) for call in calls), schema.ITEMISED).columns
+    with_items = pa.table([*with_items.columns, *item_columns], schema.CALLS)
+    all_calls = pa.concat_tables([with_items, without_items], promote_options="default")
     return Derived(
-        pa.concat_tables(both, promote_options="default").sort_by("start_ns"),
-        _table(chunk.reuse.rows(chunk.selections), schema.CACHE_CALLS),
-        _item_table(chunk.windows),
-        sorted(chunk.threads),
-        chunk.stale_until,
+        calls=all_calls.sort_by("start_ns"),
+        cache_calls=_table(chunk.misses.rows(chunk.selections), schema.CACHE_CALLS),
+        items=_item_table(chunk.windows),
+        threads=sorted(chunk.threads),
+        stale_until=chunk.stale_until,
     )
 
 
 class _Chunk:
+    """The work on one range of time. Its public fields hold the results once `walk` has run."""
+
     def __init__(self, reader: Reader, models: Models, first: int, last: int) -> None:
         self._reader = reader
         self._models = models
         self._first = first
         self._last = last
         self.selections = StoredSelections(reader)
-        self.reuse = MissFinder(models)
+        self.misses = MissFinder(models)
         self.windows: list[tuple[Window, list[StoredCall]]] = []  # Each thread's, with its calls.
         self.stale_until = 0
         # A thread that had a call here may have it no longer.
@@ -67,39 +72,41 @@ class _Chunk:
         self.threads: set[int] = set(before["thread"].to_pylist())
 
     def walk(self, calls: list[StoredCall]) -> dict[StoredCall, Row]:
-        """Returns what their items add to the chunk's own calls."""
+        """Go through every affected thread in order, and return the item columns of each of these calls."""
         self._find_prompts(calls)
         calls = [call for call in calls if call.tip]
-        during = (self._first - MEMORY_MS, self._first)
-        earlier = (
-            self._stored(render("earlier", during, STORED_COLUMNS, calls=MEMORY_CALLS))[::-1] if calls else []
-        )
+        earlier = []
+        if calls:
+            during = (self._first - MEMORY_MS, self._first)
+            earlier = self._stored(render("earlier", during, STORED_COLUMNS, calls=MEMORY_CALLS))
+            earlier.reverse()
         threads = Threads(earlier)
         for call in calls:
             threads.assign(call)
         self.threads.update(call.thread for call in calls if call.thread is not None)
         others = {(call.trace_id, call.call_id): call for call in self._rest_of_threads() + earlier}
         own = set(calls)
-        windows = dict[int | None, Window]()
+        windows: defaultdict[int | None, Window] = defaultdict(Window)
         itemised = {}
         by_thread: dict[int | None, list[StoredCall]] = {}
         for call in sorted([*others.values(), *calls], key=lambda call: (call.start_ns, call.call_id)):
             if call.thread in self.threads:
                 by_thread.setdefault(call.thread, []).append(call)
-                window = windows.get(call.thread) or windows.setdefault(call.thread, Window())
-                row = _send(window, call)
+                window = windows[call.thread]
+                row = _itemise(window, call)
                 if call in own:
                     itemised[call] = row
                     if call.input_tokens is not None or not call.error:
-                        self.reuse.judge(call, window)
+                        self.misses.judge(call, window)
                 elif row.get("unseen_tokens") != call.unseen_tokens and call.time_ms > self._last:
                     self.stale_until = call.time_ms
             if call.time_ms < self._first:
-                self.reuse.remember(call)
+                self.misses.remember(call)
         self.windows = [(window, by_thread[thread]) for thread, window in windows.items()]
         return itemised
 
     def _rest_of_threads(self) -> list[StoredCall]:
+        """Return the stored calls of the affected threads that are outside this range of time."""
         if not self.threads:
             return []
         skipped = {"skip_first": from_ms(self._first), "skip_last": from_ms(self._last)}
@@ -115,12 +122,14 @@ class _Chunk:
         nodes = self._reader.store.nodes.load(wanted) if wanted else {}
         self.selections.load(call for call in calls if call.prompt_node is None)
         for call in calls:
-            call.tip = (
-                self.selections.prompt(call) if call.prompt_node is None else nodes.get(call.prompt_node)
-            )
+            if call.prompt_node is None:
+                call.tip = self.selections.prompt(call)
+            else:
+                call.tip = nodes.get(call.prompt_node)
 
 
-def _send(window: Window, call: StoredCall) -> Row:
+def _itemise(window: Window, call: StoredCall) -> Row:
+    """Add a call to its thread's window, and return the columns that its items give it."""
     assert call.tip
     row: Row = {
         "thread": call.thread,
@@ -146,8 +155,9 @@ def _send(window: Window, call: StoredCall) -> Row:
 
 
 def _item_table(windows: list[tuple[Window, list[StoredCall]]]) -> pa.Table:
-    held = [window.close() for window, _ in windows]
-    tallies = [tally for each in held for tally in each]
+    """Return a row for each item of each thread. It is built by column, since there can be very many items."""
+    tallies_by_thread = [window.close() for window, _ in windows]
+    tallies = [tally for thread_tallies in tallies_by_thread for tally in thread_tallies]
     threads = [
         {
             "time": calls[-1].time_ms * 1000,
@@ -159,17 +169,20 @@ def _item_table(windows: list[tuple[Window, list[StoredCall]]]) -> pa.Table:
         }
         for _, calls in windows
     ]
-    common = _table(threads, schema.ITEMS).take(np.arange(len(held)).repeat(list(map(len, held))))
+    item_counts = [len(thread_tallies) for thread_tallies in tallies_by_thread]
+    thread_of_each_item = np.arange(len(threads)).repeat(item_counts)
+    thread_columns = _table(threads, schema.ITEMS).take(thread_of_each_item)
+    columns = {name: thread_columns[name] for name in schema.ITEMS.names}
     items = [tally.item for tally in tallies]
-    own = {
-        name: list(map(attrgetter(name), items))
-        for name in ("kind", "tool", "tool_call_id", "digest", "target")
-    }
-    own |= {name: list(map(attrgetter(name), tallies)) for name in ("calls", "sent_tokens", "cost_usd")}
-    own["tokens"] = [tally.most_tokens for tally in tallies]
-    own["first_time"] = [tally.first_ns // 10**6 * 1000 for tally in tallies]
-    own["last_time"] = [max(tally.first_ns, tally.last_ns) // 10**6 * 1000 for tally in tallies]
-    return pa.table({name: own.get(name, common[name]) for name in schema.ITEMS.names}, schema.ITEMS)
+    for name in ("kind", "tool", "tool_call_id", "digest", "target"):
+        columns[name] = list(map(attrgetter(name), items))
+    for name in ("calls", "sent_tokens", "cost_usd"):
+        columns[name] = list(map(attrgetter(name), tallies))
+    columns["tokens"] = [tally.most_tokens for tally in tallies]
+    # Times are stored in microseconds, rounded down to whole milliseconds.
+    columns["first_time"] = [tally.first_ns // 10**6 * 1000 for tally in tallies]
+    columns["last_time"] = [max(tally.first_ns, tally.last_ns) // 10**6 * 1000 for tally in tallies]
+    return pa.table(columns, schema.ITEMS)
 
 
 def _table(rows: Iterable[Row], columns: pa.Schema) -> pa.Table:

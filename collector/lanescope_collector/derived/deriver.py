@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 
 from lanescope.models.rules import Models
 from lanescope_collector.derived.cache_misses import MEMORY_MS
@@ -40,24 +41,38 @@ _REACH_MS = round(1000 * REACH.total_seconds())
 _log = logging.getLogger("lanescope")
 
 
+class _Range(Struct, frozen=True):
+    """A range of time that includes both its ends."""
+
+    first_ms: int
+    last_ms: int
+
+
 class Deriver:
+    """Plans which ranges of time to derive again, and derives them a chunk at a time.
+
+    `_dirty` holds the ranges of the plan that are still to do. `_markers` says which spans and rules the plan
+    covers, and is committed only with its last chunk, so an interrupted plan is made again.
+    """
+
     def __init__(self, store: Store, *, background: bool = False) -> None:
-        """In the `background` it keeps to one core."""
+        """A `background` deriver uses only one core."""
         store.upgrade()
         self._store = store
         self._background = background
         self._models: Models | None = None
-        self._dirty: list[tuple[int, int]] = []
+        self._dirty: list[_Range] = []
         self._markers: dict[str, int] = {}
-        self._healed = False
+        self._needs_rebuild = False
 
     @cached_property
     def _reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store, deriving=True, **(BACKGROUND if self._background else FOREGROUND))
+        settings = BACKGROUND if self._background else FOREGROUND
+        return DuckDbReader(self._store, deriving=True, **settings)
 
     @property
     def is_midway(self) -> bool:
-        """The last `catch_up` ran out of time."""
+        """Return whether the last `catch_up` ran out of time."""
         return bool(self._dirty)
 
     def catch_up(self, *, seconds: float = float("inf"), rebuild: bool = False) -> None:
@@ -68,29 +83,33 @@ class Deriver:
                 self._heal()
             try:
                 self._advance(deadline, rebuild)
-            except Damaged:  # Found on rewriting a file.
+            except Damaged:  # Rewriting a file reads all of it, which can reveal damage.
                 self._heal()
                 self._advance(deadline, rebuild)
 
     def _heal(self) -> None:
+        """Check every derived file, and empty the derived tables if any is damaged."""
         with self._store.location.lock("derive"):
-            for table in (table for table in self._store.readable_tables() if table.layout.derived):
-                health.scrub(table, table.snapshot()[1])
+            for table in self._store.readable_tables():
+                if table.layout.derived:
+                    _, files = table.snapshot()
+                    health.scrub(table, files)
             if faults := health.look(self._store).of_derived:
                 _log.warning("%s, so the derived tables are made again", faults[0])
                 self._store.reset_derived()
                 self._dirty = []
-                self._healed = True
+                self._needs_rebuild = True
 
     def _advance(self, deadline: float, rebuild: bool) -> None:
         if self._dirty:
             self._work(deadline)
         if not self._dirty and time.monotonic() < deadline:
-            self._plan(rebuild or self._healed)
-            self._healed = False
+            self._plan(rebuild or self._needs_rebuild)
+            self._needs_rebuild = False
             self._work(deadline)
 
     def _plan(self, rebuild: bool) -> None:
+        """Find the ranges of time that have changed since the tables were last derived."""
         models = self._store.models()
         spans = self._store.spans
         calls = self._store.tables["calls"]
@@ -103,47 +122,66 @@ class Deriver:
         calls.snapshot()
         oldest = min((file.first_ms for file in files), default=0)
         self._markers = {"spans": version, "rules": rules_number(models), "oldest": oldest}
-        done = calls.marker("spans")
-        if done is None or rebuild or calls.marker("rules") != self._markers["rules"]:
+        derived_version = calls.marker("spans")
+        if derived_version is None or rebuild or calls.marker("rules") != self._markers["rules"]:
             added = None
         else:
-            added = spans.added_since(done, version)
-        ranges = [(file.first_ms, file.last_ms) for file in files] if added is None else added
-        if added is not None and (calls.marker("oldest") or oldest) < oldest:
-            self._reader.refresh()
-            (row,) = self._reader.rows(render("pruned_threads", oldest_ns=oldest * 10**6))
-            ranges.append((oldest, row["last_ms"] or oldest))
+            added = spans.added_since(derived_version, version)
+        if added is None:
+            changed = [(file.first_ms, file.last_ms) for file in files]
+        else:
+            changed = added
+            previous_oldest = calls.marker("oldest") or oldest
+            if previous_oldest < oldest:
+                # A prune has removed the first calls of some threads, so the rest are derived again.
+                self._reader.refresh()
+                (row,) = self._reader.rows(render("pruned_threads", oldest_ns=oldest * 10**6))
+                changed.append((oldest, row["last_ms"] or oldest))
         self._dirty = []
-        self._log_of_calls = calls.identity
-        for first, last in sorted(ranges):
-            if self._dirty and first - _REACH_MS <= self._dirty[-1][1]:
-                self._dirty[-1] = (self._dirty[-1][0], max(self._dirty[-1][1], last + MEMORY_MS))
+        self._planned_table_id = calls.identity
+        for first, last in sorted(changed):
+            # A call can be the baseline of any call in the MEMORY_MS after it.
+            end = last + MEMORY_MS
+            if self._dirty and first - _REACH_MS <= self._dirty[-1].last_ms:
+                previous = self._dirty[-1]
+                self._dirty[-1] = _Range(previous.first_ms, max(previous.last_ms, end))
+            elif added is None:
+                self._dirty.append(_Range(first, end))
             else:
-                self._dirty.append((first if added is None else self._earliest_call(first), last + MEMORY_MS))
+                self._dirty.append(_Range(self._earliest_call(first), end))
 
     def _earliest_call(self, first: int) -> int:
+        """Return the start of the earliest call that new spans from `first` on may belong to, in milliseconds."""
         self._reader.refresh()
         running_ns = (first - CLOCK_SKEW_MS) * 10**6
         near = (first - _REACH_MS, first + _REACH_MS)
         (row,) = self._reader.rows(render("reach", near, new_from=from_ms(first), running_ns=running_ns))
-        return first if row["first_ns"] is None else min(first, int(row["first_ns"]) // 10**6)
+        if row["first_ns"] is None:
+            return first
+        return min(first, int(row["first_ns"]) // 10**6)
 
     def _work(self, deadline: float) -> None:
+        """Derive and commit the dirty ranges, a chunk at a time, until none is left or the deadline passes."""
         assert self._models
         while self._dirty:
-            first, last = self._dirty[0]
+            first = self._dirty[0].first_ms
+            last = self._dirty[0].last_ms
             with self._store.location.lock("derive"):
                 versions = {name: table.snapshot()[0] for name, table in self._store.tables.items()}
-                if self._store.tables["calls"].identity != self._log_of_calls:
+                if self._store.tables["calls"].identity != self._planned_table_id:
                     self._dirty = []  # Another process has emptied the tables, so the plan is void.
                     return
                 self._reader.refresh()
                 (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
-                end = chunk["last_ns"] // 10**6 if chunk["calls"] == CHUNK_CALLS else last
-                derived = derive(self._reader, self._models, first, end)
+                chunk_is_full = chunk["calls"] == CHUNK_CALLS
+                chunk_end = chunk["last_ns"] // 10**6 if chunk_is_full else last
+                derived = derive(self._reader, self._models, first, chunk_end)
                 last = max(last, derived.stale_until)
-                remaining = ([(end + 1, last)] if end < last else []) + self._dirty[1:]
-                if self._commit(derived, versions, first, end, {} if remaining else self._markers):
+                remaining = self._dirty[1:]
+                if chunk_end < last:
+                    remaining.insert(0, _Range(chunk_end + 1, last))
+                markers = {} if remaining else self._markers
+                if self._commit(derived, versions, first, chunk_end, markers):
                     self._dirty = remaining
             if time.monotonic() > deadline:
                 return
@@ -151,10 +189,14 @@ class Deriver:
     def _commit(
         self, derived: Derived, versions: dict[str, int], first: int, last: int, markers: dict[str, int]
     ) -> bool:
-        """`calls` goes last, with the markers, so a kill before that leaves the range dirty."""
+        """Replace a chunk's rows in each derived table. Return False if another writer committed first.
+
+        `calls` goes last, with the markers, so a kill before that leaves the range dirty.
+        """
         times = []
         if derived.threads:
-            times = self._reader.table(render("item_times", threads=derived.threads))["time_ms"].to_pylist()
+            item_times = self._reader.table(render("item_times", threads=derived.threads))
+            times = item_times["time_ms"].to_pylist()
 
         def has_threads(file: DataFile) -> bool:
             index = bisect_left(times, file.first_ms)
@@ -166,10 +208,16 @@ class Deriver:
         of_threads = pc.field("thread").isin(pa.array(derived.threads, pa.int64()))
         moment = pc.field("time").cast(pa.int64())
         in_range = (moment >= first * 1000) & (moment <= last * 1000)
-        return (
-            self._replace("items", versions, derived.items, has_threads, of_threads, {})
-            and self._replace("cache_calls", versions, derived.cache_calls, overlaps, in_range, {})
-            and self._replace("calls", versions, derived.calls, overlaps, in_range, markers)
+        if not self._replace(
+            "items", versions, derived.items, may_hold=has_threads, replaced=of_threads, markers={}
+        ):
+            return False
+        if not self._replace(
+            "cache_calls", versions, derived.cache_calls, may_hold=overlaps, replaced=in_range, markers={}
+        ):
+            return False
+        return self._replace(
+            "calls", versions, derived.calls, may_hold=overlaps, replaced=in_range, markers=markers
         )
 
     def _replace(
@@ -181,16 +229,17 @@ class Deriver:
         replaced: pc.Expression,
         markers: dict[str, int],
     ) -> bool:
+        """Put `rows` in place of the rows that match `replaced`, in the files that pass `may_hold`."""
         table = self._store.tables[name]
         with table.locked():
-            now, files = table.snapshot()
-            if now != versions[name] and not table.location.local:
+            version, files = table.snapshot()
+            if version != versions[name] and not table.location.local:
                 return False  # Another collector may have written these rows from newer spans.
             old = list(filter(may_hold, files))
             if not (old or rows.num_rows or markers):
                 return True
             kept = (group.filter(~replaced) for group in rewrite.read_rows(table, old))
-            # Kept apart, so that the next round does not rewrite what has settled.
+            # The new rows get a file of their own, so that the next round does not rewrite the older ones.
             written = [table.write(rewrite.row_groups(kept)), table.write([rows])]
             try:
                 table.commit([file for file in written if file], old, markers=markers)

@@ -12,8 +12,14 @@ from lanescope_collector.store.views import literal, many
 def render(
     name: str, during: tuple[int, int] | None = None, columns: list[str] | None = None, **values: Any
 ) -> str:
-    """`during` gives $first and $last, in milliseconds, and the query then reads only the files near them."""
-    ends = dict(zip(("first", "last"), map(from_ms, during or ()), strict=False))
+    """Return the query sql/NAME.sql with its values filled in.
+
+    `during` gives $first and $last, in milliseconds, and the query then reads only the files near them.
+    """
+    ends = {}
+    if during:
+        first_ms, last_ms = during
+        ends = {"first": from_ms(first_ms), "last": from_ms(last_ms)}
     quoted = {key: literal(value) for key, value in (values | ends).items() if key != "ids"}
     quoted["ids"] = many(values.get("ids", ()))
     template = Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))

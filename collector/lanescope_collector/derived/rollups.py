@@ -14,11 +14,12 @@ from lanescope_collector.store import freshness
 from lanescope_collector.store.reader import DuckDbReader, Reader
 from lanescope_collector.store.store import Store
 
-MAX_SAMPLED = 1 / 16  # The share of calls in the sample,
-SAMPLED_SPANS = 500_000  # and a cap on the spans that it stands on.
+MAX_SAMPLED = 1 / 16  # The sample holds at most this share of the calls.
+SAMPLED_SPANS = 500_000  # The share is lowered so that the sample covers at most this many spans.
 
 
 def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
+    """Rewrite each rollup whose source files have changed. A small store gets no rollups."""
     reader.refresh()
     if reader.damage.faults:
         return
@@ -36,28 +37,28 @@ def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
         saved = None if rebuild else rollups.load(reader, name)
         if saved and saved[0].files == rollups.source_files(reader):
             continue
-        bound = min(
-            rollups.id_bound(min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))),
-            saved[0].bound if saved else rollups.ABOVE_ALL_HEX_IDS,
-        )
+        sampled_share = min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))
+        saved_bound = saved[0].bound if saved else rollups.ABOVE_ALL_HEX_IDS
+        bound = min(rollups.id_bound(sampled_share), saved_bound)
         width = rollups.GRAIN_MS * 10**6
         if saved:
             rows = rollups.read(reader, name, Scope(), width, bound)
         else:
             pieces = rollups.pieces_of(reader, Scope(), (0, rollups.END_MS))
-            rows = pa.concat_tables(reader.table(rollups.query(name, each, width, bound)) for each in pieces)
+            rows = pa.concat_tables(
+                reader.table(rollups.query(name, piece, width, bound)) for piece in pieces
+            )
         origin = rollups.RollupSource(rollups.definition(reader, name), bound, rollups.source_files(reader))
         rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
-        pq.write_table(rows, sink := io.BytesIO(), compression="zstd")
+        sink = io.BytesIO()
+        pq.write_table(rows, sink, compression="zstd")
+        parquet = sink.getvalue()
+        checksum = zlib.crc32(parquet).to_bytes(4)
         with reader.store.storage_errors():
-            location.replace(
-                f"rollups/{name}.rollup",
-                zlib.crc32(sink.getvalue()).to_bytes(4) + sink.getvalue(),
-                durable=False,
-            )
+            location.replace(f"rollups/{name}.rollup", checksum + parquet, durable=False)
 
 
 def derive_all(store: Store, *, rebuild: bool = False) -> None:
-    """For a command that has written to the store."""
+    """Bring the derived tables and the rollups up to date, after a command has written to the store."""
     Deriver(store).catch_up(rebuild=rebuild)
     update_rollups(DuckDbReader(store, partial=True), rebuild=rebuild)

@@ -7,7 +7,7 @@ from lanescope.prompts.items import STABLE_KINDS
 from lanescope.prompts.tree import Node, upwards
 from lanescope_collector.calls.record import StoredCall
 
-MAX_RIVALS = 8  # Of the threads that end in the same words, only the latest are looked at.
+MAX_RIVALS = 8  # Of the calls that end in the same item, only this many of the latest are compared.
 _digest = Digester()
 
 
@@ -26,7 +26,7 @@ class Threads:
                 self._note(call, call.tip)
 
     def assign(self, call: StoredCall) -> None:
-        """Give it calls in order."""
+        """Set the call's thread. Calls must be given in the order they were sent."""
         call.thread = named_thread(call)
         if call.thread is None and call.tip:
             if before := self._continued(call, call.tip):
@@ -46,21 +46,27 @@ class Threads:
         rivals[:] = [call, *rivals[: MAX_RIVALS - 1]]
 
     def _continued(self, call: StoredCall, tip: Node) -> StoredCall | None:
+        """Return the earlier call that this one continues, if there is one."""
         for node in upwards(tip):
             # The same lone question again is another conversation. A longer prompt again is a retry.
             if node is tip and (not tip.parent or tip.parent.item.kind in STABLE_KINDS):
                 continue
             for rival in self._by_last_item.get((call.service, node.item.digest), ()):
                 assert rival.tip
-                if self._latest[rival.thread] is rival and (
-                    rival.tip.id == node.id or (node is not tip and _mostly_within(rival.tip, tip))
-                ):
+                if self._latest[rival.thread] is not rival:
+                    continue
+                if rival.tip.id == node.id:
+                    return rival
+                if node is not tip and _mostly_within(rival.tip, tip):
                     return rival
         return None
 
 
 def _mostly_within(earlier: Node, later: Node) -> bool:
-    """Though the start has changed, as when a system prompt holds the time, or a window slides."""
+    """Return whether at least half of the earlier prompt's history is in the later prompt.
+
+    This finds a conversation whose start has changed, as when a system prompt holds the time, or a window slides.
+    """
     history = [node.item.digest for node in upwards(earlier) if node.item.kind not in STABLE_KINDS]
     kept = {node.item.digest for node in upwards(later)}.intersection(history)
     return 2 * len(kept) >= len(set(history))
