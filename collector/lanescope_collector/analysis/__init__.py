@@ -1,4 +1,7 @@
-"""Questions about recorded traffic. Each takes a Reader from `lanescope_collector.connect`."""
+"""This package answers questions about recorded traffic.
+
+Each function takes a Reader from `lanescope_collector.connect`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -34,7 +37,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: the server needs only the rollups here, and should not wait for pandas.
+    # Modules load on first use, because the server needs only the rollups and should not wait for pandas.
     if name not in _MODULES:
         raise AttributeError(name)
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Loads the queries in sql/, and narrows them to the traffic that is being looked at."""
+"""This module loads the queries in sql/, and narrows them to a scope."""
 
 from datetime import datetime
 from functools import cache
@@ -12,15 +12,15 @@ from lanescope_collector.store.reader import RangeQuery
 from lanescope_collector.store.views import SUPERSEDED, literal, many
 
 # A query that begins with this line is given only the files near its range. Any other is given them all.
-NEAR = "-- Reads only rows near its range.\n"
+RANGE_QUERY_MARKER = "-- Reads only rows near its range.\n"
 
 
 class Sql(str):
-    """A fragment that lanescope wrote. Any other value is quoted."""
+    """An Sql string is code that lanescope wrote, so `render` inserts it without quoting it."""
 
 
 class Scope(Struct, frozen=True, kw_only=True):
-    """Which traffic to look at. The default is all of it."""
+    """A scope says which traffic to look at. The default is all of it."""
 
     since: datetime | None = None
     until: datetime | None = None
@@ -28,40 +28,74 @@ class Scope(Struct, frozen=True, kw_only=True):
     releases: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     traces: tuple[str, ...] = ()
-    shadow: bool = False  # What policies in shadow would have done, in place of what happened.
+    # If true, show what policies in shadow would have done, in place of what happened.
+    shadow: bool = False
 
 
 def conditions(scope: Scope) -> dict[str, Sql]:
-    """`$calls` is for views that have a model; `$requests` is for those that only reach one through calls.
+    """Return the SQL fragments that narrow a query to the scope, by the name of their placeholder.
 
-    `$any_requests` also takes in those that were only shadowed. `$shown_calls` is the view of calls to read.
+    - `$calls` is the condition for views that have a model column.
+    - `$requests` is the condition for views that reach a model only through their calls.
+    - `$any_requests` is like `$requests`, but also matches requests that ran only in shadow.
+    - `$shown_calls` is the view to read calls from.
     """
-    terms = [f"time >= {literal(scope.since)}"] if scope.since else []
-    terms += [f"time < {literal(scope.until)}"] if scope.until else []
-    for column, values in (("service", scope.services), ("policy_release", scope.releases)):
-        terms += [f"{column} IN ({literal(values)})"] if values else []
+    call_terms = _common_terms(scope)
+    request_terms = _common_terms(scope)
+    if scope.models:
+        model_term = _model_term(scope.models)
+        call_terms.append(model_term)
+        request_terms.append(_requests_of_models(model_term))
+
+    shown = f"NOT superseded AND coalesce(shadow, FALSE) = {literal(scope.shadow)}"
+    if scope.shadow:
+        call_terms.append(
+            "allocation_id IN (SELECT span_id FROM _spans WHERE kind = 'allocation' AND shadow)"
+        )
+        shown_or_shadowed = shown
+        calls_view = "calls"
+    else:
+        shown_or_shadowed = "NOT superseded"
+        calls_view = "_live_calls"
+    return {
+        "any_requests": Sql(" AND ".join([*request_terms, shown_or_shadowed])),
+        "shown_calls": Sql(calls_view),
+        "calls": Sql(" AND ".join(call_terms) or "TRUE"),
+        "requests": Sql(" AND ".join([*request_terms, shown])),
+    }
+
+
+def _common_terms(scope: Scope) -> list[str]:
+    """Return the conditions that apply to calls and to requests alike."""
+    terms = []
+    if scope.since:
+        terms.append(f"time >= {literal(scope.since)}")
+    if scope.until:
+        terms.append(f"time < {literal(scope.until)}")
+    if scope.services:
+        terms.append(f"service IN ({literal(scope.services)})")
+    if scope.releases:
+        terms.append(f"policy_release IN ({literal(scope.releases)})")
     if scope.traces:
         terms.append(f"trace_id IN {many(scope.traces)}")
+    return terms
+
+
+def _model_term(models: tuple[str, ...]) -> str:
     # The empty name stands for calls with no model.
-    named = "coalesce(model, '')" if "" in scope.models else "model"
-    model = f"{named} IN ({literal(scope.models)})"
+    column = "coalesce(model, '')" if "" in models else "model"
+    return f"{column} IN ({literal(models)})"
+
+
+def _requests_of_models(model_term: str) -> str:
+    """Return a condition for the requests that belong to the models in `model_term`."""
     # A request that failed or was refused made no call. It belongs to the models that its service calls.
-    by_call = (
-        f"allocation_id IN (SELECT allocation_id FROM _spans WHERE kind IN ('call', 'spend') AND {model} UNION ALL "
+    return (
+        "allocation_id IN ("
+        f"SELECT allocation_id FROM _spans WHERE kind IN ('call', 'spend') AND {model_term} UNION ALL "
         "SELECT span_id FROM _spans WHERE kind = 'allocation' AND error IS NOT NULL "
-        f"AND service IN (SELECT service FROM _spans WHERE kind = 'call' AND {model}))"
+        f"AND service IN (SELECT service FROM _spans WHERE kind = 'call' AND {model_term}))"
     )
-    final = f"NOT superseded AND coalesce(shadow, FALSE) = {literal(scope.shadow)}"
-    requests = [*terms, *[by_call] * bool(scope.models)]
-    calls = [*terms, *[model] * bool(scope.models)]
-    if scope.shadow:
-        calls.append("allocation_id IN (SELECT span_id FROM _spans WHERE kind = 'allocation' AND shadow)")
-    return {
-        "any_requests": Sql(" AND ".join([*requests, final if scope.shadow else "NOT superseded"])),
-        "shown_calls": Sql("calls" if scope.shadow else "_live_calls"),
-        "calls": Sql(" AND ".join(calls) or "TRUE"),
-        "requests": Sql(" AND ".join([*requests, final])),
-    }
 
 
 @cache
@@ -69,16 +103,20 @@ def _template(name: str) -> Template:
     return Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
 
 
-def names_in(name: str) -> list[str]:
+def placeholders_in(name: str) -> list[str]:
+    """Return the names of the `$placeholders` in sql/NAME.sql."""
     return _template(name).get_identifiers()
 
 
 def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
-    """A query's range is `first` to `last` if it is given them, or else its scope's."""
+    """Return the query in sql/NAME.sql, with its placeholders filled from `scope` and `values`.
+
+    The query's time range is given by the values `first` and `last`, or else by the scope.
+    """
     scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
     text = _template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted})
-    if not text.startswith(NEAR):
+    if not text.startswith(RANGE_QUERY_MARKER):
         return text
     query = RangeQuery(text)
     query.since = values.get("first", scope.since)

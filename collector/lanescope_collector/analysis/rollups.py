@@ -16,14 +16,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.selection.digests import digest
-from lanescope_collector.analysis.queries import Scope, Sql, names_in, render
+from lanescope_collector.analysis.queries import Scope, Sql, placeholders_in, render
 from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.store.datafiles import DataFile
 from lanescope_collector.store.reader import REACH, Reader
 from lanescope_collector.store.schema import TABLES
 from lanescope_collector.store.table import from_ms, to_ms
 
-GRAIN_MS = 900_000
+NS_PER_MS = 10**6
+GRAIN_MS = 900_000  # A grain is the quarter hour that one row of a rollup covers.
 REACH_MS = round(1000 * REACH.total_seconds())  # A span can change a row this far from it in time.
 ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
 SAMPLE = "sample_calls"
@@ -32,111 +33,166 @@ NAMES = (
     "series_parts", "release_figures", SAMPLE,
 )  # fmt: skip
 PIECE_SPANS = 200_000  # A long range is read in pieces of about this size, to bound memory.
-END_MS = ALL_TIME_NS // 10**6
+END_MS = ALL_TIME_NS // NS_PER_MS
 ABOVE_ALL_HEX_IDS = "g"
+_CHECKSUM_BYTES = 4  # A rollup file is a CRC-32 followed by Parquet.
+# These columns are not summed when buckets merge.
+_AGGREGATES = {"first_ns": "min", "last_ns": "max", "peak_input_tokens": "max"}
 
-Interval = tuple[int, int]  # In milliseconds, without its end.
+Interval = tuple[int, int]  # The start and the exclusive end, in milliseconds.
 
 
 class RollupSource(Struct):
+    """This records what a rollup was made from, so that a reader can tell where it is out of date."""
+
     definition: str  # A digest of the query, the views and the prices.
     bound: str  # The sample holds the calls whose ids are below it.
     files: list[DataFile]
 
 
 def id_bound(share: float) -> str:
-    """That share of random span ids sorts below the result."""
-    return ABOVE_ALL_HEX_IDS if share >= 1 else f"{int(share * 16**6):06x}"
+    """Return the id below which that share of random span ids sorts."""
+    if share >= 1:
+        return ABOVE_ALL_HEX_IDS
+    return f"{int(share * 16**6):06x}"
 
 
 def read(
     reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = ABOVE_ALL_HEX_IDS
 ) -> pa.Table:
-    """The rows of sql/NAME.sql, in buckets of `width_ns`."""
-    # Allocations have no model of their own, so their rollups cannot be narrowed to one.
-    fits = width_ns % (GRAIN_MS * 10**6) == 0 and not (scope.models and "requests" in names_in(name))
-    fits = fits and "" not in scope.models and not (scope.traces or scope.shadow) and not reader.damage.faults
-    saved = load(reader, name) if fits else None
-    if saved is None or (name == SAMPLE and bound > saved[0].bound):
-        return reader.table(query(name, scope, width_ns, bound))
+    """Return the rows of sql/NAME.sql in buckets of `width_ns`, from the rollup wherever it is current."""
+
+    def from_views(part: Scope) -> pa.Table:
+        return reader.table(query(name, part, width_ns, bound))
+
+    saved = load(reader, name) if _can_use_rollup(reader, name, scope, width_ns) else None
+    if saved is None:
+        return from_views(scope)
     origin, file = saved
-    whole = to_ms(scope.since) if scope.since else 0, to_ms(scope.until) if scope.until else END_MS
-    broken_grains = [(end, end + 1) for end in whole if end % GRAIN_MS]
-    stale = _whole_grains([*_changes(reader, origin), *broken_grains])
-    gaps = [(max(first, whole[0]), min(last, whole[1])) for first, last in stale]
-    gaps = [(first, last) for first, last in gaps if first < last]
-    wanted = _during(name, whole)
-    for gap in stale:
-        wanted &= ~_during(name, gap)
+    if name == SAMPLE and bound > origin.bound:
+        # The saved sample is smaller than the one that is asked for.
+        return from_views(scope)
+
+    since_ms = to_ms(scope.since) if scope.since else 0
+    until_ms = to_ms(scope.until) if scope.until else END_MS
+    # The rollup cannot answer for a grain whose files changed, or which the range covers only in part.
+    partial_grains = [(edge, edge + 1) for edge in (since_ms, until_ms) if edge % GRAIN_MS]
+    stale = _whole_grains([*_changed_intervals(reader, origin), *partial_grains])
+
+    wanted = _time_filter(name, (since_ms, until_ms))
+    for interval in stale:
+        wanted &= ~_time_filter(name, interval)
     for column, values in (
         ("service", scope.services),
         ("policy_release", scope.releases),
         ("model", scope.models),
     ):
-        wanted = wanted & pc.field(column).isin(values) if values else wanted
+        if values:
+            wanted &= pc.field(column).isin(values)
     if name == SAMPLE:
         wanted &= pc.field("call_id") < bound
     try:
-        kept = pq.read_table(file, filters=wanted)
+        tables = [pq.read_table(file, filters=wanted)]
     except (OSError, pa.ArrowException):
-        return reader.table(query(name, scope, width_ns, bound))
-    scopes = (each for gap in gaps for each in pieces_of(reader, scope, gap))
-    rows = pa.concat_tables([kept, *(reader.table(query(name, each, width_ns, bound)) for each in scopes)])
+        return from_views(scope)
+
+    for stale_start, stale_end in stale:
+        start = max(stale_start, since_ms)
+        end = min(stale_end, until_ms)
+        if start < end:
+            for piece in pieces_of(reader, scope, (start, end)):
+                tables.append(from_views(piece))
+    rows = pa.concat_tables(tables)
     if name == SAMPLE:
         return rows.sort_by([("start_ns", "ascending"), ("call_id", "ascending")])
-    return _add_up(rows, width_ns)
+    return _merge_buckets(rows, width_ns)
+
+
+def _can_use_rollup(reader: Reader, name: str, scope: Scope, width_ns: int) -> bool:
+    if width_ns % (GRAIN_MS * NS_PER_MS) != 0:
+        return False
+    if scope.models and "requests" in placeholders_in(name):
+        # Allocations have no model of their own, so their rollups cannot be narrowed to one.
+        return False
+    if "" in scope.models or scope.traces or scope.shadow:
+        return False
+    return not reader.damage.faults
 
 
 def query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
+    """Return the SQL that computes a rollup from the views."""
     return render(name, scope, bucket=Sql(f"start_ns - start_ns % {width_ns}"), bound=bound, **CONDITIONS)
 
 
 def definition(reader: Reader, name: str) -> str:
-    return digest(
-        [str(query(name, Scope(), GRAIN_MS, ABOVE_ALL_HEX_IDS)), reader.snapshot and reader.snapshot.views]
-    )
+    """Return a digest that changes whenever the query, the views or the prices do."""
+    sql = query(name, Scope(), width_ns=GRAIN_MS, bound=ABOVE_ALL_HEX_IDS)
+    views = reader.snapshot.views if reader.snapshot else None
+    return digest([str(sql), views])
 
 
 def source_files(reader: Reader) -> list[DataFile]:
-    return [file for table in TABLES if table.by_time for file in reader.damage.files.get(table.name, ())]
+    """Return the data files that a rollup made now would come from."""
+    files: list[DataFile] = []
+    for table in TABLES:
+        if table.by_time:
+            files.extend(reader.damage.files.get(table.name, ()))
+    return files
 
 
 def load(reader: Reader, name: str) -> tuple[RollupSource, pa.BufferReader] | None:
+    """Return a rollup's source and its Parquet data, or None if it is missing, damaged or defined
+    differently.
+    """
     try:
-        if reader.snapshot is None or (data := reader.store.location.read(f"rollups/{name}.rollup")) is None:
+        if reader.snapshot is None:
             return None
-        if zlib.crc32(content := memoryview(data)[4:]) != int.from_bytes(data[:4]):
+        data = reader.store.location.read(f"rollups/{name}.rollup")
+        if data is None:
+            return None
+        checksum = int.from_bytes(data[:_CHECKSUM_BYTES])
+        content = memoryview(data)[_CHECKSUM_BYTES:]
+        if zlib.crc32(content) != checksum:
             return None
         file = pa.BufferReader(content)
         origin = msgspec.json.decode(pq.read_schema(file).metadata[b"origin"], type=RollupSource)
     except (OSError, pa.ArrowException, msgspec.DecodeError):
         return None
-    return (origin, file) if origin.definition == definition(reader, name) else None
+    if origin.definition != definition(reader, name):
+        return None
+    return origin, file
 
 
-def _changes(reader: Reader, origin: RollupSource) -> Iterator[Interval]:
+def _changed_intervals(reader: Reader, origin: RollupSource) -> Iterator[Interval]:
+    """Yield the time affected by each file that was added or removed since the rollup was made."""
     for file in set(origin.files) ^ set(source_files(reader)):
         yield file.first_ms - REACH_MS, file.last_ms + REACH_MS
 
 
 def _whole_grains(intervals: list[Interval]) -> list[Interval]:
-    """Widened to whole grains, and joined where they touch."""
+    """Widen the intervals to whole grains, and join those that touch."""
     joined: list[Interval] = []
     for first, last in sorted(intervals):
-        first = first - first % GRAIN_MS
-        last = last + -last % GRAIN_MS
+        first = first // GRAIN_MS * GRAIN_MS
+        last = (last + GRAIN_MS - 1) // GRAIN_MS * GRAIN_MS
         if joined and first <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(last, joined[-1][1])
+            previous_first, previous_last = joined.pop()
+            joined.append((previous_first, max(last, previous_last)))
         else:
             joined.append((first, last))
     return joined
 
 
 def pieces_of(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
-    cuts = set(interval)
+    """Split the interval into scopes that each hold about PIECE_SPANS spans."""
+    start, end = interval
+    cuts = {start, end}
     spans = 0
     for file in reader.damage.files["spans"]:
-        if interval[0] < file.last_ms < interval[1] and (spans := spans + file.rows) >= PIECE_SPANS:
+        if not start < file.last_ms < end:
+            continue
+        spans += file.rows
+        if spans >= PIECE_SPANS:
             cuts.add(file.last_ms)
             spans = 0
     return [
@@ -144,24 +200,27 @@ def pieces_of(reader: Reader, scope: Scope, interval: Interval) -> list[Scope]:
     ]
 
 
-def _during(name: str, interval: Interval) -> pc.Expression:
+def _time_filter(name: str, interval: Interval) -> pc.Expression:
     time = pc.field("start_ns" if name == SAMPLE else "bucket")
-    first, last = (min(max(end, 0), END_MS) * 10**6 for end in interval)
-    return (time >= first) & (time < last)
+    start, end = interval
+    start_ns = min(max(start, 0), END_MS) * NS_PER_MS
+    end_ns = min(max(end, 0), END_MS) * NS_PER_MS
+    return (time >= start_ns) & (time < end_ns)
 
 
-def _add_up(rows: pa.Table, width_ns: int) -> pa.Table:
-    """Numbers add, first and last times and peaks extend, and every other column is a key."""
+def _merge_buckets(rows: pa.Table, width_ns: int) -> pa.Table:
+    """Merge the rows into buckets of `width_ns`, aggregating the numbers and grouping by all else."""
     names = rows.schema.names
-    rows = rows.set_column(
-        names.index("bucket"), "bucket", pc.multiply(pc.divide(rows["bucket"], width_ns), width_ns)
-    )
-    steps = {
-        field.name: {"first_ns": "min", "last_ns": "max", "peak_input_tokens": "max"}.get(field.name, "sum")
-        for field in rows.schema
-        if field.name != "bucket" and (pa.types.is_integer(field.type) or pa.types.is_floating(field.type))
-    }
-    totals = rows.group_by([name for name in names if name not in steps], use_threads=False).aggregate(
-        list(steps.items())
-    )
-    return totals.rename_columns({f"{name}_{step}": name for name, step in steps.items()}).select(names)
+    # The division is of integers, so this rounds each time down to the start of its bucket.
+    buckets = pc.multiply(pc.divide(rows["bucket"], width_ns), width_ns)
+    rows = rows.set_column(names.index("bucket"), "bucket", buckets)
+
+    aggregates = {}
+    for field in rows.schema:
+        is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        if is_number and field.name != "bucket":
+            aggregates[field.name] = _AGGREGATES.get(field.name, "sum")
+    keys = [name for name in names if name not in aggregates]
+    totals = rows.group_by(keys, use_threads=False).aggregate(list(aggregates.items()))
+    original_names = {f"{name}_{function}": name for name, function in aggregates.items()}
+    return totals.rename_columns(original_names).select(names)

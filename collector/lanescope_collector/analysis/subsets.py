@@ -1,4 +1,7 @@
-"""Named sets of requests, such as `starved:evidence`. Findings, charts and links all refer to them by name."""
+"""A subset is a named set of requests, such as `starved:evidence`.
+
+Findings, charts and URLs all refer to subsets by these names.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,15 +14,18 @@ from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 from lanescope_collector.wording import CAUSES, REASONS
 
-_LOST = "(offered_tokens - selected_tokens)"
+_LOST_TOKENS = "(offered_tokens - selected_tokens)"
+# Subsets, findings and the queries in sql/ share these conditions.
 CONDITIONS = {
     # A small loss, or one in a nearly full window, is ordinary.
     "stranding": Sql(
         "stranded_tokens > 0 AND 4 * remaining_tokens >= input_capacity"
         " AND 5 * stranded_tokens >= least(offered_tokens, input_capacity)"
     ),
-    "oversized": Sql(f"oversized_tokens > 0 AND 2 * oversized_tokens >= {_LOST}"),
-    "repeating": Sql(f"repeated_tokens > 0 AND 8 * repeated_tokens >= selected_tokens AND {_LOST} > 0"),
+    "oversized": Sql(f"oversized_tokens > 0 AND 2 * oversized_tokens >= {_LOST_TOKENS}"),
+    "repeating": Sql(
+        f"repeated_tokens > 0 AND 8 * repeated_tokens >= selected_tokens AND {_LOST_TOKENS} > 0"
+    ),
     "unread": Sql("cache_read_tokens = 0 AND input_tokens >= 2048"),
     "uncounted": Sql("(input_tokens IS NULL AND error IS NULL)"),
     # The proxy sends a request whatever the error, and so does a Budgeter with `fail_open`.
@@ -35,130 +41,199 @@ CONDITIONS = {
 
 
 class Rows(NamedTuple):
-    """{0} and {1} stand for the parts that follow the subset's name."""
+    """This defines a subset as the rows of a view that meet a condition.
+
+    In the condition and the description, {0} and {1} stand for the arguments that follow the subset's
+    name, as in `dropped:LANE:REASON`.
+    """
 
     view: str
     condition: str
     description: str
 
 
+def _reserve_subsets(reserve: str) -> dict[str, Rows]:
+    """Return the subsets that select calls by how much of a reserve they used."""
+    share = f"{reserve}_use"
+    percent = f"100 * {share}"
+    subject = f"the {reserve} reserve's use"
+    return {
+        f"{reserve}_use": Rows(
+            "calls",
+            share + " BETWEEN CAST({0} AS DOUBLE) AND CAST({1} AS DOUBLE)",
+            subject + " was in that bin",
+        ),
+        f"{reserve}_known": Rows("calls", percent + " IS NOT NULL", subject + " is known"),
+        f"{reserve}_from": Rows("calls", percent + " >= CAST({0} AS DOUBLE)", subject + " was {0}% or more"),
+        f"{reserve}_below": Rows("calls", percent + " < CAST({0} AS DOUBLE)", subject + " was under {0}%"),
+    }
+
+
 _SUBSETS = {
-    "all": ("allocations", "TRUE", "a request was allocated"),
-    "calls": ("calls", "TRUE", "a model was called"),
-    "foreign": ("calls", "allocation_id IS NULL", "a call had no allocation"),
-    "no_detail": ("allocations", "NOT replayable", "the detail was lost"),
-    "any_starved": ("allocations", "starved", "a lane starved"),
-    "failed": ("allocations", "error IS NOT NULL", "the allocation failed"),
-    "overflowed": ("allocations", "coalesce(error_candidate, error) = {0}", "{0} did not fit"),
-    "overflowed_any": ("allocations", "error_candidate IS NOT NULL", "a required candidate did not fit"),
-    "starved": ("lane_usage", "lane = {0} AND starved", "the {0} lane starved"),
-    "stranded": ("lane_usage", "lane = {0} AND " + CONDITIONS["stranding"], "the {0} lane stranded capacity"),
-    "oversized": ("lane_usage", "lane = {0} AND " + CONDITIONS["oversized"], "an item was too big for the {0} lane"),
-    "repeating": ("lane_usage", "lane = {0} AND " + CONDITIONS["repeating"], "repeats filled the {0} lane"),
-    "dropped": ("drop_totals", "lane = {0} AND reason = {1}", "the {0} lane dropped something: {1}"),
-    "window_full": ("drop_totals", "reason = 'total_budget'", "a candidate was dropped for the total budget"),
-    "candidate": ("decisions", "candidate_id = {0}", "{0} was offered"),
-    "candidate_dropped": ("drops", "candidate_id = {0}", "{0} was dropped"),
-    "in_lane": ("drops", "lane = {0}", "it was in the {0} lane"),
-    "error_over": ("calls", "model = {0} AND token_error > CAST({1} AS DOUBLE)", "{0} counted over {1} more than predicted"),
-    "error_under": ("calls", "model = {0} AND token_error < CAST({1} AS DOUBLE)", "the error on {0} was below {1}"),
-    "error_between": ("calls", "token_error BETWEEN CAST({0} AS DOUBLE) AND CAST({1} AS DOUBLE)", "the error was {0} to {1}"),
-    "truncated_input": ("calls", "model = {0} AND suspected_truncation", "{0} counted far too little"),
-    "output_out": ("calls", CONDITIONS["output_out"], "the output reserve ran out"),
-    "protocol_out": ("calls", "token_error > 0", "the protocol reserve ran out"),
-    "safety_out": ("calls", CONDITIONS["safety_out"], "the safety reserve ran out"),
-    **{
-        f"{name}_use": ("calls", f"{name}_use BETWEEN CAST({{0}} AS DOUBLE) AND CAST({{1}} AS DOUBLE)",
-                        f"the {name} reserve's use was in that bin")
-        for name in ("output", "protocol", "safety")
-    },
-    "lane_stranded": ("lane_usage", "lane = {0} AND stranded_tokens > 0", "the {0} lane dropped while the window had room"),
-    "missed": ("cache_misses", "TRUE", "the cache missed"),
-    "prefix": ("calls", "starts_with(stable_prefix_sha256, {0}) AND stable_prefix_tokens > 0", "the stable prefix was {0}"),
-    "miss": ("cache_misses", "cause = {0}", "the cache missed: {0}"),
-    "model_miss": ("cache_misses", "model = {0} AND cause = {1}", "the cache of {0} missed: {1}"),
-    "blamed": ("cache_misses", "candidate_id = {0}", "{0} broke the cached prefix"),
-    "history_cut": (
-        "cache_misses", "candidate_role = 'history' AND cause = 'dropped_by_allocator'", "cutting history cost the cache"
+    "all": Rows("allocations", "TRUE", "a request was allocated"),
+    "calls": Rows("calls", "TRUE", "a model was called"),
+    "foreign": Rows("calls", "allocation_id IS NULL", "a call had no allocation"),
+    "no_detail": Rows("allocations", "NOT replayable", "the detail was lost"),
+    "any_starved": Rows("allocations", "starved", "a lane starved"),
+    "failed": Rows("allocations", "error IS NOT NULL", "the allocation failed"),
+    "overflowed": Rows("allocations", "coalesce(error_candidate, error) = {0}", "{0} did not fit"),
+    "overflowed_any": Rows("allocations", "error_candidate IS NOT NULL", "a required candidate did not fit"),
+    "starved": Rows("lane_usage", "lane = {0} AND starved", "the {0} lane starved"),
+    "stranded": Rows(
+        "lane_usage", "lane = {0} AND " + CONDITIONS["stranding"], "the {0} lane stranded capacity"
     ),
-    "history_changed": (
-        "cache_misses", "candidate_role = 'history' AND cause <> 'dropped_by_allocator'", "an earlier turn changed"
+    "oversized": Rows(
+        "lane_usage", "lane = {0} AND " + CONDITIONS["oversized"], "an item was too big for the {0} lane"
     ),
-    "refused": ("spend", "scope = {0} AND outcome = 'refused'", "a {0} budget refused the call"),
-    # The rows that a chart's marks count. Several on one view can be combined.
-    "any_refused": ("spend", "outcome = 'refused'", "a budget refused the call"),
-    "overshot": ("spend", "overshoot", "the call cost more than was held"),
-    "settled": ("spend", "scope = {0} AND unit = {1} AND outcome = 'settled'", "a {0} budget was charged"),
-    "account": ("spend", "scope = {1} AND account = {0} AND outcome <> 'unmetered'", "the {1} {0} was asked to pay"),
-    "counted": ("calls", "input_tokens IS NOT NULL", "the input was reported"),
-    "too_long": ("calls", "error = 'context_overflow'", "the provider refused the prompt as too long"),
-    "cache_known": ("calls", "cache_read_tokens IS NOT NULL AND input_tokens IS NOT NULL", "cache reads were reported"),
-    "prefix_known": ("calls", "prefix_hit_tokens IS NOT NULL", "the stable prefix and the cache reads are known"),
-    "compared": ("cache_reuse", "cache_read_tokens IS NOT NULL AND input_tokens IS NOT NULL", "items and cache reads are known"),
-    "role": ("cache_misses", "candidate_role = {0}", "it was a {0} item"),
-    "measured": ("calls", "token_error IS NOT NULL", "the input was predicted and reported"),
-    "exact": ("calls", "NOT coalesce(estimated, FALSE)", "the prediction was not an estimate"),
-    "estimate": ("calls", "estimated", "the prediction was an estimate"),
-    "uncut": ("calls", "NOT suspected_truncation", "the server did not cut the prompt"),
-    "provider": ("calls", "coalesce(provider, '') = {0}", "the provider was {0}"),
-    "counter": ("calls", "coalesce(counter_release, '') = {0}", "the counter was {0}"),
-    "adapter": ("calls", "coalesce(adapter_release, '') = {0}", "the adapter was {0}"),
-    "error_from": ("calls", "token_error >= CAST({0} AS DOUBLE)", "the error was {0} tokens or more"),
-    "error_below": ("calls", "token_error < CAST({0} AS DOUBLE)", "the error was under {0} tokens"),
-    **{
-        f"{name}_{end}": ("calls", condition.replace("USE", f"100 * {name}_use"), f"the {name} reserve's use {words}")
-        for name in ("output", "protocol", "safety")
-        for end, condition, words in (
-            ("known", "USE IS NOT NULL", "is known"),
-            ("from", "USE >= CAST({0} AS DOUBLE)", "was {0}% or more"),
-            ("below", "USE < CAST({0} AS DOUBLE)", "was under {0}%"),
-        )
-    },
-}  # fmt: skip
-_OF_LANES = ("lane_usage", "drop_totals", "drops")
-_WITH_MODEL = {"calls", "_call_parts", "cache_reuse", "cache_misses", "spend"}
+    "repeating": Rows(
+        "lane_usage", "lane = {0} AND " + CONDITIONS["repeating"], "repeats filled the {0} lane"
+    ),
+    "dropped": Rows("drop_totals", "lane = {0} AND reason = {1}", "the {0} lane dropped something: {1}"),
+    "window_full": Rows(
+        "drop_totals", "reason = 'total_budget'", "a candidate was dropped for the total budget"
+    ),
+    "candidate": Rows("decisions", "candidate_id = {0}", "{0} was offered"),
+    "candidate_dropped": Rows("drops", "candidate_id = {0}", "{0} was dropped"),
+    "in_lane": Rows("drops", "lane = {0}", "the candidate was in the {0} lane"),
+    "error_over": Rows(
+        "calls",
+        "model = {0} AND token_error > CAST({1} AS DOUBLE)",
+        "{0} counted over {1} tokens more than predicted",
+    ),
+    "error_under": Rows(
+        "calls", "model = {0} AND token_error < CAST({1} AS DOUBLE)", "the error on {0} was below {1}"
+    ),
+    "error_between": Rows(
+        "calls", "token_error BETWEEN CAST({0} AS DOUBLE) AND CAST({1} AS DOUBLE)", "the error was {0} to {1}"
+    ),
+    "truncated_input": Rows(
+        "calls", "model = {0} AND suspected_truncation", "{0} reported far fewer input tokens than predicted"
+    ),
+    "output_out": Rows("calls", CONDITIONS["output_out"], "the output reserve ran out"),
+    "protocol_out": Rows("calls", "token_error > 0", "the protocol reserve ran out"),
+    "safety_out": Rows("calls", CONDITIONS["safety_out"], "the safety reserve ran out"),
+    "lane_stranded": Rows(
+        "lane_usage", "lane = {0} AND stranded_tokens > 0", "the {0} lane dropped while the window had room"
+    ),
+    "missed": Rows("cache_misses", "TRUE", "the cache missed"),
+    "prefix": Rows(
+        "calls",
+        "starts_with(stable_prefix_sha256, {0}) AND stable_prefix_tokens > 0",
+        "the stable prefix was {0}",
+    ),
+    "miss": Rows("cache_misses", "cause = {0}", "the cache missed: {0}"),
+    "model_miss": Rows("cache_misses", "model = {0} AND cause = {1}", "the cache of {0} missed: {1}"),
+    "blamed": Rows("cache_misses", "candidate_id = {0}", "{0} broke the cached prefix"),
+    "history_cut": Rows(
+        "cache_misses",
+        "candidate_role = 'history' AND cause = 'dropped_by_allocator'",
+        "cutting the history caused a cache miss",
+    ),
+    "history_changed": Rows(
+        "cache_misses",
+        "candidate_role = 'history' AND cause <> 'dropped_by_allocator'",
+        "an earlier turn changed",
+    ),
+    "refused": Rows("spend", "scope = {0} AND outcome = 'refused'", "a {0} budget refused the call"),
+    # The subsets below select the rows behind a chart's marks. Those on the same view can be combined.
+    "any_refused": Rows("spend", "outcome = 'refused'", "a budget refused the call"),
+    "overshot": Rows("spend", "overshoot", "the call cost more than the budget had reserved"),
+    "settled": Rows(
+        "spend", "scope = {0} AND unit = {1} AND outcome = 'settled'", "a {0} budget was charged"
+    ),
+    "account": Rows(
+        "spend",
+        "scope = {1} AND account = {0} AND outcome <> 'unmetered'",
+        "the {1} {0} was checked against its budget",
+    ),
+    "counted": Rows("calls", "input_tokens IS NOT NULL", "the input was reported"),
+    "too_long": Rows("calls", "error = 'context_overflow'", "the provider refused the prompt as too long"),
+    "cache_known": Rows(
+        "calls", "cache_read_tokens IS NOT NULL AND input_tokens IS NOT NULL", "cache reads were reported"
+    ),
+    "prefix_known": Rows(
+        "calls", "prefix_hit_tokens IS NOT NULL", "the stable prefix and the cache reads are known"
+    ),
+    "compared": Rows(
+        "cache_reuse",
+        "cache_read_tokens IS NOT NULL AND input_tokens IS NOT NULL",
+        "items and cache reads are known",
+    ),
+    "role": Rows("cache_misses", "candidate_role = {0}", "a {0} item caused the cache miss"),
+    "measured": Rows("calls", "token_error IS NOT NULL", "the input was predicted and reported"),
+    "exact": Rows("calls", "NOT coalesce(estimated, FALSE)", "the prediction was not an estimate"),
+    "estimate": Rows("calls", "estimated", "the prediction was an estimate"),
+    "uncut": Rows("calls", "NOT suspected_truncation", "the server did not cut the prompt"),
+    "provider": Rows("calls", "coalesce(provider, '') = {0}", "the provider was {0}"),
+    "counter": Rows("calls", "coalesce(counter_release, '') = {0}", "the counter was {0}"),
+    "adapter": Rows("calls", "coalesce(adapter_release, '') = {0}", "the adapter was {0}"),
+    "error_from": Rows("calls", "token_error >= CAST({0} AS DOUBLE)", "the error was {0} tokens or more"),
+    "error_below": Rows("calls", "token_error < CAST({0} AS DOUBLE)", "the error was under {0} tokens"),
+    **_reserve_subsets("output"),
+    **_reserve_subsets("protocol"),
+    **_reserve_subsets("safety"),
+}
+_LANE_VIEWS = ("lane_usage", "drop_totals", "drops")
+_VIEWS_WITH_MODEL = {"calls", "_call_parts", "cache_reuse", "cache_misses", "spend"}
 
 
 class Subset(Struct, frozen=True):
+    """A subset is a `Rows` definition with its arguments filled in, ready to query."""
+
     view: str
     condition: Sql
     description: str
 
     @classmethod
     def named(cls, name: str, own: Rows | None = None) -> "Subset":
+        """Return the subset with this name. If `own` is given, it replaces the built-in definition."""
         kind, _, rest = name.partition(":")
         if not own and kind not in _SUBSETS:
             raise LanescopeError("invalid_query", f"there is no set of requests named {kind!r}.")
         view, condition, description = own or _SUBSETS[kind]
-        parts = (
-            list(rest.rpartition(":")[::2]) if "{1}" in condition else [rest]
-        )  # Only the first may hold a colon.
+        if "{1}" in condition:
+            # Only the first argument may contain a colon.
+            first, _, second = rest.rpartition(":")
+            arguments = [first, second]
+        else:
+            arguments = [rest]
+        quoted = [literal(argument) for argument in arguments]
+        words = [_in_words(argument) for argument in arguments]
         return cls(
-            view, Sql(condition.format(*map(literal, parts))), description.format(*map(_in_words, parts))
+            view=view, condition=Sql(condition.format(*quoted)), description=description.format(*words)
         )
 
     @classmethod
     def all_of(cls, subsets: Sequence["Subset"]) -> "Subset":
-        if len({each.view for each in subsets}) > 1:
+        """Return the intersection of subsets that are on the same view."""
+        if len({subset.view for subset in subsets}) > 1:
             raise LanescopeError(
                 "invalid_query", "these sets of requests are of different kinds, and cannot be combined."
             )
-        condition = Sql(" AND ".join(f"({each.condition})" for each in subsets))
-        return cls(subsets[0].view, condition, ", and ".join(each.description for each in subsets))
+        condition = Sql(" AND ".join(f"({subset.condition})" for subset in subsets))
+        description = ", and ".join(subset.description for subset in subsets)
+        return cls(view=subsets[0].view, condition=condition, description=description)
 
     @property
     def of_calls(self) -> bool:
-        return self.view in _WITH_MODEL - {"spend"}
+        """Return whether each row of the view belongs to a call."""
+        return self.view in _VIEWS_WITH_MODEL - {"spend"}
 
     def query(self, name: str, scope: Scope, **values: object) -> str:
-        within = conditions(scope)["calls" if self.view in _WITH_MODEL else "requests"]
+        """Return the query in sql/NAME.sql, narrowed to this subset's rows in the scope."""
+        scope_sql = conditions(scope)
+        within = scope_sql["calls"] if self.view in _VIEWS_WITH_MODEL else scope_sql["requests"]
         fallback = Sql("call_id" if self.of_calls else "CAST(NULL AS VARCHAR)")
         # The public views hold only what happened, and the scope may ask for the shadow.
-        views = {"calls": conditions(scope)["shown_calls"]} | {each: f"_{each}" for each in _OF_LANES}
+        view = self.view
+        if view == "calls":
+            view = scope_sql["shown_calls"]
+        elif view in _LANE_VIEWS:
+            view = f"_{view}"
         return render(
             name,
             scope,
-            view=Sql(views.get(self.view, self.view)),
+            view=Sql(view),
             within=within,
             condition=self.condition,
             fallback_id=fallback,
@@ -169,6 +244,9 @@ class Subset(Struct, frozen=True):
         return reader.rows(self.query("subset_summary", scope))[0]
 
 
-def _in_words(part: str) -> str:
-    words = CAUSES.get(part) or REASONS.get(part)
-    return words[0].lower() + words[1:] if words else part or "not named"
+def _in_words(argument: str) -> str:
+    """Return an argument as it reads in the middle of a sentence."""
+    words = CAUSES.get(argument) or REASONS.get(argument)
+    if words:
+        return words[0].lower() + words[1:]
+    return argument or "not named"

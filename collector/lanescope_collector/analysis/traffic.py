@@ -1,5 +1,4 @@
-"""The traffic in one scope, as a few small tables over time. Each is read once, and every figure and finding
-is worked out from them."""
+"""This module reads the traffic in one scope as a few small tables over time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,25 +12,53 @@ from msgspec.structs import replace
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.analysis.rollups import NS_PER_MS
 from lanescope_collector.store import freshness
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
 
-BUCKETS = 48
+BUCKETS = 48  # A chart divides its range into at most about this many buckets.
+_DAY_SECONDS = 86_400
+_WIDENING_FACTOR = 16
+_MAX_NAMES_SHOWN = 30
 SAMPLE_CALLS = 30_000
 DETAIL_REQUESTS = 20_000  # Questions about single candidates read about this many of the latest requests.
-_WIDTHS = (0.001, 0.01, 0.1, 1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_400)
+_BUCKET_WIDTHS_SECONDS = (
+    0.001,
+    0.01,
+    0.1,
+    1,
+    5,
+    15,
+    30,
+    60,
+    300,
+    900,
+    1800,
+    3600,
+    10_800,
+    21_600,
+    43_200,
+    86_400,
+)
 
 
 def from_ns(nanoseconds: int) -> datetime:
-    return from_ms(int(nanoseconds) // 10**6)
+    return from_ms(int(nanoseconds) // NS_PER_MS)
 
 
 def read_inventory(reader: Reader, until: datetime | None = None) -> pd.DataFrame:
-    return rollups.read(reader, "inventory", Scope(until=until)).to_pandas()  # type: ignore[no-any-return]
+    """Return a summary of the spans in the store: their kinds, labels, counts and times."""
+    inventory: pd.DataFrame = rollups.read(reader, "inventory", Scope(until=until)).to_pandas()
+    return inventory
 
 
 class Traffic:
+    """Traffic holds the tables from which the figures and findings of one scope are worked out.
+
+    Its scope never changes, so each table is read once, on first use, and then kept.
+    """
+
     def __init__(
         self,
         reader: Reader,
@@ -40,16 +67,19 @@ class Traffic:
     ) -> None:
         self.reader = reader
         self.scope = scope or Scope()
-        self._inventory = read_inventory(reader) if inventory is None else inventory
+        self._store_inventory = read_inventory(reader) if inventory is None else inventory
 
     def narrowed(self, **changes: object) -> "Traffic":
+        """Return the traffic with some fields of the scope changed."""
         return self.within(replace(self.scope, **changes))
 
     def within(self, scope: Scope) -> "Traffic":
-        return Traffic(self.reader, scope, self._inventory)
+        """Return the traffic of another scope, without reading the inventory again."""
+        return Traffic(self.reader, scope, self._store_inventory)
 
     @cached_property
     def from_the_start(self) -> "Traffic":
+        """Return the same traffic with no lower limit on time."""
         return self.narrowed(since=None)
 
     def check_filters(self) -> None:
@@ -64,85 +94,113 @@ class Traffic:
             ("policy_release", scope.releases),
             ("model", scope.models),
         ):
-            known = sorted(set(self._inventory[column].dropna()))
-            if unknown := [value for value in values if value not in known]:
-                message = f"the store has no {column.removeprefix('policy_')} {unknown[0]!r}."
-                raise LanescopeError("not_found", f"{message} It has: {', '.join(known[:30]) or 'none'}.")
+            known = sorted(set(self._store_inventory[column].dropna()))
+            unknown = [value for value in values if value not in known]
+            if unknown:
+                noun = column.removeprefix("policy_")
+                choices = ", ".join(known[:_MAX_NAMES_SHOWN]) or "none"
+                raise LanescopeError(
+                    "not_found", f"the store has no {noun} {unknown[0]!r}. It has: {choices}."
+                )
 
     def holds(self, kind: str) -> bool:
-        """Whether the store has any span of that kind."""
-        return bool((self._inventory["kind"] == kind).any())
+        """Return whether the store has any span of that kind."""
+        return bool((self._store_inventory["kind"] == kind).any())
 
     @property
     def hides_shadow(self) -> bool:
-        """Whether the same filters with `shadow` would show something."""
+        """Return whether the same filters would match traffic in shadow, which this scope leaves out."""
         return not self.scope.shadow and not self.narrowed(shadow=True).inventory.empty
 
     def widening(self, *, from_start: bool = False) -> Iterator[Scope]:
-        """Ever longer stretches at the scope's end, and lastly all of it. On a small store, only that."""
-        rows = self.inventory
-        (first, last) = self.extent
-        if (spans := rows["spans"].sum()) > freshness.LARGE_SPANS:
-            length = (
-                int((rows["last_ns"].max() - rows["first_ns"].min()) * (2 * DETAIL_REQUESTS / spans)) + 10**6
-            )
-            while 2 * length < last - first:
-                edge = {"until": from_ns(first + length)} if from_start else {"since": from_ns(last - length)}
-                yield replace(self.scope, **edge)
-                length *= 16
+        """Yield ever longer ranges at the scope's end (or its start), and finally the whole scope.
+
+        This lets a caller stop before it has read all of a large store. A small store yields only the scope.
+        """
+        inventory = self.inventory
+        first_ns, last_ns = self.extent
+        spans = inventory["spans"].sum()
+        if spans > freshness.LARGE_SPANS:
+            # Begin with a range that should hold DETAIL_REQUESTS requests, at two spans for each.
+            duration_ns = inventory["last_ns"].max() - inventory["first_ns"].min()
+            share = 2 * DETAIL_REQUESTS / spans
+            length_ns = int(duration_ns * share) + NS_PER_MS
+            while 2 * length_ns < last_ns - first_ns:
+                if from_start:
+                    yield replace(self.scope, until=from_ns(first_ns + length_ns))
+                else:
+                    yield replace(self.scope, since=from_ns(last_ns - length_ns))
+                length_ns *= _WIDENING_FACTOR
         yield self.scope
 
     def latest(self, query: Callable[[Scope], str], enough: int = 1) -> list[dict[str, Any]]:
-        """The rows of `query`, on the shortest stretch at the scope's end that gives enough of them."""
+        """Return the rows of `query` for the shortest recent range that gives `enough` of them."""
         for scope in self.widening():
-            if len(rows := self.reader.rows(query(scope))) >= enough:
+            rows = self.reader.rows(query(scope))
+            if len(rows) >= enough:
                 break
         return rows
 
     def frame(self, name: str, scope: Scope | None = None, /, **values: object) -> pd.DataFrame:
+        """Run sql/NAME.sql, and return its rows."""
         frame: pd.DataFrame = self.reader.table(render(name, scope or self.scope, **values)).to_pandas()
         return frame
 
     @cached_property
     def inventory(self) -> pd.DataFrame:
-        """What the scope may hold. Its counts ignore the time range."""
-        rows = self._inventory[self._inventory["kind"] != "other"]
+        """Return the inventory's rows that may fall in the scope. Their counts ignore the time range."""
+        rows = self._store_inventory[self._store_inventory["kind"] != "other"]
         scope = self.scope
-        rows = rows[rows["shadow"] if scope.shadow else ~(rows["shadow"] & (rows["kind"] == "allocation"))]
-        for column, values in (("service", scope.services), ("policy_release", scope.releases)):
-            rows = rows[rows[column].isin(values)] if values else rows
+        if scope.shadow:
+            rows = rows[rows["shadow"]]
+        else:
+            is_shadow_allocation = rows["shadow"] & (rows["kind"] == "allocation")
+            rows = rows[~is_shadow_allocation]
+        if scope.services:
+            rows = rows[rows["service"].isin(scope.services)]
+        if scope.releases:
+            rows = rows[rows["policy_release"].isin(scope.releases)]
         if scope.models:
-            rows = rows[rows["service"].isin(rows.loc[rows["model"].isin(scope.models), "service"])]
-        rows = rows[rows["last_ns"] >= to_ms(scope.since) * 10**6] if scope.since else rows
-        return rows[rows["first_ns"] < to_ms(scope.until) * 10**6] if scope.until else rows
+            # Allocations have no model, so keep every row of the services that call these models.
+            services = rows.loc[rows["model"].isin(scope.models), "service"]
+            rows = rows[rows["service"].isin(services)]
+        if scope.since:
+            rows = rows[rows["last_ns"] >= to_ms(scope.since) * NS_PER_MS]
+        if scope.until:
+            rows = rows[rows["first_ns"] < to_ms(scope.until) * NS_PER_MS]
+        return rows
 
     @cached_property
     def extent(self) -> tuple[int, int]:
+        """Return the first and last time of the scope's traffic, in nanoseconds."""
         if self.inventory.empty:
             return 0, 0
         first = int(self.inventory["first_ns"].min())
         last = int(self.inventory["last_ns"].max())
-        since = self.scope.since
-        until = self.scope.until
-        return max(first, to_ms(since) * 10**6) if since else first, min(
-            last, to_ms(until) * 10**6
-        ) if until else last
+        if self.scope.since:
+            first = max(first, to_ms(self.scope.since) * NS_PER_MS)
+        if self.scope.until:
+            last = min(last, to_ms(self.scope.until) * NS_PER_MS)
+        return first, last
 
     @cached_property
     def width_ns(self) -> int:
-        seconds = (self.extent[1] - self.extent[0]) / 1e9 / BUCKETS
-        return round(
-            1e9 * next((width for width in _WIDTHS if width >= seconds), 86_400 * math.ceil(seconds / 86_400))
-        )
+        """Return the narrowest round bucket width that covers the extent in BUCKETS buckets."""
+        first_ns, last_ns = self.extent
+        min_seconds = (last_ns - first_ns) / 1e9 / BUCKETS
+        for seconds in _BUCKET_WIDTHS_SECONDS:
+            if seconds >= min_seconds:
+                return round(1e9 * seconds)
+        days = math.ceil(min_seconds / _DAY_SECONDS)
+        return round(1e9 * (days * _DAY_SECONDS))
 
     @property
     def width(self) -> timedelta:
         return timedelta(microseconds=self.width_ns // 1000)
 
     def _series(self, name: str) -> pd.DataFrame:
-        frame: pd.DataFrame = rollups.read(
-            self.reader, f"series_{name}", self.scope, self.width_ns
-        ).to_pandas()
+        table = rollups.read(self.reader, f"series_{name}", self.scope, self.width_ns)
+        frame: pd.DataFrame = table.to_pandas()
         return frame.assign(time=pd.to_datetime(frame["bucket"], utc=True)).sort_values("bucket")
 
     @cached_property
@@ -171,29 +229,31 @@ class Traffic:
 
     @cached_property
     def parts(self) -> pd.DataFrame:
-        """Tokens and dollars by service, kind and tool."""
+        """Return the tokens and dollars by service, kind and tool."""
         rows: pd.DataFrame = rollups.read(self.reader, "series_parts", self.scope).to_pandas()
         groups = rows.groupby(["service", "kind", "tool"], dropna=False)[["calls", "tokens", "cost_usd"]]
         return groups.sum(min_count=1).reset_index()
 
     @cached_property
     def sample(self) -> pd.DataFrame:
-        """Single calls, oldest first: all of them, or a uniform sample of about SAMPLE_CALLS."""
-        bound = rollups.id_bound(SAMPLE_CALLS / max(1, self.calls["calls"].sum()))
+        """Return single calls, oldest first: all of them, or a uniform sample of about SAMPLE_CALLS."""
+        total_calls = max(1, self.calls["calls"].sum())
+        bound = rollups.id_bound(SAMPLE_CALLS / total_calls)
         frame: pd.DataFrame = rollups.read(self.reader, rollups.SAMPLE, self.scope, bound=bound).to_pandas()
         return frame
 
     @cached_property
     def recent(self) -> Scope:
-        """The scope, cut to its latest DETAIL_REQUESTS or so."""
+        """Return the scope, shortened to about its latest DETAIL_REQUESTS requests."""
         counts = self.requests.groupby("bucket")["requests"].sum()
         needed = DETAIL_REQUESTS
-        end = self.extent[1]
-        for start, count in zip(counts.index[::-1], counts.to_numpy()[::-1], strict=True):
+        first_ns, last_ns = self.extent
+        for bucket_ns, count in zip(counts.index[::-1], counts.to_numpy()[::-1], strict=True):
             if count > needed:
-                end = min(end, start + self.width_ns)
-                return replace(
-                    self.scope, since=from_ns(end - (end - max(start, self.extent[0])) * needed / count)
-                )
+                # Take only the end of this bucket, assuming that its requests are evenly spread.
+                start_ns = max(bucket_ns, first_ns)
+                end_ns = min(last_ns, bucket_ns + self.width_ns)
+                length_ns = (end_ns - start_ns) * needed / count
+                return replace(self.scope, since=from_ns(end_ns - length_ns))
             needed -= count
         return self.scope
