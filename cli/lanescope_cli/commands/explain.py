@@ -1,4 +1,4 @@
-"""`explain`: one request."""
+"""The `explain` command shows what happened to one request."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.inspection.explanation import Explanation
 
 _JSON_FIELDS = ("id", "verified", "failure", "request", "calls", "lanes", "steps", "items")
-SCREENFUL = 30
-MOST_MATCHES = 10
+MAX_UNGROUPED_ITEMS = 30
+MAX_OTHER_MATCHES = 10
 _VERIFIED = {True: "verified", False: "DOES NOT VERIFY", None: "detail lost, so only totals follow"}
 
 
@@ -23,88 +23,116 @@ _VERIFIED = {True: "verified", False: "DOES NOT VERIFY", None: "detail lost, so 
 @click.option(
     "--candidate", metavar="ID", help="Say why the model did or did not get this candidate or tool result."
 )
-@click.option("--compare", "other", metavar="ID", help="Show what changed since another request.")
+@click.option("--compare", "other_id", metavar="ID", help="Show what changed since another request.")
 @click.option(
-    "--export", type=click.Path(path_type=Path), metavar="DIR", help="Write it as files for `verify`."
+    "--export",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Write the request as files for `verify`.",
 )
-@click.option("--all", "everything", is_flag=True, help="List every item of a long history.")
+@click.option("--all", "list_all", is_flag=True, help="List every item of a long history.")
 @options.output()
 @options.reader
 def explain(
     reader: "Reader",
     identifier: str,
     candidate: str | None,
-    other: str | None,
+    other_id: str | None,
     export: Path | None,
-    everything: bool,
+    list_all: bool,
     form: str,
 ) -> None:
-    """Show one request, by any of its ids or their start. A tool-call id shows what became of that result."""
+    """Show one request, by any of its ids or an id prefix. A tool-call id shows what became of that result."""
     from lanescope.errors import LanescopeError
     from lanescope_collector import analysis
 
-    if len([given for given in (candidate, other, export) if given]) > 1:
+    modes = [option for option in (candidate, other_id, export) if option]
+    if len(modes) > 1:
         raise click.UsageError("give only one of --candidate, --compare and --export.")
-    found = analysis.explain(reader, identifier)
-    if found.other_matches:
-        say(
-            f"This is the latest match. The others: {', '.join(found.other_matches[:MOST_MATCHES])}", err=True
-        )
+    explanation = analysis.explain(reader, identifier)
+    if explanation.other_matches:
+        others = ", ".join(explanation.other_matches[:MAX_OTHER_MATCHES])
+        say(f"This is the latest match. The others: {others}", err=True)
     if export:
-        for path in found.export(export):
+        for path in explanation.export(export):
             say(str(path))
     elif candidate:
-        matches = [found, *(analysis.explain(reader, name) for name in found.other_matches[:MOST_MATCHES])]
-        answers = [(each.id, *each.why(candidate)) for each in matches if each is found or each.policy]
-        if form == "table":
-            say("\n".join(f"{name}: " * (len(answers) > 1) + sentence for name, _, sentence in answers))
-        else:
-            show(
-                [
-                    {"candidate": candidate, "fate": fate, "message": text, "request": name}
-                    for name, fate, text in answers
-                ],
-                form,
-            )
-    elif other:
-        show(found.changes_since(analysis.explain(reader, other)), form)
+        _show_candidate(reader, explanation, candidate, form)
+    elif other_id:
+        show(explanation.changes_since(analysis.explain(reader, other_id)), form)
     elif form == "json":
-        show_record({name: getattr(found, name) for name in _JSON_FIELDS})
+        show_record({name: getattr(explanation, name) for name in _JSON_FIELDS})
     else:
-        lines = [*_describe_request(found), *map(_describe_call, found.calls)]
-        if item := found.tool_result(identifier.strip()):
-            lines.append(item.sentence(applied=not found.unapplied))
-        if found.unapplied:
-            lines.append(f"{found.unapplied} Below is what would have been sent.")
-        say("\n".join(lines) + "\n", err=form == "csv")
-        _show_items(found, form, brief=form == "table" and not everything)
-    if found.verified is False:
+        say(_summary(explanation, identifier) + "\n", err=form == "csv")
+        brief = form == "table" and not list_all
+        _show_items(explanation, form, brief=brief)
+    if explanation.verified is False:
         raise LanescopeError("manifest_mismatch", "allocating again does not give the recorded manifest.")
 
 
-def _show_items(found: "Explanation", form: str, *, brief: bool) -> None:
+def _show_candidate(reader: "Reader", explanation: "Explanation", candidate: str, form: str) -> None:
+    """Say what became of a candidate in this request, and in the other requests that matched the id."""
+    from lanescope_collector import analysis
+
+    matches = [explanation]
+    for request_id in explanation.other_matches[:MAX_OTHER_MATCHES]:
+        other = analysis.explain(reader, request_id)
+        if other.policy:
+            matches.append(other)
+
+    rows = []
+    for match in matches:
+        fate, message = match.why(candidate)
+        rows.append({"candidate": candidate, "fate": fate, "message": message, "request": match.id})
+    if form != "table":
+        show(rows, form)
+    elif len(rows) == 1:
+        say(rows[0]["message"])
+    else:
+        say("\n".join(f"{row['request']}: {row['message']}" for row in rows))
+
+
+def _summary(explanation: "Explanation", identifier: str) -> str:
+    """Return the text that goes above the table of items."""
+    lines = _describe_request(explanation)
+    for call in explanation.calls:
+        lines.append(_describe_call(call))
+    item = explanation.tool_result(identifier.strip())
+    if item:
+        lines.append(item.sentence(applied=not explanation.unapplied))
+    if explanation.unapplied:
+        lines.append(f"{explanation.unapplied} Below is what would have been sent.")
+    return "\n".join(lines)
+
+
+def _show_items(explanation: "Explanation", form: str, *, brief: bool) -> None:
+    """Show the most detailed table that was recorded: of candidates, of observed items, or of lanes."""
     import msgspec
 
     from lanescope_collector.analysis.inspection.item_history import grouped
 
-    if brief and len(found.items) > SCREENFUL:
-        show(grouped(found.items), form)
+    if brief and len(explanation.items) > MAX_UNGROUPED_ITEMS:
+        show(grouped(explanation.items), form)
         say("\nList every item with --all, or ask about one with --candidate TOOL_CALL_ID.")
         return
     items = {
         item.id: msgspec.structs.asdict(item) | {"tool_call_ids": list(item.tool_call_ids)}
-        for item in found.items
+        for item in explanation.items
     }
-    more = ["kind", "tool", "tool_call_ids", "since_call"]
-    more = [name for name in more if form == "csv" or any(item[name] for item in items.values())]
-    steps = [
-        step | {name: items[step["id"]][name] for name in more} for step in msgspec.to_builtins(found.steps)
-    ]
-    show(steps or list(items.values()) or found.lanes, form)
+    # CSV always has the same columns, while a table leaves out those that are empty.
+    item_columns = []
+    for column in ("kind", "tool", "tool_call_ids", "since_call"):
+        if form == "csv" or any(item[column] for item in items.values()):
+            item_columns.append(column)
+    steps = msgspec.to_builtins(explanation.steps)
+    for step in steps:
+        for column in item_columns:
+            step[column] = items[step["id"]][column]
+    show(steps or list(items.values()) or explanation.lanes, form)
 
 
-def _describe_request(found: "Explanation") -> list[str]:
-    request = found.request
+def _describe_request(explanation: "Explanation") -> list[str]:
+    request = explanation.request
     if not request:
         return []
     heading = f"{request['service']}, {request['policy_release']}, {cell(request['time'])} UTC"
@@ -115,22 +143,25 @@ def _describe_request(found: "Explanation") -> list[str]:
     if request["superseded"]:
         heading += " (superseded by a repair)"
     if request["error"]:
-        lines = [heading, f"Failed with {request['error']}. {found.failure or ''}"]
-        if found.calls:
+        lines = [heading, f"Failed with {request['error']}. {explanation.failure or ''}"]
+        if explanation.calls:
             lines.append("The request went out as it was given.")
         return lines
     size = f"{request['selected_tokens']} of {request['input_capacity']} tokens"
-    return [heading, f"{size}. Manifest {request['manifest_sha256']}: {_VERIFIED[found.verified]}"]
+    return [heading, f"{size}. Manifest {request['manifest_sha256']}: {_VERIFIED[explanation.verified]}"]
 
 
 def _describe_call(call: dict[str, Any]) -> str:
-    names = ("predicted", "input", "cache_read", "output")
-    counts = ", ".join(
-        f"{name} {cell(call[name + '_tokens'])}" for name in names if call[name + "_tokens"] is not None
-    )
-    line = f"{call['model']}: {counts or 'no usage'}"
+    counts = []
+    for name in ("predicted", "input", "cache_read", "output"):
+        tokens = call[f"{name}_tokens"]
+        if tokens is not None:
+            counts.append(f"{name} {cell(tokens)}")
+    usage = ", ".join(counts) or "no usage"
+    line = f"{call['model']}: {usage}"
     if not call["allocation_id"]:
-        line = f"{call['service']}, {call['conversation'] or 'no conversation'}, {cell(call['time'])} UTC\n{line}"
+        conversation = call["conversation"] or "no conversation"
+        line = f"{call['service']}, {conversation}, {cell(call['time'])} UTC\n{line}"
     if call["miss_cause"]:
         line += f"; cache miss: {call['miss_cause']} {call['miss_candidate'] or ''}"
     if call["error"]:

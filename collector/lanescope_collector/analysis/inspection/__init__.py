@@ -1,1 +1,1 @@
-"""What happened to one request?"""
+"""This package finds single requests, and explains what happened to them."""

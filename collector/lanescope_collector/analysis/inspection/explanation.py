@@ -1,4 +1,4 @@
-"""One request: each candidate in the order considered, and why it met its fate."""
+"""This module explains one request: what became of each candidate, and why."""
 
 from datetime import datetime, timedelta
 from difflib import SequenceMatcher
@@ -28,6 +28,8 @@ CONVERSATION_GAP = timedelta(days=1)  # How far back a conversation's previous r
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
+    """An explanation holds all that is known about one request, for `explain` and the dashboard."""
+
     id: str
     request: dict[str, Any]  # Its row of `allocations`; empty for a call that had none.
     calls: list[dict[str, Any]]
@@ -43,17 +45,20 @@ class Explanation(Struct, frozen=True, kw_only=True):
     unapplied: str | None = None  # Why the model was not sent this selection, if it was not.
 
     def why(self, candidate_id: str) -> tuple[str, str]:
-        """The candidate's fate (never_offered, rejected, dropped, cleared, shortened, sent or not_sent), and a sentence on it.
+        """Return the candidate's fate, and a sentence that explains it.
 
-        A tool-call id stands for that call's result.
+        The fate is never_offered, rejected, dropped, cleared, shortened, sent or not_sent. A tool-call
+        id stands for that call's result.
         """
-        fate, sentence = self._decision_on(candidate_id)
+        fate, sentence = self._allocator_decision(candidate_id)
         if not self.unapplied or fate in ("never_offered", "rejected"):
             return fate, sentence
-        was_refused = fate != "dropped" and not self.request["shadow"]
-        return "not_sent" if was_refused else fate, f"{sentence} {self.unapplied}"
+        if fate != "dropped" and not self.request["shadow"]:
+            # The allocator kept the candidate, but the request never reached the model.
+            fate = "not_sent"
+        return fate, f"{sentence} {self.unapplied}"
 
-    def _decision_on(self, candidate_id: str) -> tuple[str, str]:
+    def _allocator_decision(self, candidate_id: str) -> tuple[str, str]:
         applied = not self.unapplied
         if item := self.tool_result(candidate_id):
             return item.fate, item.sentence(applied=applied)
@@ -63,7 +68,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
                 f"No tool call {candidate_id!r} had been made in this conversation by then.",
             )
         policy = self._recorded_policy()
-        offered = next((each for each in self.candidates if each.id == candidate_id), None)
+        offered = next((candidate for candidate in self.candidates if candidate.id == candidate_id), None)
         if offered is None:
             sentence = f"{candidate_id!r} was never offered. Look at retrieval, not at the budget."
             return "never_offered", sentence
@@ -74,15 +79,19 @@ class Explanation(Struct, frozen=True, kw_only=True):
         return describe(policy, offered, self.steps, applied=applied)
 
     def tool_result(self, call_id: str) -> ItemHistory | None:
-        """Of several forms of it, the largest."""
+        """Return the item that holds the result of a tool call. If several do, return the largest."""
         found = [item for item in self.items if call_id in item.tool_call_ids]
         return max(found, key=lambda item: (item.kind == "tool_result", item.tokens), default=None)
 
     def changes_since(self, earlier: "Explanation") -> list[dict[str, Any]]:
-        """The candidates whose presence, content, order or fate differs."""
-        new, after = self._by_id()
-        old, before = earlier._by_id()
-        moved = _moved([name for name in old if name in new], [name for name in new if name in old])
+        """Return a row for each candidate whose presence, content, order or outcome differs."""
+        new = self._candidates_by_id()
+        old = earlier._candidates_by_id()
+        after = {step.id: step.outcome for step in self.steps}
+        before = {step.id: step.outcome for step in earlier.steps}
+        old_order = [name for name in old if name in new]
+        new_order = [name for name in new if name in old]
+        moved = _moved(old_order, new_order)
         rows = []
         for name, candidate in (old | new).items():
             outcomes = {"before": before.get(name), "after": after.get(name)}
@@ -102,7 +111,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
         return rows
 
     def window(self) -> list[dict[str, Any]]:
-        """The whole window from left to right: prefix, body, free room and reserves."""
+        """Return the parts of the window from left to right: prefix, body, free space and reserves."""
         reserves = self._recorded_policy().reserves
         if not self.manifest:
             return []
@@ -116,10 +125,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
         parts.append({"part": "free", "lane": None, "id": "free", "tokens": self.manifest.remaining_tokens})
         for name in ("protocol", "safety", "reasoning", "output"):
             parts.append({"part": "reserve", "lane": None, "id": name, "tokens": getattr(reserves, name)})
-        return [each for each in parts if each["tokens"]]
+        return [segment for segment in parts if segment["tokens"]]
 
     def files(self) -> dict[str, str]:
-        """What `lanescope allocate` and `verify` take, for a regression test."""
+        """Return the files that `lanescope allocate` and `verify` take, as text by file name."""
         candidates = msgspec.json.format(msgspec.json.encode(self.candidates)).decode()
         files = {"policy.toml": to_toml(self._recorded_policy()), "candidates.json": candidates + "\n"}
         if self.manifest:
@@ -127,6 +136,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
         return files
 
     def export(self, folder: Path) -> list[Path]:
+        """Write those files to a folder, for a regression test, and return their paths."""
         files = {folder / name: text for name, text in self.files().items()}
         if taken := [path for path in files if path.exists()]:
             raise LanescopeError("file_exists", f"{taken[0]} exists. Name a new folder.")
@@ -135,10 +145,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
             path.write_text(text, encoding="utf-8")
         return list(files)
 
-    def _by_id(self) -> tuple[dict[str, Candidate], dict[str, str]]:
-        """The candidates, and their outcomes."""
+    def _candidates_by_id(self) -> dict[str, Candidate]:
+        # This raises an error if the candidates were not recorded.
         self._recorded_policy()
-        return {each.id: each for each in self.candidates}, {step.id: step.outcome for step in self.steps}
+        return {candidate.id: candidate for candidate in self.candidates}
 
     def _recorded_policy(self) -> Policy:
         if self.policy is None:
@@ -151,62 +161,72 @@ class Explanation(Struct, frozen=True, kw_only=True):
 
 
 def _moved(old: list[str], new: list[str]) -> set[str]:
-    """The ids that changed place, without those that only shifted to make room for them."""
+    """Return the ids that changed place, without those that only shifted to make room for them."""
     matches = SequenceMatcher(a=old, b=new, autojunk=False).get_matching_blocks()
-    stayed = {name for match in matches for name in old[match.a : match.a + match.size]}
+    stayed: set[str] = set()
+    for match in matches:
+        stayed.update(old[match.a : match.a + match.size])
     return set(old) - stayed
 
 
 def explain(reader: Reader, identifier: str, *, near: datetime | None = None) -> Explanation:
-    """By trace, allocation, call, response or tool-call id, or manifest digest. Of several matches, the latest is taken.
+    """Explain the latest request that matches an identifier.
 
-    A tool-call id gives the last request of its conversation.
+    The identifier is a trace, allocation, call, response or tool-call id, or a manifest digest. A tool-
+    call id gives the last request of its conversation.
     """
-    if not (found := find(reader, identifier, near)):
+    matches = find(reader, identifier, near)
+    if not matches:
         kinds = "trace, allocation, call, response or tool-call id, or manifest digest"
         raise LanescopeError("not_found", f"no request has {identifier[:80]!r} as its {kinds}.")
-    name = found[0]["id"]
-    time = found[0]["time"]
-    others = [row["id"] for row in found[1:] if row["kind"] == found[0]["kind"]]
-    this = Sql(f"allocation_id = {literal(name)}")
-    around = {"first": time - CALL_DELAY, "last": time + CALL_DELAY}
-    calls = reader.rows(render("request_calls", id=name, **around))
-    requests = (
-        reader.rows(render("request", condition=this, **around)) if found[0]["kind"] == "allocation" else []
-    )
+    latest = matches[0]
+    request_id = latest["id"]
+    others = [match["id"] for match in matches[1:] if match["kind"] == latest["kind"]]
+    time_range = {"first": latest["time"] - CALL_DELAY, "last": latest["time"] + CALL_DELAY}
+    calls = reader.rows(render("request_calls", id=request_id, **time_range))
+
+    has_id = Sql(f"allocation_id = {literal(request_id)}")
+    requests = []
+    if latest["kind"] == "allocation":
+        requests = reader.rows(render("request", condition=has_id, **time_range))
     if not requests:
-        items = item_history.observed(reader, calls[-1]) if calls else []
-        return Explanation(id=name, request={}, calls=calls, lanes=[], other_matches=others, items=items)
-    time = requests[0]["time"]
-    this = Sql(f"time = {literal(time)} AND {this}")
+        items = item_history.from_call(reader, calls[-1]) if calls else []
+        return Explanation(
+            id=request_id, request={}, calls=calls, lanes=[], other_matches=others, items=items
+        )
+
+    request = requests[0]
+    time = request["time"]
+    has_time_and_id = Sql(f"time = {literal(time)} AND {has_id}")
 
     def query(sql_name: str) -> str:
-        return render(sql_name, condition=this, first=time, last=time, more=Sql(""))
+        return render(sql_name, condition=has_time_and_id, first=time, last=time, more=Sql(""))
 
+    lanes = reader.rows(query("request_lanes"))
+    refusals = reader.rows(render("request_refusals", id=request_id, **time_range))
     explanation = Explanation(
-        id=name,
-        request=requests[0],
+        id=request_id,
+        request=request,
         calls=calls,
-        lanes=reader.rows(query("request_lanes")),
+        lanes=lanes,
         other_matches=others,
-        unapplied=_why_unapplied(
-            requests[0], calls, reader.rows(render("request_refusals", id=name, **around))
-        ),
+        unapplied=_why_unapplied(request, calls, refusals),
     )
-    explanation = _allocate_again(explanation, next(read_recorded(reader.table(query("recorded")))))
-    if requests[0]["error"] and calls:  # The request went out as it was given, so its call has the items.
-        return replace(explanation, items=item_history.observed(reader, calls[-1]))
+    recorded = next(read_recorded(reader.table(query("recorded"))))
+    explanation = _allocate_again(explanation, recorded)
+    if request["error"] and calls:
+        # The request went out as it was given, so its call has the items.
+        return replace(explanation, items=item_history.from_call(reader, calls[-1]))
     if not explanation.steps:
         return explanation
-    return replace(
-        explanation,
-        items=item_history.allocated(reader, requests[0], explanation.candidates, explanation.steps),
-    )
+    items = item_history.from_allocation(reader, request, explanation.candidates, explanation.steps)
+    return replace(explanation, items=items)
 
 
 def _why_unapplied(
     request: dict[str, Any], calls: list[dict[str, Any]], refusals: list[dict[str, Any]]
 ) -> str | None:
+    """Return why the model was not sent the selection, or None if it was or if the allocation failed."""
     if request["error"]:
         return None
     if request["shadow"]:
@@ -216,11 +236,12 @@ def _why_unapplied(
     if refusals and not calls:
         return f"Nothing was sent, since the {refusals[0]['scope']} budget refused the call."
     if calls and all(call["error"] and call["input_tokens"] is None for call in calls):
-        return f"The call failed with {calls[-1]['error']}, and the model counted none of it."
+        return f"The call failed with {calls[-1]['error']}, and the provider reported no input tokens."
     return None
 
 
 def _allocate_again(explanation: Explanation, recorded: RecordedAllocation) -> Explanation:
+    """Run the allocator on the recorded candidates, and add the result to the explanation."""
     policy = recorded.policy
     candidates = recorded.candidates
     if policy is None:
@@ -239,11 +260,22 @@ def _allocate_again(explanation: Explanation, recorded: RecordedAllocation) -> E
 
 
 def previous_in_conversation(reader: Reader, explanation: Explanation) -> Explanation | None:
+    """Explain the conversation's previous replayable request, if there is one."""
     request = explanation.request
     if not request.get("conversation"):
         return None
     since = request["time"] - CONVERSATION_GAP
     before = Sql(f"start_ns < {request['start_ns']} AND time >= {literal(since)} AND replayable")
-    values = {"conversation": request["conversation"], "service": request["service"], "limit": 1}
-    rows = reader.rows(render("conversation", condition=before, first=since, last=request["time"], **values))
-    return explain(reader, rows[0]["id"], near=rows[0]["time"]) if rows else None
+    query = render(
+        "conversation",
+        condition=before,
+        first=since,
+        last=request["time"],
+        conversation=request["conversation"],
+        service=request["service"],
+        limit=1,
+    )
+    rows = reader.rows(query)
+    if not rows:
+        return None
+    return explain(reader, rows[0]["id"], near=rows[0]["time"])
