@@ -4,63 +4,86 @@ from importlib import import_module
 from pathlib import Path
 
 import streamlit as st
+from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_dashboard import data, filters, links, state, text
 
-# Without one of our own, the browser would fetch each page's icon from Google.
+
+class PageLabel(Struct, frozen=True):
+    title: str
+    icon: str  # The name of a Material icon.
+
+
+# Without an icon of our own, the browser would fetch each page's icon from Google.
 ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16"><path fill="#0072B2" d="M1 2h14v3H1z"/>'
     '<path fill="#009E73" d="M1 6.5h10v3H1z"/><path fill="#E69F00" d="M1 11h5v3H1z"/></svg>'
 )
-# Each page's module and URL, with its title and icon.
+# The menu's groups of pages. A page's key is both its module in screens/ and its URL path.
 MENU = {
-    "Where it goes": {
-        "overview": ("Overview", "monitor_heart"),
-        "cost": ("Cost", "payments"),
-        "conversations": ("Conversations", "forum"),
+    "Spending": {
+        "overview": PageLabel("Overview", "monitor_heart"),
+        "cost": PageLabel("Cost", "payments"),
+        "conversations": PageLabel("Conversations", "forum"),
     },
-    "What is wrong": {
-        "cache": ("Cache", "cached"),
-        "lanes": ("Lanes", "view_week"),
-        "token_error": ("Token error", "scatter_plot"),
-        "reserves": ("Reserves", "savings"),
-        "budgets": ("Budgets", "account_balance_wallet"),
+    "Problems": {
+        "cache": PageLabel("Cache", "cached"),
+        "lanes": PageLabel("Lanes", "view_week"),
+        "token_error": PageLabel("Token error", "scatter_plot"),
+        "reserves": PageLabel("Reserves", "savings"),
+        "budgets": PageLabel("Budgets", "account_balance_wallet"),
     },
-    "What to change": {"what_if": ("What if", "science"), "releases": ("Releases", "compare_arrows")},
-    "The data": {
-        "requests": ("Requests", "list"),
-        "sql": ("SQL", "terminal"),
-        "add_data": ("Add data", "upload"),
+    "Changes": {
+        "what_if": PageLabel("What if", "science"),
+        "releases": PageLabel("Releases", "compare_arrows"),
+    },
+    "Data": {
+        "requests": PageLabel("Requests", "list"),
+        "sql": PageLabel("SQL", "terminal"),
+        "add_data": PageLabel("Add data", "upload"),
     },
 }
+# These pages are not in the menu, and are reached only by links.
 LINKED = {
-    "finding": ("Finding", "troubleshoot"),
-    "request": ("Request", "receipt_long"),
-    "conversation": ("Conversation", "forum"),
+    "finding": PageLabel("Finding", "troubleshoot"),
+    "request": PageLabel("Request", "receipt_long"),
+    "conversation": PageLabel("Conversation", "forum"),
 }
 
 
 def _page(name: str, title: str) -> links.Page:
     def show() -> None:
-        shown = "add_data" if data.is_empty() and name != "sql" else name
-        import_module(f"lanescope_dashboard.screens.{shown}").show(filters.checked(scope))
+        module_name = name
+        if data.is_empty() and name != "sql":
+            module_name = "add_data"
+        screen = import_module(f"lanescope_dashboard.screens.{module_name}")
+        # The script sets `scope` below, before it runs the chosen page.
+        screen.show(filters.checked_traffic(scope))
 
     return st.Page(show, title=title, url_path=name, default=name == "overview")
 
 
+def _all_pages() -> dict[str, links.Page]:
+    pages = {}
+    for group in (*MENU.values(), LINKED):
+        for name, label in group.items():
+            pages[name] = _page(name, label.title)
+    return pages
+
+
 def _menu() -> None:
-    """Streamlit's own menu would leave the filters out of a link that is opened in a new tab."""
+    """Draw the menu. Streamlit's own would leave the filters out of a link that is opened in a new tab."""
     with st.sidebar, st.container(key="menu", gap=None):
-        for question, group in MENU.items():
-            text.text(question, "group")
+        for heading, group in MENU.items():
+            text.text(heading, style="group")
             with st.container(horizontal=True, gap=None):
-                for name, (title, icon) in group.items():
-                    links.link(name, title, icon, **state.drafts(name))
+                for name, label in group.items():
+                    links.link(name, label.title, label.icon, **state.drafts(name))
 
 
 st.set_page_config(page_title="lanescope", page_icon=ICON, layout="wide")
-pages = {name: _page(name, title) for group in (*MENU.values(), LINKED) for name, (title, _) in group.items()}
+pages = _all_pages()
 chosen = st.navigation(list(pages.values()), position="hidden")
 state.begin(chosen.url_path or "overview")
 state.remember("pages", pages)
@@ -70,13 +93,11 @@ try:
     data.refresh()
     for warning in data.warnings():
         text.warn(warning)
-    age = st.empty()
+    staleness_slot = st.empty()
     scope = filters.sidebar()
     chosen.run()
     if oldest := data.oldest_answer():
-        with age:
-            text.quiet(
-                f"Some figures are as of {oldest:%d %b %H:%M:%S} UTC. Newer ones are being worked out."
-            )
+        with staleness_slot:
+            text.quiet(f"Some figures are as of {oldest:%d %b %H:%M:%S} UTC. Newer ones are being computed.")
 except LanescopeError as error:
     text.problem(error)

@@ -1,6 +1,6 @@
-"""What every Plotly chart shares: colours, release marks, and a click that opens the requests behind a mark."""
+"""What every Plotly chart shares: colours, release markers, and clicks that open the requests behind a point."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -13,146 +13,211 @@ from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import links, state
 from lanescope_dashboard.palette import LANE_COLOURS
 
-# For what is not a lane. The dashes tell series apart without colour.
+# These colours are for series other than lanes. The dashes tell series apart without colour.
 SERIES_COLOURS = ("#6D63F0", "#8A94A6", "#B08A00", "#C2418C", "#2A9DAD", "#D55E00", "#009E73", "#56B4E9")
 DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 GREY = "#8A94A6"
 MINUTE = pd.Timedelta(minutes=1)
-ROWS = "%{customdata[1]:,} requests"  # For a hover text.
-Mark = list[Any]  # A point's `customdata`: where a click leads, and how many rows it finds there.
-_FORMATS = {"share": ".2~%", "error": "+,.2~f", "tokens": ",.2~f", "usd": "$,.6~f"}
+NS_PER_MS = 1_000_000
+# A point's `customdata` is the list [destination of a click, number of requests there]. Plotly reads it by index.
+ClickData = list[Any]
+HOVER_REQUESTS = "%{customdata[1]:,} requests"
+_TICK_FORMATS = {"share": ".2~%", "error": "+,.2~f", "tokens": ",.2~f", "usd": "$,.6~f"}
 
 
-def label(text: object) -> str:
-    """Plotly reads a subset of HTML in every label."""
+def escape_label(text: object) -> str:
+    """Escape text for a chart, because Plotly reads a subset of HTML in every label."""
     return escape(str(text), quote=False)
 
 
-def behind(subsets: Sequence[str], rows: Any, **more: Any) -> Mark:
-    return [links.target("requests", subset=subsets, **more), int(rows)]
+def click_to_list(subsets: Sequence[str], count: Any, **parameters: Any) -> ClickData:
+    """Return the data for a point that opens the list of the `count` requests that are in all of `subsets`."""
+    return [links.target("requests", subset=subsets, **parameters), int(count)]
 
 
-def during(traffic: Traffic, start: pd.Timestamp) -> dict[str, Any]:
-    return {"start": start, "end": start + traffic.width}
+def click_to_request(request_id: Any, time: Any) -> ClickData:
+    """Return the data for a point that opens one request."""
+    return [links.request_target(request_id, time) or "", 1]
 
 
-def one_request(name: Any, time: Any) -> Mark:
-    return [links.target("request", id=name, at=time) if pd.notna(name) else "", 1]
+def clicks_to_requests(ids: Iterable[Any], times: Iterable[Any]) -> list[ClickData]:
+    """Return the data for a series in which each point opens one request."""
+    return [click_to_request(request_id, time) for request_id, time in zip(ids, times, strict=True)]
+
+
+def clicks_to_buckets(
+    traffic: Traffic, subsets: Sequence[str], starts: Iterable[Any], counts: Iterable[Any], **parameters: Any
+) -> list[ClickData]:
+    """Return the data for a series in which each point opens the requests of one time bucket."""
+    return [
+        click_to_list(subsets, count, start=start, end=start + traffic.width, **parameters)
+        for start, count in zip(starts, counts, strict=True)
+    ]
 
 
 def draw(
     title: str, figure: go.Figure, *, help: str | None = None, height: int = 280, clickable: bool = True
 ) -> None:
+    """Draw a chart under its title, and follow any click on one of its points."""
     st.markdown(f"**{title}**", help=help)
     if not figure.data:
-        st.caption("Nothing is known for this range.")
+        st.caption("There is no data for this range.")
         return
     legend = {"orientation": "h", "yref": "container", "yanchor": "bottom", "y": 0, "x": 0, "title": None}
+    top_margin = 30 if figure.layout.annotations else 8
     figure.update_layout(
-        height=height,
-        margin={"l": 0, "r": 8, "t": 30 if figure.layout.annotations else 8, "b": 0},
-        legend=legend,
-        dragmode=False,
+        height=height, margin={"l": 0, "r": 8, "t": top_margin, "b": 0}, legend=legend, dragmode=False
     )
     if not clickable:
         st.plotly_chart(figure, key=title, config={"displayModeBar": False})
         return
     event = st.plotly_chart(
         figure,
-        key=state.fresh(title),
-        on_select=state.put,
+        key=state.visit_key(title),
+        on_select=state.update,
         selection_mode="points",
         config={"displayModeBar": False},
     )
     for point in event["selection"]["points"]:
-        mark = point.get("customdata") or [""]
-        if destination := next(iter(mark.values() if isinstance(mark, dict) else mark)):
-            links.go(destination)
+        click_data = point.get("customdata")
+        if isinstance(click_data, dict):
+            # The browser may send the list back as an object.
+            click_data = list(click_data.values())
+        if click_data and click_data[0]:
+            links.go(click_data[0])
 
 
 def mark_releases(figure: go.Figure, traffic: Traffic) -> None:
-    for index, mark in enumerate(figures.release_marks(traffic).to_dict("records")):
-        late = mark["first_ns"] > sum(traffic.extent) / 2
+    """Add a labelled vertical line at the start of each release."""
+    middle_ns = sum(traffic.extent) / 2
+    for index, release in enumerate(figures.release_marks(traffic).to_dict("records")):
         figure.add_shape(
             type="line",
-            x0=mark["time"],
-            x1=mark["time"],
+            x0=release["time"],
+            x1=release["time"],
             y0=0,
             y1=1,
             yref="paper",
             line={"color": GREY, "width": 1, "dash": "dash"},
         )
+        # Labels alternate between two heights and point inwards, so that they neither overlap nor leave the chart.
         figure.add_annotation(
-            x=mark["time"], y=1, yref="paper", yanchor="bottom", yshift=12 * (index % 2), xanchor="right" if late else "left",
-            text=label(mark["policy_release"]), showarrow=False, font={"size": 11},
-        )  # fmt: skip
+            x=release["time"],
+            y=1,
+            yref="paper",
+            yanchor="bottom",
+            yshift=12 * (index % 2),
+            xanchor="right" if release["first_ns"] > middle_ns else "left",
+            text=escape_label(release["policy_release"]),
+            showarrow=False,
+            font={"size": 11},
+        )
 
 
 def over_time(
     traffic: Traffic, title: str, names: Sequence[str], *, by: str | None = None, height: int = 260
 ) -> None:
-    """A line for each named figure or, with `by`, for each of its lanes or models."""
+    """Draw a line for each named figure or, with `by`, for each of its lanes or models."""
     figure = go.Figure()
-    first = figures.FIGURES[names[0]]
     for name in names:
-        points = figures.breakdown(traffic, name, ["time", *([by] if by else [])])
-        for series, rows in (
-            points.groupby(points[by].fillna("")) if by else [(figures.FIGURES[name].label, points)]
-        ):
-            if rows.empty or (by == "lane" and not rows["value"].any() and points["value"].any()):
-                continue
-            index = len(figure.data)
-            subsets = figures.subsets_behind(traffic, name, str(series))
-            colour = (
-                LANE_COLOURS[str(series)] if by == "lane" else SERIES_COLOURS[index % len(SERIES_COLOURS)]
-            )
-            within = {"of": traffic.scope.services, "on": series if by == "model" else None}
-            figure.add_scatter(
-                x=rows["time"], y=rows["value"], name=label(series or "no model"), mode="lines+markers",
-                line={"color": colour, "width": 2, "dash": "solid" if by == "lane" else DASHES[index % len(DASHES)]},
-                marker={"size": 5}, hovertemplate=f"%{{x}}: %{{y}}<br>{ROWS}",
-                customdata=[behind(subsets, count, **during(traffic, time), **within)
-                            for time, count in zip(rows["time"], rows["rows"], strict=True)],
-            )  # fmt: skip
+        _add_lines(figure, traffic, name, by)
+    unit = figures.FIGURES[names[0]].unit
     figure.update_layout(showlegend=bool(by) or len(names) > 1)
     figure.update_yaxes(
-        tickformat=_FORMATS[first.unit],
+        tickformat=_TICK_FORMATS[unit],
         rangemode="tozero",
-        title="tokens" if first.unit in ("error", "tokens") else None,
+        title="tokens" if unit in ("error", "tokens") else None,
     )
     times = {time for line in figure.data for time in line.x}
-    if len(times) == 1:  # Plotly would zoom to a millisecond.
-        figure.update_xaxes(
-            range=[pd.Timestamp(min(times)) + side * max(traffic.width, MINUTE) for side in (-1, 1)]
-        )
+    if len(times) == 1:
+        # Around a single point, Plotly would zoom in to a millisecond.
+        time = pd.Timestamp(times.pop())
+        margin = max(traffic.width, MINUTE)
+        figure.update_xaxes(range=[time - margin, time + margin])
     mark_releases(figure, traffic)
-    draw(title, figure, help=" ".join(figures.FIGURES[name].definition for name in names), height=height)
+    definitions = " ".join(figures.FIGURES[name].definition for name in names)
+    draw(title, figure, help=definitions, height=height)
+
+
+def _add_lines(figure: go.Figure, traffic: Traffic, name: str, by: str | None) -> None:
+    """Add the line for one named figure, or its line for each value of `by`."""
+    if by:
+        points = figures.breakdown(traffic, name, ["time", by])
+        lines = {str(series): rows for series, rows in points.groupby(points[by].fillna(""))}
+    else:
+        points = figures.breakdown(traffic, name, ["time"])
+        lines = {figures.FIGURES[name].label: points}
+    for series, rows in lines.items():
+        if rows.empty:
+            continue
+        if by == "lane":
+            # A lane that stays at zero is drawn only if every lane does.
+            if points["value"].any() and not rows["value"].any():
+                continue
+            colour = LANE_COLOURS[series]
+            dash = "solid"
+        else:
+            index = len(figure.data)
+            colour = SERIES_COLOURS[index % len(SERIES_COLOURS)]
+            dash = DASHES[index % len(DASHES)]
+        clicks = clicks_to_buckets(
+            traffic,
+            subsets=figures.subsets_behind(traffic, name, series),
+            starts=rows["time"],
+            counts=rows["rows"],
+            of=traffic.scope.services,
+            on=series if by == "model" else None,
+        )
+        figure.add_scatter(
+            x=rows["time"],
+            y=rows["value"],
+            name=escape_label(series or "no model"),
+            mode="lines+markers",
+            line={"color": colour, "width": 2, "dash": dash},
+            marker={"size": 5},
+            hovertemplate=f"%{{x}}: %{{y}}<br>{HOVER_REQUESTS}",
+            customdata=clicks,
+        )
 
 
 def bars(
+    *,
     names: Sequence[Any],
     values: Sequence[Any],
     texts: Sequence[str],
-    marks: Sequence[Mark],
+    clicks: Sequence[ClickData],
     unit: str,
     colours: Any = SERIES_COLOURS[0],
 ) -> go.Figure:
+    """Return a chart with a horizontal bar for each name."""
     figure = go.Figure()
     if len(names):
         figure.add_bar(
-            y=[label(name) for name in names], x=list(values), orientation="h", marker_color=colours, customdata=marks,
-            text=list(texts), hovertemplate=f"%{{y}}: %{{text}}<br>{ROWS}<extra></extra>",
-        )  # fmt: skip
-    return figure.update_yaxes(autorange="reversed", type="category").update_xaxes(
-        title=unit, rangemode="tozero"
-    )
+            y=[escape_label(name) for name in names],
+            x=list(values),
+            orientation="h",
+            marker_color=colours,
+            customdata=clicks,
+            text=list(texts),
+            hovertemplate=f"%{{y}}: %{{text}}<br>{HOVER_REQUESTS}<extra></extra>",
+        )
+    figure.update_yaxes(autorange="reversed", type="category")
+    figure.update_xaxes(title=unit, rangemode="tozero")
+    return figure
 
 
-def histogram(bins: pd.DataFrame, marks: Sequence[Mark], title: str) -> go.Figure:
+def histogram(bins: pd.DataFrame, clicks: Sequence[ClickData], x_title: str) -> go.Figure:
+    """Return a chart of the number of calls in each bin."""
     figure = go.Figure()
     if len(bins):
         figure.add_bar(
-            x=bins["middle"], y=bins["calls"], width=0.95 * (bins["high"] - bins["low"]), marker_color=SERIES_COLOURS[0],
-            customdata=marks, hovertemplate="Around %{x}: %{y:,} calls<extra></extra>",
-        )  # fmt: skip
-    return figure.update_xaxes(title=title, tickformat=",").update_yaxes(title="calls")
+            x=bins["middle"],
+            y=bins["calls"],
+            width=0.95 * (bins["high"] - bins["low"]),
+            marker_color=SERIES_COLOURS[0],
+            customdata=clicks,
+            hovertemplate="Around %{x}: %{y:,} calls<extra></extra>",
+        )
+    figure.update_xaxes(title=x_title, tickformat=",")
+    figure.update_yaxes(title="calls")
+    return figure

@@ -1,4 +1,4 @@
-"""What pages read, kept until the store changes. All sessions share it."""
+"""The data that pages read. It is cached until the store changes, and all sessions share the cache."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -22,69 +22,88 @@ from lanescope_dashboard.answers import AnswerCache
 from lanescope_dashboard.setup import Setup
 
 T = TypeVar("T")
-SKEW = timedelta(days=1)  # A span later than this from now has a wrong clock.
+# A span that is dated further into the future than this came from a wrong clock.
+MAX_CLOCK_SKEW = timedelta(days=1)
+MAX_NAMED_FAULTS = 3
 
 
-class _Shared:
+class _CachedStore:
+    """The reader and cache that all sessions share. No cached answer predates a removal or a price change."""
+
     def __init__(self) -> None:
         setup = Setup.current()
         self.reader = connect_for_pages(setup.store, setup.engine)
         self.answers = AnswerCache()
         self.is_large = False
-        self._terms: object = None
+        self._removal_and_models: object = None
 
     def version(self) -> object:
-        """To catch a large store up can take minutes, so this is a slow answer too."""
-        return self.answers.get("version", object(), self._refresh, may_be_old=self.is_large).result.result()
+        """Return the store's version. Catching up a large store can take minutes, so this may be the last one."""
+        # A new object equals no earlier version, so the cache always refreshes.
+        answer = self.answers.get("version", object(), self._refresh, may_be_old=self.is_large)
+        return answer.result.result()
 
     def _refresh(self) -> object:
         version = self.reader.refresh()
         store = self.reader.store
         with store.storage_errors():
             self.is_large = not self.reader.damage.faults and freshness.is_large(store)
-            terms = (store.location.read(LAST_REMOVAL), store.models())
-        if terms != self._terms:  # An older answer would be wrong, and not only behind.
-            self._terms = terms
+            removal_and_models = (store.location.read(LAST_REMOVAL), store.models())
+        if removal_and_models != self._removal_and_models:
+            # After data is removed or a price changes, an older answer is wrong rather than merely late.
+            self._removal_and_models = removal_and_models
             self.answers.forget()
         return version
 
 
 @st.cache_resource(show_spinner=False)
-def _shared() -> _Shared:
-    return _Shared()
+def _cached_store() -> _CachedStore:
+    return _CachedStore()
 
 
 def reader() -> Reader:
-    return _shared().reader
+    return _cached_store().reader
 
 
 def refresh() -> None:
-    state.remember("version", _shared().version())
+    """Note the store's current version, which the rest of this run of the script reads."""
+    state.remember("version", _cached_store().version())
     state.remember("old_answers", [])
 
 
 def warnings() -> list[str]:
-    """What every page must say, if its figures may be incomplete."""
-    faults = reader().damage.of_sources
-    named = "; ".join(faults[:3])
-    damaged = f"The store is damaged, so these figures are incomplete: {named}. Run lanescope store repair."
-    return [*[damaged] * bool(faults), *filter(None, [losses.note(reader().store.location)])]
+    """Return the warnings that every page shows when its figures may be incomplete."""
+    messages = []
+    if faults := reader().damage.of_sources:
+        named = "; ".join(faults[:MAX_NAMED_FAULTS])
+        messages.append(
+            f"The store is damaged, so these figures are incomplete: {named}. Run lanescope store repair."
+        )
+    if loss := losses.note(reader().store.location):
+        messages.append(loss)
+    return messages
 
 
 def has_changed() -> bool:
-    return bool(state.remembered("old_answers") or _shared().version() != state.remembered("version"))
+    """Return whether drawing the page again could show newer figures."""
+    if state.remembered("old_answers"):
+        return True
+    return bool(_cached_store().version() != state.remembered("version"))
 
 
 def oldest_answer() -> datetime | None:
-    """When the oldest of this page's answers was begun, if the store has changed since."""
+    """Return when this page's oldest out-of-date answer was started, or None if all are current."""
     return min(state.remembered("old_answers"), default=None)
 
 
-def kept(key: object, work: Callable[[], T], *, may_be_old: bool = True) -> T:
-    """The result of `work`, which must not draw. On a large store it may be the last one, while the next is worked out."""
-    shared = _shared()
+def cached(key: object, work: Callable[[], T], *, may_be_old: bool = True) -> T:
+    """Return the cached result of `work`, which runs in another thread and so must not draw.
+
+    On a large store this may be the last result, while the next is computed.
+    """
+    store = _cached_store()
     version = state.remembered("version")
-    answer = shared.answers.get(repr(key), version, work, may_be_old=may_be_old and shared.is_large)
+    answer = store.answers.get(repr(key), version, work, may_be_old=may_be_old and store.is_large)
     if answer.version != version:
         state.remembered("old_answers").append(answer.began)
     result: T = answer.result.result()
@@ -92,17 +111,20 @@ def kept(key: object, work: Callable[[], T], *, may_be_old: bool = True) -> T:
 
 
 def inventory() -> pd.DataFrame:
-    return kept("inventory", partial(read_inventory, reader()), may_be_old=False)
+    """Return a summary of what the store holds: its spans by kind, service, release and model."""
+    return cached("inventory", partial(read_inventory, reader()), may_be_old=False)
 
 
-def present() -> tuple[pd.DataFrame, int]:
-    """The inventory without the spans that are dated in the future, and their number."""
-    whole = inventory()
-    horizon = datetime.now(UTC) + SKEW
-    if not from_ns(whole["first_ns"].min()) < horizon < from_ns(whole["last_ns"].max()):
-        return whole, 0
-    rows = kept("present", partial(read_inventory, reader(), horizon))
-    return rows, int(whole["spans"].sum() - rows["spans"].sum())
+def inventory_without_future() -> tuple[pd.DataFrame, int]:
+    """Return the inventory without the spans that are dated in the future, and the number of those spans."""
+    everything = inventory()
+    horizon = datetime.now(UTC) + MAX_CLOCK_SKEW
+    first = from_ns(everything["first_ns"].min())
+    last = from_ns(everything["last_ns"].max())
+    if not first < horizon < last:
+        return everything, 0
+    rows = cached("inventory_without_future", partial(read_inventory, reader(), horizon))
+    return rows, int(everything["spans"].sum() - rows["spans"].sum())
 
 
 def is_empty() -> bool:
@@ -110,13 +132,15 @@ def is_empty() -> bool:
 
 
 def traffic(scope: Scope) -> Traffic:
-    return kept(scope, partial(Traffic, reader(), scope, inventory()), may_be_old=False)
+    return cached(scope, partial(Traffic, reader(), scope, inventory()), may_be_old=False)
 
 
-def conversation_list(of: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
-    return kept(("conversations", of.scope, search, page), partial(conversations.listed, of, search, page))
+def conversation_list(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
+    """Return one page of the conversations, most expensive first."""
+    key = ("conversations", traffic.scope, search, page)
+    return cached(key, partial(conversations.listed, traffic, search, page))
 
 
 def findings(scope: Scope) -> list[Finding]:
     with st.spinner("Looking for causes"):
-        return kept(("findings", scope), partial(examine, traffic(scope)))
+        return cached(("findings", scope), partial(examine, traffic(scope)))

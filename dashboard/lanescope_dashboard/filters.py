@@ -1,5 +1,6 @@
 """The time range and filters that all pages share."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 import streamlit as st
@@ -11,46 +12,45 @@ from lanescope_collector.wording import count
 from lanescope_dashboard import data, state
 from lanescope_dashboard.text import quiet
 
-RANGES = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
+RANGE_HOURS = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
 REFRESH_SECONDS = 10
 MINUTE = timedelta(minutes=1)
-_COLUMNS = {"service": "service", "release": "policy_release", "model": "model"}
+# Each filter's URL parameter, with the column of the inventory that holds its choices.
+_FILTER_COLUMNS = {"service": "service", "release": "policy_release", "model": "model"}
 
 
 def sidebar() -> Scope:
+    """Draw the filters in the sidebar, and return the scope that they select."""
     if data.is_empty():
-        _watch()
+        _rerun_on_change()
         return Scope()
     with st.sidebar:
-        since, until = _range()
-        for name, column in _COLUMNS.items():
-            chosen = state.every(name)
-            st.multiselect(
-                name.capitalize(),
-                sorted({*data.inventory()[column].dropna(), *chosen}),
-                placeholder="All",
-                **state.bound(name, chosen, lambda new, name=name: state.put(**{name: new, "page": None})),  # type: ignore[misc]
-            )
+        since, until = _time_range()
+        for name, column in _FILTER_COLUMNS.items():
+            _multiselect(name, column)
         shadow = state.get("shadow") == "true"
         if shadow or data.inventory()["shadow"].any():
             st.toggle(
                 "Shadow",
-                help="Shows what policies in shadow would have done, and not what happened.",
-                **state.bound(
-                    "shadow", shadow, lambda new: state.put(shadow="true" if new else None, page=None)
-                ),
+                help="Show what policies in shadow mode would have done, instead of what happened.",
+                **state.bind("shadow", shadow, lambda on: state.update(shadow=_flag(on), page=None)),
             )
         live = state.get("live") == "true"
-        st.toggle(
-            "Live refresh", **state.bound("live", live, lambda new: state.put(live="true" if new else None))
-        )
+        st.toggle("Live refresh", **state.bind("live", live, lambda on: state.update(live=_flag(on))))
         if live:
-            _watch()
-    services, releases, models = (tuple(state.every(name)) for name in _COLUMNS)
-    return Scope(since=since, until=until, services=services, releases=releases, models=models, shadow=shadow)
+            _rerun_on_change()
+    return Scope(
+        since=since,
+        until=until,
+        services=tuple(state.get_all("service")),
+        releases=tuple(state.get_all("release")),
+        models=tuple(state.get_all("model")),
+        shadow=shadow,
+    )
 
 
-def checked(scope: Scope) -> Traffic:
+def checked_traffic(scope: Scope) -> Traffic:
+    """Return the traffic in a scope. Raise LanescopeError if its range or one of its filters is invalid."""
     if scope.since and scope.until and scope.since >= scope.until:
         raise LanescopeError("invalid_range", "From is not before To. Change one of them in the sidebar.")
     traffic = data.traffic(scope)
@@ -58,67 +58,100 @@ def checked(scope: Scope) -> Traffic:
     return traffic
 
 
-def drilled(traffic: Traffic) -> Traffic | None:
-    """The part of the filtered traffic that a link names. None if they have nothing in common."""
+def narrow_to_link(traffic: Traffic) -> Traffic | None:
+    """Return the part of the traffic that the link to this page selects, or None if there is no such part.
+
+    A link selects with the URL parameters `start`, `end`, `of` (services) and `on` (models).
+    """
     scope = traffic.scope
-    start = state.instant("start")
-    end = state.instant("end")
-    since = max(filter(None, (scope.since, start)), default=None)
-    until = min(filter(None, (scope.until, end)), default=None)
-    narrowed = {}
-    for key, name in (("services", "of"), ("models", "on")):
-        linked = state.every(name)
-        filtered = getattr(scope, key)
-        narrowed[key] = (
-            tuple(each for each in linked if each in filtered or not filtered) if linked else filtered
-        )
-        if linked and not narrowed[key]:
-            return None
-    return (
-        None if since and until and since >= until else traffic.narrowed(since=since, until=until, **narrowed)
-    )
+    starts = [time for time in (scope.since, state.get_time("start")) if time]
+    ends = [time for time in (scope.until, state.get_time("end")) if time]
+    since = max(starts, default=None)
+    until = min(ends, default=None)
+    if since and until and since >= until:
+        return None
+    services = _intersect(state.get_all("of"), scope.services)
+    models = _intersect(state.get_all("on"), scope.models)
+    if services is None or models is None:
+        return None
+    return traffic.narrowed(since=since, until=until, services=services, models=models)
 
 
-def _range() -> tuple[datetime | None, datetime | None]:
-    present, future = data.present()
-    first = from_ns(present["first_ns"].min())
-    last = from_ns(present["last_ns"].max())
+def _intersect(linked: Sequence[str], filtered: Sequence[str]) -> tuple[str, ...] | None:
+    """Return the names that both lists allow, or None if there are none. An empty list allows every name."""
+    if not linked:
+        return tuple(filtered)
+    if not filtered:
+        return tuple(linked)
+    common = tuple(name for name in linked if name in filtered)
+    return common or None
+
+
+def _flag(on: bool) -> str | None:
+    """Return a toggle's value for the URL, where a toggle that is off has no parameter."""
+    return "true" if on else None
+
+
+def _multiselect(name: str, column: str) -> None:
+    def on_change(values: list[str]) -> None:
+        state.update(**{name: values}, page=None)
+
+    chosen = state.get_all(name)
+    options = sorted({*data.inventory()[column].dropna(), *chosen})
+    st.multiselect(name.capitalize(), options, placeholder="All", **state.bind(name, chosen, on_change))
+
+
+def _time_range() -> tuple[datetime | None, datetime | None]:
+    """Draw the choice of a time range, and return its start and end. None means that there is no limit."""
+    inventory, future_spans = data.inventory_without_future()
+    first = from_ns(inventory["first_ns"].min())
+    last = from_ns(inventory["last_ns"].max())
     # Grafana's links carry their range as `from` and `to`.
-    since = state.instant("since") or state.instant("from")
-    until = state.instant("until") or state.instant("to")
-    hint = "Ranges end at the newest stored span. Times are UTC."
-    options = ["All", *RANGES, "Custom"]
-    stale = ("since", "until", "from", "to", "page")
+    since = state.get_time("since") or state.get_time("from")
+    until = state.get_time("until") or state.get_time("to")
     chosen = state.choice(
-        "Time range", "range", options, "Custom" if since or until else "All", clears=stale, help=hint
+        "Time range",
+        name="range",
+        options=["All", *RANGE_HOURS, "Custom"],
+        default="Custom" if since or until else "All",
+        clears=("since", "until", "from", "to", "page"),
+        help="Ranges end at the newest stored span. Times are UTC.",
     )
     if chosen == "Custom":
-        return _moment("From", "since", since or first), _moment(
-            "To", "until", (until or last) + MINUTE * (not state.get("until"))
-        )
-    if future:
-        quiet(f"Left out: {count(future, 'span')} dated in the future. A custom range can reach there.")
-    return last - timedelta(hours=RANGES[chosen]) if chosen in RANGES else None, last + timedelta(
-        milliseconds=1
-    ) if future else None
+        until = until or last
+        if not state.get("until"):
+            # The input drops the seconds, which would leave out the last spans.
+            until += MINUTE
+        return _time_input("From", "since", since or first), _time_input("To", "until", until)
+
+    start = None
+    end = None
+    if chosen in RANGE_HOURS:
+        start = last - timedelta(hours=RANGE_HOURS[chosen])
+    if future_spans:
+        quiet(f"Left out: {count(future_spans, 'span')} dated in the future. Use a custom range to see them.")
+        end = last + timedelta(milliseconds=1)
+    return start, end
 
 
-def _moment(label: str, name: str, value: datetime) -> datetime:
+def _time_input(label: str, name: str, value: datetime) -> datetime:
+    """Draw an input for the URL parameter `name`, and return the time that it shows, to the minute."""
+
+    def on_change(time: datetime | None) -> None:
+        formatted = f"{time:%Y-%m-%dT%H:%M}" if time else None
+        state.update(range="Custom", page=None, **{name: formatted})
+
     shown = min(value, state.LATEST).replace(second=0, microsecond=0, tzinfo=None)
     st.datetime_input(
         label,
         min_value=state.EARLIEST.replace(tzinfo=None),
         max_value=state.LATEST.replace(tzinfo=None),
-        **state.bound(
-            name,
-            shown,
-            lambda new: state.put(range="Custom", page=None, **{name: new and f"{new:%Y-%m-%dT%H:%M}"}),
-        ),
+        **state.bind(name, shown, on_change),
     )
     return shown.replace(tzinfo=UTC)
 
 
 @st.fragment(run_every=REFRESH_SECONDS)
-def _watch() -> None:
+def _rerun_on_change() -> None:
     if data.has_changed():
         st.rerun()

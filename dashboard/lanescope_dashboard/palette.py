@@ -9,7 +9,7 @@ LANE_COLOURS = {
     "memory": "#CC79A7",
     "tools": "#D55E00",
 }
-# In the order that they are stacked. What is not content of the conversation is grey.
+# Charts stack the kinds in this order. Unseen input is grey, because its content is not known.
 KIND_COLOURS = {
     "unseen": "#9AA3B2",
     "tool_schema": "#7A5195",

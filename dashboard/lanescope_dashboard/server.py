@@ -29,8 +29,11 @@ SETTINGS = {
 
 
 def run(setup: Setup, access: Access, listener: socket.socket) -> None:
+    """Serve the dashboard on a socket that is already bound, until the process is stopped."""
     setup.publish()
-    load_config_options({**SETTINGS, "server.address": access.host, "server.port": listener.getsockname()[1]})
+    port = listener.getsockname()[1]
+    load_config_options({**SETTINGS, "server.address": access.host, "server.port": port})
     app = st.App(Path(__file__).with_name("app.py"))
     collect_seldom()
-    web_server(SameOriginOnly(Login(app, access), access), access).run([listener])
+    guarded_app = SameOriginOnly(Login(app, access), access)
+    web_server(guarded_app, access).run([listener])

@@ -1,4 +1,4 @@
-"""What the command that started the dashboard knows. Streamlit runs the pages as scripts, so it goes by the environment."""
+"""The settings that the command line passes to the dashboard."""
 
 import os
 
@@ -11,6 +11,8 @@ _VARIABLE = "LANESCOPE_DASHBOARD_SETUP"
 
 
 class Setup(Struct, frozen=True):
+    """These settings travel in an environment variable, because Streamlit runs the pages as scripts."""
+
     store: str
     engine: str | None = None
     intake: Settings = field(default_factory=Settings)
@@ -18,10 +20,12 @@ class Setup(Struct, frozen=True):
     needs_token: bool = False
 
     def publish(self) -> None:
+        """Put these settings in the environment, where `current` finds them."""
         os.environ[_VARIABLE] = msgspec.json.encode(self).decode()
 
     @classmethod
     def current(cls) -> "Setup":
+        """Return the published settings, or else those that LANESCOPE_STORE and LANESCOPE_ENGINE give."""
         if published := os.environ.get(_VARIABLE):
             return msgspec.json.decode(published, type=cls)
-        return cls(os.environ["LANESCOPE_STORE"], os.environ.get("LANESCOPE_ENGINE"))
+        return cls(store=os.environ["LANESCOPE_STORE"], engine=os.environ.get("LANESCOPE_ENGINE"))

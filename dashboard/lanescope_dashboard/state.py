@@ -1,10 +1,21 @@
-"""The one owner of the URL and the session.
+"""Reads and writes the URL's parameters and Streamlit's session state. No other module touches them.
 
-The URL holds the whole view. A widget takes its value from there, and a change goes back there. The browser's URL can
-trail a quick second change, so after any interaction the session's copy is trusted, and the browser's is set from it.
+The URL describes the whole view. A widget takes its value from the URL, and writes each change back to it. The
+browser's URL can lag behind two quick changes. So the session keeps a copy, which wins after any interaction.
+
+The session holds these keys:
+
+    url             the parameters of the current view
+    page            the name of the current page
+    interacted      whether a widget started this run of the script
+    visit           a counter that rises whenever the user navigates
+    last_urls       the parameters that each page had when it was last shown
+    remembered/...  the values given to `remember`
+    widget-...      the values of the widgets made with `bind`
 """
 
 import base64
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -17,125 +28,160 @@ from lanescope_dashboard.text import warn
 
 Query = dict[str, list[str]]
 FILTERS = ("range", "since", "until", "from", "to", "service", "release", "model", "shadow", "live")
-MAX_TEXT = 200_000
+MAX_UNPACKED_BYTES = 200_000
 EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(2250, 1, 1, tzinfo=UTC)
-_PACKED = "~"
-_PACK_FROM = 400
+_PACKED_PREFIX = "~"
+_MIN_PACKED_LENGTH = 400
+# Parameters that start with one of these hold what the user typed or chose in an editor.
+_DRAFT_PREFIXES = ("policy:", "query", "target")
+_MAX_QUOTED_LENGTH = 80
+_MAX_INT_DIGITS = 11
+_MAX_PAGE_DIGITS = 5
 
 
 def begin(page: str) -> None:
-    """Call it first in each run."""
+    """Bring the session and the browser's URL into agreement. Call this first in each run of the script."""
     session = st.session_state
-    shown = {name: st.query_params.get_all(name) for name in st.query_params}
-    if not session.pop("interacted", False) or session.get("page") != page:
-        session["visit"] = session.get("visit", 0) + (
-            shown != session.get("url") or session.get("page") != page
-        )
-        session["url"] = shown
-    elif shown != session["url"]:
+    browser_url = {name: st.query_params.get_all(name) for name in st.query_params}
+    interacted = session.pop("interacted", False)
+    page_changed = session.get("page") != page
+    url_differs = browser_url != session.get("url")
+    if page_changed or not interacted:
+        session["url"] = browser_url
+        if page_changed or url_differs:
+            session["visit"] = session.get("visit", 0) + 1
+    elif url_differs:
         st.query_params.from_dict(session["url"])
     session["page"] = page
-    session.setdefault("left", {})[page] = session["url"]
+    last_urls = session.setdefault("last_urls", {})
+    last_urls[page] = session["url"]
 
 
 def get(name: str, default: str = "") -> str:
-    return (every(name) or [default])[-1]
+    """Return the last value of a URL parameter."""
+    values = get_all(name)
+    return values[-1] if values else default
 
 
-def every(name: str) -> list[str]:
+def get_all(name: str) -> list[str]:
+    """Return every value of a URL parameter."""
     return list(st.session_state["url"].get(name, ()))
 
 
-def put(**values: str | Sequence[str] | None) -> None:
-    """For a callback. None takes a name out."""
+def update(**values: str | Sequence[str] | None) -> None:
+    """Set URL parameters from a widget's callback. A value of None removes its parameter.
+
+    With no arguments, it only records that the user interacted with the page.
+    """
     url = dict(st.session_state["url"])
     for name, value in values.items():
-        url[name] = [] if value is None else [value] if isinstance(value, str) else list(value)
-    st.session_state.update(url={name: value for name, value in url.items() if value}, interacted=True)
+        if value is None:
+            url.pop(name, None)
+        elif isinstance(value, str):
+            url[name] = [value]
+        else:
+            url[name] = list(value)
+    st.session_state["url"] = {name: value for name, value in url.items() if value}
+    st.session_state["interacted"] = True
 
 
 def filters() -> Query:
-    return {name: every(name) for name in FILTERS if every(name)}
+    """Return the parameters that the sidebar sets, which every link carries."""
+    return {name: get_all(name) for name in FILTERS if get_all(name)}
 
 
-def drafts(page: str, but: str = "") -> Query:
-    """What was typed on a page, as it was left."""
-    left: Query = st.session_state["left"].get(page, {})
+def drafts(page: str, exclude: str = "") -> Query:
+    """Return what the user last typed on a page, so that a link to the page can restore it."""
+    last_url: Query = st.session_state["last_urls"].get(page, {})
     return {
         name: value
-        for name, value in left.items()
-        if name.startswith(("policy:", "query", "target")) and name != but
+        for name, value in last_url.items()
+        if name.startswith(_DRAFT_PREFIXES) and name != exclude
     }
 
 
-def fresh(key: str) -> str:
-    """A key whose selection does not outlive this visit."""
+def visit_key(key: str) -> str:
+    """Return a widget key that changes when the user navigates, so that an old click is not followed again."""
     return f"{key}/{st.session_state['visit']}"
 
 
 def remembered(name: str) -> Any:
-    return st.session_state.get(f"kept/{name}")
+    """Return the value that `remember` stored, or None."""
+    return st.session_state.get(f"remembered/{name}")
 
 
 def remember(name: str, value: object) -> None:
-    st.session_state[f"kept/{name}"] = value
+    """Store a value in this session, outside the URL."""
+    st.session_state[f"remembered/{name}"] = value
 
 
-def unusable(name: str, problem: str) -> None:
-    warn(f"The link's {name}, {get(name)[:80]!r}, {problem}.")
+def warn_unusable(name: str, problem: str) -> None:
+    """Warn that a URL parameter cannot be used. `problem` completes the sentence, as in "is not a time"."""
+    value = get(name)[:_MAX_QUOTED_LENGTH]
+    warn(f"The URL parameter {name}={value!r} {problem}.")
 
 
-def instant(name: str) -> datetime | None:
-    """Milliseconds since 1970, or a time in ISO 8601."""
-    if not (given := get(name)):
+def get_time(name: str) -> datetime | None:
+    """Return a URL parameter as a time in UTC. It may be in milliseconds since 1970, or in ISO 8601."""
+    given = get(name)
+    if not given:
         return None
     try:
         time = from_ms(int(given)) if given.isdecimal() else datetime.fromisoformat(given)
-        if EARLIEST <= (time := time.replace(tzinfo=time.tzinfo or UTC)) <= LATEST:
+        if time.tzinfo is None:
+            time = time.replace(tzinfo=UTC)
+        if EARLIEST <= time <= LATEST:
             return time.astimezone(UTC)
     except (ValueError, OverflowError):
         pass
-    unusable(name, "is not a time, so it is left out")
+    warn_unusable(name, "is not a time, so it is ignored")
     return None
 
 
-def whole_number(name: str, default: int, most: int) -> int:
+def get_int(name: str, *, default: int, maximum: int) -> int:
+    """Return a URL parameter as a number from 1 to `maximum`."""
     given = get(name, str(default))
-    if given.isdecimal() and len(given) < 12 and 1 <= int(given) <= most:
+    if given.isdecimal() and len(given) <= _MAX_INT_DIGITS and 1 <= int(given) <= maximum:
         return int(given)
-    unusable(name, f"is not a number from 1 to {most:,}, so {default:,} is used")
+    warn_unusable(name, f"is not a number from 1 to {maximum:,}, so {default:,} is used")
     return default
 
 
-def long_text(name: str) -> str | None:
-    if not (given := get(name)).startswith(_PACKED):
-        return given if every(name) else None
+def get_packed(name: str) -> str | None:
+    """Return the text that `packed` put in a URL parameter, or None if it is absent or damaged."""
+    if not get_all(name):
+        return None
+    given = get(name)
+    if not given.startswith(_PACKED_PREFIX):
+        return given
     try:
-        unpacker = zlib.decompressobj()
-        text = unpacker.decompress(base64.urlsafe_b64decode(given[1:] + "=="), MAX_TEXT).decode()
-        if unpacker.eof:
+        compressed = base64.urlsafe_b64decode(given.removeprefix(_PACKED_PREFIX) + "==")
+        decompressor = zlib.decompressobj()
+        text = decompressor.decompress(compressed, MAX_UNPACKED_BYTES).decode()
+        if decompressor.eof:
             return text
     except (ValueError, zlib.error):
         pass
-    unusable(name, "was cut short or changed, so it is left out")
+    warn_unusable(name, "was cut short or changed, so it is ignored")
     return None
 
 
 def packed(text: str) -> str:
-    if 0 < len(text) < _PACK_FROM and not text.startswith(_PACKED):
+    """Return text in a form that suits a URL parameter. Short text stays as it is, and the rest is compressed."""
+    if 0 < len(text) < _MIN_PACKED_LENGTH and not text.startswith(_PACKED_PREFIX):
         return text
-    return _PACKED + base64.urlsafe_b64encode(
-        zlib.compress(text.encode(errors="replace"), 9)
-    ).decode().rstrip("=")
+    compressed = zlib.compress(text.encode(errors="replace"), level=9)
+    encoded = base64.urlsafe_b64encode(compressed).decode()
+    return _PACKED_PREFIX + encoded.rstrip("=")
 
 
-def bound(name: str, value: Any, changed: Callable[[Any], None]) -> dict[str, Any]:
-    """Arguments for a widget that shows `value`, and hands a new one to `changed`."""
+def bind(name: str, value: Any, on_change: Callable[[Any], None]) -> dict[str, Any]:
+    """Return the arguments that make a widget show `value`, and pass each new value to `on_change`."""
     key = f"widget-{name}"
     if key not in st.session_state or st.session_state[key] != value:
         st.session_state[key] = value
-    return {"key": key, "on_change": lambda: changed(st.session_state[key])}
+    return {"key": key, "on_change": lambda: on_change(st.session_state[key])}
 
 
 def choice(
@@ -146,37 +192,48 @@ def choice(
     *,
     style: Literal["selectbox", "segmented_control", "pills"] = "selectbox",
     clears: Sequence[str] = (),
-    **more: Any,
+    **widget_options: Any,
 ) -> str:
-    default = options[0] if default is None else default
-    if (value := get(name, default)) not in options:
-        unusable(name, f"is not among the choices here, so {default} is shown")
+    """Draw a choice for the URL parameter `name`, and return its value. A change removes those in `clears`."""
+    if default is None:
+        default = options[0]
+    value = get(name, default)
+    if value not in options:
+        warn_unusable(name, f"is not among the choices here, so {default} is shown")
         value = default
-    more |= {} if style == "selectbox" else {"required": True}
-    getattr(st, style)(
-        label, options, **more, **bound(name, value, lambda new: put(**dict.fromkeys(clears), **{name: new}))
-    )
+    if style != "selectbox":
+        widget_options["required"] = True
+
+    def on_change(chosen: str) -> None:
+        update(**dict.fromkeys(clears), **{name: chosen})
+
+    widget = getattr(st, style)
+    widget(label, options, **widget_options, **bind(name, value, on_change))
     return value
 
 
-def search(label: str, name: str, placeholder: str, clears: Sequence[str] = ("page",)) -> str:
-    st.text_input(
-        label,
-        placeholder=placeholder,
-        **bound(name, get(name), lambda new: put(**dict.fromkeys(clears), **{name: new or None})),
-    )
-    return get(name).strip()
+def search_box(placeholder: str) -> str:
+    """Draw a search box for the URL parameter `q`, and return its text. A new search returns to page 1."""
+    binding = bind("q", get("q"), lambda typed: update(q=typed or None, page=None))
+    st.text_input("Search", placeholder=placeholder, **binding)
+    return get("q").strip()
 
 
-def pager(found: int, size: int) -> None:
-    if (pages := -(-found // size)) > 1:
-        st.pagination(pages, **bound("page", min(page_number(), pages), lambda new: put(page=str(new))))
+def pager(total_rows: int, page_size: int) -> None:
+    """Draw the buttons that page through a list, if it has more than one page."""
+    pages = math.ceil(total_rows / page_size)
+    if pages > 1:
+        current = min(_page_number(), pages)
+        st.pagination(pages, **bind("page", current, lambda chosen: update(page=str(chosen))))
 
 
-def page_number() -> int:
+def _page_number() -> int:
     given = get("page", "1")
-    return int(given) if given.isdecimal() and len(given) < 6 and int(given) else 1
+    if given.isdecimal() and len(given) <= _MAX_PAGE_DIGITS:
+        return max(1, int(given))
+    return 1
 
 
-def button(label: str, pressed: Callable[[], None] = put, **more: Any) -> bool:
-    return st.button(label, on_click=pressed, **more)
+def button(label: str, on_click: Callable[[], None] = update, **widget_options: Any) -> bool:
+    """Draw a button. By default, a click only runs the page again with what has been typed."""
+    return st.button(label, on_click=on_click, **widget_options)

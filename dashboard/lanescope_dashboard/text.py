@@ -1,4 +1,4 @@
-"""Text on a page. Stored text never passes through Markdown."""
+"""Text on a page. It is drawn as escaped HTML, so that stored text is never read as Markdown."""
 
 import re
 from html import escape
@@ -8,22 +8,25 @@ import streamlit as st
 from lanescope.errors import LanescopeError
 
 
-def text(content: str, kind: str = "") -> None:
-    st.html(f'<p class="ls-text {kind and "ls-" + kind}">{escape(content)}</p>')
+def text(content: str, style: str = "") -> None:
+    """Draw a paragraph. `style` names a CSS class in page.html, without its `ls-` prefix."""
+    style_class = f"ls-{style}" if style else ""
+    st.html(f'<p class="ls-text {style_class}">{escape(content)}</p>')
 
 
 def with_code(content: str) -> None:
-    """What stands between backticks is shown as code."""
+    """Draw a paragraph in which text between backticks is shown as code."""
     marked = re.sub("`([^`]+)`", r"<code>\1</code>", escape(content))
     st.html(f'<p class="ls-text">{marked}</p>')
 
 
 def lead(sentence: str) -> None:
-    """What the page found."""
+    """Draw the prominent sentence that sums up a page."""
     text(sentence, "lead")
 
 
 def quiet(content: str) -> None:
+    """Draw a side note in muted text."""
     text(content, "quiet")
 
 
@@ -32,5 +35,6 @@ def warn(content: str) -> None:
 
 
 def problem(error: LanescopeError) -> None:
+    """Draw an error: its code as a title, and then its message."""
     st.error(error.code.replace("_", " ").capitalize())
     text(str(error))

@@ -1,8 +1,9 @@
-"""Headings, readings and findings, drawn the same way on every page."""
+"""Headings, metrics and findings, drawn the same way on every page."""
 
 from collections.abc import Sequence
 from datetime import timedelta
 from html import escape
+from typing import Literal
 
 import streamlit as st
 
@@ -13,122 +14,172 @@ from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_
 from lanescope_collector.analysis.trends import figures
 from lanescope_collector.wording import count, usd
 from lanescope_dashboard import data
-from lanescope_dashboard.text import text
+from lanescope_dashboard.text import quiet
 
-_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
+MAX_NAMED_SERVICES = 6
+_UNIT_SECONDS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+# Streamlit's colouring of a change, for each value of `Figure.better`.
+_DELTA_COLOURS: dict[int, Literal["normal", "inverse", "off"]] = {1: "normal", -1: "inverse", 0: "off"}
+# Coverage is capped at this, so that incomplete coverage never rounds to 100.0%.
+_MAX_PARTIAL_COVERAGE = 0.999
 
 
-def when(traffic: Traffic) -> str:
-    return wording.dates(*map(from_ns, traffic.extent))
+def date_range(traffic: Traffic) -> str:
+    """Return the traffic's dates as a phrase for a sentence, such as "on 3 May 2026"."""
+    first_ns, last_ns = traffic.extent
+    return wording.dates(from_ns(first_ns), from_ns(last_ns))
 
 
 def caveats(traffic: Traffic) -> None:
+    """Draw the notes on what the costs leave out or estimate."""
     if notes := costs.caveats(traffic):
-        text(" ".join(notes), "quiet")
+        quiet(" ".join(notes))
 
 
-def span_of(width: timedelta) -> str:
-    """Such as `day` or `3 hours`."""
-    seconds = width.total_seconds()
-    size, unit = next((each for each in _UNITS if seconds >= each[0]), _UNITS[-1])
-    return unit if seconds == size else f"{seconds / size:g} {unit}s"
+def describe_duration(duration: timedelta) -> str:
+    """Return a duration as the words that follow "per", such as "day" or "3 hours"."""
+    seconds = duration.total_seconds()
+    for unit, unit_seconds in _UNIT_SECONDS.items():
+        if seconds == unit_seconds:
+            return unit
+        if seconds > unit_seconds:
+            return f"{seconds / unit_seconds:g} {unit}s"
+    return f"{seconds:g} seconds"
 
 
 def heading(title: str, traffic: Traffic) -> None:
-    """The title, and what the reader must know about the data under it."""
+    """Draw a page's title, and what the reader must know about the data on the page."""
     st.header(title, anchor=False)
-    held = traffic.inventory
-    if held.empty:
-        st.info("There is no model traffic in this range and these filters.")
+    inventory = traffic.inventory
+    if inventory.empty:
+        st.info("There is no model traffic for this time range and these filters.")
         return
     first, last = map(from_ns, traffic.extent)
     notes = [f"{first:%d %b %Y %H:%M} to {last:%d %b %Y %H:%M} UTC."]
-    if simulated := sorted(set(held.loc[held["simulated"], "service"])):
-        notes.append(f"Simulated data: {', '.join(simulated[:6])}.")
-        if recorded := sorted(set(held["service"]) - set(simulated)):
-            notes.append(f"Recorded: {', '.join(recorded[:6])}.")
+    simulated = sorted(set(inventory.loc[inventory["simulated"], "service"]))
+    if simulated:
+        notes.append(f"Simulated data: {', '.join(simulated[:MAX_NAMED_SERVICES])}.")
+        recorded = sorted(set(inventory["service"]) - set(simulated))
+        if recorded:
+            notes.append(f"Recorded data: {', '.join(recorded[:MAX_NAMED_SERVICES])}.")
     if traffic.scope.shadow:
-        notes.append("In shadow: nothing here was cleared or dropped in fact.")
-    if held["sampled"].any():
-        notes.append("Counts are of sampled traffic.")
-    text(" ".join(notes), "quiet")
+        notes.append("Shadow mode: nothing shown here was actually cleared or dropped.")
+    if inventory["sampled"].any():
+        notes.append("Counts cover only the sampled traffic.")
+    quiet(" ".join(notes))
 
 
-def needs_allocator(traffic: Traffic, adds: str) -> bool:
-    """Says what the allocator would add, if the traffic has none of its spans."""
-    if lacking := not (traffic.inventory["kind"] == "allocation").any():
-        if traffic.hides_shadow:
-            st.info(f"No policy was in force on this traffic. Turn on Shadow, in the sidebar, to see {adds}.")
-        else:
-            st.info(
-                f"This traffic has no spans from lanescope's allocator. With it, you would also see {adds}."
-            )
-    return lacking
+def has_allocations(traffic: Traffic) -> bool:
+    return bool((traffic.inventory["kind"] == "allocation").any())
 
 
-def amount(value: float | None, unit: str) -> str:
-    if unit in ("usd", "share"):
-        return usd(value) if unit == "usd" else wording.share(value)
-    return wording.number(value, "+" * (unit == "error")) + " tokens" * (value is not None)
+def explain_no_allocations(traffic: Traffic, *, missing: str) -> None:
+    """Explain that the page cannot show what `missing` describes, because the traffic has no allocations."""
+    if traffic.hides_shadow:
+        st.info(f"No policy was enforced on this traffic. Turn on Shadow in the sidebar to see {missing}.")
+    else:
+        st.info(
+            f"This traffic has no spans from lanescope's allocator. With it, you would also see {missing}."
+        )
 
 
-def readings(traffic: Traffic, names: Sequence[str]) -> None:
-    earlier = figures.previous_period(traffic)
-    previous = earlier and data.traffic(earlier.scope)
+def _format_amount(value: float | None, unit: str) -> str:
+    if unit == "usd":
+        return usd(value)
+    if unit == "share":
+        return wording.share(value)
+    if value is None:
+        return wording.UNKNOWN
+    sign = "+" if unit == "error" else ""
+    return f"{wording.number(value, sign)} tokens"
+
+
+def metrics(traffic: Traffic, names: Sequence[str]) -> None:
+    """Draw a row of tiles, each with the value of one named figure and its change."""
+    previous = figures.previous_period(traffic)
+    if previous:
+        # The cached traffic for that scope keeps the tables that it has already read.
+        previous = data.traffic(previous.scope)
+    comparison = "vs previous period" if previous else "2nd half vs 1st"
     for column, name in zip(st.columns(len(names)), names, strict=True):
         reading = figures.reading(traffic, name, previous)
         figure = reading.figure
-        change = reading.change
-        delta = None
-        if change is not None and figure.unit != "usd":
-            delta = f"{100 * change:+.1f} pts" if figure.unit == "share" else wording.number(change, "+")
+        delta = _format_change(reading)
         with column.container(border=True, height="stretch", gap=None):
             st.metric(
-                figure.label,
-                amount(reading.value, figure.unit).replace("$", r"\$"),
-                delta,
-                delta_color=("off", "normal", "inverse")[figure.better],
-                delta_description=delta and ("vs previous period" if previous else "2nd half vs 1st"),
+                label=figure.label,
+                # Markdown would read a dollar sign as the start of a formula.
+                value=_format_amount(reading.value, figure.unit).replace("$", r"\$"),
+                delta=delta,
+                delta_color=_DELTA_COLOURS[figure.better],
+                delta_description=comparison if delta else None,
                 help=figure.definition,
             )
-            if reading.value is None:
-                st.caption("Not known")
-            elif name == "token_error" and figures.only_estimates(traffic):
-                st.caption("Of estimates")
-            elif reading.coverage is not None and reading.coverage < 1:
-                st.caption(
-                    f"Rests on {min(reading.coverage, 0.999):.1%} of {'lost tokens' if name == 'lost_usd' else 'calls'}"
-                )
+            if caveat := _metric_caveat(traffic, name, reading):
+                st.caption(caveat)
+
+
+def _format_change(reading: figures.FigureValue) -> str | None:
+    if reading.change is None or reading.figure.unit == "usd":
+        return None
+    if reading.figure.unit == "share":
+        return f"{100 * reading.change:+.1f} pts"
+    return wording.number(reading.change, "+")
+
+
+def _metric_caveat(traffic: Traffic, name: str, reading: figures.FigureValue) -> str | None:
+    if reading.value is None:
+        return "Not known"
+    if name == "token_error" and figures.only_estimates(traffic):
+        return "Based on estimated counts"
+    if reading.coverage is not None and reading.coverage < 1:
+        basis = "lost tokens" if name == "lost_usd" else "calls"
+        return f"Based on {min(reading.coverage, _MAX_PARTIAL_COVERAGE):.1%} of {basis}"
+    return None
 
 
 def recent_note(traffic: Traffic) -> str:
-    return f" (the latest {DETAIL_REQUESTS:,} requests or so)" if traffic.recent != traffic.scope else ""
+    """Return a suffix for a title, if its table covers only the latest requests."""
+    if traffic.recent == traffic.scope:
+        return ""
+    return f" (in about the latest {DETAIL_REQUESTS:,} requests)"
 
 
 def sample_note(traffic: Traffic) -> str:
+    """Return a suffix for a title, if its chart or table covers only a sample of the calls."""
     sampled = len(traffic.sample)
     calls = traffic.calls["calls"].sum()
-    return f" (a sample of {sampled:,} of {calls:,} calls)" if sampled < calls else ""
+    if sampled < calls:
+        return f" (a sample of {sampled:,} of {calls:,} calls)"
+    return ""
 
 
 def finding_summary(finding: Finding) -> None:
-    tags = [
-        (finding.severity, finding.severity),
-        *[("ended", "")] * (not finding.ongoing),
-        *[("simulated", "")] * finding.simulated,
-    ]
-    badges = "".join(f'<span class="ls-tag ls-{kind}">{label}</span>' for label, kind in tags)
-    facts = [
-        finding.service,
-        finding.release and f"from {finding.release}",
-        finding.since and f"since {finding.since:%d %b %H:%M}",
-    ]
-    facts += [
-        count(finding.requests, "request"),
-        amount(finding.cost_usd, "usd") if finding.cost_usd else None,
-    ]
+    """Draw a finding's badges, title and message, above a line of facts."""
+    badges = _badge(finding.severity, style=finding.severity)
+    if not finding.ongoing:
+        badges += _badge("ended")
+    if finding.simulated:
+        badges += _badge("simulated")
+
+    facts = []
+    if finding.service:
+        facts.append(finding.service)
+    if finding.release:
+        facts.append(f"from {finding.release}")
+    if finding.since:
+        facts.append(f"since {finding.since:%d %b %H:%M}")
+    facts.append(count(finding.requests, "request"))
+    if finding.cost_usd:
+        facts.append(usd(finding.cost_usd))
+
+    kind = finding.kind.replace("_", " ").capitalize()
     st.html(
-        f'<p class="ls-text">{badges}<b>{finding.kind.replace("_", " ").capitalize()}: {escape(finding.subject)}</b> '
+        f'<p class="ls-text">{badges}<b>{kind}: {escape(finding.subject)}</b> '
         f"&nbsp;{escape(finding.message)}</p>"
-        f'<p class="ls-text ls-quiet">{escape(" · ".join(str(fact) for fact in facts if fact))}</p>'
+        f'<p class="ls-text ls-quiet">{escape(" · ".join(facts))}</p>'
     )
+
+
+def _badge(label: str, style: str = "") -> str:
+    return f'<span class="ls-tag ls-{style}">{label}</span>'

@@ -1,1 +1,1 @@
-"""One module for each page, with a `show(traffic)`. Streamlit reserves the folder name `pages`."""
+"""Each page is a module with a function `show(traffic)`. Streamlit reserves the folder name `pages`."""

@@ -1,9 +1,10 @@
-"""How to send traffic here, and an upload for trace files."""
+"""The Add data page shows how to send traffic to the store, and accepts uploads of logs and traces."""
 
 import shlex
-from typing import IO, Any
+from typing import IO
 
 import streamlit as st
+from msgspec import Struct
 
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.derived.deriver import Deriver
@@ -31,6 +32,15 @@ with context.call(provider="openai", model="gpt-5-mini") as call:
 """
 
 
+class _Upload(Struct, frozen=True):
+    """What came of importing one file."""
+
+    file_name: str
+    model_calls: int
+    summary: str
+    problems: str
+
+
 def show(traffic: Traffic) -> None:
     st.header("Add data", anchor=False)
     if data.is_empty():
@@ -38,74 +48,85 @@ def show(traffic: Traffic) -> None:
             "The store is empty. Send it traffic in one of these ways, or run lanescope demo to look at samples."
         )
     else:
-        held = data.inventory()
-        text.lead(
-            f"The store holds {count(held['spans'].sum(), 'span')} from {count(held['service'].nunique(), 'service')}."
-        )
+        inventory = data.inventory()
+        spans = count(inventory["spans"].sum(), "span")
+        services = count(inventory["service"].nunique(), "service")
+        text.lead(f"The store holds {spans} from {services}.")
     setup = Setup.current()
     _snippets(setup)
     with st.form("upload", clear_on_submit=True, border=False):
         st.markdown("**From files**")
-        label = "Agents' logs, OTLP, Jaeger, Tempo or console output; plain, gzip or zstd. No text is stored."
+        label = (
+            "Upload agents' logs, or traces in OTLP, Jaeger, Tempo or console format. "
+            "Files may be compressed with gzip or zstd. No prompt text is stored."
+        )
         files = st.file_uploader(label, accept_multiple_files=True)
-        submitted = st.form_submit_button("Add to the store", on_click=state.put)
+        submitted = st.form_submit_button("Add to the store", on_click=state.update)
     if submitted and files:
         with st.spinner("Reading"):
-            rows = [_upload(traffic.reader.store, setup, file) for file in files]
+            uploads = [_import_file(traffic.reader.store, setup, file) for file in files]
             derive_all(traffic.reader.store)
         data.refresh()
-        whole = all(row["model_calls"] and not row["problems"] for row in rows)
-        calls = count(sum(row["model_calls"] for row in rows), "model call")
-        (st.success if whole else st.warning)(
-            f"Found {calls} in {count(len(rows), 'file')}." + " Not every file was of use." * (not whole)
-        )
-        for row in rows:
-            text.text(
-                f"{row['file']}: {count(row['model_calls'], 'model call')}. {row['stored']} {row['problems'] or ''}"
-            )
-        links.link("overview", "Go to the overview", "arrow_forward")
+        _report(uploads)
+
+
+def _report(uploads: list[_Upload]) -> None:
+    calls = count(sum(upload.model_calls for upload in uploads), "model call")
+    message = f"Found {calls} in {count(len(uploads), 'file')}."
+    if all(upload.model_calls and not upload.problems for upload in uploads):
+        st.success(message)
+    else:
+        st.warning(f"{message} Some files had problems or no model calls.")
+    for upload in uploads:
+        calls = count(upload.model_calls, "model call")
+        text.text(f"{upload.file_name}: {calls}. {upload.summary} {upload.problems}")
+    links.link("overview", "Go to the overview", "arrow_forward")
 
 
 def _snippets(setup: Setup) -> None:
+    """Draw the commands and code that send traffic to this store."""
     store = shlex.quote(setup.store)
     collector = setup.collector or "http://127.0.0.1:4318"
+    # A client cannot connect to a wildcard address, so the snippets use the loopback address.
     collector = collector.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    exports = [f"export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={collector}/v1/traces"]
+    imports = ""
+    token_argument = ""
+    if setup.needs_token:
+        exports.append('export OTEL_EXPORTER_OTLP_TRACES_HEADERS="Authorization=Bearer%20$LANESCOPE_TOKEN"')
+        imports = "import os\n\n"
+        token_argument = ', token=os.environ["LANESCOPE_TOKEN"]'
+
     st.markdown(f"**From the logs of {agents_in_words()}**")
     st.code(f"lanescope ingest --store {store} ~/.claude/projects", language="bash")
     st.markdown("**From any program that calls OpenAI or Anthropic**")
     st.code(f"lanescope run --store {store} -- python my_agent.py", language="bash")
     st.markdown("**From the OpenTelemetry instrumentation that you already have**")
-    lines = [f"export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={collector}/v1/traces"]
-    lines += [
-        'export OTEL_EXPORTER_OTLP_TRACES_HEADERS="Authorization=Bearer%20$LANESCOPE_TOKEN"'
-    ] * setup.needs_token
-    st.code("\n".join(lines), language="bash")
+    st.code("\n".join(exports), language="bash")
     st.markdown("**From an application that uses the allocator**")
-    secret = {"imports": "import os\n\n", "token": ', token=os.environ["LANESCOPE_TOKEN"]'}
     st.code(
-        _APPLICATION.format(
-            collector=collector, **{key: part * setup.needs_token for key, part in secret.items()}
-        ),
-        "python",
+        _APPLICATION.format(collector=collector, imports=imports, token=token_argument), language="python"
     )
     if setup.needs_token:
         st.caption("Set `LANESCOPE_TOKEN` to the token that `serve` was given.")
     if not setup.collector:
         st.caption(
-            "No collector runs beside this dashboard, so these use the default address of `lanescope serve`."
+            "This dashboard has no collector, so the examples use the default address of `lanescope serve`."
         )
 
 
-def _upload(store: Store, setup: Setup, file: IO[bytes]) -> dict[str, Any]:
+def _import_file(store: Store, setup: Setup, file: IO[bytes]) -> _Upload:
     importer = Importer(store, setup.intake)
     importer.add_stream(file, file.name)
     report = importer.finish()
     Deriver(store).catch_up()
     importer.settle_count(DuckDbReader(store, partial=True))
-    problems = [*report.problems, *report.notices, *["It holds no spans."] * bool(report.without_spans)]
-    return {
-        "file": file.name,
-        "model_calls": report.calls.total(),
-        "stored": report.summary(),
-        "problems": " ".join(problems),
-    }
+    problems = [*report.problems, *report.notices]
+    if report.without_spans:
+        problems.append("The file has no spans.")
+    return _Upload(
+        file_name=file.name,
+        model_calls=report.calls.total(),
+        summary=report.summary(),
+        problems=" ".join(problems),
+    )

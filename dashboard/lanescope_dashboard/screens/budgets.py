@@ -1,4 +1,4 @@
-"""Runs' balances and tenants' ceilings."""
+"""The Budgets page shows what each run and tenant has spent, and which calls were refused."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,9 @@ from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, state, tables, text, widgets
 
 _AMOUNTS = ("spent", "budget", "left")
-_SHOWN = ["account", "blocked", "use", *_AMOUNTS, "refused", "holds", "found"]
+_ACCOUNT_COLUMNS = ["account", "blocked", "use", *_AMOUNTS, "refused", "holds", "found"]
+_STEP_COLUMNS = ["step", "outcome", "held", "used", "left", "estimated", "time", "allocation_id", "found"]
+_MAX_NAMED_ACCOUNTS = 3
 _UNITS = {"usd": "dollars", "tokens": "tokens"}
 
 
@@ -23,134 +25,164 @@ def show(traffic: Traffic) -> None:
             "No budgets in this range. Pass `run=` or `tenant=` to `context.call` to see balances and refusals here."
         )
         return
-    tenants, runs = (figures.accounts(traffic, scope) for scope in ("tenant", "run"))
+    tenants = figures.accounts(traffic, "tenant")
+    runs = figures.accounts(traffic, "run")
     text.lead(_sentence(traffic, tenants, runs))
-    search = state.search("Search", "q", "Part of a tenant's name or a run's id")
+    search = state.search_box("Part of a tenant's name or a run's id")
     if search:
-        tenants, runs = (figures.accounts(traffic, scope, search) for scope in ("tenant", "run"))
+        tenants = figures.accounts(traffic, "tenant", search)
+        runs = figures.accounts(traffic, "run", search)
     left, right = st.columns(2, gap="medium")
     with left:
         st.markdown(
             "**Tenants**",
-            help="As of each one's latest call, in the period that it was in. Blocked ones come first.",
+            help="Each balance is as of the tenant's latest call, for that call's budget period. Blocked tenants come first.",
         )
         tables.table(
-            _in_units(tenants, _AMOUNTS)[_SHOWN],
+            _in_units(tenants, _AMOUNTS)[_ACCOUNT_COLUMNS],
             key="tenants",
             opens=lambda row: links.target("requests", subset=f"account:{row['account']}:tenant"),
             empty="No tenant matches." if search else "No tenant has been charged.",
             height=250,
         )
     with right:
-        st.markdown("**Runs**", help="Blocked ones come first. Click one to see its steps.")
+        st.markdown("**Runs**", help="Blocked runs come first. Click a run to see its steps.")
         tables.table(
-            _in_units(runs, _AMOUNTS)[_SHOWN],
+            _in_units(runs, _AMOUNTS)[_ACCOUNT_COLUMNS],
             key="runs",
             opens=lambda row: links.target("budgets", run=row["account"], q=search or None),
             empty="No run matches." if search else "No run has a budget.",
             height=250,
         )
-    if run := state.get("run", runs["account"][0] if len(runs) else ""):
-        _run(traffic, run)
-    widgets.readings(traffic, ["refused", "overshot"])
-    _held(traffic)
+    first_run = runs["account"][0] if len(runs) else ""
+    if run := state.get("run", first_run):
+        _run_steps(traffic, run)
+    widgets.metrics(traffic, ["refused", "overshot"])
+    _held_and_used(traffic)
     st.markdown(
         "**Refusals**",
-        help="The likely cost is the counted input plus the mean output of calls that went through.",
+        help="The likely cost is the counted input plus the mean output of the calls that were allowed.",
     )
     tables.table(
         _in_units(figures.refusals(traffic), ("available", "needed", "likely")),
         key="refusals",
-        opens=_request,
+        opens=_open_request,
         hide=["allocation_id", "unit"],
     )
 
 
 def _sentence(traffic: Traffic, tenants: pd.DataFrame, runs: pd.DataFrame) -> str:
-    said = []
-    for noun, rows in (("tenant", tenants), ("run", runs)):
-        if len(blocked := rows.loc[rows["blocked"].astype(bool), "account"]):
-            number = "At least " * (len(blocked) == len(rows) < rows["found"][0]) + wording.count(
-                len(blocked), noun
-            )
-            names = ", ".join(blocked[:3]) + " and others" * (len(blocked) > 3)
-            said.append(f"{number} {'is' if len(blocked) == 1 else 'are'} blocked: {names}.")
+    sentences = []
+    for noun, accounts in (("tenant", tenants), ("run", runs)):
+        if sentence := _blocked_sentence(noun, accounts):
+            sentences.append(sentence)
+    if not sentences:
+        sentences.append("No tenant or run is blocked.")
+
     spend = traffic.spend
-    charged = spend.loc[(spend["scope"] == "tenant") & (spend["unit"] == "usd"), "used"].sum()
-    total = f"Budgets refused {spend['refused'].sum():,} of {wording.count(spend['holds'].sum(), 'hold')} {widgets.when(traffic)}"
-    total += f", and tenants were charged {wording.usd(charged)}." if charged else "."
-    estimated = spend["estimated"].sum()
-    return " ".join([*(said or ["Nobody is blocked."]), total]) + (
-        f" {wording.count(estimated, 'charge')} had no usage, and took the whole hold as an estimate."
-        * bool(estimated)
-    )
+    holds = wording.count(spend["holds"].sum(), "hold")
+    totals = f"Budgets refused {spend['refused'].sum():,} of {holds} {widgets.date_range(traffic)}"
+    tenant_dollars = (spend["scope"] == "tenant") & (spend["unit"] == "usd")
+    if charged := spend.loc[tenant_dollars, "used"].sum():
+        totals += f", and tenants were charged {wording.usd(charged)}"
+    sentences.append(totals + ".")
+    if estimated := spend["estimated"].sum():
+        charges = wording.count(estimated, "charge")
+        sentences.append(f"{charges} had no reported usage, so the whole hold was charged as an estimate.")
+    return " ".join(sentences)
+
+
+def _blocked_sentence(noun: str, accounts: pd.DataFrame) -> str | None:
+    blocked = accounts.loc[accounts["blocked"].astype(bool), "account"]
+    if blocked.empty:
+        return None
+    subject = wording.count(len(blocked), noun)
+    # If every listed account is blocked, more may be blocked beyond the query's limit.
+    if len(blocked) == len(accounts) and len(accounts) < accounts["found"][0]:
+        subject = f"At least {subject}"
+    verb = "is" if len(blocked) == 1 else "are"
+    names = ", ".join(blocked[:_MAX_NAMED_ACCOUNTS])
+    if len(blocked) > _MAX_NAMED_ACCOUNTS:
+        names += " and others"
+    return f"{subject} {verb} blocked: {names}."
 
 
 def _in_units(rows: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    def written(value: float, unit: str) -> str | None:
-        return None if pd.isna(value) else wording.usd(value) if unit == "usd" else f"{value:,.0f} tokens"
-
-    return rows.assign(**{name: list(map(written, rows[name], rows["unit"])) for name in names})  # type: ignore[arg-type]
-
-
-def _request(row: tables.Row) -> str | None:
-    return charts.one_request(row["allocation_id"], row["time"])[0] or None
+    """Return the rows with the named columns written in each row's own unit, dollars or tokens."""
+    formatted = rows.copy()
+    for name in names:
+        amounts = zip(rows[name], rows["unit"], strict=True)
+        formatted[name] = [_format_amount(value, unit) for value, unit in amounts]
+    return formatted
 
 
-def _run(traffic: Traffic, run: str) -> None:
-    if (steps := figures.run_steps(traffic, run)).empty:
-        state.unusable("run", "is not in the store")
+def _format_amount(value: float, unit: str) -> str | None:
+    if pd.isna(value):
+        return None
+    if unit == "usd":
+        return wording.usd(value)
+    return f"{value:,.0f} tokens"
+
+
+def _open_request(row: tables.Row) -> str | None:
+    return links.request_target(row["allocation_id"], row["time"])
+
+
+def _run_steps(traffic: Traffic, run: str) -> None:
+    steps = figures.run_steps(traffic, run)
+    if steps.empty:
+        state.warn_unusable("run", "is not in the store")
         return
-    marks = list(map(charts.one_request, steps["allocation_id"], steps["time"]))
-    unit = steps["unit"].iloc[0]
-    figure = go.Figure(
-        go.Bar(
-            x=steps["step"],
-            y=steps["used"],
-            name="used",
-            marker_color=charts.SERIES_COLOURS[0],
-            customdata=marks,
-        )
-    )
-    figure.add_scatter(
-        x=steps["step"], y=steps["left"], name="left after it", line={"color": charts.GREY}, customdata=marks
-    )
-    symbols = ["x" if outcome == "refused" else "circle-open" for outcome in steps["outcome"]]
-    marker = {"symbol": symbols, "size": 9, "color": charts.SERIES_COLOURS[3]}
-    figure.add_scatter(
-        x=steps["step"],
-        y=steps["held"],
-        name="held (× refused)",
-        mode="markers",
-        marker=marker,
-        customdata=marks,
-    )
     text.text(f"Run {run}: {wording.count(steps['found'][0], 'step')}.")
     left, right = st.columns(2, gap="medium")
     with left:
-        charts.draw(
-            "What each step used",
-            figure.update_xaxes(title="step").update_yaxes(title=_UNITS[unit], rangemode="tozero"),
-        )
+        charts.draw("Budget used by each step", _steps_chart(steps))
     with right:
         shown = _in_units(steps, ("held", "used", "left"))
-        names = ["step", "outcome", "held", "used", "left", "estimated", "time", "allocation_id", "found"]
-        tables.table(shown[names], key="steps", opens=_request, hide=["allocation_id"], height=320)
+        tables.table(
+            shown[_STEP_COLUMNS], key="steps", opens=_open_request, hide=["allocation_id"], height=320
+        )
 
 
-def _held(traffic: Traffic) -> None:
+def _steps_chart(steps: pd.DataFrame) -> go.Figure:
+    clicks = charts.clicks_to_requests(steps["allocation_id"], steps["time"])
+    figure = go.Figure()
+    figure.add_bar(
+        x=steps["step"],
+        y=steps["used"],
+        name="used",
+        marker_color=charts.SERIES_COLOURS[0],
+        customdata=clicks,
+    )
+    figure.add_scatter(
+        x=steps["step"], y=steps["left"], name="remaining", line={"color": charts.GREY}, customdata=clicks
+    )
+    symbols = ["x" if outcome == "refused" else "circle-open" for outcome in steps["outcome"]]
+    figure.add_scatter(
+        x=steps["step"],
+        y=steps["held"],
+        name="held (× if refused)",
+        mode="markers",
+        marker={"symbol": symbols, "size": 9, "color": charts.SERIES_COLOURS[3]},
+        customdata=clicks,
+    )
+    figure.update_xaxes(title="step")
+    figure.update_yaxes(title=_UNITS[steps["unit"].iloc[0]], rangemode="tozero")
+    return figure
+
+
+def _held_and_used(traffic: Traffic) -> None:
     groups = list(figures.held_and_used(traffic).groupby(["scope", "unit"]))
-    for column, ((scope, unit), rows) in zip(st.columns(len(groups), gap="medium"), groups, strict=True):
+    columns = st.columns(len(groups), gap="medium")
+    for column, ((scope, unit), rows) in zip(columns, groups, strict=True):
+        unit_name = _UNITS[str(unit)]
+        clicks = charts.clicks_to_buckets(
+            traffic, subsets=[f"settled:{scope}:{unit}"], starts=rows["time"], counts=rows["settled"]
+        )
         figure = go.Figure()
-        words = _UNITS[str(unit)]
-        marks = [
-            charts.behind([f"settled:{scope}:{unit}"], count, **charts.during(traffic, time))
-            for time, count in zip(rows["time"], rows["settled"], strict=True)
-        ]
         for name, colour in (("held", charts.GREY), ("used", charts.SERIES_COLOURS[0])):
-            figure.add_bar(x=rows["time"], y=rows[name], name=name, marker_color=colour, customdata=marks)
+            figure.add_bar(x=rows["time"], y=rows[name], name=name, marker_color=colour, customdata=clicks)
+        figure.update_layout(barmode="overlay")
+        figure.update_yaxes(title=unit_name)
         with column:
-            charts.draw(
-                f"Held against used: {scope}s, in {words}",
-                figure.update_layout(barmode="overlay").update_yaxes(title=words),
-            )
+            charts.draw(f"Budget held and used by {scope}s, in {unit_name}", figure)

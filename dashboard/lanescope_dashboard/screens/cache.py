@@ -1,4 +1,4 @@
-"""What the prompt cache served, what it could have, and what broke it."""
+"""The Cache page shows what the prompt cache served, what it could have served, and why it missed."""
 
 from typing import Any
 
@@ -18,18 +18,18 @@ def show(traffic: Traffic) -> None:
     lost = figures.lost_by_cause(traffic)
     text.lead(_sentence(traffic, lost))
     if traffic.cache.empty:
-        widgets.readings(traffic, ["token_hit_rate", "savings", "cost"])
+        widgets.metrics(traffic, ["token_hit_rate", "savings", "cost"])
         charts.over_time(traffic, "Token hit rate", ["token_hit_rate"], by="model")
         return
-    widgets.readings(traffic, ["lost_usd", "token_hit_rate", "reusable", "agreement"])
+    widgets.metrics(traffic, ["lost_usd", "token_hit_rate", "reusable", "agreement"])
     left, right = st.columns(2, gap="medium")
     with left:
         _causes(lost)
     with right:
-        charts.over_time(traffic, "Actual against reusable", ["actual", "reusable"], height=300)
+        charts.over_time(traffic, "Actual and reusable share of input", ["actual", "reusable"], height=300)
     st.markdown(
         "**Items that break the prefix**" + widgets.recent_note(traffic),
-        help="A variable item that changes is ordinary. A stable or history item that does is worth mending.",
+        help="Variable items are expected to change. A change in a stable item or in the history is worth fixing.",
     )
     since = traffic.recent.since
     tables.table(
@@ -46,7 +46,7 @@ def show(traffic: Traffic) -> None:
         return
     st.markdown(
         "**Stable prefixes**" + widgets.recent_note(traffic),
-        help="An equal digest is intent, never proof of a hit.",
+        help="Requests with the same digest had the same prefix. That does not prove that the cache served it.",
     )
     tables.table(
         figures.prefixes(traffic).fillna({"model": ""}),
@@ -58,40 +58,48 @@ def show(traffic: Traffic) -> None:
 
 
 def _sentence(traffic: Traffic, lost: pd.DataFrame) -> str:
-    when = widgets.when(traffic)
+    dates = widgets.date_range(traffic)
     rate = figures.reading(traffic, "token_hit_rate").value
     if rate is None:
-        return f"No call reported its cache reads {when}."
+        return f"No call reported its cache reads {dates}."
+    served = f"The cache served {rate:.0%} of the input {dates}"
     if traffic.cache.empty:
-        return f"The cache served {rate:.0%} of the input {when}. The spans carry no messages, so misses have no known cause."
+        return f"{served}. The spans carry no messages, so the causes of misses are not known."
     if lost.empty:
-        return f"The cache served {rate:.0%} of the input {when}, and lost nothing that it could have served."
-    top = lost.iloc[0]
-    sentence = f"The dearest cause of misses {when}: {wording.CAUSES[top['cause']].lower()}, "
-    sentence += f"in {wording.count(top['calls'], 'call')}. That lost {top['lost_tokens']:,.0f} tokens"
-    if pd.notna(top["lost_usd"]):
-        sentence += (
-            f", or {_dollars(top)} of the {_dollars(lost.sum(numeric_only=True))} that all misses cost"
-        )
+        return f"{served}, and missed nothing that it could have served."
+    worst = lost.iloc[0]
+    cause = wording.CAUSES[worst["cause"]].lower()
+    sentence = (
+        f"The most expensive cause of cache misses {dates}: {cause}, in {wording.count(worst['calls'], 'call')}. "
+        f"These misses lost {worst['lost_tokens']:,.0f} tokens"
+    )
+    if pd.notna(worst["lost_usd"]):
+        total = lost.sum(numeric_only=True)
+        sentence += f" and cost {_lost_dollars(worst)}. All misses together cost {_lost_dollars(total)}"
     return sentence + "."
 
 
-def _dollars(row: "pd.Series[Any]") -> str:
-    return "at least " * bool(row["unpriced_tokens"] > 0) + wording.usd(row["lost_usd"])
+def _lost_dollars(row: "pd.Series[Any]") -> str:
+    dollars = wording.usd(row["lost_usd"])
+    if row["unpriced_tokens"] > 0:
+        return f"at least {dollars}"
+    return dollars
 
 
 def _causes(lost: pd.DataFrame) -> None:
+    texts = []
+    clicks = []
+    for _, row in lost.iterrows():
+        texts.append(_lost_dollars(row) if pd.notna(row["lost_usd"]) else "no price")
+        clicks.append(charts.click_to_list([f"miss:{row['cause']}"], row["calls"]))
     # Dollars set the bars' lengths only if every lost token has a price.
-    priced = not lost["unpriced_tokens"].sum()
-    texts = [_dollars(row) if pd.notna(row["lost_usd"]) else "no price" for _, row in lost.iterrows()]
-    marks = [
-        charts.behind([f"miss:{cause}"], calls)
-        for cause, calls in zip(lost["cause"], lost["calls"], strict=True)
-    ]
-    values = list(lost["lost_usd" if priced else "lost_tokens"])
+    all_priced = not lost["unpriced_tokens"].sum()
     chart = charts.bars(
-        list(lost["cause"].map(wording.CAUSES)), values, texts, marks, "dollars" if priced else "tokens"
+        names=list(lost["cause"].map(wording.CAUSES)),
+        values=list(lost["lost_usd" if all_priced else "lost_tokens"]),
+        texts=texts,
+        clicks=clicks,
+        unit="dollars" if all_priced else "tokens",
     )
-    charts.draw(
-        "Lost by cause", chart, height=300, help="Tokens that an earlier call also had, less the cache read."
-    )
+    hint = "Lost tokens are those that a call shared with an earlier call, but did not read from the cache."
+    charts.draw("Cache losses by cause", chart, height=300, help=hint)

@@ -1,4 +1,4 @@
-"""One conversation: its window call by call, what it cost, and what the allocator made of it."""
+"""The Conversation page shows one conversation: its window call by call, its cost, and its lanes."""
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -11,85 +11,84 @@ from lanescope_collector.analysis.spending.conversations import Conversation
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, links, state, tables, text
 from lanescope_dashboard.palette import KIND_COLOURS, LANE_COLOURS
-from lanescope_dashboard.screens import conversations as listing
+from lanescope_dashboard.screens import conversations as conversations_page
+from lanescope_dashboard.screens.cost import UNINFORMATIVE_KINDS
 
-MISS_COLOUR = "#E5484D"
+ERROR_COLOUR = "#E5484D"
+# Up to this many calls, the axis has a tick for each.
+MAX_TICKS = 12
+# These place the markers, as multiples of the height of the tallest column.
+_COMPACTION_HEIGHT = 1.16
+_SUBAGENT_HEIGHT = 1.1
+_MARKER_GAP = 0.035
+_CALL_COLUMNS = [
+    "id",
+    "number",
+    "time",
+    "input_tokens",
+    "cache_read_tokens",
+    "output_tokens",
+    "cost_usd",
+    "cache_miss",
+    "blamed",
+    "lost_usd",
+    "error",
+]
 
 
 def show(traffic: Traffic) -> None:
     st.header("Conversation", anchor=False)
     name = state.get("id")
     service = state.get("of")
-    during = conversations.extent(traffic.reader, service, name)
-    found = during and conversations.conversation(traffic.reader, during, name)
-    lanes = (
-        requests.conversation_lanes(traffic.reader, during, name)
-        if during and "allocation" in set(traffic.within(during).inventory["kind"])
-        else pd.DataFrame()
-    )
-    if found is None and lanes.empty:
+    conversation = None
+    lanes = pd.DataFrame()
+    if scope := conversations.extent(traffic.reader, service, name):
+        conversation = conversations.conversation(traffic.reader, scope, name)
+        if "allocation" in set(traffic.within(scope).inventory["kind"]):
+            lanes = requests.conversation_lanes(traffic.reader, scope, name)
+    if conversation is None and lanes.empty:
         st.info("The store has no such conversation.")
         links.link("conversations", "All conversations", "forum")
         return
     facts = [service, name]
-    if found:
-        facts += [found.totals["task"], found.totals["model"], found.totals["simulated"] and "simulated"]
-    text.text(" · ".join(fact for fact in facts if isinstance(fact, str)), "quiet")
-    if found:
-        _summary(found, service)
-        _window(found)
+    if conversation:
+        facts += [conversation.totals["task"], conversation.totals["model"]]
+        if conversation.totals["simulated"]:
+            facts.append("simulated")
+    text.quiet(" · ".join(fact for fact in facts if isinstance(fact, str)))
+    if conversation:
+        _summary(conversation, service)
+        _window(conversation)
     else:
-        when = wording.dates(lanes["time"].min(), lanes["time"].max())
-        text.lead(f"{wording.count(lanes['id'].nunique(), 'request')} {when}, and no model call.")
-    if len(lanes):
+        dates = wording.dates(lanes["time"].min(), lanes["time"].max())
+        text.lead(f"{wording.count(lanes['id'].nunique(), 'request')} {dates}, and no model call.")
+    if not lanes.empty:
         _lanes(lanes)
-    if found:
-        _tables(found)
+    if conversation:
+        _tables(conversation)
 
 
-def _summary(found: Conversation, service: str) -> None:
-    totals = found.totals
-    kinds = found.by_kind()
-    sentence = (
-        f"{wording.count(totals['calls'], 'call')} {wording.dates(totals['time'], totals['last_time'])}"
-    )
-    sentence += (
-        f" cost {wording.usd(totals['cost_usd'])}."
-        if pd.notna(totals["cost_usd"])
-        else ", with no known price."
-    )
-    if pd.notna(totals["peak_input_tokens"]):
-        sentence += f" The window peaked at {totals['peak_input_tokens']:,.0f} tokens"
-        sentence += (
-            f", and was compacted {wording.count(totals['compactions'], 'time')}."
-            if totals["compactions"]
-            else "."
-        )
-    seen = kinds[~kinds["kind"].isin(["unseen", "output", "other"])]
-    if len(seen) and totals["cost_usd"] > 0:
-        sentence += f" {wording.KINDS[seen['kind'].iloc[0]]} cost {wording.usd(seen['cost_usd'].iloc[0])}."
-    if totals["lost_usd"] > 0:
-        sentence += f" Cache misses cost {wording.usd(totals['lost_usd'])}."
-    if len(found.subagents):
-        more = wording.usd(found.subagents["cost_usd"].sum(min_count=1))
-        sentence += f" {wording.count(len(found.subagents), 'subagent')} cost {more} more."
-    text.lead(sentence)
-    notes = {
+def _summary(conversation: Conversation, service: str) -> None:
+    totals = conversation.totals
+    text.lead(_sentence(conversation))
+    caveat_counts = {
         "no price or no usage": totals["calls"] - totals["priced_calls"],
-        "a guessed price": found.calls["price_guessed"].sum(),
-        "an estimated output": found.calls["output_estimated"].sum(),
+        "a guessed price": conversation.calls["price_guessed"].sum(),
+        "an estimated output": conversation.calls["output_estimated"].sum(),
     }
-    if said := [f"{count:,} with {what}" for what, count in notes.items() if count]:
-        text.text(f"Of these calls: {'; '.join(said)}.", "quiet")
+    caveats = [f"{count:,} had {caveat}" for caveat, count in caveat_counts.items() if count]
+    if caveats:
+        text.quiet(f"Of these calls, {'; '.join(caveats)}.")
     links.link(
         "what_if",
         "Try a policy on this conversation",
         "science",
         target=service,
         conversation=totals["conversation"],
-        **state.drafts("what_if", but="target"),
+        **state.drafts("what_if", exclude="target"),
     )
-    if pd.notna(parent := totals["parent_conversation"]):
+    parent = totals["parent_conversation"]
+    if pd.notna(parent):
         links.link(
             "conversation",
             "The conversation that started this subagent",
@@ -99,114 +98,208 @@ def _summary(found: Conversation, service: str) -> None:
         )
 
 
-def _window(found: Conversation) -> None:
-    first = 1
-    last = len(found.calls)
-    if last > conversations.MAX_COLUMNS:
-        ends = sorted((state.whole_number("first", 1, last), state.whole_number("last", last, last)))
-        st.slider(
-            "Calls",
-            1,
-            last,
-            **state.bound("calls", tuple(ends), lambda new: state.put(first=str(new[0]), last=str(new[1]))),
-        )
-        first, last = ends
-    columns, step = found.columns(first, last)
-    parts = found.parts.merge(columns[["number", "at", "id", "time"]], on="number")
+def _sentence(conversation: Conversation) -> str:
+    totals = conversation.totals
+    sentence = (
+        f"{wording.count(totals['calls'], 'call')} {wording.dates(totals['time'], totals['last_time'])}"
+    )
+    if pd.notna(totals["cost_usd"]):
+        sentence += f" cost {wording.usd(totals['cost_usd'])}."
+    else:
+        sentence += ", with no known price."
+    if pd.notna(totals["peak_input_tokens"]):
+        sentence += f" The window peaked at {totals['peak_input_tokens']:,.0f} tokens"
+        if totals["compactions"]:
+            sentence += f", and was compacted {wording.count(totals['compactions'], 'time')}"
+        sentence += "."
+    kinds = conversation.by_kind()
+    known_kinds = kinds[~kinds["kind"].isin(UNINFORMATIVE_KINDS)]
+    if len(known_kinds) and totals["cost_usd"] > 0:
+        largest = known_kinds.iloc[0]
+        sentence += f" {wording.KINDS[largest['kind']]} cost {wording.usd(largest['cost_usd'])}."
+    if totals["lost_usd"] > 0:
+        sentence += f" Cache misses cost {wording.usd(totals['lost_usd'])}."
+    subagents = conversation.subagents
+    if len(subagents):
+        subagent_cost = wording.usd(subagents["cost_usd"].sum(min_count=1))
+        sentence += f" {wording.count(len(subagents), 'subagent')} cost {subagent_cost} more."
+    return sentence
+
+
+def _choose_calls(total: int) -> tuple[int, int]:
+    """Return the numbers of the first and last calls to chart. A long conversation gets a slider to choose them."""
+    if total <= conversations.MAX_COLUMNS:
+        return 1, total
+
+    def on_change(ends: tuple[int, int]) -> None:
+        state.update(first=str(ends[0]), last=str(ends[1]))
+
+    first = state.get_int("first", default=1, maximum=total)
+    last = state.get_int("last", default=total, maximum=total)
+    if first > last:
+        first, last = last, first
+    st.slider("Calls", min_value=1, max_value=total, **state.bind("calls", (first, last), on_change))
+    return first, last
+
+
+def _window(conversation: Conversation) -> None:
+    """Draw each call's input as a column, stacked by kind."""
+    first, last = _choose_calls(len(conversation.calls))
+    columns, calls_per_column = conversation.columns(first, last)
+    parts = conversation.parts.merge(columns[["number", "at", "id", "time"]], on="number")
     figure = go.Figure()
     for kind, colour in KIND_COLOURS.items():
-        if kind != "output" and len(own := parts[parts["kind"] == kind]):
-            figure.add_bar(
-                x=own["at"], y=own["tokens"], width=step, name=wording.KINDS[kind], customdata=_targets(own),
-                marker={"color": colour, "line": {"width": 0}}, hovertext=own["number"],
-                hovertemplate="Call %{hovertext}: %{y:,} tokens",
-            )  # fmt: skip
-    _marks(figure, found, first, last)
+        rows = parts[parts["kind"] == kind]
+        if kind == "output" or rows.empty:
+            continue
+        figure.add_bar(
+            x=rows["at"],
+            y=rows["tokens"],
+            width=calls_per_column,
+            name=wording.KINDS[kind],
+            customdata=_clicks(rows),
+            marker={"color": colour, "line": {"width": 0}},
+            hovertext=rows["number"],
+            hovertemplate="Call %{hovertext}: %{y:,} tokens",
+        )
+    calls = conversation.calls[conversation.calls["number"].between(first, last)]
+    subagents = conversation.subagents[conversation.subagents["number"].between(first, last)]
+    tallest = calls["input_tokens"].max() if calls["input_tokens"].notna().any() else 1
+    _mark_compactions(figure, calls, tallest)
+    _mark_subagents(figure, subagents, tallest)
+    _mark_misses(figure, calls, tallest)
+    _mark_failures(figure, calls, tallest)
     figure.update_layout(barmode="stack", legend_traceorder="normal", showlegend=True)
-    figure.update_xaxes(title="call", range=[first - 0.5, last + 0.5]).update_yaxes(title="input tokens")
-    if last - first < 12:
+    figure.update_xaxes(title="call", range=[first - 0.5, last + 0.5])
+    figure.update_yaxes(title="input tokens")
+    if last - first < MAX_TICKS:
         figure.update_xaxes(dtick=1)
-    title = "The window, call by call" + f" (each column is the fullest of {step} calls)" * (step > 1)
+    title = "The window, call by call"
+    if calls_per_column > 1:
+        title += f" (each column shows the largest of {calls_per_column} calls)"
     charts.draw(title, figure, height=400, help=f"Click a column to open its call. {wording.UNSEEN}")
 
 
-def _marks(figure: go.Figure, found: Conversation, first: int, last: int) -> None:
-    calls = found.calls[found.calls["number"].between(first, last)]
-    top = calls["input_tokens"].max() if calls["input_tokens"].notna().any() else 1
-
-    def mark(rows: pd.DataFrame, name: str, symbol: str, colour: str, height: object, notes: object) -> None:
-        if len(rows):
-            figure.add_scatter(
-                x=rows["number"], y=height, name=name, mode="markers", hovertext=notes, hoverinfo="text",
-                marker={"symbol": symbol, "size": 10, "color": colour}, customdata=_targets(rows) if "id" in rows else None,
-            )  # fmt: skip
-
+def _mark_compactions(figure: go.Figure, calls: pd.DataFrame, tallest: float) -> None:
     compacted = calls[calls["compacted"]]
-    failed = calls[calls["error"].notna()]
     for number in compacted["number"]:
         figure.add_vline(number - 0.5, line={"color": charts.GREY, "width": 1, "dash": "dash"})
-    notes = [f"Call {number}: the history was compacted" for number in compacted["number"]]
-    mark(
+    _add_markers(
+        figure,
         compacted,
-        "Compaction",
-        "triangle-down",
-        charts.SERIES_COLOURS[0],
-        [1.16 * top] * len(compacted),
-        notes,
+        name="Compaction",
+        symbol="triangle-down",
+        colour=charts.SERIES_COLOURS[0],
+        heights=[_COMPACTION_HEIGHT * tallest] * len(compacted),
+        notes=[f"Call {number}: the history was compacted" for number in compacted["number"]],
     )
-    children = found.subagents[found.subagents["number"].between(first, last)]
+
+
+def _mark_subagents(figure: go.Figure, subagents: pd.DataFrame, tallest: float) -> None:
     notes = [
-        f"A subagent: {wording.count(n, 'call')}, {wording.usd(usd)}"
-        for n, usd in zip(children["calls"], children["cost_usd"], strict=True)
+        f"A subagent: {wording.count(calls, 'call')}, {wording.usd(cost)}"
+        for calls, cost in zip(subagents["calls"], subagents["cost_usd"], strict=True)
     ]
-    mark(children, "Subagent", "diamond", charts.SERIES_COLOURS[4], [1.1 * top] * len(children), notes)
+    _add_markers(
+        figure,
+        subagents,
+        name="Subagent",
+        symbol="diamond",
+        colour=charts.SERIES_COLOURS[4],
+        heights=[_SUBAGENT_HEIGHT * tallest] * len(subagents),
+        notes=notes,
+    )
+
+
+def _mark_misses(figure: go.Figure, calls: pd.DataFrame, tallest: float) -> None:
     missed = calls[calls["cause"].notna()]
     notes = [
         f"Call {row['number']}: {wording.CAUSES[row['cause']]}. "
         f"{row['lost_tokens']:,.0f} tokens lost, {wording.usd(row['lost_usd'])}"
         for row in missed.to_dict("records")
     ]
-    mark(missed, "Cache miss", "x", MISS_COLOUR, missed["input_tokens"] + 0.035 * top, notes)
-    notes = [
-        charts.label(f"Call {number}: {error}")
-        for number, error in zip(failed["number"], failed["error"], strict=True)
-    ]
-    mark(
-        failed,
-        "Failed or cancelled",
-        "circle-open",
-        MISS_COLOUR,
-        failed["input_tokens"].fillna(0) + 0.035 * top,
-        notes,
+    heights = missed["input_tokens"] + _MARKER_GAP * tallest
+    _add_markers(
+        figure, missed, name="Cache miss", symbol="x", colour=ERROR_COLOUR, heights=heights, notes=notes
     )
 
 
-def _targets(rows: pd.DataFrame) -> list[list[object]]:
-    return list(map(charts.one_request, rows["id"], rows["time"]))
+def _mark_failures(figure: go.Figure, calls: pd.DataFrame, tallest: float) -> None:
+    failed = calls[calls["error"].notna()]
+    notes = [
+        charts.escape_label(f"Call {number}: {error}")
+        for number, error in zip(failed["number"], failed["error"], strict=True)
+    ]
+    _add_markers(
+        figure,
+        failed,
+        name="Failed or cancelled",
+        symbol="circle-open",
+        colour=ERROR_COLOUR,
+        heights=failed["input_tokens"].fillna(0) + _MARKER_GAP * tallest,
+        notes=notes,
+    )
+
+
+def _add_markers(
+    figure: go.Figure,
+    rows: pd.DataFrame,
+    *,
+    name: str,
+    symbol: str,
+    colour: str,
+    heights: object,
+    notes: list[str],
+) -> None:
+    if rows.empty:
+        return
+    figure.add_scatter(
+        x=rows["number"],
+        y=heights,
+        name=name,
+        mode="markers",
+        hovertext=notes,
+        hoverinfo="text",
+        marker={"symbol": symbol, "size": 10, "color": colour},
+        customdata=_clicks(rows) if "id" in rows else None,
+    )
+
+
+def _clicks(rows: pd.DataFrame) -> list[charts.ClickData]:
+    return charts.clicks_to_requests(rows["id"], rows["time"])
 
 
 def _lanes(lanes: pd.DataFrame) -> None:
+    """Draw each request's selected tokens, stacked by lane, under a line for the tokens that were offered."""
     figure = go.Figure()
     for lane, colour in LANE_COLOURS.items():
-        if len(own := lanes[lanes["lane"] == lane]):
+        rows = lanes[lanes["lane"] == lane]
+        if not rows.empty:
             figure.add_bar(
-                x=own["number"],
-                y=own["selected_tokens"],
+                x=rows["number"],
+                y=rows["selected_tokens"],
                 name=lane,
                 marker_color=colour,
-                customdata=_targets(own),
+                customdata=_clicks(rows),
             )
     offered = lanes.dropna(subset="lane").groupby("number")["offered_tokens"].sum()
     figure.add_scatter(
         x=offered.index, y=offered, name="offered", mode="lines", line={"color": charts.GREY, "dash": "dot"}
     )
-    if len(failed := lanes[lanes["error"].notna()]):
+    failed = lanes[lanes["error"].notna()]
+    if not failed.empty:
         figure.add_scatter(
-            x=failed["number"], y=[0] * len(failed), name="failed", mode="markers", customdata=_targets(failed),
-            marker={"symbol": "x", "size": 10, "color": MISS_COLOUR}, hovertext=failed["error"].map(charts.label),
-        )  # fmt: skip
+            x=failed["number"],
+            y=[0] * len(failed),
+            name="failed",
+            mode="markers",
+            customdata=_clicks(failed),
+            marker={"symbol": "x", "size": 10, "color": ERROR_COLOUR},
+            hovertext=failed["error"].map(charts.escape_label),
+        )
     history = lanes[lanes["lane"] == "conversation"]
-    if len(cut := history[history["selected_tokens"] < history["offered_tokens"]]):
+    cut = history[history["selected_tokens"] < history["offered_tokens"]]
+    if not cut.empty:
         number = cut["number"].iloc[0]
         figure.add_vline(number, line={"color": charts.GREY, "dash": "dash"})
         figure.add_annotation(
@@ -218,48 +311,31 @@ def _lanes(lanes: pd.DataFrame) -> None:
             text=f"History first cut at {number}",
         )
     figure.update_layout(barmode="stack", legend_traceorder="normal", showlegend=True)
-    charts.draw(
-        "Selected tokens by lane",
-        figure.update_xaxes(title="request").update_yaxes(title="tokens"),
-        height=320,
-    )
+    figure.update_xaxes(title="request")
+    figure.update_yaxes(title="tokens")
+    charts.draw("Selected tokens by lane", figure, height=320)
 
 
-def _tables(found: Conversation) -> None:
-    if len(items := found.items):
-        limit = f" (the first {conversations.DEAREST_ITEMS})" * (len(items) == conversations.DEAREST_ITEMS)
+def _tables(conversation: Conversation) -> None:
+    items = conversation.items
+    if not items.empty:
+        title = "**Most expensive items**"
+        if len(items) == conversations.DEAREST_ITEMS:
+            title += f" (the top {conversations.DEAREST_ITEMS})"
         st.markdown(
-            f"**Dearest items**{limit}",
-            help="Each item's tokens on every call that carried it, at the price paid there.",
+            title, help="An item's cost covers every call that carried it, at the price paid on that call."
         )
         shown = items[["cost_usd", "kind", "tool", "tool_call_id", "tokens", "calls", "number"]]
-        tables.table(
-            shown.assign(kind=items["kind"].map(wording.KINDS)).rename(
-                columns={"number": "first_sent_in_call"}
-            ),
-        )
-    if len(found.subagents):
+        shown = shown.assign(kind=items["kind"].map(wording.KINDS))
+        tables.table(shown.rename(columns={"number": "first_sent_in_call"}))
+    if not conversation.subagents.empty:
         st.markdown("**Subagents**")
-        listing.table(found.subagents, key="subagents")
+        conversations_page.table(conversation.subagents, key="subagents")
     st.markdown("**Calls**")
-    calls = found.calls.assign(
-        cache_miss=found.calls["cause"].map(wording.CAUSES), blamed=found.calls["candidate_id"]
-    )
-    names = [
-        "id",
-        "number",
-        "time",
-        "input_tokens",
-        "cache_read_tokens",
-        "output_tokens",
-        "cost_usd",
-        "cache_miss",
-        "blamed",
-        "lost_usd",
-        "error",
-    ]
+    calls = conversation.calls
+    calls = calls.assign(cache_miss=calls["cause"].map(wording.CAUSES), blamed=calls["candidate_id"])
     tables.table(
-        calls[names],
+        calls[_CALL_COLUMNS],
         key="calls_table",
         hide=["id"],
         opens=lambda row: links.target("request", id=row["id"], at=row["time"]),

@@ -1,4 +1,4 @@
-"""Conversations, dearest first."""
+"""The Conversations page lists conversations, most expensive first."""
 
 import pandas as pd
 import streamlit as st
@@ -8,42 +8,43 @@ from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import data, links, state, tables, text, widgets
 
+MAX_PAGE = 99_999
+
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Conversations", traffic)
-    opening = st.container()
-    search = state.search("Search", "q", "Part of an id or a task")
-    page = state.whole_number("page", 1, 99_999)
+    summary_slot = st.container()
+    search = state.search_box("Part of an id or a task")
+    page = state.get_int("page", default=1, maximum=MAX_PAGE)
     rows = data.conversation_list(traffic, search, page)
     if rows.empty and page > 1:
         page = 1
         rows = data.conversation_list(traffic, search)
-        state.unusable("page", "is past the last, so the first is shown")
+        state.warn_unusable("page", "is past the last page, so the first is shown")
     if rows.empty:
-        st.info(
-            "No conversation matches."
-            if search.strip()
-            else "No call in this range has a conversation id, or messages from which one could be told."
-        )
+        if search:
+            st.info("No conversation matches.")
+        else:
+            st.info("No call in this range has a conversation id, or messages from which to infer one.")
         return
-    found = int(rows["found"].iloc[0])
-    top = rows.iloc[0]
-    with opening:
-        sentence = f"{wording.count(found, 'conversation')} had calls {widgets.when(traffic)}"
-        if pd.notna(top["cost_usd"]):
-            sentence += f", and cost {wording.usd(top['found_usd'])} in all"
-            sentence += (
-                f". The dearest cost {wording.usd(top['cost_usd'])} over {wording.count(top['calls'], 'call')}"
-                * (page == 1)
-            )
+    total = int(rows["found"].iloc[0])
+    first_row = rows.iloc[0]
+    sentence = f"{wording.count(total, 'conversation')} had calls {widgets.date_range(traffic)}"
+    if pd.notna(first_row["cost_usd"]):
+        sentence += f", and cost {wording.usd(first_row['found_usd'])} in total"
+        if page == 1:
+            calls = wording.count(first_row["calls"], "call")
+            sentence += f". The most expensive cost {wording.usd(first_row['cost_usd'])} over {calls}"
+    with summary_slot:
         text.lead(sentence + ".")
         widgets.caveats(traffic)
-    st.caption("Figures are of whole conversations. Click one to open it.")
+    st.caption("Each row's figures cover the whole conversation. Click a row to open it.")
     table(rows, height=600)
-    state.pager(found, conversations.PAGE)
+    state.pager(total_rows=total, page_size=conversations.PAGE)
 
 
 def table(rows: pd.DataFrame, *, key: str = "conversations", height: int = 400) -> None:
+    """Draw a list of conversations, in which a click opens one."""
     shown = pd.DataFrame(
         {
             "cost_usd": rows["cost_usd"],

@@ -1,4 +1,4 @@
-"""Which lanes starve, and where their tokens go."""
+"""The Lanes page shows which lanes starve, and where their tokens go."""
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -11,15 +11,22 @@ from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, tables, text, widgets
 from lanescope_dashboard.palette import LANE_COLOURS
 
+# Higher values are more opaque, so that they stand out in both the light and the dark theme.
+_HEAT_SCALE = [[0, "rgba(138,148,166,0.12)"], [0.25, "rgba(108,99,240,0.5)"], [1, "rgba(108,99,240,1)"]]
+_CELL_HEIGHT = 0.9
+
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Lanes", traffic)
-    if widgets.needs_allocator(traffic, "what each lane was offered, what it dropped, and why"):
+    if not widgets.has_allocations(traffic):
+        widgets.explain_no_allocations(
+            traffic, missing="what each lane was offered, what it dropped, and why"
+        )
         return
     starved = figures.starved_by_service(traffic)
     dropped = figures.most_dropped(traffic)
     text.lead(_sentence(traffic, starved, dropped))
-    widgets.readings(traffic, ["starved", "stranded", "failed"])
+    widgets.metrics(traffic, ["starved", "stranded", "failed"])
     left, right = st.columns([3, 2], gap="medium")
     with left:
         charts.draw("Starvation by lane", _heat_map(traffic), help=figures.FIGURES["starved"].definition)
@@ -59,52 +66,67 @@ def show(traffic: Traffic) -> None:
 
 
 def _sentence(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) -> str:
-    sentence = f"No lane starved in {wording.count(traffic.requests['requests'].sum(), 'request')} {widgets.when(traffic)}."
-    if len(starved):
-        top = starved.iloc[0]
+    dates = widgets.date_range(traffic)
+    if starved.empty:
+        requests = wording.count(traffic.requests["requests"].sum(), "request")
+        sentence = f"No lane starved in {requests} {dates}."
+    else:
+        lane = starved.iloc[0]
+        requests = wording.count(lane["requests"], "request")
         sentence = (
-            f"The {top['lane']} lane of {top['service']} starved most {widgets.when(traffic)}: "
-            f"in {wording.count(top['requests'], 'request')}, {wording.share(top['share'])} of those that used it."
+            f"The {lane['lane']} lane of {lane['service']} starved most often {dates}: "
+            f"in {requests}, or {wording.share(lane['share'])} of those that used the lane."
         )
-    if len(dropped):
-        top = dropped.iloc[0]
-        sentence += f" {top['candidate_id']} of {top['service']} was dropped most, {wording.count(top['drops'], 'time')}."
+    if not dropped.empty:
+        candidate = dropped.iloc[0]
+        times = wording.count(candidate["drops"], "time")
+        sentence += (
+            f" The candidate {candidate['candidate_id']} of {candidate['service']} was dropped most, {times}."
+        )
     return sentence
 
 
 def _stranded(traffic: Traffic) -> go.Figure:
     rows = figures.stranded_by_lane(traffic)
-    names = list(rows["lane"])
-    values = list(rows["value"])
-    marks = [
-        charts.behind([f"lane_stranded:{lane}"], count)
-        for lane, count in zip(names, rows["rows"], strict=True)
+    lanes = list(rows["lane"])
+    clicks = [
+        charts.click_to_list([f"lane_stranded:{lane}"], count)
+        for lane, count in zip(lanes, rows["rows"], strict=True)
     ]
-    texts = list(map(wording.number, values))
-    colours = [LANE_COLOURS[lane] for lane in names]
-    return charts.bars(names, values, texts, marks, "tokens a request", colours)
+    return charts.bars(
+        names=lanes,
+        values=list(rows["value"]),
+        texts=[wording.number(value) for value in rows["value"]],
+        clicks=clicks,
+        unit="tokens per request",
+        colours=[LANE_COLOURS[lane] for lane in lanes],
+    )
 
 
 def _heat_map(traffic: Traffic) -> go.Figure:
+    """Return a heat map of starvation. Its cells are bars, because Plotly's own heat map reports no clicks."""
     rows = figures.breakdown(traffic, "lane_starved", ["time", "lane"])
     figure = go.Figure()
-    # Bars, because Plotly's own heat map reports no clicks.
-    width = traffic.width_ns / 1e6
+    bucket_ms = traffic.width_ns / charts.NS_PER_MS
     for lane, cells in rows.groupby("lane"):
+        clicks = charts.clicks_to_buckets(
+            traffic, subsets=[f"starved:{lane}"], starts=cells["time"], counts=cells["rows"]
+        )
         figure.add_bar(
-            x=cells["time"], y=[0.9] * len(cells), base=LANES.index(lane) - 0.45, width=0.94 * width, offset=0,
+            x=cells["time"],
+            y=[_CELL_HEIGHT] * len(cells),
+            base=LANES.index(lane) - _CELL_HEIGHT / 2,
+            width=0.94 * bucket_ms,
+            offset=0,
             marker={"color": cells["value"], "coloraxis": "coloraxis"},
-            customdata=[charts.behind([f"starved:{lane}"], count, **charts.during(traffic, time))
-                        for time, count in zip(cells["time"], cells["rows"], strict=True)],
-            hovertemplate=f"{lane}: starved in %{{marker.color:.2~%}}, {charts.ROWS}<br>%{{x}}<extra></extra>",
-        )  # fmt: skip
-    # Ever more opaque, so that more stands out more in both themes.
-    scale = [[0, "rgba(138,148,166,0.12)"], [0.25, "rgba(108,99,240,0.5)"], [1, "rgba(108,99,240,1)"]]
+            customdata=clicks,
+            hovertemplate=f"{lane}: starved in %{{marker.color:.2~%}}, {charts.HOVER_REQUESTS}<br>%{{x}}<extra></extra>",
+        )
     figure.update_layout(
         barmode="overlay",
         showlegend=False,
         coloraxis={
-            "colorscale": scale,
+            "colorscale": _HEAT_SCALE,
             "cmin": 0,
             "cmax": 1,
             "colorbar": {"tickformat": ".0%", "thickness": 12},
@@ -122,30 +144,32 @@ def _heat_map(traffic: Traffic) -> go.Figure:
 
 
 def _flow(traffic: Traffic) -> go.Figure:
+    """Return a Sankey diagram of the tokens that flow from each lane to each outcome."""
     rows = figures.token_flow(traffic)
     if rows.empty:
         return go.Figure()
-    names = list(dict.fromkeys([*rows["lane"], *rows["outcome"]]))
-    faint = ["rgba({},{},{},0.4)".format(*bytes.fromhex(LANE_COLOURS[lane][1:])) for lane in rows["lane"]]
+    nodes = list(dict.fromkeys([*rows["lane"], *rows["outcome"]]))
+    text_colour = "#FAFAFA" if st.context.theme.type == "dark" else "#31333F"
     sankey = go.Sankey(
         node={
-            "label": [wording.REASONS.get(name, name.capitalize()) for name in names],
-            "color": [LANE_COLOURS.get(name, charts.GREY) for name in names],
+            "label": [wording.REASONS.get(name, name.capitalize()) for name in nodes],
+            "color": [LANE_COLOURS.get(name, charts.GREY) for name in nodes],
             "pad": 14,
             "line": {"width": 0},
         },
         link={
-            "source": list(map(names.index, rows["lane"])),
-            "target": list(map(names.index, rows["outcome"])),
+            "source": [nodes.index(lane) for lane in rows["lane"]],
+            "target": [nodes.index(outcome) for outcome in rows["outcome"]],
             "value": list(rows["tokens"]),
-            "color": faint,
+            "color": [_translucent(LANE_COLOURS[lane]) for lane in rows["lane"]],
         },
         valueformat=",.0f",
         valuesuffix=" tokens",
-        textfont={
-            "shadow": "none",
-            "size": 13,
-            "color": "#FAFAFA" if st.context.theme.type == "dark" else "#31333F",
-        },
+        textfont={"shadow": "none", "size": 13, "color": text_colour},
     )
     return go.Figure(sankey)
+
+
+def _translucent(hex_colour: str) -> str:
+    red, green, blue = bytes.fromhex(hex_colour.removeprefix("#"))
+    return f"rgba({red},{green},{blue},0.4)"

@@ -1,4 +1,4 @@
-"""What is wrong, where the money goes, and how the allocator is doing."""
+"""The Overview page shows what is wrong, where the money goes, and how the allocator is doing."""
 
 import streamlit as st
 
@@ -6,8 +6,7 @@ from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
 from lanescope_dashboard import charts, data, links, text, widgets
-from lanescope_dashboard.screens import conversations as listing
-from lanescope_dashboard.screens import cost
+from lanescope_dashboard.screens import conversations, cost
 
 FIRST_FINDINGS = 3
 FIRST_CONVERSATIONS = 5
@@ -18,35 +17,36 @@ def show(traffic: Traffic) -> None:
     if traffic.inventory.empty:
         return
     if traffic.calls.empty:
-        text.lead(
-            f"{count(traffic.requests['requests'].sum(), 'request')} and no model call {widgets.when(traffic)}."
-        )
+        requests = count(traffic.requests["requests"].sum(), "request")
+        text.lead(f"{requests} and no model call {widgets.date_range(traffic)}.")
     else:
         cost.summary(traffic)
-    allocated = (traffic.inventory["kind"] == "allocation").any()
+    allocated = widgets.has_allocations(traffic)
     if not allocated:
         _spending(traffic)
-    findings = st.container(gap="small")  # Filled last, since it is the slowest part.
+    # The findings are drawn last, because they are the slowest part.
+    findings_slot = st.container(gap="small")
     if allocated:
         _allocator(traffic)
-    with findings:
+    with findings_slot:
         _findings(data.findings(traffic.scope), traffic)
 
 
 def _spending(traffic: Traffic) -> None:
-    widgets.readings(traffic, ["cost", "token_hit_rate", "savings", "lost_usd"])
+    widgets.metrics(traffic, ["cost", "token_hit_rate", "savings", "lost_usd"])
     left, right = st.columns([2, 3], gap="medium")
     with left:
         cost.over_time(traffic, height=300)
     with right:
         cost.treemap(traffic, height=300)
-    if len(dearest := data.conversation_list(traffic).head(FIRST_CONVERSATIONS)):
-        st.markdown("**The dearest conversations**")
-        listing.table(dearest)
+    most_expensive = data.conversation_list(traffic).head(FIRST_CONVERSATIONS)
+    if not most_expensive.empty:
+        st.markdown("**Most expensive conversations**")
+        conversations.table(most_expensive)
 
 
 def _allocator(traffic: Traffic) -> None:
-    widgets.readings(traffic, ["starved", "token_error", "prefix_hit_rate", "output_use"])
+    widgets.metrics(traffic, ["starved", "token_error", "prefix_hit_rate", "output_use"])
     left, right = st.columns(2, gap="medium")
     with left:
         charts.over_time(traffic, "Lane starvation", ["lane_starved"], by="lane")
@@ -58,16 +58,15 @@ def _allocator(traffic: Traffic) -> None:
 
 def _findings(findings: list[Finding], traffic: Traffic) -> None:
     if not findings:
-        st.success(
-            f"No findings in {traffic.requests['requests'].sum():,} requests and {traffic.calls['calls'].sum():,} calls."
-        )
+        requests = traffic.requests["requests"].sum()
+        calls = traffic.calls["calls"].sum()
+        st.success(f"No findings in {requests:,} requests and {calls:,} calls.")
     for finding in findings[:FIRST_FINDINGS]:
         _card(finding)
-    if more := findings[FIRST_FINDINGS:]:
-        with st.expander(
-            f"{len(more)} more: {', '.join(dict.fromkeys(each.kind.replace('_', ' ') for each in more))}"
-        ):
-            for finding in more:
+    if rest := findings[FIRST_FINDINGS:]:
+        kinds = dict.fromkeys(finding.kind.replace("_", " ") for finding in rest)
+        with st.expander(f"{len(rest)} more: {', '.join(kinds)}"):
+            for finding in rest:
                 _card(finding)
 
 

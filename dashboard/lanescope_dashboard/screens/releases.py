@@ -1,4 +1,4 @@
-"""Two releases side by side, and scores beside drops."""
+"""The Releases page compares two policy releases, and the scores of calls with and without drops."""
 
 from typing import Any
 
@@ -9,85 +9,127 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import UNKNOWN
 from lanescope_dashboard import state, tables, text, widgets
 
+MAX_NAMED_CHANGES = 3
+_SCORE_FORMAT = ".3f"
+_VERDICTS = {True: "Significant", False: "Not significant", None: None}
+# Each figure's label and number format.
 _FIGURES = {
     "failure_rate": ("Failed allocations", ".1%"),
     "starved_rate": ("Requests with a starved lane", ".1%"),
-    "dropped_candidates": ("Candidates dropped a request", ",.1f"),
-    "selected_tokens": ("Selected tokens a request", ",.0f"),
-    "stranded_tokens": ("Stranded tokens a request", ",.0f"),
+    "dropped_candidates": ("Candidates dropped per request", ",.1f"),
+    "selected_tokens": ("Selected tokens per request", ",.0f"),
+    "stranded_tokens": ("Stranded tokens per request", ",.0f"),
     "token_error": ("Mean token error (tokens)", ",.0f"),
     "token_hit_rate": ("Token hit rate", ".1%"),
     "prefix_hit_rate": ("Prefix hit rate", ".1%"),
     "output_use": ("Output reserve use", ".1%"),
     "truncated_rate": ("Answers cut off", ".1%"),
-    "cost_usd": ("Cost a call (USD)", ".5f"),
+    "cost_usd": ("Cost per call (USD)", ".5f"),
 }
 
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Releases", traffic)
-    if widgets.needs_allocator(traffic, "two policy releases side by side"):
+    if not widgets.has_allocations(traffic):
+        widgets.explain_no_allocations(traffic, missing="two policy releases side by side")
         return
-    held = traffic.inventory.dropna(subset="policy_release").sort_values("first_ns")
-    by_service = {
-        str(name): list(dict.fromkeys(rows["policy_release"]))
-        for name, rows in held.groupby("service", sort=False)
-    }
-    if services := [name for name, releases in by_service.items() if len(releases) > 1]:
-        _compare(traffic, services, by_service)
+    if releases := _comparable_releases(traffic):
+        _compare(traffic, releases)
     else:
-        text.lead(f"No service changed its release {widgets.when(traffic)}. A policy's release key names it.")
+        text.lead(
+            f"No service changed its release {widgets.date_range(traffic)}. "
+            "To name a release, set the release key in its policy."
+        )
     st.markdown("**Scores without and with drops in a lane**")
-    scores = analysis.scores_by_drops(traffic.reader, traffic.scope)
-    rows = [
-        {"score": row["score"], "lane": row["lane"], **_formatted(row, ".3f", "without", "with")}
-        for row in scores
-    ]
-    tables.table(rows, empty="No scored call had a drop. Attach a score with `call.score(value)`.")
-    st.caption("This is association, not cause: requests with drops differ in other ways too.")
-
-
-def _compare(traffic: Traffic, services: list[str], releases: dict[str, list[str]]) -> None:
-    opening = st.container()
-    columns = st.columns(3)
-    with columns[0]:
-        service = state.choice("Service", "of", services, services[-1], clears=("first", "second"))
-    with columns[1]:
-        first = state.choice("First", "first", releases[service], releases[service][-2])
-    with columns[2]:
-        second = state.choice("Second", "second", releases[service], releases[service][-1])
     rows = []
-    clear = []
-    for row in analysis.compare(traffic.reader, first, second, traffic.narrowed(services=(service,)).scope):
-        label, form = _FIGURES.get(row["figure"], (row["figure"].replace("score:", "Score: ", 1), ".3f"))
-        rows.append({"figure": label, **_formatted(row, form, "first", "second")})
-        clear += [f"{label.lower()} from {rows[-1]['first']} to {rows[-1]['second']}"] * bool(row["clear"])
-    with opening:
-        changes = "; ".join(clear[:3]) + f"; and {len(clear) - 3} more" * (len(clear) > 3)
-        found = f"these changed beyond noise: {changes}" if clear else "nothing changed beyond noise"
-        text.lead(f"In {service} {widgets.when(traffic)}, from {first} to {second}, {found}.")
+    for row in analysis.scores_by_drops(traffic.reader, traffic.scope):
+        cells = _comparison_cells(row, _SCORE_FORMAT, first_column="without", second_column="with")
+        rows.append({"score": row["score"], "lane": row["lane"], **cells})
+    tables.table(rows, empty="No scored call had a drop. Attach a score with `call.score(value)`.")
+    st.caption("This shows correlation, not cause: requests with drops differ in other ways too.")
+
+
+def _comparable_releases(traffic: Traffic) -> dict[str, list[str]]:
+    """Return the releases, oldest first, of each service that has more than one."""
+    inventory = traffic.inventory.dropna(subset="policy_release").sort_values("first_ns")
+    by_service = {}
+    for service, rows in inventory.groupby("service", sort=False):
+        releases = list(dict.fromkeys(rows["policy_release"]))
+        if len(releases) > 1:
+            by_service[str(service)] = releases
+    return by_service
+
+
+def _compare(traffic: Traffic, releases_by_service: dict[str, list[str]]) -> None:
+    summary_slot = st.container()
+    left, middle, right = st.columns(3)
+    services = list(releases_by_service)
+    with left:
+        service = state.choice(
+            "Service", name="of", options=services, default=services[-1], clears=("first", "second")
+        )
+    releases = releases_by_service[service]
+    with middle:
+        first = state.choice("First release", name="first", options=releases, default=releases[-2])
+    with right:
+        second = state.choice("Second release", name="second", options=releases, default=releases[-1])
+    scope = traffic.narrowed(services=(service,)).scope
+    rows = []
+    changes = []
+    for row in analysis.compare(traffic.reader, first, second, scope):
+        if row["figure"] in _FIGURES:
+            label, number_format = _FIGURES[row["figure"]]
+        else:
+            label = row["figure"].replace("score:", "Score: ", 1)
+            number_format = _SCORE_FORMAT
+        cells = _comparison_cells(row, number_format, first_column="first", second_column="second")
+        rows.append({"figure": label, **cells})
+        if row["clear"]:
+            changes.append(f"{label.lower()} from {cells['first']} to {cells['second']}")
+    with summary_slot:
+        text.lead(
+            f"In {service} {widgets.date_range(traffic)}, from {first} to {second}, {_describe_changes(changes)}."
+        )
     tables.table(rows, height=600)
     st.caption("The releases served different traffic, so a difference may have other causes.")
 
 
-def _formatted(row: dict[str, Any], form: str, first: str, second: str) -> dict[str, Any]:
-    def number(key: str, sign: str = "") -> str:
-        if row[key] is None:
-            return UNKNOWN
-        written = format(row[key], sign + form)
-        return (
-            written
-            if written.strip("+-0.%") or not row[key]
-            else format(row[key], sign + (".4%" if "%" in form else ".2g"))
-        )
+def _describe_changes(changes: list[str]) -> str:
+    if not changes:
+        return "no figure changed significantly"
+    named = "; ".join(changes[:MAX_NAMED_CHANGES])
+    if len(changes) > MAX_NAMED_CHANGES:
+        named += f"; and {len(changes) - MAX_NAMED_CHANGES} more"
+    return f"these figures changed significantly: {named}"
 
+
+def _comparison_cells(
+    row: dict[str, Any], number_format: str, *, first_column: str, second_column: str
+) -> dict[str, Any]:
+    """Return the table cells that compare one figure between two groups."""
+    signed_format = "+" + number_format
+    if row["low"] is None:
+        interval = "too little data"
+    else:
+        interval = f"{_format(row['low'], signed_format)} to {_format(row['high'], signed_format)}"
     return {
-        first: number("first"),
-        second: number("second"),
-        "difference": number("difference", "+"),
-        "95% interval": "too little data"
-        if row["low"] is None
-        else f"{number('low', '+')} to {number('high', '+')}",
-        "verdict": {True: "Beyond noise", False: "Within noise", None: None}[row["clear"]],
+        first_column: _format(row["first"], number_format),
+        second_column: _format(row["second"], number_format),
+        "difference": _format(row["difference"], signed_format),
+        "95% interval": interval,
+        "verdict": _VERDICTS[row["clear"]],
         "samples": f"{row['first_n']:,} and {row['second_n']:,}",
     }
+
+
+def _format(value: float | None, number_format: str) -> str:
+    """Format a value, with more digits if it would otherwise be rounded to zero."""
+    if value is None:
+        return UNKNOWN
+    formatted = format(value, number_format)
+    looks_like_zero = not formatted.strip("+-0.%")
+    if value and looks_like_zero:
+        sign = "+" if number_format.startswith("+") else ""
+        precise_format = ".4%" if "%" in number_format else ".2g"
+        return format(value, sign + precise_format)
+    return formatted

@@ -1,4 +1,4 @@
-"""One request: the window to scale, each decision, and the provider's usage."""
+"""The Request page shows one request: its window to scale, each decision, and the provider's usage."""
 
 import io
 import zipfile
@@ -17,109 +17,98 @@ from lanescope_dashboard import charts, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
 
 _CALL_COLUMNS = (
-    "model", "predicted_tokens", "input_tokens", "token_error", "cache_read_tokens", "reusable_tokens",
-    "output_tokens", "cost_usd", "miss_cause", "miss_candidate", "provider_miss_reason", "error",
-)  # fmt: skip
+    "model",
+    "predicted_tokens",
+    "input_tokens",
+    "token_error",
+    "cache_read_tokens",
+    "reusable_tokens",
+    "output_tokens",
+    "cost_usd",
+    "miss_cause",
+    "miss_candidate",
+    "provider_miss_reason",
+    "error",
+)
+_PART_COLOURS = LANE_COLOURS | {"free": "rgba(138,148,166,0.15)", "reserve": charts.GREY}
 
 
 def show(traffic: Traffic) -> None:
     st.header("Request", anchor=False)
-    if not (identifier := state.get("id")):
+    identifier = state.get("id")
+    if not identifier:
         links.link("requests", "Choose a request", "list")
         return
-    found = explain(traffic.reader, identifier, near=state.instant("at"))
-    facts = found.request or (found.calls[0] if found.calls else {})
+    explanation = explain(traffic.reader, identifier, near=state.get_time("at"))
+    facts = explanation.request
+    if not facts and explanation.calls:
+        facts = explanation.calls[0]
     if not facts:
         st.info("This span repeats a call that another span describes.")
         return
+    text.quiet(_subtitle(facts))
+    text.lead(_sentence(explanation))
+    if item := explanation.tool_result(identifier):
+        text.lead(item.sentence(applied=not explanation.unapplied))
+    if explanation.other_matches:
+        _other_matches(traffic, identifier)
+    _status(explanation)
+    if explanation.manifest:
+        chart = _window(explanation.window())
+        charts.draw(
+            "The window, to scale", chart, height=170, help="The stable prefix is hatched.", clickable=False
+        )
+    if explanation.calls:
+        _usage(explanation)
+    _contents(explanation)
+    if explanation.policy:
+        _explore(traffic, explanation)
+    else:
+        _conversation_link(facts)
+
+
+def _subtitle(facts: dict[str, Any]) -> str:
     parts = [
         facts["service"],
         facts["policy_release"],
         f"{facts['time']:%d %b %Y %H:%M:%S} UTC",
         f"trace {facts['trace_id']}",
     ]
-    text.text(" · ".join(part for part in [*parts, facts["simulated"] and "simulated"] if part), "quiet")
-    text.lead(_sentence(found))
-    if item := found.tool_result(identifier):
-        text.lead(item.sentence(applied=not found.unapplied))
-    if found.other_matches:
-        _others(traffic, identifier)
-    _status(found)
-    if found.manifest:
-        charts.draw(
-            "The window, to scale",
-            _window(found.window()),
-            height=170,
-            help="The stable prefix is hatched.",
-            clickable=False,
-        )
-    if found.calls:
-        st.markdown("**The provider's usage, in tokens**")
-        usage = [{name.removesuffix("_tokens"): call[name] for name in _CALL_COLUMNS} for call in found.calls]
-        tables.table(usage)
-    if found.steps:
-        st.markdown(
-            "**Each candidate, in the order considered**",
-            help="The room left is as it was when the candidate was tried.",
-        )
-        items = {item.id: item for item in found.items}
-        rows = [
-            step
-            | {
-                "tool": items[step["id"]].tool,
-                "lost_since_call": items[step["id"]].since_call,
-                "shortfall": step["shortfall"] or None,
-            }
-            for step in msgspec.to_builtins(found.steps)
-        ]
-        tables.table(rows, height=700)
-    elif found.items:
-        st.markdown("**What the model had, and what the conversation had lost**")
-        tables.table(grouped(found.items))
-        rows = [
-            msgspec.structs.asdict(item) | {"tool_call_ids": ", ".join(item.tool_call_ids) or None}
-            for item in found.items
-        ]
-        tables.table([row | {"kind": wording.KINDS[row["kind"]]} for row in rows], hide=["id"])
-    elif found.candidates:
-        tables.table(
-            [
-                {"id": c.id, "lane": c.lane, "required": c.required, "tokens": c.token_count.tokens}
-                for c in found.candidates
-            ]
-        )
-    elif found.lanes:
-        tables.table(found.lanes)
-    if found.policy:
-        _explore(traffic, found)
-    elif facts["conversation"]:
-        links.link(
-            "conversation", "The whole conversation", "forum", id=facts["conversation"], of=facts["service"]
-        )
+    if facts["simulated"]:
+        parts.append("simulated")
+    return " · ".join(part for part in parts if part)
 
 
-def _sentence(found: Explanation) -> str:
-    request = found.request
-    said = [found.unapplied] if found.unapplied else []
+def _sentence(explanation: Explanation) -> str:
+    request = explanation.request
     if request.get("error"):
-        return "The allocation failed" + (
-            ", and the request went out as it was given." if found.calls else ", and nothing was sent."
-        )
+        if explanation.calls:
+            return "The allocation failed, and the request was sent unchanged."
+        return "The allocation failed, and nothing was sent."
+    sentences = []
+    if explanation.unapplied:
+        sentences.append(explanation.unapplied)
     if request:
-        verb = "It would have been given" if found.unapplied else "It was given"
-        said.append(
-            f"{verb} {wording.number(request['selected_tokens'])} of the {wording.number(request['input_capacity'])} tokens "
-            f"that it had room for, and lost {wording.count(request['dropped_candidates'] or 0, 'candidate')}."
+        verb = "would have selected" if explanation.unapplied else "selected"
+        selected = wording.number(request["selected_tokens"])
+        capacity = wording.number(request["input_capacity"])
+        dropped = wording.count(request["dropped_candidates"] or 0, "candidate")
+        sentences.append(
+            f"The allocator {verb} {selected} tokens of a possible {capacity}, and dropped {dropped}."
         )
-    for call in found.calls[-1:]:
-        cost = f", for {wording.usd(call['cost_usd'])}" * (call["cost_usd"] is not None)
-        counted = "no usage" if call["input_tokens"] is None else f"{call['input_tokens']:,} input tokens"
-        said.append(f"{call['model'] or 'The model'} reported {counted}{cost}.")
-        said += [f"Cache: {wording.CAUSES[call['miss_cause']].lower()}."] if call["miss_cause"] else []
-    return " ".join(said)
+    if explanation.calls:
+        call = explanation.calls[-1]
+        usage = "no usage" if call["input_tokens"] is None else f"{call['input_tokens']:,} input tokens"
+        sentence = f"{call['model'] or 'The model'} reported {usage}"
+        if call["cost_usd"] is not None:
+            sentence += f", and the call cost {wording.usd(call['cost_usd'])}"
+        sentences.append(sentence + ".")
+        if call["miss_cause"]:
+            sentences.append(f"Cache: {wording.CAUSES[call['miss_cause']].lower()}.")
+    return " ".join(sentences)
 
 
-def _others(traffic: Traffic, identifier: str) -> None:
+def _other_matches(traffic: Traffic, identifier: str) -> None:
     listing = requests.search(traffic, identifier)
     text.warn(
         f"{listing.found:,} requests have this id. The latest is shown below; click another to open it."
@@ -127,82 +116,163 @@ def _others(traffic: Traffic, identifier: str) -> None:
     tables.requests(listing.rows, height=180)
 
 
-def _status(found: Explanation) -> None:
-    request = found.request
+def _status(explanation: Explanation) -> None:
+    """Say whether the request failed, lacks detail, or can be reproduced."""
+    request = explanation.request
     if not request:
-        if not found.items:
-            st.info("This call's span carries no messages, so what filled it is not known.")
+        if not explanation.items:
+            st.info("This call's span carries no messages, so the content of its prompt is not known.")
     elif request["error"]:
-        text.text(found.failure or request["error"])
-    elif found.verified is None:
+        text.text(explanation.failure or request["error"])
+    elif explanation.verified is None:
         st.warning(
             "The detail of this request was lost to sampling or a size limit. Its totals are exact, but it cannot be replayed."
         )
-    elif found.verified:
-        text.text(f"Verified: allocating again gives manifest {request['manifest_sha256']}", "quiet")
+    elif explanation.verified:
+        text.quiet(f"Verified: allocating again gives the same manifest, {request['manifest_sha256']}")
     else:
         st.error("Allocating again does not give the recorded manifest.")
 
 
-def _explore(traffic: Traffic, found: Explanation) -> None:
+def _usage(explanation: Explanation) -> None:
+    st.markdown("**The provider's usage, in tokens**")
+    rows = []
+    for call in explanation.calls:
+        rows.append({name.removesuffix("_tokens"): call[name] for name in _CALL_COLUMNS})
+    tables.table(rows)
+
+
+def _contents(explanation: Explanation) -> None:
+    """Draw the most detailed account of the prompt that was recorded."""
+    if explanation.steps:
+        _decisions(explanation)
+    elif explanation.items:
+        _items(explanation)
+    elif explanation.candidates:
+        rows = [
+            {
+                "id": candidate.id,
+                "lane": candidate.lane,
+                "required": candidate.required,
+                "tokens": candidate.token_count.tokens,
+            }
+            for candidate in explanation.candidates
+        ]
+        tables.table(rows)
+    elif explanation.lanes:
+        tables.table(explanation.lanes)
+
+
+def _decisions(explanation: Explanation) -> None:
+    st.markdown(
+        "**Each candidate, in the order considered**",
+        help="The room left is what remained when the allocator tried that candidate.",
+    )
+    items = {item.id: item for item in explanation.items}
+    rows = msgspec.to_builtins(explanation.steps)
+    for row in rows:
+        item = items[row["id"]]
+        row["tool"] = item.tool
+        row["lost_since_call"] = item.since_call
+        row["shortfall"] = row["shortfall"] or None
+    tables.table(rows, height=700)
+
+
+def _items(explanation: Explanation) -> None:
+    st.markdown("**Items that were sent, and earlier items that were left out**")
+    tables.table(grouped(explanation.items))
+    rows = []
+    for item in explanation.items:
+        row = msgspec.structs.asdict(item)
+        row["tool_call_ids"] = ", ".join(item.tool_call_ids) or None
+        row["kind"] = wording.KINDS[row["kind"]]
+        rows.append(row)
+    tables.table(rows, hide=["id"])
+
+
+def _conversation_link(facts: dict[str, Any]) -> None:
+    if facts["conversation"]:
+        links.link(
+            "conversation", "The whole conversation", "forum", id=facts["conversation"], of=facts["service"]
+        )
+
+
+def _explore(traffic: Traffic, explanation: Explanation) -> None:
+    """Draw the tools for investigating an allocation whose policy was recorded."""
     left, right = st.columns(2, gap="medium")
     with left:
-        st.markdown("**Why did the model miss this?**")
-        lost = [step.id for step in sorted(found.steps, key=lambda step: step.outcome == "sent")]
-        name = state.get("candidate", lost[0] if lost else "")
-        st.selectbox(
-            "Candidate id",
-            list(dict.fromkeys([*lost, name])),
-            accept_new_options=True,
-            **state.bound("candidate", name, lambda new: state.put(candidate=new)),
-        )
-        if name:
-            text.text(found.why(name)[1])
+        _explain_candidate(explanation)
     with right:
         st.markdown("**Changes since the conversation's previous call**")
-        previous = previous_in_conversation(traffic.reader, found)
-        changes = found.changes_since(previous) if previous and previous.policy else []
+        previous = previous_in_conversation(traffic.reader, explanation)
+        changes = explanation.changes_since(previous) if previous and previous.policy else []
         tables.table(changes, empty="None." if previous else "There is no earlier call.")
     with st.container(horizontal=True, vertical_alignment="center"):
-        if conversation := found.request["conversation"]:
-            links.link(
-                "conversation",
-                "The whole conversation",
-                "forum",
-                id=conversation,
-                of=found.request["service"],
-            )
-        with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
-            for name, content in found.files().items():
-                files.writestr(name, content)
+        _conversation_link(explanation.request)
         st.download_button(
-            "Download as a regression test", archive.getvalue(), f"request-{found.id}.zip", on_click="ignore"
+            "Download as a regression test",
+            data=_regression_test_zip(explanation),
+            file_name=f"request-{explanation.id}.zip",
+            on_click="ignore",
         )
+
+
+def _explain_candidate(explanation: Explanation) -> None:
+    st.markdown("**Why was a candidate kept or dropped?**")
+    unsent_first = sorted(explanation.steps, key=lambda step: step.outcome == "sent")
+    ids = [step.id for step in unsent_first]
+    chosen = state.get("candidate", ids[0] if ids else "")
+    st.selectbox(
+        "Candidate id",
+        list(dict.fromkeys([*ids, chosen])),
+        accept_new_options=True,
+        **state.bind("candidate", chosen, lambda new: state.update(candidate=new)),
+    )
+    if chosen:
+        _outcome, sentence = explanation.why(chosen)
+        text.text(sentence)
+
+
+def _regression_test_zip(explanation: Explanation) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in explanation.files().items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
 
 
 def _window(parts: list[dict[str, Any]]) -> go.Figure:
-    figure = go.Figure()
-    start = 0
-    seen = dict[str, dict[str, list[Any]]]()
+    """Return the window as one horizontal bar, with its parts end to end and coloured by lane."""
+    parts_by_series: dict[str, list[dict[str, Any]]] = {}
+    offset = 0
     for part in parts:
-        series = seen.setdefault(part["lane"] or part["part"], {"base": [], "x": [], "text": [], "shape": []})
-        for key, value in zip(
-            series,
-            (start, part["tokens"], charts.label(part["id"]), "/" * (part["part"] == "prefix")),
-            strict=True,
-        ):
-            series[key].append(value)
-        start += part["tokens"]
-    colours = LANE_COLOURS | {"free": "rgba(138,148,166,0.15)", "reserve": charts.GREY}
-    for name, series in seen.items():
-        pattern = {"shape": series.pop("shape"), "fillmode": "overlay", "fgopacity": 0.25}
+        name = part["lane"] or part["part"]
+        parts_by_series.setdefault(name, []).append(part | {"offset": offset})
+        offset += part["tokens"]
+    figure = go.Figure()
+    for name, series in parts_by_series.items():
+        hatching = ["/" if part["part"] == "prefix" else "" for part in series]
         figure.add_bar(
-            **series, y=[""] * len(series["x"]), name=name, orientation="h", textposition="inside", insidetextanchor="middle",
-            marker={"color": colours[name], "pattern": pattern, "line": {"width": 1, "color": "rgba(128,128,128,0.6)"}},
-            hovertext=[f"{size:,}" for size in series["x"]], hovertemplate="%{text}: %{hovertext} tokens<extra></extra>",
-        )  # fmt: skip
+            base=[part["offset"] for part in series],
+            x=[part["tokens"] for part in series],
+            y=[""] * len(series),
+            text=[charts.escape_label(part["id"]) for part in series],
+            name=name,
+            orientation="h",
+            textposition="inside",
+            insidetextanchor="middle",
+            marker={
+                "color": _PART_COLOURS[name],
+                "pattern": {"shape": hatching, "fillmode": "overlay", "fgopacity": 0.25},
+                "line": {"width": 1, "color": "rgba(128,128,128,0.6)"},
+            },
+            hovertext=[f"{part['tokens']:,}" for part in series],
+            hovertemplate="%{text}: %{hovertext} tokens<extra></extra>",
+        )
     figure.update_traces(textfont_color=charts.GREY, selector={"name": "free"})
     figure.update_layout(
         barmode="overlay", uniformtext={"minsize": 11, "mode": "hide"}, legend_traceorder="normal"
     )
-    return figure.update_xaxes(title="tokens", range=[0, start]).update_yaxes(visible=False)
+    figure.update_xaxes(title="tokens", range=[0, offset])
+    figure.update_yaxes(visible=False)
+    return figure

@@ -1,4 +1,4 @@
-"""The latest requests: all of them, those behind a chart or a finding, or those that a search finds."""
+"""The Requests page lists the latest requests: all, those behind a chart or finding, or a search's matches."""
 
 import streamlit as st
 
@@ -12,44 +12,55 @@ MAX_PAGE = 1000
 
 
 def show(traffic: Traffic) -> None:
-    names = [name for name in state.every("subset") if name]
-    narrowed = filters.drilled(traffic)
+    subsets = [name for name in state.get_all("subset") if name]
+    narrowed = filters.narrow_to_link(traffic)
     widgets.heading("Requests", narrowed or traffic)
-    opening = st.container()
-    search = state.search("Search", "q", "Any id or digest, or part of a candidate's or a conversation's id")
-    if names or any(map(state.get, ("start", "end", "of", "on"))):
+    summary_slot = st.container()
+    search = state.search_box("Any id or digest, or part of a candidate's or a conversation's id")
+    narrowed_by_link = any(state.get(name) for name in ("start", "end", "of", "on"))
+    if subsets or narrowed_by_link:
         links.link("requests", "Show all", "filter_alt_off", q=search or None)
     if narrowed is None:
-        with opening:
-            text.lead("0 requests: the sidebar's filters leave out all that this link names.")
+        with summary_slot:
+            text.lead("0 requests: the filters in the sidebar exclude everything that this link selects.")
         return
-    page = state.whole_number("page", 1, MAX_PAGE)
-    listing = (
-        requests.search(narrowed, search, names, page) if search else requests.listed(narrowed, names, page)
-    )
-    with opening:
-        text.lead(_sentence(narrowed, listing, names, search))
+    page = state.get_int("page", default=1, maximum=MAX_PAGE)
+    listing = _find(narrowed, search, subsets, page)
+    with summary_slot:
+        text.lead(_sentence(narrowed, listing, subsets, search))
     if listing.found and listing.rows.empty:
-        state.unusable("page", "is past the last")
+        state.warn_unusable("page", "is past the last page")
     tables.requests(listing.rows, height=600)
-    state.pager(min(listing.found, MAX_PAGE * requests.PAGE), requests.PAGE)
-    if listing.found > MAX_PAGE * requests.PAGE:
+    max_rows = MAX_PAGE * requests.PAGE
+    state.pager(total_rows=min(listing.found, max_rows), page_size=requests.PAGE)
+    if listing.found > max_rows:
         text.quiet(
-            f"Pages reach the latest {MAX_PAGE * requests.PAGE:,}. Narrow the range, or use SQL, for earlier ones."
+            f"Only the latest {max_rows:,} requests are listed. Narrow the range, or use SQL, to see earlier ones."
         )
 
 
-def _sentence(traffic: Traffic, listing: requests.RequestPage, names: list[str], search: str) -> str:
-    found = count(listing.found, "request")
+def _find(traffic: Traffic, search: str, subsets: list[str], page: int) -> requests.RequestPage:
+    if search:
+        return requests.search(traffic, search, subsets, page)
+    return requests.listed(traffic, subsets, page)
+
+
+def _sentence(traffic: Traffic, listing: requests.RequestPage, subsets: list[str], search: str) -> str:
+    sentence = count(listing.found, "request")
     if listing.by_id:
-        return f"{found} in the whole store with that id."
-    parts = [found, *[f"of {', '.join(state.every('of'))}"] * bool(state.every("of"))]
-    parts += [f"to {', '.join(name or 'no named model' for name in state.every('on'))}"] * bool(
-        state.every("on")
-    )
-    parts += [widgets.when(traffic)] * (not traffic.inventory.empty)
-    conditions = [subset_named(name).description for name in names]
-    conditions += [
-        f"a candidate's or the conversation's id holds {search!r}{widgets.recent_note(traffic)}"
-    ] * bool(search)
-    return " ".join(parts) + f", where {', and '.join(conditions)}" * bool(conditions) + "."
+        return f"{sentence} in the whole store with that id."
+    if services := state.get_all("of"):
+        sentence += f" of {', '.join(services)}"
+    if models := state.get_all("on"):
+        names = [model or "an unnamed model" for model in models]
+        sentence += f" to {', '.join(names)}"
+    if not traffic.inventory.empty:
+        sentence += f" {widgets.date_range(traffic)}"
+    conditions = [subset_named(name).description for name in subsets]
+    if search:
+        conditions.append(
+            f"a candidate id or the conversation id contains {search!r}{widgets.recent_note(traffic)}"
+        )
+    if conditions:
+        sentence += f", where {', and '.join(conditions)}"
+    return sentence + "."

@@ -1,5 +1,6 @@
-"""How much of each reserve is used, how often it runs out, and what size to give it."""
+"""The Reserves page shows how much of each reserve is used, how often it runs out, and what size to give it."""
 
+import plotly.graph_objects as go
 import streamlit as st
 
 from lanescope_collector.analysis.tokens import report
@@ -9,63 +10,89 @@ from lanescope_collector.wording import count
 from lanescope_dashboard import charts, state, tables, text, widgets
 
 RISKS = {"5%": 0.05, "1%": 0.01, "0.1%": 0.001}
-MOST_USE = 200  # Per cent.
+# The histograms are in percent of the reserve. Their last bin holds all use from MAX_PERCENT up.
+BIN_PERCENT = 10
+MAX_PERCENT = 200
 
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Reserves", traffic)
-    foreign = widgets.needs_allocator(traffic, "the protocol and safety reserves, besides the output cap")
-    names = ["output"] if foreign else ["output", "protocol", "safety"]
-    text.lead(_sentence(traffic, names))
-    if any(traffic.calls[f"{name}_calls"].any() for name in names):
-        _use(traffic, names)
-    st.markdown("**Advice, in tokens**" + widgets.sample_note(traffic))
-    risk = state.choice(
-        "Calls that may exceed a reserve", "risk", list(RISKS), "1%", style="segmented_control"
-    )
-    rows = [
-        row
-        | {
-            "advised": None
-            if row["advised"] is None
-            else "More than " * row["lower_bound"] + f"{row['advised']:,}"
-        }
-        for row in report.advice_rows(traffic, RISKS[risk])
-    ]
-    tables.table(rows, hide=["lower_bound"], empty="No call in this range reports usage.")
-
-
-def _sentence(traffic: Traffic, names: list[str]) -> str:
-    calls = traffic.calls
-    total = f"{count(calls['calls'].sum(), 'call')} {widgets.when(traffic)}"
-    cut = calls.groupby("service")["output_out"].sum()
-    sentence = f"No answer was cut short in {total}."
-    if cut.sum():
-        sentence = f"The output cap cut {count(cut.sum(), 'answer')} short in {total}, {cut.max():,} of them in {cut.idxmax()}."
-    if "safety" in names:
-        over = calls["safety_out"].sum()
-        sentence += (
-            f" The input passed the safety reserve on {count(over, 'call')}."
-            if over
-            else " The safety reserve held."
+    if widgets.has_allocations(traffic):
+        reserves = ["output", "protocol", "safety"]
+    else:
+        widgets.explain_no_allocations(
+            traffic, missing="the protocol and safety reserves, besides the output cap"
         )
+        reserves = ["output"]
+    text.lead(_sentence(traffic, reserves))
+    if any(traffic.calls[f"{reserve}_calls"].any() for reserve in reserves):
+        _use(traffic, reserves)
+    _advice(traffic)
+
+
+def _sentence(traffic: Traffic, reserves: list[str]) -> str:
+    calls = traffic.calls
+    total = f"{count(calls['calls'].sum(), 'call')} {widgets.date_range(traffic)}"
+    cut_by_service = calls.groupby("service")["output_out"].sum()
+    if cut_by_service.sum():
+        sentence = (
+            f"The output cap cut {count(cut_by_service.sum(), 'answer')} short in {total}, "
+            f"{cut_by_service.max():,} of them in {cut_by_service.idxmax()}."
+        )
+    else:
+        sentence = f"No answer was cut short in {total}."
+    if "safety" in reserves:
+        if exceeded := calls["safety_out"].sum():
+            sentence += f" The input exceeded the safety reserve on {count(exceeded, 'call')}."
+        else:
+            sentence += " No call exceeded the safety reserve."
     return sentence
 
 
-def _use(traffic: Traffic, names: list[str]) -> None:
-    widgets.readings(traffic, [f"{name}_use" for name in names])
-    widgets.readings(traffic, [f"{name}_out" for name in names])
-    for column, name in zip(st.columns(len(names), gap="medium"), names, strict=True):
-        bins = report.histogram(100 * traffic.sample[f"{name}_use"], 10, MOST_USE)
-        marks = []
-        for row in bins.to_dict("records"):
-            ends = [f"{name}_from:{row['low']}"] * (row["low"] > 0) + [f"{name}_below:{row['high']}"] * (
-                row["low"] < MOST_USE
-            )
-            marks.append(charts.behind(ends, row["calls"]))
-        chart = charts.histogram(bins, marks, f"use, % ({MOST_USE} or more at the end)")
-        chart.add_vline(100, line={"color": charts.GREY, "dash": "dash"})
+def _use(traffic: Traffic, reserves: list[str]) -> None:
+    ran_out = [f"{reserve}_out" for reserve in reserves]
+    widgets.metrics(traffic, [f"{reserve}_use" for reserve in reserves])
+    widgets.metrics(traffic, ran_out)
+    for column, reserve in zip(st.columns(len(reserves), gap="medium"), reserves, strict=True):
+        title = f"Use of the {reserve} reserve" + widgets.sample_note(traffic)
+        definition = figures.FIGURES[f"{reserve}_use"].definition
         with column:
-            title = f"Use of the {name} reserve" + widgets.sample_note(traffic)
-            charts.draw(title, chart, height=220, help=figures.FIGURES[f"{name}_use"].definition)
-    charts.over_time(traffic, "How often each ran out", [f"{name}_out" for name in names])
+            charts.draw(title, _use_histogram(traffic, reserve), height=220, help=definition)
+    charts.over_time(traffic, "How often each reserve ran out", ran_out)
+
+
+def _use_histogram(traffic: Traffic, reserve: str) -> go.Figure:
+    bins = report.histogram(100 * traffic.sample[f"{reserve}_use"], BIN_PERCENT, MAX_PERCENT)
+    clicks = []
+    for row in bins.to_dict("records"):
+        # The first bin has no lower bound, and the last has no upper bound.
+        bounds = []
+        if row["low"] > 0:
+            bounds.append(f"{reserve}_from:{row['low']}")
+        if row["low"] < MAX_PERCENT:
+            bounds.append(f"{reserve}_below:{row['high']}")
+        clicks.append(charts.click_to_list(bounds, row["calls"]))
+    figure = charts.histogram(bins, clicks, x_title=f"% used (capped at {MAX_PERCENT})")
+    figure.add_vline(100, line={"color": charts.GREY, "dash": "dash"})
+    return figure
+
+
+def _advice(traffic: Traffic) -> None:
+    st.markdown("**Recommended reserves, in tokens**" + widgets.sample_note(traffic))
+    risk = state.choice(
+        "Share of calls that may exceed a reserve",
+        name="risk",
+        options=list(RISKS),
+        default="1%",
+        style="segmented_control",
+    )
+    rows = []
+    for row in report.advice_rows(traffic, RISKS[risk]):
+        if row["advised"] is None:
+            advised = None
+        elif row["lower_bound"]:
+            advised = f"More than {row['advised']:,}"
+        else:
+            advised = f"{row['advised']:,}"
+        rows.append(row | {"advised": advised})
+    tables.table(rows, hide=["lower_bound"], empty="No call in this range reports usage.")

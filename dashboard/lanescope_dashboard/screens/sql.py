@@ -1,9 +1,10 @@
-"""The saved queries, an editor, a chart and a download."""
+"""The SQL page runs a saved or typed query, and offers its result as a table, a chart and a download."""
 
 from itertools import takewhile
 
 import pandas as pd
 import plotly.graph_objects as go
+import pyarrow as pa
 import streamlit as st
 
 from lanescope.errors import LanescopeError
@@ -17,101 +18,126 @@ from lanescope_dashboard import charts, data, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
 
 MAX_BARS = 200
+# The names that the page shows for Arrow's types.
+_TYPE_NAMES = {
+    "string": "text",
+    "int64": "integer",
+    "int32": "integer",
+    "double": "number",
+    "bool": "boolean",
+}
 
 
 def show(traffic: Traffic) -> None:
     st.header("SQL", anchor=False)
-    opening = st.container()
-    saved = saved_queries()
+    summary_slot = st.container()
     left, right = st.columns([2, 1], gap="medium")
     with left:
-        name = state.choice(
-            "Saved query",
-            "saved",
-            list(saved),
-            "drops_by_reason" if traffic.holds("allocation") else "cost_by_model",
-            clears=("query", "x", "y"),
-        )
-        query = state.long_text("query")
-        query = saved[name] if query is None else query
-        st.text_area(
-            "Query",
-            height=180,
-            **state.bound("query", query, lambda new: state.put(query=state.packed(new), x=None, y=None)),
-        )
-        state.button("Run", type="primary")
+        query = _editor(traffic)
     with right:
         _views(traffic)
-    with opening:
+    with summary_slot:
         try:
-            result, more = sandbox.run_untrusted(traffic.reader, query)
+            result, truncated = sandbox.run_untrusted(traffic.reader, query)
         except LanescopeError as error:
             text.problem(error)
             return
-        text.lead(f"The query gives {'over ' * more}{count(result.num_rows, 'row')}.")
-        text.quiet(
-            f"One SELECT, within {sandbox.MAX_SECONDS} s and {sandbox.MAX_ROWS:,} rows. The filters do not apply here, "
-            "and simulated rows have simulated set."
-        )
-        if more:
-            text.warn(f"Only the first {result.num_rows:,} rows are shown. lanescope sql has no limit.")
-    names = result.schema.names
-    result = result.rename_columns([n if n not in names[:i] else f"{n}_{i + 1}" for i, n in enumerate(names)])
-    rows = result.to_pandas()
+        _summary(result.num_rows, truncated=truncated)
     with left:
-        st.dataframe(
-            rows,
-            hide_index=True,
-            placeholder=UNKNOWN,
-            column_config=dict.fromkeys(
-                rows.select_dtypes("float"), st.column_config.NumberColumn(format="plain")
-            ),
-        )
-        lines = csv_lines(result.schema.names, (list(row.values()) for row in result.to_pylist()))
-        st.download_button(
-            "Download CSV", "".join(lines).encode("utf-8-sig"), "lanescope.csv", "text/csv", on_click="ignore"
-        )
-        _chart(rows)
+        _result(result.rename_columns(_unique_names(result.schema.names)))
+
+
+def _editor(traffic: Traffic) -> str:
+    """Draw the choice of a saved query and the editor, and return the query to run."""
+    saved = saved_queries()
+    name = state.choice(
+        "Saved query",
+        name="saved",
+        options=list(saved),
+        default="drops_by_reason" if traffic.holds("allocation") else "cost_by_model",
+        clears=("query", "x", "y"),
+    )
+    query = state.get_packed("query")
+    if query is None:
+        query = saved[name]
+    binding = state.bind(
+        "query", query, lambda typed: state.update(query=state.packed(typed), x=None, y=None)
+    )
+    st.text_area("Query", height=180, **binding)
+    state.button("Run", type="primary")
+    return query
+
+
+def _summary(row_count: int, *, truncated: bool) -> None:
+    rows = count(row_count, "row")
+    if truncated:
+        rows = f"more than {rows}"
+    text.lead(f"The query returned {rows}.")
+    text.quiet(
+        f"A query is one SELECT, limited to {sandbox.MAX_SECONDS} s and {sandbox.MAX_ROWS:,} rows. "
+        "The sidebar's filters do not apply here. Simulated rows have true in the column named simulated."
+    )
+    if truncated:
+        text.warn(f"Only the first {row_count:,} rows are shown. The command lanescope sql has no limit.")
+
+
+def _unique_names(names: list[str]) -> list[str]:
+    """Return column names in which each repeat has its position as a suffix."""
+    unique = []
+    for index, name in enumerate(names):
+        is_repeat = name in names[:index]
+        unique.append(f"{name}_{index + 1}" if is_repeat else name)
+    return unique
+
+
+def _result(result: pa.Table) -> None:
+    rows = result.to_pandas()
+    float_formats = dict.fromkeys(rows.select_dtypes("float"), st.column_config.NumberColumn(format="plain"))
+    st.dataframe(rows, hide_index=True, placeholder=UNKNOWN, column_config=float_formats)
+    lines = csv_lines(result.schema.names, (list(row.values()) for row in result.to_pylist()))
+    st.download_button(
+        "Download CSV",
+        data="".join(lines).encode("utf-8-sig"),
+        file_name="lanescope.csv",
+        mime="text/csv",
+        on_click="ignore",
+    )
+    _chart(rows)
 
 
 def _views(traffic: Traffic) -> None:
-    view = state.choice("Views", "view", PUBLIC, "calls", style="pills", wrap=True)
-    columns = data.kept(
+    """Draw the choice of a view, with its description and its columns."""
+    view = state.choice("Views", name="view", options=PUBLIC, default="calls", style="pills", wrap=True)
+    schema = data.cached(
         ("columns", view), lambda: traffic.reader.table(f"SELECT * FROM {view} LIMIT 0").schema
     )
-    about = takewhile(lambda line: line.startswith("--"), source(view).splitlines())
-    st.caption(" ".join(line.removeprefix("--").strip() for line in about))
-    kinds = {"string": "text", "int64": "integer", "int32": "integer", "double": "number", "bool": "boolean"}
-    tables.table(
-        [
-            {"column": each.name, "type": kinds.get(str(each.type), str(each.type).partition("[")[0])}
-            for each in columns
-        ],
-        height=420,
-    )
+    opening_comment = takewhile(lambda line: line.startswith("--"), source(view).splitlines())
+    st.caption(" ".join(line.removeprefix("--").strip() for line in opening_comment))
+    rows = []
+    for column in schema:
+        # This drops a type's parameters, as in timestamp[us].
+        arrow_type = str(column.type).partition("[")[0]
+        rows.append({"column": column.name, "type": _TYPE_NAMES.get(arrow_type, arrow_type)})
+    tables.table(rows, height=420)
 
 
 def _chart(rows: pd.DataFrame) -> None:
-    numbers = list(rows.select_dtypes("number"))
-    if rows.empty or not numbers or len(rows.columns) < 2:
+    numeric_columns = [str(name) for name in rows.select_dtypes("number")]
+    if rows.empty or not numeric_columns or len(rows.columns) < 2:
         return
-    first, second = st.columns(2)
-    with first:
-        x = state.choice("Across", "x", list(rows.columns))
-    with second:
-        y = state.choice("Up", "y", list(map(str, numbers)))
+    left, right = st.columns(2)
+    with left:
+        x = state.choice("X axis", name="x", options=list(rows.columns))
+    with right:
+        y = state.choice("Y axis", name="y", options=numeric_columns)
     shown = rows.head(MAX_BARS)
-    textual = not (x in numbers or pd.api.types.is_datetime64_any_dtype(shown[x]))
-    colours = (
-        [LANE_COLOURS.get(str(lane), charts.GREY) for lane in shown["lane"]]
-        if "lane" in shown
-        else charts.SERIES_COLOURS[0]
-    )
-    figure = go.Figure(
-        go.Bar(x=shown[x].map(charts.label) if textual else shown[x], y=shown[y], marker_color=colours)
-    )
-    charts.draw(
-        "Chart" + f" of the first {MAX_BARS} rows" * (len(rows) > MAX_BARS),
-        figure.update_yaxes(title=charts.label(y)),
-        clickable=False,
-    )
+    x_values = shown[x]
+    if x not in numeric_columns and not pd.api.types.is_datetime64_any_dtype(x_values):
+        x_values = x_values.map(charts.escape_label)
+    colours: str | list[str] = charts.SERIES_COLOURS[0]
+    if "lane" in shown:
+        colours = [LANE_COLOURS.get(str(lane), charts.GREY) for lane in shown["lane"]]
+    figure = go.Figure(go.Bar(x=x_values, y=shown[y], marker_color=colours))
+    figure.update_yaxes(title=charts.escape_label(y))
+    title = f"Chart of the first {MAX_BARS} rows" if len(rows) > MAX_BARS else "Chart"
+    charts.draw(title, figure, clickable=False)

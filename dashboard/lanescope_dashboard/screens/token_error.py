@@ -1,4 +1,4 @@
-"""Predicted tokens against the provider's count."""
+"""The Token error page compares the predicted input tokens with the provider's count."""
 
 from typing import Any
 
@@ -11,94 +11,106 @@ from lanescope_collector.wording import count
 from lanescope_dashboard import charts, state, text, widgets
 
 MAX_POINTS = 1500
-_SUBSETS = {"provider": "provider", "counter": "counter_release", "adapter": "adapter_release"}
+MAX_NAMED_MODELS = 3
+# A route is one combination of provider, model, counter and adapter. This maps subsets of requests to its fields.
+_ROUTE_SUBSETS = {"provider": "provider", "counter": "counter_release", "adapter": "adapter_release"}
 
 
 def show(traffic: Traffic) -> None:
     widgets.heading("Token error", traffic)
-    if widgets.needs_allocator(traffic, "each call's predicted input beside the provider's count"):
+    if not widgets.has_allocations(traffic):
+        widgets.explain_no_allocations(
+            traffic, missing="each call's predicted input beside the provider's count"
+        )
         return
     fits = report.fits(traffic)
     text.lead(_sentence(traffic, fits))
-    routes = {
-        " · ".join(value for value in fit.route.values() if isinstance(value, str)): fit for fit in fits
-    }
-    if not routes:
+    if not fits:
         return
-    if len(routes) > 1:
-        with st.expander(
-            f"All {len(routes)} combinations of provider, model, counter and adapter{widgets.sample_note(traffic)}"
-        ):
-            for name, each in routes.items():
-                text.text(f"{name} ({count(len(each.calls), 'call')}): {each.in_words()}")
-    fit = routes[state.choice("Show", "route", list(routes))]
+    fit = _choose_route(traffic, fits)
     if not fit.lines:
         return
     if fit.suspected_truncations:
         st.warning(
-            f"{fit.suspected_truncations:,} calls look cut short by the server, and are left out of the fit."
+            f"The server seems to have truncated the input of {fit.suspected_truncations:,} calls, "
+            "so the fitted line leaves them out."
         )
     left, right = st.columns(2, gap="medium")
     with left:
-        charts.draw(
-            "Predicted against provider",
-            _scatter(fit),
-            height=380,
-            help="Calls above the band used up the safety reserve.",
-        )
+        hint = "Calls above the band used up the safety reserve."
+        charts.draw("Predicted tokens and the provider's count", _scatter(fit), height=380, help=hint)
     with right:
-        bins = report.histogram(fit.calls["token_error"])
-        route = [f"{key}:{fit.route[column] or ''}" for key, column in _SUBSETS.items()]
-        route += ["estimate" if fit.route["estimated"] else "exact", "uncut"]
-        marks = [
-            charts.behind(
-                [f"error_from:{row.low}", f"error_below:{row.high}", *route],
-                row.calls,
-                on=fit.route["model"] or "",
-            )
-            for row in bins.itertuples()
-        ]
-        title = "Distribution" + widgets.sample_note(traffic)
-        charts.draw(title, charts.histogram(bins, marks, "provider − predicted (tokens)"), height=380)
+        charts.draw("Distribution of the error" + widgets.sample_note(traffic), _histogram(fit), height=380)
     left, right = st.columns(2, gap="medium")
     with left:
         charts.over_time(traffic, "Mean error over time", ["token_error"], by="model")
     with right:
-        rows = report.error_by_release(fit)
-        spread = {"array": rows["high"] - rows["median"], "arrayminus": rows["median"] - rows["low"]}
-        dots = go.Scatter(
-            x=rows["median"], y=rows["policy_release"].map(charts.label), mode="markers", error_x=spread,
-            marker={"size": 10, "color": charts.SERIES_COLOURS[0]}, name="",
-        )  # fmt: skip
-        chart = (
-            go.Figure(dots)
-            .update_xaxes(title="tokens", rangemode="tozero")
-            .update_yaxes(type="category", autorange="reversed")
-        )
-        charts.draw(
-            "Drift by release",
-            chart,
-            height=260,
-            help="The median, with the 5th to the 95th percentile.",
-            clickable=False,
-        )
+        hint = "Each dot is the median error. Its bar runs from the 5th to the 95th percentile."
+        charts.draw("Drift by release", _by_release(fit), height=260, help=hint, clickable=False)
 
 
 def _sentence(traffic: Traffic, fits: list[report.Fit]) -> str:
+    if not fits:
+        return "No call in this range has a token count from the provider."
+    faulty = [fit for fit in fits if fit.faults()]
+    if faulty:
+        return " ".join(
+            f"Tokens for {fit.route['model']} were miscounted. {fit.in_words()}"
+            for fit in faulty[:MAX_NAMED_MODELS]
+        )
     calls = count(sum(len(fit.calls) for fit in fits), "call")
-    if faulty := [fit for fit in fits if fit.faults()]:
-        return " ".join(f"{fit.route['model']} was miscounted. {fit.in_words()}" for fit in faulty[:3])
+    dates = widgets.date_range(traffic)
     if len(fits) == 1:
-        return f"{calls} to {fits[0].route['model']} {widgets.when(traffic)}. {fits[0].in_words()}"
-    return (
-        f"No counter drifted in {calls} {widgets.when(traffic)}."
-        if fits
-        else "No call in this range has a provider's count."
+        return f"{calls} to {fits[0].route['model']} {dates}. {fits[0].in_words()}"
+    return f"No token counter drifted in {calls} {dates}."
+
+
+def _choose_route(traffic: Traffic, fits: list[report.Fit]) -> report.Fit:
+    """Draw a summary of the routes and a choice among them, and return the chosen route's fit."""
+    routes = {}
+    for fit in fits:
+        names = [value for value in fit.route.values() if isinstance(value, str)]
+        routes[" · ".join(names)] = fit
+    if len(routes) > 1:
+        title = f"All {len(routes)} combinations of provider, model, counter and adapter"
+        with st.expander(title + widgets.sample_note(traffic)):
+            for name, fit in routes.items():
+                text.text(f"{name} ({count(len(fit.calls), 'call')}): {fit.in_words()}")
+    chosen = state.choice("Provider, model, counter and adapter", name="route", options=list(routes))
+    return routes[chosen]
+
+
+def _histogram(fit: report.Fit) -> go.Figure:
+    route_subsets = [f"{subset}:{fit.route[field] or ''}" for subset, field in _ROUTE_SUBSETS.items()]
+    route_subsets.append("estimate" if fit.route["estimated"] else "exact")
+    route_subsets.append("uncut")
+    model = fit.route["model"] or ""
+    bins = report.histogram(fit.calls["token_error"])
+    clicks = []
+    for row in bins.itertuples():
+        subsets = [f"error_from:{row.low}", f"error_below:{row.high}", *route_subsets]
+        clicks.append(charts.click_to_list(subsets, row.calls, on=model))
+    return charts.histogram(bins, clicks, x_title="provider − predicted (tokens)")
+
+
+def _by_release(fit: report.Fit) -> go.Figure:
+    rows = report.error_by_release(fit)
+    figure = go.Figure()
+    figure.add_scatter(
+        x=rows["median"],
+        y=rows["policy_release"].map(charts.escape_label),
+        mode="markers",
+        error_x={"array": rows["high"] - rows["median"], "arrayminus": rows["median"] - rows["low"]},
+        marker={"size": 10, "color": charts.SERIES_COLOURS[0]},
+        name="",
     )
+    figure.update_xaxes(title="tokens", rangemode="tozero")
+    figure.update_yaxes(type="category", autorange="reversed")
+    return figure
 
 
 def _scatter(fit: report.Fit) -> go.Figure:
-    calls = fit.calls.iloc[:: 1 + len(fit.calls) // MAX_POINTS]
+    """Return a chart of a sample of the calls, with the band of the safety reserve and the fitted lines."""
     ends = [fit.calls["predicted_tokens"].min(), fit.calls["predicted_tokens"].max()]
     safety = fit.calls["safety_reserve"].iloc[-1]
     band: dict[str, Any] = {"mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
@@ -111,16 +123,28 @@ def _scatter(fit: report.Fit) -> go.Figure:
         name="safety band",
         **band,
     )
+    stride = 1 + len(fit.calls) // MAX_POINTS
+    sample = fit.calls.iloc[::stride]
+    name = "calls"
+    if len(sample) < len(fit.calls):
+        name += f" ({len(sample):,} of {len(fit.calls):,})"
     figure.add_scatter(
-        x=calls["predicted_tokens"], y=calls["input_tokens"], mode="markers",
-        name="calls" + f" ({len(calls):,} of {len(fit.calls):,})" * (len(calls) < len(fit.calls)),
+        x=sample["predicted_tokens"],
+        y=sample["input_tokens"],
+        mode="markers",
+        name=name,
         marker={"size": 5, "color": charts.SERIES_COLOURS[0], "opacity": 0.45},
-        customdata=list(map(charts.one_request, calls["allocation_id"], calls["start_ns"] // 10**6)),
-    )  # fmt: skip
+        customdata=charts.clicks_to_requests(sample["allocation_id"], sample["start_ns"] // charts.NS_PER_MS),
+    )
     for index, line in enumerate(fit.lines):
         figure.add_scatter(
-            x=ends, y=[line.slope * end + line.offset for end in ends], mode="lines", hoverinfo="skip",
+            x=ends,
+            y=[line.slope * end + line.offset for end in ends],
+            mode="lines",
+            hoverinfo="skip",
             name=f"{line.slope:.2f}× {line.offset:+,.0f}",
             line={"color": charts.SERIES_COLOURS[2 + index], "width": 1.5, "dash": charts.DASHES[index]},
-        )  # fmt: skip
-    return figure.update_xaxes(title="predicted (tokens)").update_yaxes(title="provider (tokens)")
+        )
+    figure.update_xaxes(title="predicted (tokens)")
+    figure.update_yaxes(title="provider (tokens)")
+    return figure

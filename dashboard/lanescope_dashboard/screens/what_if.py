@@ -1,7 +1,6 @@
-"""Edit a policy, and replay recorded traffic under it."""
+"""The What if page lets the user edit a policy, and replays recorded traffic under it."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,166 +19,198 @@ from lanescope_collector.analysis.whatif.search import choice_rows
 from lanescope_dashboard import data, filters, links, replays, state, tables, text, widgets
 
 WHOLE_SERVICE = "The whole service"
+# The label for each value of the policy's `clear.when`.
 _CLEARING = {None: "Never", "pays": "When it pays", "full": "When full"}
+_CLEARING_BY_LABEL = {label: when for when, label in _CLEARING.items()}
 _AS_RECORDED = "As recorded"
 
 
+class _Draft:
+    """The policy text that is being edited for one service.
+
+    An edit lives only in the URL, in a parameter for that service, so switching services loses nothing.
+    """
+
+    def __init__(self, service: str, original: str) -> None:
+        self._parameter = f"policy:{service}"
+        self._original = original
+        self.is_edited = bool(state.get_all(self._parameter))
+        self.text = self._read()
+
+    def _read(self) -> str:
+        """Return the edited text, or else the original with the fix from a finding's link applied."""
+        typed = state.get_packed(self._parameter)
+        if typed is not None:
+            return typed
+        try:
+            fix = dict(json.loads(state.get("fix", "{}")))
+            if fix:
+                fixed = policy_text.from_toml(self._original).override(fix)
+                return policy_text.to_toml(fixed)
+        except (ValueError, TypeError, RecursionError, LanescopeError):
+            state.warn_unusable("fix", "cannot be applied to this policy, so it is ignored")
+        return self._original
+
+    def save(self, toml: str) -> None:
+        state.update(**{self._parameter: state.packed(toml)}, propose=None)
+
+    def discard(self) -> None:
+        state.update(**{self._parameter: None}, propose=None)
+
+    def set(self, key: str, value: Any) -> None:
+        """Change one dotted key of the policy. A value of None removes the key."""
+        # The text may have just been edited into invalid TOML. The page then reports that error itself.
+        with suppress(TOMLKitError):
+            self.save(policy_text.edited(self._read(), {key: value}))
+
+
 def show(traffic: Traffic) -> None:
-    traffic = filters.drilled(traffic) or traffic
+    traffic = filters.narrow_to_link(traffic) or traffic
     widgets.heading("What if", traffic)
     if traffic.inventory.empty:
         return
-    opening = st.container(gap="small")
+    summary_slot = st.container(gap="small")
     left, right = st.columns(2, gap="medium")
     with left:
         service = state.choice(
-            "The policy of",
-            "target",
-            trials.services_by_cost(traffic),
+            "Service to replay",
+            name="target",
+            options=trials.services_by_cost(traffic),
             clears=("conversation", "fix", "propose", "start", "end", "of"),
         )
         traffic = data.traffic(traffic.narrowed(services=(service,)).scope)
-        recorded = data.kept(("policy", traffic.scope), lambda: latest_policy(traffic))
+        recorded = data.cached(("policy", traffic.scope), lambda: latest_policy(traffic))
         if recorded:
-            draft = _Draft(service, policy_text.to_toml(recorded))
+            original = policy_text.to_toml(recorded)
         else:
-            draft = _Draft(service, data.kept(("draft", traffic.scope), lambda: observed_policy(traffic)))
-        controls = st.container()
-        st.text_area("Policy (TOML)", height=380, **state.bound("policy", draft.text, draft.keep))
-        with st.container(horizontal=True):
-            state.button("Replay", partial(state.put, replay="true"), type="primary")
-            state.button(
-                "Propose a policy",
-                partial(state.put, propose="true"),
-                help="Runs `lanescope tune` from this policy.",
-            )
-            state.button("Download the TOML", key="download-editor")
-            if draft.is_edited:
-                state.button("Start again", partial(draft.keep, None))
-    with opening:
+            original = data.cached(("draft", traffic.scope), lambda: observed_policy(traffic))
+        draft = _Draft(service, original)
+        controls_slot = st.container()
+        _editor(draft)
+    with summary_slot:
         policy = policy_text.from_toml(draft.text)
-    with controls:
+    with controls_slot:
         _controls(traffic, policy, draft)
     with right:
-        conversation = _conversation(traffic)
+        conversation = _choose_conversation(traffic)
     if state.get("propose"):
         with left:
             _proposal(traffic, draft)
-    if policy == recorded and not (conversation or state.get("replay")):
-        with opening:
+    replay_requested = conversation or state.get("replay")
+    if policy == recorded and not replay_requested:
+        dates = widgets.date_range(traffic)
+        with summary_slot:
             text.lead(
-                f"This is the policy that {service} ran {widgets.when(traffic)}. Change it to see what would have happened."
+                f"This is the policy that {service} ran {dates}. Change it to see what would have happened."
             )
         return
     with right, st.spinner("Replaying"):
-        result = data.kept(
+        result = data.cached(
             (traffic.scope, policy, conversation), lambda: trials.trial(traffic, policy, conversation)
         )
-    with opening:
+    with summary_slot:
         replays.summary(result)
     with right:
         replays.timeline(result, by_call=bool(conversation))
         replays.figures(result)
-    view = {name: state.every(name) for name in ("start", "end", "fix")} | state.drafts(
-        "what_if", but="target"
-    )
+    parameters = {name: state.get_all(name) for name in ("start", "end", "fix")}
+    parameters |= state.drafts("what_if", exclude="target")
     replays.details(
-        result, lambda row: links.target("what_if", target=service, conversation=row["conversation"], **view)
+        result,
+        lambda row: links.target("what_if", target=service, conversation=row["conversation"], **parameters),
     )
 
 
-class _Draft:
-    """What has been typed for one service. Each service has its own, so none is lost on a switch."""
-
-    def __init__(self, service: str, original: str) -> None:
-        self._name = f"policy:{service}"
-        self._original = original
-        self.is_edited = bool(state.every(self._name))
-        self.text = self._read()
-
-    def _read(self) -> str:
-        if (typed := state.long_text(self._name)) is not None:
-            return typed
-        try:
-            if fix := dict(json.loads(state.get("fix", "{}"))):
-                return policy_text.to_toml(policy_text.from_toml(self._original).override(fix))
-        except (ValueError, TypeError, RecursionError, LanescopeError):
-            state.unusable("fix", "cannot be applied to this policy, so it is left out")
-        return self._original
-
-    def keep(self, toml: str | None) -> None:
-        state.put(**{self._name: None if toml is None else state.packed(toml), "propose": None})
-
-    def setter(self, changes: Callable[[Any], dict[str, Any]]) -> Callable[[Any], None]:
-        def change(value: Any) -> None:
-            with suppress(
-                TOMLKitError
-            ):  # It was edited at the same moment, and the page says what is wrong with it.
-                self.keep(policy_text.edited(self._read(), changes(value)))
-
-        return change
+def _editor(draft: _Draft) -> None:
+    st.text_area("Policy (TOML)", height=380, **state.bind("policy", draft.text, draft.save))
+    with st.container(horizontal=True):
+        state.button("Replay", partial(state.update, replay="true"), type="primary")
+        state.button(
+            "Propose a policy",
+            partial(state.update, propose="true"),
+            help="Runs `lanescope tune` from this policy.",
+        )
+        # A script in page.html handles this button, so that the download has the text exactly as it is typed.
+        state.button("Download the TOML", key="download-editor")
+        if draft.is_edited:
+            state.button("Discard edits", draft.discard)
 
 
 def _controls(traffic: Traffic, policy: Policy, draft: _Draft) -> None:
-    clear, left, right = policy.clear, *st.columns(2)
-    by_name = {name: when for when, name in _CLEARING.items()}
-    set_clearing = draft.setter(
-        lambda name: {"clear.when": by_name[name]} if by_name[name] else {"clear": None}
-    )
+    """Draw a widget for each common setting. A change is written into the draft's text."""
+
+    def set_clearing(label: str) -> None:
+        if when := _CLEARING_BY_LABEL[label]:
+            draft.set("clear.when", when)
+        else:
+            draft.set("clear", None)
+
+    def set_lifetime(label: str) -> None:
+        draft.set("cache_lifetime", None if label == _AS_RECORDED else label)
+
+    left, right = st.columns(2)
+    clear = policy.clear
+    clearing = _CLEARING[clear.when if clear else None]
     left.selectbox(
-        "Clear old tool results",
-        list(_CLEARING.values()),
-        **state.bound("clear", _CLEARING[clear.when if clear else None], set_clearing),
+        "Clear old tool results", list(_CLEARING.values()), **state.bind("clear", clearing, set_clearing)
     )
-    steps = state.bound(
-        "steps", (clear or Clear()).keep_steps, draft.setter(lambda steps: {"clear.keep_steps": steps})
+    keep_steps = (clear or Clear()).keep_steps
+    right.number_input(
+        "Recent steps to keep intact",
+        min_value=0,
+        disabled=not clear,
+        **state.bind("steps", keep_steps, partial(draft.set, "clear.keep_steps")),
     )
-    right.number_input("Newest steps left whole", 0, disabled=not clear, **steps)
-    rule = traffic.reader.store.models().cache_of(
-        None, policy.model or next(iter(traffic.calls["model"].dropna()), None)
+    lifetime = policy.cache_lifetime or _AS_RECORDED
+    lifetimes = list(dict.fromkeys([_AS_RECORDED, *_offered_lifetimes(traffic, policy), lifetime]))
+    left.selectbox("Cache lifetime", lifetimes, **state.bind("lifetime", lifetime, set_lifetime))
+    right.number_input(
+        "Output reserve, in tokens",
+        min_value=0,
+        step=500,
+        **state.bind("output", policy.reserves.output, partial(draft.set, "reserves.output")),
     )
-    offered = (
-        [f"{rule.lifetime_seconds // 60}m", f"{rule.long_lifetime_seconds // 3600}h"]
-        if rule.long_lifetime_seconds
-        else []
-    )
-    current = policy.cache_lifetime or _AS_RECORDED
-    set_lifetime = draft.setter(lambda name: {"cache_lifetime": None if name == _AS_RECORDED else name})
-    left.selectbox(
-        "Cache lifetime",
-        list(dict.fromkeys([_AS_RECORDED, *offered, current])),
-        **state.bound("lifetime", current, set_lifetime),
-    )
-    output = state.bound(
-        "output", policy.reserves.output, draft.setter(lambda tokens: {"reserves.output": tokens})
-    )
-    right.number_input("Output reserve, in tokens", 0, step=500, **output)
     if clear:
-        inputs = state.bound("inputs", clear.tool_inputs, draft.setter(lambda on: {"clear.tool_inputs": on}))
-        st.toggle("Clear large arguments too", **inputs)
+        binding = state.bind("inputs", clear.tool_inputs, partial(draft.set, "clear.tool_inputs"))
+        st.toggle("Clear large arguments too", **binding)
 
 
-def _conversation(traffic: Traffic) -> str | None:
-    dearest = data.conversation_list(traffic)["conversation"]
+def _offered_lifetimes(traffic: Traffic, policy: Policy) -> list[str]:
+    """Return the cache lifetimes that the model's provider offers, if it offers a choice."""
+    called_models = traffic.calls["model"].dropna()
+    model = policy.model or next(iter(called_models), None)
+    rule = traffic.reader.store.models().cache_of(None, model)
+    if not rule.long_lifetime_seconds:
+        return []
+    return [f"{rule.lifetime_seconds // 60}m", f"{rule.long_lifetime_seconds // 3600}h"]
+
+
+def _choose_conversation(traffic: Traffic) -> str | None:
+    """Draw the choice of what to replay, and return the conversation's id, or None for the whole service."""
+
+    def on_change(choice: str) -> None:
+        state.update(conversation=None if choice == WHOLE_SERVICE else choice)
+
+    most_expensive = data.conversation_list(traffic)["conversation"]
     chosen = state.get("conversation", WHOLE_SERVICE)
     st.selectbox(
-        "Replay",
-        list(dict.fromkeys([WHOLE_SERVICE, *dearest, chosen])),
+        "Conversation to replay",
+        list(dict.fromkeys([WHOLE_SERVICE, *most_expensive, chosen])),
         accept_new_options=True,
-        help="The dearest conversations are listed. Type the id of any other.",
-        **state.bound(
-            "conversation", chosen, lambda new: state.put(conversation=None if new == WHOLE_SERVICE else new)
-        ),
+        help="The most expensive conversations are listed. For any other, type its id.",
+        **state.bind("conversation", chosen, on_change),
     )
     return None if chosen == WHOLE_SERVICE else chosen
 
 
 def _proposal(traffic: Traffic, draft: _Draft) -> None:
-    observed = not traffic.requests["replayable"].any()
-    start = None if observed and not draft.is_edited else draft.text
+    """Run `tune`, and draw its proposals with a button to adopt each."""
+    # Traffic that was only observed has no policy, so `tune` picks its own start unless the user has written one.
+    has_policy = traffic.requests["replayable"].any() or draft.is_edited
+    start = draft.text if has_policy else None
     try:
         with st.spinner("Searching"):
-            proposal = data.kept(
+            proposal = data.cached(
                 ("tune", traffic.scope, start),
                 lambda: analysis.tune(traffic.reader, traffic.scope, text=start),
             )
@@ -187,22 +218,22 @@ def _proposal(traffic: Traffic, draft: _Draft) -> None:
         text.problem(error)
         return
     text.text(proposal.message)
+    toml_by_label = {}
     if proposal.choices:
-        tables.table(
-            [row | {"choice": row["choice"].removesuffix(" (written)")} for row in choice_rows(proposal)]
-        )
+        rows = [row | {"choice": row["choice"].removesuffix(" (written)")} for row in choice_rows(proposal)]
+        tables.table(rows)
+        for choice in proposal.choices:
+            toml_by_label[f"Use the {choice.name} policy"] = choice.toml
     elif proposal.improved:
-        tables.table([{key: str(value) for key, value in change.items()} for change in proposal.changes])
-    offers = {f"Use the {each.name} one": each.toml for each in proposal.choices}
+        rows = []
+        for change in proposal.changes:
+            rows.append({key: str(value) for key, value in change.items()})
+        tables.table(rows)
+        toml_by_label["Use the proposal"] = proposal.toml
     with st.container(horizontal=True):
-        for label, toml in (
-            offers or {"Use the proposal": proposal.toml} if proposal.improved or offers else {}
-        ).items():
-            state.button(label, partial(draft.keep, toml))
+        for label, toml in toml_by_label.items():
+            state.button(label, partial(draft.save, toml))
     if proposal.context_editing:
-        st.caption("The nearest settings for Anthropic's context editing")
-        st.code(
-            json.dumps({"context_management": proposal.context_editing["context_management"]}),
-            "json",
-            wrap_lines=True,
-        )
+        st.caption("The closest equivalent settings for Anthropic's context editing")
+        settings = {"context_management": proposal.context_editing["context_management"]}
+        st.code(json.dumps(settings), language="json", wrap_lines=True)
