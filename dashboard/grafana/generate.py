@@ -1,4 +1,7 @@
-"""Prints the Grafana dashboard: python dashboard/grafana/generate.py > dashboard/grafana/dashboards/lanescope.json"""
+"""Prints the Grafana dashboard as JSON.
+
+python dashboard/grafana/generate.py > dashboard/grafana/dashboards/lanescope.json
+"""
 
 import json
 
@@ -11,21 +14,38 @@ from grafana_foundation_sdk.models.dashboard import (
     DynamicConfigValue,
     VariableRefresh,
 )
+from msgspec import Struct
 
 from lanescope_dashboard.palette import LANE_COLOURS
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
+# These PromQL label matchers apply the dashboard's variables.
 JOB = 'job=~"$job"'
 RELEASE = f'{JOB}, policy_release=~"$release"'
 ROUTE = f'{RELEASE}, model=~"$model"'
+EXACT = f'{ROUTE}, counting="exact"'
+# Only collectors export the observed metrics, so this matcher needs no job.
+OBSERVED = 'service=~"$service", model=~"$model"'
+
+
+class PanelSpec(Struct, frozen=True, kw_only=True):
+    title: str
+    unit: str
+    page: str  # The lanescope page that the panel links to.
+    query: str
+    legend: str
 
 
 def rate(metric: str, where: str, by: str = "") -> str:
     return f"sum by ({by}) (rate(lanescope_{metric}{{{where}}}[$__rate_interval]))"
 
 
-def ratio(top: str, bottom: str, where: str, by: str = "") -> str:
-    return f"{rate(top, where, by)} / {rate(bottom, where, by)}"
+def per_hour(metric: str, where: str, by: str) -> str:
+    return f"3600 * {rate(metric, where, by)}"
+
+
+def ratio(numerator: str, denominator: str, where: str, by: str = "") -> str:
+    return f"{rate(numerator, where, by)} / {rate(denominator, where, by)}"
 
 
 def per_request(metric: str, by: str) -> str:
@@ -33,53 +53,186 @@ def per_request(metric: str, by: str) -> str:
 
 
 def quantile(share: float, metric: str, where: str, by: str = "") -> str:
-    return f"histogram_quantile({share}, {rate(metric + '_bucket', where, f'le, {by}' if by else 'le')})"
+    labels = f"le, {by}" if by else "le"
+    buckets = rate(f"{metric}_bucket", where, labels)
+    return f"histogram_quantile({share}, {buckets})"
 
 
-OBSERVED = 'service=~"$service", model=~"$model"'  # Only collectors have these, so no job is chosen.
-EXACT = f'{ROUTE}, counting="exact"'
-# Row: title, unit, the lanescope page behind it, query and legend.
+# Each row of the dashboard, by its title.
 ROWS = {
     "All calls: cost": [
-        ("Dollars an hour", "currencyUSD", "cost", "3600 * " + rate("observed_cost_usd_total", OBSERVED, "service"), "{{service}}"),
-        ("Input tokens a second", "short", "cost", rate("observed_input_tokens_total", OBSERVED, "service, model"), "{{service}}: {{model}}"),
-        ("Calls that the dollars leave out", "cps", "cost", rate("observed_unpriced_calls_total", OBSERVED, "model"), "{{model}}"),
+        PanelSpec(
+            title="Dollars an hour",
+            unit="currencyUSD",
+            page="cost",
+            query=per_hour("observed_cost_usd_total", OBSERVED, "service"),
+            legend="{{service}}",
+        ),
+        PanelSpec(
+            title="Input tokens a second",
+            unit="short",
+            page="cost",
+            query=rate("observed_input_tokens_total", OBSERVED, "service, model"),
+            legend="{{service}}: {{model}}",
+        ),
+        PanelSpec(
+            title="Calls that the dollars leave out",
+            unit="cps",
+            page="cost",
+            query=rate("observed_unpriced_calls_total", OBSERVED, "model"),
+            legend="{{model}}",
+        ),
     ],
     "All calls: cache and overflow": [
-        ("Input read from the cache", "percentunit", "cache", ratio("observed_cache_read_tokens_total", "observed_cacheable_input_tokens_total", OBSERVED, "service"), "{{service}}"),
-        ("Dollars an hour lost to misses", "currencyUSD", "cache", "3600 * " + rate("observed_lost_usd_total", OBSERVED, "cause"), "{{cause}}"),
-        ("Prompts refused as too long", "cps", "overview", rate("observed_calls_total", f'{OBSERVED}, outcome="context_overflow"', "service, model"), "{{service}}: {{model}}"),
+        PanelSpec(
+            title="Input read from the cache",
+            unit="percentunit",
+            page="cache",
+            query=ratio(
+                "observed_cache_read_tokens_total",
+                "observed_cacheable_input_tokens_total",
+                OBSERVED,
+                "service",
+            ),
+            legend="{{service}}",
+        ),
+        PanelSpec(
+            title="Dollars an hour lost to misses",
+            unit="currencyUSD",
+            page="cache",
+            query=per_hour("observed_lost_usd_total", OBSERVED, "cause"),
+            legend="{{cause}}",
+        ),
+        PanelSpec(
+            title="Prompts refused as too long",
+            unit="cps",
+            page="overview",
+            query=rate("observed_calls_total", f'{OBSERVED}, outcome="context_overflow"', "service, model"),
+            legend="{{service}}: {{model}}",
+        ),
     ],
     "Lanes": [
-        ("Requests in which a lane starved", "percentunit", "lanes", per_request("lane_starved_total", "lane"), "{{lane}}"),
-        ("Drops", "cps", "lanes", rate("drops_total", RELEASE, "lane, reason") + " > 0", "{{lane}}: {{reason}}"),
-        ("Failed allocations", "percentunit", "overview", per_request("allocation_errors_total", "code") + " > 0", "{{code}}"),
+        PanelSpec(
+            title="Requests in which a lane starved",
+            unit="percentunit",
+            page="lanes",
+            query=per_request("lane_starved_total", "lane"),
+            legend="{{lane}}",
+        ),
+        PanelSpec(
+            title="Drops",
+            unit="cps",
+            page="lanes",
+            query=rate("drops_total", RELEASE, "lane, reason") + " > 0",
+            legend="{{lane}}: {{reason}}",
+        ),
+        PanelSpec(
+            title="Failed allocations",
+            unit="percentunit",
+            page="overview",
+            query=per_request("allocation_errors_total", "code") + " > 0",
+            legend="{{code}}",
+        ),
     ],
     "Token error and reserves": [
-        ("Token error, 95th percentile (tokens)", "short", "token_error", quantile(0.95, "token_error_tokens", EXACT, "model, direction"), "{{model}}: {{direction}}"),
-        ("Mean reserve use", "percentunit", "reserves", ratio("reserve_use_ratio_sum", "reserve_use_ratio_count", RELEASE, "reserve"), "{{reserve}}"),
-        ("Reserves that ran out", "cps", "reserves", rate("reserve_exhausted_total", RELEASE, "reserve"), "{{reserve}}"),
+        PanelSpec(
+            title="Token error, 95th percentile (tokens)",
+            unit="short",
+            page="token_error",
+            query=quantile(0.95, "token_error_tokens", EXACT, "model, direction"),
+            legend="{{model}}: {{direction}}",
+        ),
+        PanelSpec(
+            title="Mean reserve use",
+            unit="percentunit",
+            page="reserves",
+            query=ratio("reserve_use_ratio_sum", "reserve_use_ratio_count", RELEASE, "reserve"),
+            legend="{{reserve}}",
+        ),
+        PanelSpec(
+            title="Reserves that ran out",
+            unit="cps",
+            page="reserves",
+            query=rate("reserve_exhausted_total", RELEASE, "reserve"),
+            legend="{{reserve}}",
+        ),
     ],
     "Cache": [
-        ("Token hit rate", "percentunit", "cache", ratio("cache_read_tokens_total", "cacheable_input_tokens_total", ROUTE, "model"), "{{model}}"),
-        ("Prefix hit rate", "percentunit", "cache", ratio("prefix_hit_tokens_total", "prefix_sent_tokens_total", ROUTE, "model"), "{{model}}"),
-        ("Mean stable prefix (tokens)", "short", "cache", ratio("stable_prefix_tokens_sum", "stable_prefix_tokens_count", RELEASE, "policy_release"), "{{policy_release}}"),
+        PanelSpec(
+            title="Token hit rate",
+            unit="percentunit",
+            page="cache",
+            query=ratio("cache_read_tokens_total", "cacheable_input_tokens_total", ROUTE, "model"),
+            legend="{{model}}",
+        ),
+        PanelSpec(
+            title="Prefix hit rate",
+            unit="percentunit",
+            page="cache",
+            query=ratio("prefix_hit_tokens_total", "prefix_sent_tokens_total", ROUTE, "model"),
+            legend="{{model}}",
+        ),
+        PanelSpec(
+            title="Mean stable prefix (tokens)",
+            unit="short",
+            page="cache",
+            query=ratio("stable_prefix_tokens_sum", "stable_prefix_tokens_count", RELEASE, "policy_release"),
+            legend="{{policy_release}}",
+        ),
     ],
     "Requests and budgets": [
-        ("Mean capacity left (tokens)", "short", "lanes", ratio("remaining_tokens_sum", "remaining_tokens_count", RELEASE, "policy_release"), "{{policy_release}}"),
-        ("Allocation time, 99th percentile", "s", "requests", quantile(0.99, "allocation_duration_seconds", RELEASE), "p99"),
-        ("Budget holds", "cps", "budgets", rate("budget_holds_total", JOB, "scope, outcome"), "{{scope}}: {{outcome}}"),
+        PanelSpec(
+            title="Mean capacity left (tokens)",
+            unit="short",
+            page="lanes",
+            query=ratio("remaining_tokens_sum", "remaining_tokens_count", RELEASE, "policy_release"),
+            legend="{{policy_release}}",
+        ),
+        PanelSpec(
+            title="Allocation time, 99th percentile",
+            unit="s",
+            page="requests",
+            query=quantile(0.99, "allocation_duration_seconds", RELEASE),
+            legend="p99",
+        ),
+        PanelSpec(
+            title="Budget holds",
+            unit="cps",
+            page="budgets",
+            query=rate("budget_holds_total", JOB, "scope, outcome"),
+            legend="{{scope}}: {{outcome}}",
+        ),
     ],
     "Collector": [
-        ("Spans", "cps", "overview", rate("collector_spans_total", "", "outcome"), "{{outcome}}"),
-        ("Commit time, 99th percentile", "s", "overview", quantile(0.99, "collector_commit_duration_seconds", ""), "p99"),
-        ("Free disk", "bytes", "overview", "min(lanescope_collector_disk_free_bytes)", "free"),
+        PanelSpec(
+            title="Spans",
+            unit="cps",
+            page="overview",
+            query=rate("collector_spans_total", "", "outcome"),
+            legend="{{outcome}}",
+        ),
+        PanelSpec(
+            title="Commit time, 99th percentile",
+            unit="s",
+            page="overview",
+            query=quantile(0.99, "collector_commit_duration_seconds", ""),
+            legend="p99",
+        ),
+        PanelSpec(
+            title="Free disk",
+            unit="bytes",
+            page="overview",
+            query="min(lanescope_collector_disk_free_bytes)",
+            legend="free",
+        ),
     ],
-}  # fmt: skip
+}
 
 
 def link(title: str, page: str) -> dashboard.DashboardLink:
-    url = f"${{lanescope:raw}}/{page.removeprefix('overview')}?from=${{__from}}&to=${{__to}}"
+    """Return a link that opens a lanescope page on Grafana's current time range."""
+    path = "" if page == "overview" else page
+    url = f"${{lanescope:raw}}/{path}?from=${{__from}}&to=${{__to}}"
     return dashboard.DashboardLink(title).type(DashboardLinkType.LINK).url(url).target_blank(True)
 
 
@@ -90,27 +243,32 @@ def variable(name: str, query: str, *, many: bool = True) -> dashboard.QueryVari
         .query(query)
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
     )
-    return built.multi(True).include_all(True).all_value(".*") if many else built
+    if many:
+        return built.multi(True).include_all(True).all_value(".*")
+    return built
 
 
-def panel(title: str, unit: str, page: str, expression: str, legend: str) -> timeseries.Panel:
+def panel(spec: PanelSpec) -> timeseries.Panel:
     query = (
         prometheus.Dataquery()
-        .expr(expression)
-        .legend_format(legend)
+        .expr(spec.query)
+        .legend_format(spec.legend)
         .ref_id("A")
-        .exemplar("_bucket" in expression)
+        .exemplar("_bucket" in spec.query)
     )
-    built = timeseries.Panel().title(title).unit(unit).min(0).datasource(SOURCE).with_target(query)
+    built = timeseries.Panel().title(spec.title).unit(spec.unit).min(0).datasource(SOURCE).with_target(query)
     built.legend(
         common.VizLegendOptions()
         .show_legend(True)
         .display_mode(LegendDisplayMode.LIST)
         .placement(LegendPlacement.BOTTOM)
     )
-    for lane, colour in LANE_COLOURS.items() if legend == "{{lane}}" else ():
-        built.override_by_name(lane, [DynamicConfigValue("color", {"mode": "fixed", "fixedColor": colour})])
-    return built.span(8).height(8).links([link("Open in lanescope", page)])
+    if spec.legend == "{{lane}}":
+        for lane, colour in LANE_COLOURS.items():
+            built.override_by_name(
+                lane, [DynamicConfigValue("color", {"mode": "fixed", "fixedColor": colour})]
+            )
+    return built.span(8).height(8).links([link("Open in lanescope", spec.page)])
 
 
 def build() -> str:
@@ -135,8 +293,8 @@ def build() -> str:
     )
     for title, panels in ROWS.items():
         board.with_row(dashboard.Row(title))
-        for settings in panels:
-            board.with_panel(panel(*settings))
+        for spec in panels:
+            board.with_panel(panel(spec))
     return json.dumps(board.build(), cls=JSONEncoder, indent=1)
 
 
