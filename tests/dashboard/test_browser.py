@@ -128,18 +128,18 @@ def test_each_edit_of_a_query_runs_and_downloads_and_comes_back(page, url):
     for rows in (3, 4, 5):
         page.get_by_role("textbox", name="Query").fill(f"SELECT '=1+1' AS text FROM range({rows})")
         page.get_by_role("button", name="Run").click()
-        expect(main).to_contain_text(f"gives {rows} rows")
+        expect(main).to_contain_text(f"returned {rows} rows")
         settled(page)
         assert download(page, "Download CSV").split() == ["text", *["'=1+1"] * rows]
     page.go_back()
-    expect(main).to_contain_text("gives 4 rows")
+    expect(main).to_contain_text("returned 4 rows")
     expect(page.get_by_role("textbox", name="Query")).to_have_value(re.compile(r"range\(4\)"))
     page.get_by_role("link", name="Cost").click()
     settled(page, "Cost")
     page.get_by_role("link", name="SQL").click()
-    expect(settled(page, "SQL")).to_contain_text("gives 4 rows")
+    expect(settled(page, "SQL")).to_contain_text("returned 4 rows")
     page.reload()
-    expect(settled(page, "SQL")).to_contain_text("gives 4 rows")
+    expect(settled(page, "SQL")).to_contain_text("returned 4 rows")
 
 
 def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
@@ -156,9 +156,9 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     page.go_back()
     settled(page, "What if")
     expect(editor).to_have_value(edit)
-    pick(page, "The policy of", "sim-agent")
+    pick(page, "Service to replay", "sim-agent")
     expect(main).to_contain_text("This is the policy that sim-agent ran")
-    pick(page, "The policy of", "sim-search")
+    pick(page, "Service to replay", "sim-search")
     expect(editor).to_have_value(edit)
     settled(page)
     page.reload()
@@ -178,7 +178,7 @@ def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
     main = visit(page, f"{url}/requests")
     page.get_by_role("textbox", name="Search").fill("warranty")
     page.keyboard.press("Enter")
-    expect(main).to_contain_text("holds 'warranty'")
+    expect(main).to_contain_text("contains 'warranty'")
     click_first_row(settled(page).locator("[data-testid=stDataFrame]"))
     settled(page, "Request")
     page.get_by_role("combobox", name="Candidate id").click()
@@ -191,7 +191,7 @@ def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
     expect(settled(page, "Request")).to_contain_text("'system' was sent whole")
     page.go_back()
     page.go_back()
-    expect(settled(page, "Requests")).to_contain_text("holds 'warranty'")
+    expect(settled(page, "Requests")).to_contain_text("contains 'warranty'")
     expect(page.get_by_role("textbox", name="Search")).to_have_value("warranty")
 
 
@@ -261,7 +261,7 @@ def test_uploads_and_snippets_behind_the_login_over_tls(browser, filled, app, tm
         page.wait_for_timeout(1000)
         page.get_by_role("button", name="Add to the store").click()
         for said in (
-            "Not every file was of use",
+            "Some files had problems or no model calls",
             "good.json: 1 model call",
             "plain.json: 0 model calls",
             "empty.json: 0",

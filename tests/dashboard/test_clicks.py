@@ -40,7 +40,7 @@ def check(shown, page, seen, **query):
         seen.add(kind)
         text = shown.follow(target, **filters)
         assert not shown.app.error, target
-        assert "The link's" not in text, target
+        assert "The URL parameter" not in text, target
         if target.startswith("requests?"):
             assert re.search(r"^([\d,]+) requests?\b", text, re.MULTILINE)[1] == f"{count:,}", target
             assert sum(map(len, shown.tables())) == min(count, 100), target
