@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["lanescope_collector.ingest", "lanescop
     from lanescope_collector.ingest.logs.formats import log_formats
     from lanescope_collector.ingest.logs.lines import Log
     from lanescope_collector.ingest.logs.spans import span_of
-    from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
+    from lanescope_collector.ingest.rows import IngestSettings, Row, RowMaker, to_arrow
     from lanescope_collector.ingest.spans import Span
 
     FORMATS = log_formats()
@@ -31,7 +31,7 @@ from tests.conftest import App
 from tests.logs.writers import one_of_each
 from tests.traces import chat, request, span
 
-MAKER = RowMaker(Settings(["app.*"]))
+MAKER = RowMaker(IngestSettings(["app.*"]))
 DIGESTER = Digester()
 
 

@@ -23,7 +23,7 @@ from benchmarks.load import BATCH, HEADERS, megabytes, renewed
 from benchmarks.traffic import bodies
 from lanescope_collector import connect
 from lanescope_collector.ingest import protobuf
-from lanescope_collector.ingest.rows import RowMaker, Settings, store_rows
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker, store_rows
 from lanescope_collector.store.health import describe
 from lanescope_collector.store.store import Store
 from tests.builders import ROOT
@@ -74,7 +74,7 @@ def over_the_wire(batches: int = 240) -> None:
 def on_disk(recurring: float, batches: int = 32) -> None:
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder, create=True)
-        maker = RowMaker(Settings())
+        maker = RowMaker(IngestSettings())
         for body in bodies(batches, recurring):
             store_rows(store, list(map(maker.make, protobuf.read_request(body))))
         store.compact()

@@ -20,7 +20,7 @@ from lanescope_collector import connect
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.ingest import protobuf
-from lanescope_collector.ingest.rows import RowMaker, Settings, store_rows
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker, store_rows
 from lanescope_collector.store import rewrite
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table, from_ms
@@ -46,7 +46,7 @@ def one_hour(start_ns: int) -> tuple[pa.Table, pa.Table]:
             span.end_ns = span.start_ns + duration
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder, create=True)
-        store_rows(store, list(map(RowMaker(Settings()).make, fitted + agent)))
+        store_rows(store, list(map(RowMaker(IngestSettings()).make, fitted + agent)))
         return all_rows(store.spans), all_rows(store.tables["nodes"])
 
 

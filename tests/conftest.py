@@ -16,7 +16,7 @@ from lanescope.counters import HuggingFaceCounter
 from lanescope_cli.demo.samples import fill
 from lanescope_cli.main import main
 from lanescope_collector import connect
-from lanescope_collector.garbage import collect_seldom
+from lanescope_collector.garbage import reduce_gc_frequency
 from lanescope_collector.store.store import Store
 from tests.builders import reference
 from tests.servers import missing
@@ -34,7 +34,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    collect_seldom()  # Or Streamlit would scan every imported module after each page.
+    reduce_gc_frequency()  # Or Streamlit would scan every imported module after each page.
 
 
 class App:

@@ -50,7 +50,8 @@ def dashboard_queries(reader, monkeypatch, scope=None):
         table(traffic)
     figures.run_steps(traffic, figures.accounts(Traffic(reader), "run")["account"][0])
     found = analysis.explain(
-        reader, requests.listed(traffic, ["all"]).rows.dropna(subset="policy_release")["trace_id"].iloc[0]
+        reader,
+        requests.list_requests(traffic, ["all"]).rows.dropna(subset="policy_release")["trace_id"].iloc[0],
     )
     explanation.previous_in_conversation(reader, found)
     name = found.request["conversation"]
@@ -60,7 +61,7 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     conversations.conversation(
         reader, conversations.extent(reader, "sim-coder", "sim-coder-1"), "sim-coder-1"
     )
-    conversations.listed(traffic, "sim-")
+    conversations.list_conversations(traffic, "sim-")
     for by in ("kind", "day"):
         costs.split(traffic, by)
     latest_policy(traffic)
@@ -72,7 +73,7 @@ def dashboard_queries(reader, monkeypatch, scope=None):
         reader, reader.rows("SELECT max(tool_call_id) AS id FROM items WHERE service = 'sim-coder'")[0]["id"]
     )
     analysis.explain(
-        reader, requests.listed(Traffic(reader), ["dropped:conversation:history_gap"]).rows["id"][0]
+        reader, requests.list_requests(Traffic(reader), ["dropped:conversation:history_gap"]).rows["id"][0]
     )
     reader.rows(render("last_active", coder))
     reader.rows(

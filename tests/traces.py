@@ -15,7 +15,7 @@ from lanescope_collector import connect
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.ingest.importer import Importer
-from lanescope_collector.ingest.rows import Settings
+from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.store.store import Store
 
 T0 = 1_790_000_000 * 10**9
@@ -86,7 +86,7 @@ class Filled:
         return report
 
     def read(self, data, name="file.json", keep=(), tenant_attribute=None):
-        importer = Importer(self.store, Settings(keep, tenant_attribute))
+        importer = Importer(self.store, IngestSettings(keep, tenant_attribute))
         importer.add_stream(io.BytesIO(data.encode() if isinstance(data, str) else data), name)
         return self._finish(importer)
 

@@ -11,8 +11,8 @@ from langgraph.config import get_config
 from lanescope.budgeter import Budgeter
 from lanescope.content.selected import Piece, Selected
 from lanescope.content.shorten import Cleared
-from lanescope.providers.breakpoints import MOST as MAX_BREAKPOINTS
-from lanescope.providers.settings import THINKING_BETA, own_cap
+from lanescope.providers.breakpoints import MAX_BREAKPOINTS_PER_REQUEST
+from lanescope.providers.settings import THINKING_BETA, requested_output_cap
 from lanescope.providers.usage import Usage
 from lanescope.request.call import Call
 from lanescope.request.context import sent_content
@@ -55,7 +55,7 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
         settings = dict(request.model_settings)
         provider = model_params.get("ls_provider", "unknown")
         model = model_params.get("ls_model_name", "unknown")
-        output_cap = own_cap(settings) or getattr(request.model, "max_tokens", None)
+        output_cap = requested_output_cap(settings) or getattr(request.model, "max_tokens", None)
         # One LangChain message can become several chat messages. `originals[i]` is the source of `bodies[i]`.
         bodies = []
         originals: list[BaseMessage] = []
@@ -97,7 +97,7 @@ class LanescopeMiddleware(AgentMiddleware[Any, Any]):
             if is_claude and not _has_markers(request):
                 marker = _cache_marker(context.policy)
                 # One breakpoint is left for the system message.
-                for index in breakpoints[: MAX_BREAKPOINTS - 1]:
+                for index in breakpoints[: MAX_BREAKPOINTS_PER_REQUEST - 1]:
                     messages[index] = _marked(messages[index], marker)
                 if request.system_message:
                     changes["system_message"] = _marked(request.system_message, marker)

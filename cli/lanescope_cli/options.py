@@ -81,9 +81,9 @@ def intake(command: Command) -> Command:
     )
     @functools.wraps(command)
     def with_settings(keep: tuple[str, ...], tenant_attribute: str | None, **arguments: Any) -> Any:
-        from lanescope_collector.ingest.rows import Settings
+        from lanescope_collector.ingest.rows import IngestSettings
 
-        return command(settings=Settings(keep=keep, tenant_attribute=tenant_attribute), **arguments)
+        return command(settings=IngestSettings(keep=keep, tenant_attribute=tenant_attribute), **arguments)
 
     return with_settings
 

@@ -3,7 +3,7 @@
 import gc
 
 
-def collect_seldom() -> None:
+def reduce_gc_frequency() -> None:
     """Make garbage collection rare.
 
     Ingest makes a great many objects with no cycles. At the default threshold, scanning them takes a seventh of its time.

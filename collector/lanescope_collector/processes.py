@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lanescope_collector.garbage import collect_seldom
+from lanescope_collector.garbage import reduce_gc_frequency
 
 _LENGTH_BYTES = 8
 
@@ -80,7 +80,7 @@ def _run_as_child() -> None:
     # A service manager signals every process at once, but the parent has work to finish first.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    collect_seldom()
+    reduce_gc_frequency()
     with socket.socket(fileno=0) as end, suppress(ConnectionError):
         channel = Channel(end)
         main, arguments = channel.receive()

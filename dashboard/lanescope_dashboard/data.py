@@ -138,7 +138,7 @@ def traffic(scope: Scope) -> Traffic:
 def conversation_list(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
     """Return one page of the conversations, most expensive first."""
     key = ("conversations", traffic.scope, search, page)
-    return cached(key, partial(conversations.listed, traffic, search, page))
+    return cached(key, partial(conversations.list_conversations, traffic, search, page))
 
 
 def findings(scope: Scope) -> list[Finding]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import streamlit as st
 from streamlit.web.bootstrap import load_config_options
 
-from lanescope_collector.garbage import collect_seldom
+from lanescope_collector.garbage import reduce_gc_frequency
 from lanescope_collector.server.access import Access, SameOriginOnly
 from lanescope_collector.server.run import web_server
 from lanescope_dashboard.login import Login
@@ -34,6 +34,6 @@ def run(setup: Setup, access: Access, listener: socket.socket) -> None:
     port = listener.getsockname()[1]
     load_config_options({**SETTINGS, "server.address": access.host, "server.port": port})
     app = st.App(Path(__file__).with_name("app.py"))
-    collect_seldom()
+    reduce_gc_frequency()
     guarded_app = SameOriginOnly(Login(app, access), access)
     web_server(guarded_app, access).run([listener])

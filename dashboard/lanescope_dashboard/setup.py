@@ -5,7 +5,7 @@ import os
 import msgspec
 from msgspec import Struct, field
 
-from lanescope_collector.ingest.rows import Settings
+from lanescope_collector.ingest.rows import IngestSettings
 
 _VARIABLE = "LANESCOPE_DASHBOARD_SETUP"
 
@@ -15,7 +15,7 @@ class Setup(Struct, frozen=True):
 
     store: str
     engine: str | None = None
-    intake: Settings = field(default_factory=Settings)
+    intake: IngestSettings = field(default_factory=IngestSettings)
     collector: str | None = None  # The address for OTLP over HTTP, if one runs beside the dashboard.
     needs_token: bool = False
 

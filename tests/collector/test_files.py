@@ -11,7 +11,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from lanescope_collector.ingest import documents
 from lanescope_collector.ingest.files import FileContent, read_stream
-from lanescope_collector.ingest.rows import Row, RowMaker, Settings, to_arrow
+from lanescope_collector.ingest.rows import IngestSettings, Row, RowMaker, to_arrow
 from lanescope_collector.ingest.spans import Span
 from tests.builders import reference, triage, triage_policy
 from tests.traces import chat, request, span
@@ -185,7 +185,7 @@ def test_any_value_in_any_place_is_stored_or_rejected(data):
         node = node[key]
     node[key] = data.draw(JSON)
     rows = [
-        RowMaker(Settings(["*"])).make(each)
+        RowMaker(IngestSettings(["*"])).make(each)
         for each in found(json.dumps(document).encode())
         if isinstance(each, Span)
     ]

@@ -12,7 +12,7 @@ from benchmarks.traffic import bodies
 from lanescope.telemetry.metrics import Metrics
 from lanescope_collector import workers
 from lanescope_collector.ingest.compression import TooLarge
-from lanescope_collector.ingest.rows import RowMaker, Settings
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker
 from lanescope_collector.ingest.spans import Malformed
 from lanescope_collector.server import upkeep_process
 from lanescope_collector.server.decoders import Decoders
@@ -36,7 +36,7 @@ def samples(registry):
 
 def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monkeypatch):
     monkeypatch.setattr(workers, "cores", lambda: 2)
-    settings = Settings(["gen_ai.usage.*"])
+    settings = IngestSettings(["gen_ai.usage.*"])
     (body,) = bodies(1, spans=20)
     messages = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "Hi"}]}])
     mixed = json.dumps(
@@ -69,7 +69,7 @@ def test_workers_import_nothing_from_the_current_folder_and_a_death_is_an_error(
 
 
 def test_metrics_are_the_same_counted_together_or_singly():
-    (batch,) = decode(*bodies(1, spans=60), False, RowMaker(Settings()))
+    (batch,) = decode(*bodies(1, spans=60), False, RowMaker(IngestSettings()))
     together = CollectorRegistry()
     singly = CollectorRegistry()
     Metrics.of(together).observe_all(batch.events)
@@ -101,9 +101,9 @@ def is_running(pid):
 def test_upkeep_is_started_again_if_it_dies_and_derives_the_last_spans(filled, monkeypatch):
     monkeypatch.setattr(upkeep_process, "RETRY_SECONDS", 0)
     monitoring = Monitoring()
-    upkeep = upkeep_process.UpkeepProcess(filled.store, monitoring.hear, None)
+    upkeep = upkeep_process.UpkeepProcess(filled.store, monitoring.on_upkeep_event, None)
     (first := upkeep._child).process.kill()
-    (batch,) = decode(json.dumps(request(span(1, chat(7)))).encode(), True, RowMaker(Settings()))
+    (batch,) = decode(json.dumps(request(span(1, chat(7)))).encode(), True, RowMaker(IngestSettings()))
     filled.store.append(batch.spans)
     eventually(lambda: upkeep._child is not first)
     upkeep.close()

@@ -104,7 +104,7 @@ def test_upkeep_rewrites_the_rollups_of_a_store_that_has_become_small(rolled):
 
 def test_short_scans_find_the_same_requests_and_findings(rolled, monkeypatch):
     def answers():
-        listed = requests.listed(traffic.Traffic(rolled.reader), ["any_starved"]).rows["id"].tolist()
+        listed = requests.list_requests(traffic.Traffic(rolled.reader), ["any_starved"]).rows["id"].tolist()
         found = analysis.doctor(rolled.reader)
         return listed, {(f.kind, f.subject, f.requests, f.since, f.until, f.example_id) for f in found}
 
@@ -113,5 +113,5 @@ def test_short_scans_find_the_same_requests_and_findings(rolled, monkeypatch):
     monkeypatch.setattr("lanescope_collector.store.freshness.LARGE_SPANS", 0)
     for module in (traffic, finding):
         monkeypatch.setattr(module, "DETAIL_REQUESTS", 20)
-    assert len(list(traffic.Traffic(rolled.reader).widening())) > 2
+    assert len(list(traffic.Traffic(rolled.reader).widening_scopes())) > 2
     assert answers() == whole

@@ -14,7 +14,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from benchmarks.durability import survive_kills
-from lanescope_collector.ingest.rows import Settings
+from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.server import intake
 from lanescope_collector.server.grpc import SERVICE
 from lanescope_collector.server.monitoring import Monitoring
@@ -149,7 +149,7 @@ def test_a_port_in_use_is_named(server, tmp_path):
 
 def test_past_the_queue_limit_a_request_is_refused(filled, monkeypatch):
     monkeypatch.setattr(intake, "MAX_QUEUED_BYTES", 1000)
-    receiver = intake.Intake(filled.store, Monitoring(), Settings())
+    receiver = intake.Intake(filled.store, Monitoring(), IngestSettings())
     body = json.dumps(request(span(1))).encode()
     receiver.reserve(900)
     with pytest.raises(Unavailable):

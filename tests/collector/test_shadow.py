@@ -58,8 +58,8 @@ def test_findings_of_the_shadow_are_behind_its_flag(both):
 def test_a_shadowed_call_is_still_a_call(both):
     traffic = Traffic(both.reader)
     assert traffic.calls["input_tokens"].sum() == 60 * 950
-    assert requests.listed(traffic).found == 120
-    assert requests.listed(traffic.narrowed(shadow=True)).found == 60
+    assert requests.list_requests(traffic).found == 120
+    assert requests.list_requests(traffic.narrowed(shadow=True)).found == 60
 
 
 @pytest.mark.parametrize("scope", [Scope(), Scope(shadow=True), Scope(releases=("next",))])

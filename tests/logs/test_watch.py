@@ -14,7 +14,7 @@ from lanescope_collector import connect, workers
 from lanescope_collector.ingest.logs import read_ahead
 from lanescope_collector.ingest.logs.following import Follower
 from lanescope_collector.ingest.logs.lines import Log, recognise
-from lanescope_collector.ingest.rows import Settings
+from lanescope_collector.ingest.rows import IngestSettings
 from tests.logs.writers import ClaudeCode, Codex, Pi, one_of_each, result, text, use
 from tests.servers import eventually, serving
 from tests.traces import chat, request, span
@@ -67,7 +67,7 @@ def test_logs_read_on_several_cores_give_the_same_store(make_filled, tmp_path, m
         os.utime(tmp_path / f"{name}.jsonl", (0, 0))
 
     def stored():
-        report = Follower((filled := make_filled()).store, Settings(), [tmp_path]).poll()
+        report = Follower((filled := make_filled()).store, IngestSettings(), [tmp_path]).poll()
         return report, [filled.rows(f"FROM {table} ORDER BY ALL") for table in ("_spans", "_nodes")]
 
     alone = stored()
@@ -76,7 +76,7 @@ def test_logs_read_on_several_cores_give_the_same_store(make_filled, tmp_path, m
     monkeypatch.setattr(Log, "read", None)
     assert stored() == alone
     assert alone[0].stored == 702
-    assert len(alone[0].notices) == len(alone[0].passed_over) == 1
+    assert len(alone[0].notices) == len(alone[0].skipped_files) == 1
 
 
 def test_only_what_is_new_is_read(filled, tmp_path, monkeypatch):
@@ -87,14 +87,14 @@ def test_only_what_is_new_is_read(filled, tmp_path, monkeypatch):
     whole = log.steps(6).text()
     feed = Log._feed
     monkeypatch.setattr(Log, "_feed", lambda self, line: fed.append(line["uuid"]) or feed(self, line))
-    follower = Follower(filled.store, Settings(), [tmp_path])
+    follower = Follower(filled.store, IngestSettings(), [tmp_path])
     for end in (len(whole) // 3, len(whole) // 2, len(whole) - 1, len(whole)):
         path.write_text(whole[:end])
         assert follower.poll().notices == []
     assert fed == [line["uuid"] for line in log.lines]
     assert filled.one(CALLS) == 6
 
-    restarted = Follower(filled.store, Settings(), [tmp_path])
+    restarted = Follower(filled.store, IngestSettings(), [tmp_path])
     assert restarted.poll().files == {}
     assert restarted.unchanged_logs == 1
     assert len(fed) == len(log.lines)
@@ -107,7 +107,7 @@ def test_only_what_is_new_is_read(filled, tmp_path, monkeypatch):
 
 def test_what_could_not_be_stored_is_read_again(filled, tmp_path, monkeypatch):
     (tmp_path / "log.jsonl").write_text(ClaudeCode().steps(3).text())
-    follower = Follower(filled.store, Settings(), [tmp_path])
+    follower = Follower(filled.store, IngestSettings(), [tmp_path])
     with monkeypatch.context() as full, pytest.raises(Exception, match="free"):
         full.setattr("lanescope_collector.store.store.MIN_FREE_BYTES", 2**62)
         follower.poll()

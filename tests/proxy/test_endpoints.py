@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from lanescope.intercept.endpoints import asks_for_a_response, endpoint_of
+from lanescope.intercept.endpoints import endpoint_of, is_stored_response_path
 from lanescope.spend import Ledger
 from lanescope_collector import analysis
 from lanescope_collector.proxy.callers import Naming
@@ -47,7 +47,7 @@ def test_no_endpoint_of_the_sdks_reports_usage_unrecorded(sdk):
     paths = set(paths_with_usage(sdk))
     assert len(paths) > 3
     assert [path for path in paths if not endpoint_of("POST", path) and not path.endswith(_MANAGING)] == []
-    assert asks_for_a_response("/v1/responses/resp_1/cancel")
+    assert is_stored_response_path("/v1/responses/resp_1/cancel")
     assert not endpoint_of("POST", "/v1/threads/t/messages")
 
 

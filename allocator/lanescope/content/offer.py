@@ -39,7 +39,7 @@ PRIORITY = {
     "history": 500,
     "memory": 400,
 }
-UTILITY = 500_000  # The utility of content that has no score, in millionths.
+DEFAULT_UTILITY = 500_000  # The utility of content that has no score, in millionths.
 # A last step that takes more than this share of its room is also offered as excerpts. The wide margin is for
 # retrieved text, and for the provider counting more than we do.
 _SAFE_SHARE_OF_ROOM = 0.25
@@ -418,7 +418,7 @@ def _instruction_candidate(
         placement="stable_prefix" if stable else "variable_body",
         required=required,
         priority=PRIORITY[lane],
-        utility_microunits=UTILITY,
+        utility_microunits=DEFAULT_UTILITY,
         original_position=position,
         content_sha256=counted.receipt.counted_content_sha256,
         provenance_sha256=digest([lane, name]),
@@ -487,7 +487,7 @@ def _message_candidate(
         placement="variable_body",
         required=required,
         priority=priority,
-        utility_microunits=UTILITY,
+        utility_microunits=DEFAULT_UTILITY,
         original_position=position,
         content_sha256=content_sha256,
         provenance_sha256=digest(["conversation", name]),

@@ -8,7 +8,7 @@ from msgspec import Struct
 from lanescope.content.wire import Json
 from lanescope.prompts.blocks import unmarked
 
-NOTE = "[Cleared to save room: the result of {tool}, call id {name}.]"
+CLEARED_NOTE = "[Cleared to save room: the result of {tool}, call id {name}.]"
 RESTORED = "[That earlier result was removed to save room. Here it is again.]"
 # A text is excerpted only if that removes more characters than this, since the omission note takes room too.
 MIN_CHARACTERS_SAVED = 100
@@ -41,7 +41,7 @@ class Cleared(Struct, frozen=True):
     calls: tuple[tuple[str, str], ...]  # The ids and tools of the results, or the arguments, to clear.
 
     def __call__(self, body: Json) -> Json:
-        notes = {call_id: NOTE.format(tool=tool, name=call_id) for call_id, tool in self.calls}
+        notes = {call_id: CLEARED_NOTE.format(tool=tool, name=call_id) for call_id, tool in self.calls}
         with_notes = _change_results(body, lambda call_id, content: notes.get(call_id, content))
         return _without_arguments(with_notes, notes)
 

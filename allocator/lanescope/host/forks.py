@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 
 _locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
-_quiet_locks: "weakref.WeakSet[QuietLock]" = weakref.WeakSet()
+_quiet_locks: "weakref.WeakSet[ForkBlockingLock]" = weakref.WeakSet()
 _registry_lock = threading.Lock()
 _held_during_fork: list["QuietLock"] = []
 
@@ -25,7 +25,7 @@ class Lock:
         self._lock.release()
 
 
-class QuietLock(Lock):
+class ForkBlockingLock(Lock):
     """A lock for state inside other libraries, which a fork must not copy in the middle of a change.
 
     A fork waits for the lock, and then calls `prepare`. Never hold two of these at once.

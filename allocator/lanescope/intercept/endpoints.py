@@ -57,6 +57,6 @@ def endpoint_of(method: str, path: str) -> Endpoint | None:
     return next((endpoint for matches, endpoint in _MATCHERS if matches(path)), None)
 
 
-def asks_for_a_response(path: str) -> bool:
+def is_stored_response_path(path: str) -> bool:
     """Return whether `path` fetches or cancels a stored response. A background call reports its usage there."""
     return bool(_is_response(path))

@@ -19,7 +19,7 @@ from lanescope.telemetry.emitter import guard
 _log = logging.getLogger("lanescope")
 
 
-class Edit(Struct, frozen=True):
+class EditedRequest(Struct, frozen=True):
     """What to send in place of the client's request."""
 
     body: bytes
@@ -53,7 +53,7 @@ class Exchange:
         model: str,
         outgoing: OutgoingRequest,
         *,
-        edit: Edit | None = None,
+        edit: EditedRequest | None = None,
         unfitted: str | None = None,
     ) -> None:
         self.request = replace(request, body=b"")  # An answer can take minutes, and a body is large.

@@ -7,12 +7,12 @@ import msgspec
 from lanescope.content.selected import FitArguments
 from lanescope.content.wire import Json
 from lanescope.errors import LanescopeError, typed
-from lanescope.intercept.exchange import Edit, Exchange
+from lanescope.intercept.exchange import EditedRequest, Exchange
 from lanescope.intercept.requests import ObservedRequest, WireRequest
 from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import read_request, split_attribution
 from lanescope.providers.render import WIRE_RELEASE
-from lanescope.providers.settings import content_keys, own_cap
+from lanescope.providers.settings import content_keys, requested_output_cap
 from lanescope.request.context import Context, prepared_request_of, render_for
 from lanescope.request.fitting import Fitter
 from lanescope.request.prepared import Sinks
@@ -39,7 +39,7 @@ class Interceptor:
         api = request.endpoint.api
         if fitter is None or api is None or not request.endpoint.fits:
             return self._observed(request, given)
-        origin = _origin(request, request.model(given), own_cap(given), shadow=fitter.shadow)
+        origin = _origin(request, request.model(given), requested_output_cap(given), shadow=fitter.shadow)
         if problem := _why_it_cannot_be_fitted(given, api):
             self._record_failure(fitter, origin, problem)
             return self._observed(request, given, problem)
@@ -69,7 +69,7 @@ class Interceptor:
             caller=request.caller,
             prompt=read_request(given, self._sinks.digester) if request.endpoint.api else None,
             text_bytes=len(request.body) if given else 0,
-            output_cap=own_cap(given),
+            output_cap=requested_output_cap(given),
             has_output=request.endpoint.has_output,
         )
         return Exchange(request, request.model(given), observed, unfitted=self._report_unfitted(error))
@@ -91,7 +91,7 @@ class Interceptor:
         is_enforced = not context.error and not prepared.origin.shadow
         edit = None
         if is_enforced and body != given:
-            edit = Edit(msgspec.json.encode(body), headers)
+            edit = EditedRequest(msgspec.json.encode(body), headers)
         return Exchange(request, model, prepared, edit=edit, unfitted=self._report_unfitted(context.error))
 
     def _record_failure(self, fitter: Fitter, origin: Origin, error: LanescopeError) -> None:

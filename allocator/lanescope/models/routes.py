@@ -30,7 +30,9 @@ def cache_of(provider: str | None, model: str | None) -> Cache:
     return Models().cache_of(provider, model)
 
 
-def for_route(policy: Policy, provider: str | None, model: str | None, own_cap: int | None) -> Policy:
+def for_route(
+    policy: Policy, provider: str | None, model: str | None, requested_output_cap: int | None
+) -> Policy:
     """Return the policy with the model's limits and cache prices, and room for the application's own output cap."""
     changes = _tighter_limits(policy, provider, model) | _cache_prices(policy, model or policy.model)
     window = changes.get("context_window", policy.context_window)
@@ -41,7 +43,7 @@ def for_route(policy: Policy, provider: str | None, model: str | None, own_cap: 
     largest_cap = window // 2
     if not window_shrank:
         largest_cap = max(largest_cap, policy.output_cap)
-    cap = min(own_cap or model_cap or policy.output_cap, largest_cap)
+    cap = min(requested_output_cap or model_cap or policy.output_cap, largest_cap)
     if cap != policy.output_cap:
         changes["reserves"] = {"output": cap, "reasoning": 0}
         changes["adaptive_output"] = None

@@ -10,7 +10,7 @@ from lanescope.content.wire import Json
 from lanescope.providers.anthropic_messages import as_blocks
 
 T = TypeVar("T")
-MOST = 4  # The most breakpoints that a request may hold.
+MAX_BREAKPOINTS_PER_REQUEST = 4  # The most breakpoints that a request may hold.
 LOOK_BACK = 20  # How many positions before a breakpoint Anthropic searches for a cached prefix.
 # Only blocks of these types can carry a marker.
 _ANTHROPIC_MARKABLE = ("text", "image", "document", "tool_use", "tool_result", "search_result", "compaction")
@@ -26,7 +26,7 @@ class ReusePoints(Struct, frozen=True):
     earlier: list[int]  # The ends of the history and of the demonstrations, the latest first.
 
 
-def ends_of(
+def reuse_points(
     *,
     last: int | None,
     before_notes: list[int],
@@ -56,7 +56,7 @@ def places(ends: ReusePoints, prefix: int, beyond_look_back: int = 0) -> list[in
         spare=[prefix, *ends.earlier],
     )
     distinct = dict.fromkeys(place for place in ranked if place)
-    return list(distinct)[:MOST]
+    return list(distinct)[:MAX_BREAKPOINTS_PER_REQUEST]
 
 
 def _ranked(*, needed: list[T], own: list[T], settled: list[T], spare: list[T]) -> list[T]:
@@ -95,7 +95,7 @@ def mark_anthropic(request: Json, ends: ReusePoints, ttl: str | None, marked: bo
 
     ranked = _ranked(needed=needed, own=own, settled=settled, spare=spare)
     distinct_ids = list(dict.fromkeys(id(block) for block in ranked))
-    limit = MOST - 1 if automatic else MOST
+    limit = MAX_BREAKPOINTS_PER_REQUEST - 1 if automatic else MAX_BREAKPOINTS_PER_REQUEST
     chosen_ids = distinct_ids[:limit]
 
     # Longer lifetimes must come first, so a new marker takes the lifetime of the one after it.
@@ -172,7 +172,7 @@ def mark_openai(messages: list[Json], indexes: list[int], responses: bool) -> se
                 continue
             if isinstance(content, str):
                 content = [{"type": text_type, "text": content}]
-            if content[-1].get("type") in _OPENAI_MARKABLE and len(touched) < MOST - 1:
+            if content[-1].get("type") in _OPENAI_MARKABLE and len(touched) < MAX_BREAKPOINTS_PER_REQUEST - 1:
                 marked_block = {**content[-1], "prompt_cache_breakpoint": {"mode": "explicit"}}
                 message[key] = [*content[:-1], marked_block]
                 touched.add(id(message))

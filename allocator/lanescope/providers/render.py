@@ -11,7 +11,7 @@ from lanescope.errors import LanescopeError
 from lanescope.models.routes import cache_of, limits_of
 from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.providers import settings as request_settings
-from lanescope.providers.breakpoints import ends_of, mark_anthropic, mark_openai
+from lanescope.providers.breakpoints import mark_anthropic, mark_openai, reuse_points
 from lanescope.providers.translate import Translator
 from lanescope.providers.writers import WRITERS
 
@@ -71,7 +71,7 @@ def render(selected: Selected, target: Target, settings: Json) -> Rendered:
     counted = {id(piece.body): piece.counted for piece in pieces if piece.counted}
     request, layout = _lay_out(selected, target, pieces)
     request |= settings
-    if target.output_cap and not selected.on_wire and not request_settings.own_cap(settings):
+    if target.output_cap and not selected.on_wire and not request_settings.requested_output_cap(settings):
         request[WRITERS[target.api].OUTPUT_CAP] = target.output_cap
     if selected.as_given:
         return Rendered(request, counted, marked=set())
@@ -186,7 +186,7 @@ def _cache_for_anthropic(
             return set()
 
     is_in_tool_loop = len(layout.current) > 1
-    reuse_points = ends_of(
+    reuse_points = reuse_points(
         last=len(layout.messages) - 1 if layout.messages else None,
         before_notes=layout.indexes_before(*layout.notes),
         reads_past_notes=not layout.notes or is_in_tool_loop,

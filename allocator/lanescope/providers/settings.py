@@ -23,7 +23,7 @@ def content_keys(api: Api) -> tuple[str, str | None]:
     return "messages", None
 
 
-def own_cap(settings: Json) -> int | None:
+def requested_output_cap(settings: Json) -> int | None:
     """Return the limit on output tokens that the settings hold, in any API's spelling."""
     for key in _OUTPUT_CAP_KEYS:
         cap = settings.get(key)
@@ -61,7 +61,7 @@ def make_consistent(request: Json) -> None:
                 "Offer fewer tools, or raise the tools lane's limits.",
             )
 
-    cap = own_cap(request)
+    cap = requested_output_cap(request)
     budget = at(request, "thinking", "budget_tokens") or 0
     if cap is not None and cap <= budget:
         raise InvalidInput(

@@ -151,7 +151,7 @@ class Context:
             provider = outgoing.open_calls[-1].provider
             model = outgoing.open_calls[-1].model
         model = str(settings.get("model") or model or "") or None
-        cap = request_settings.own_cap(settings) or outgoing.origin.output_cap
+        cap = request_settings.requested_output_cap(settings) or outgoing.origin.output_cap
         limits = for_route(self.policy, provider, model, cap)
         target = Target(
             api=api,
@@ -245,7 +245,7 @@ class Context:
         outgoing = self._outgoing
         outgoing.api = api
         outgoing.needs_rendering = False
-        outgoing.output_cap = request_settings.own_cap(rendered.request)
+        outgoing.output_cap = request_settings.requested_output_cap(rendered.request)
         outgoing.answers = max(1, settings.get("n") or 1)
         with guard:  # Read now, since the application may change the request that it is given.
             outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256

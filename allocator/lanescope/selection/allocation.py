@@ -29,7 +29,7 @@ def allocate(policy: Policy, candidates: Iterable[Candidate], *, removed: Collec
     check_set(ordered)
     units, history = select(policy, ordered)
     if removed:
-        remove(units, set(removed))
+        drop_for_repair(units, set(removed))
     decisions = decide(ordered, units)
     kept = [
         (candidate, decision)
@@ -154,7 +154,7 @@ def check_set(candidates: Sequence[Candidate]) -> None:
             raise LanescopeError("count_content_mismatch", message)
 
 
-def remove(units: list[Unit], ids: set[str]) -> None:
+def drop_for_repair(units: list[Unit], ids: set[str]) -> None:
     """Drop every selected unit that holds one of these ids, as a preflight repair."""
     for unit in units:
         if unit.reason is None and any(member.id in ids for member in unit.members):

@@ -38,10 +38,10 @@ class SqliteBackend:
         # reference cycle keeps the file open.
         self._connections: list[sqlite3.Connection] = []
         if path == ":memory:":
-            self._lock = forks.QuietLock()
+            self._lock = forks.ForkBlockingLock()
         else:
             # SQLite tracks a file's locks in the process, so the connection is closed before every fork.
-            self._lock = forks.QuietLock(partial(_close_all, self._connections))
+            self._lock = forks.ForkBlockingLock(partial(_close_all, self._connections))
 
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:

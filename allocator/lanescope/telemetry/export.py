@@ -19,12 +19,12 @@ def export_to_collector(
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
 
-    from lanescope.telemetry.sender import Sender, otlp
+    from lanescope.telemetry.sender import Sender, otlp_exporter
 
     provider = trace.get_tracer_provider()
     if not isinstance(provider, TracerProvider):
         attributes = {"service.name": service} if service else {}
         provider = TracerProvider(resource=Resource.create(attributes))
         trace.set_tracer_provider(provider)
-    provider.add_span_processor(Sender(lambda: otlp(endpoint, token)))
+    provider.add_span_processor(Sender(lambda: otlp_exporter(endpoint, token)))
     return provider

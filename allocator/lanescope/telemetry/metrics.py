@@ -92,7 +92,7 @@ FAMILIES: dict[str, Family] = {
 
 
 # A fork waits for this lock, because it could otherwise leave prometheus-client's own locks held.
-_UPDATE_LOCK = forks.QuietLock()
+_UPDATE_LOCK = forks.ForkBlockingLock()
 
 
 class _Series(dict[tuple[str, ...], Any]):

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable
 
 from opentelemetry import context
-from opentelemetry.exporter.otlp.proto.http import Compression
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.otlp_exporter.proto.http import Compression
+from opentelemetry.exporter.otlp_exporter.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
@@ -30,7 +30,7 @@ _SPAN_OVERHEAD_BYTES = 1000
 _log = logging.getLogger("lanescope")
 
 
-def otlp(endpoint: str, token: str | None) -> SpanExporter:
+def otlp_exporter(endpoint: str, token: str | None) -> SpanExporter:
     """Return an OTLP/HTTP exporter. The endpoint may be given with or without `/v1/traces`."""
     base_url = endpoint.rstrip("/").removesuffix("/v1/traces")
     return OTLPSpanExporter(

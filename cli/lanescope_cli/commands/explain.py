@@ -109,10 +109,10 @@ def _show_items(explanation: "Explanation", form: str, *, brief: bool) -> None:
     """Show the most detailed table that was recorded: of candidates, of observed items, or of lanes."""
     import msgspec
 
-    from lanescope_collector.analysis.inspection.item_history import grouped
+    from lanescope_collector.analysis.inspection.item_history import summarise_by_call
 
     if brief and len(explanation.items) > MAX_UNGROUPED_ITEMS:
-        show(grouped(explanation.items), form)
+        show(summarise_by_call(explanation.items), form)
         say("\nList every item with --all, or ask about one with --candidate TOOL_CALL_ID.")
         return
     items = {

@@ -14,7 +14,7 @@ from lanescope_cli import options
 from lanescope_cli.output import progress, say
 
 if TYPE_CHECKING:
-    from lanescope_collector.ingest.rows import Settings
+    from lanescope_collector.ingest.rows import IngestSettings
     from lanescope_collector.server.access import Access
 
 _PORT = click.IntRange(1, 65535)
@@ -115,7 +115,7 @@ def run_servers(
     ui_port: int,
     no_ui: bool,
     retention: timedelta | None,
-    settings: "Settings",
+    settings: "IngestSettings",
     no_span_metrics: bool,
     browser: bool = False,
     follow: Callable[[], object] | None = None,
@@ -202,7 +202,9 @@ def demo(no_browser: bool, **server_flags: Any) -> None:
 @options.engine
 @options.intake
 @access_options
-def dashboard(store: str, engine: str | None, settings: "Settings", access: "Access", ui_port: int) -> None:
+def dashboard(
+    store: str, engine: str | None, settings: "IngestSettings", access: "Access", ui_port: int
+) -> None:
     """Serve only the dashboard.
 
     Use it for a store that other processes write to.

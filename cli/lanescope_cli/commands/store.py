@@ -14,7 +14,7 @@ from lanescope_cli import options
 from lanescope_cli.output import progress, say, show
 
 if TYPE_CHECKING:
-    from lanescope_collector.ingest.rows import Settings
+    from lanescope_collector.ingest.rows import IngestSettings
 
 _COUNT_DUPLICATE_SPANS = (
     "SELECT count(*) AS n FROM (SELECT 1 FROM spans GROUP BY trace_id, span_id HAVING count(*) > 1)"
@@ -27,7 +27,7 @@ _COUNT_DUPLICATE_SPANS = (
 )
 @options.store()
 @options.intake
-def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
+def ingest(paths: Sequence[Path], store: str, settings: "IngestSettings") -> None:
     """Import agents' logs and trace files into a store.
 
     PATHS are files, folders, or - for standard input. It reads the same logs as `watch`, and traces from OTLP (JSON,
@@ -38,13 +38,13 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
     reported, but does not change the exit status.
     """
     from lanescope_collector.derived.rollups import derive_all
-    from lanescope_collector.garbage import collect_seldom
+    from lanescope_collector.garbage import reduce_gc_frequency
     from lanescope_collector.ingest.files import find_files, oldest_first
     from lanescope_collector.ingest.importer import Importer
     from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
-    collect_seldom()
+    reduce_gc_frequency()
     files = oldest_first(find_files(path for path in paths if str(path) != "-"))
     opened = Store(store, create=True)
     importer = Importer(opened, settings)
@@ -58,7 +58,7 @@ def ingest(paths: Sequence[Path], store: str, settings: "Settings") -> None:
         bar.add_task("Working out costs and cache misses", total=None)
         derive_all(opened)
         reader = DuckDbReader(opened, partial=True)
-        importer.settle_count(reader)
+        importer.correct_call_count(reader)
     for fault in reader.damage.of_sources:
         say(f"warning: the store is damaged: {fault}. Run `lanescope store repair`.", err=True)
     for problem in report.problems:

@@ -12,7 +12,7 @@ from dotenv import dotenv_values
 from lanescope.errors import LanescopeError
 from lanescope_cli.launch import node
 from lanescope_cli.launch.plan import Launch, Launcher
-from lanescope_collector.proxy.routes import DEFAULTS
+from lanescope_collector.proxy.routes import DEFAULT_BASE_URLS
 
 # The variable that the provider's SDKs read, and those that some frameworks read in its place.
 BASE_URLS = {
@@ -70,7 +70,7 @@ def redirect_variable(launch: Launch, provider: str, variable: str) -> None:
     """Point a base URL variable at the proxy, which forwards to the URL that the variable held."""
     environment = launch.environment
     user_url = environment.get(variable, "").strip()
-    is_custom = bool(user_url) and user_url.rstrip("/") != DEFAULTS[provider]
+    is_custom = bool(user_url) and user_url.rstrip("/") != DEFAULT_BASE_URLS[provider]
     if is_custom and provider not in launch.ports.named:
         environment[variable] = launch.stand_in_for(user_url, variable) or user_url
         return
@@ -88,7 +88,7 @@ def keep_tool_search(launch: Launch, effective: Mapping[str, str]) -> None:
     Claude Code turns it off behind any base URL but Anthropic's, and then sends every tool's schema.
     """
     base_url = effective.get("ANTHROPIC_BASE_URL", "").strip().rstrip("/")
-    if "ENABLE_TOOL_SEARCH" not in effective and base_url in ("", DEFAULTS["anthropic"]):
+    if "ENABLE_TOOL_SEARCH" not in effective and base_url in ("", DEFAULT_BASE_URLS["anthropic"]):
         launch.environment["ENABLE_TOOL_SEARCH"] = "true"
 
 
@@ -98,13 +98,13 @@ def _file_with_a_base_url(launch: Launch, provider: str) -> Path | None:
         with suppress(OSError, ValueError):
             values = dotenv_values(file, encoding="utf-8-sig", interpolate=False)
             urls = {(values.get(name) or "").rstrip("/") for name in BASE_URLS[provider]}
-            if urls - {"", DEFAULTS[provider]}:
+            if urls - {"", DEFAULT_BASE_URLS[provider]}:
                 return file
     if provider != "anthropic":
         return None
     for file in _anthropic_profiles(launch):
         with suppress(OSError, ValueError, AttributeError):
-            if json.loads(file.read_bytes()).get("base_url") not in (None, DEFAULTS[provider]):
+            if json.loads(file.read_bytes()).get("base_url") not in (None, DEFAULT_BASE_URLS[provider]):
                 return file
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from lanescope_collector.store.reader import RangeQuery
-from lanescope_collector.store.views import SUPERSEDED, literal, many
+from lanescope_collector.store.views import SUPERSEDED, id_set, literal
 
 # A query that begins with this line is given only the files near its range. Any other is given them all.
 RANGE_QUERY_MARKER = "-- Reads only rows near its range.\n"
@@ -77,7 +77,7 @@ def _common_terms(scope: Scope) -> list[str]:
     if scope.releases:
         terms.append(f"policy_release IN ({literal(scope.releases)})")
     if scope.traces:
-        terms.append(f"trace_id IN {many(scope.traces)}")
+        terms.append(f"trace_id IN {id_set(scope.traces)}")
     return terms
 
 

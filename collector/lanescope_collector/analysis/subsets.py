@@ -40,7 +40,7 @@ CONDITIONS = {
 }
 
 
-class Rows(NamedTuple):
+class SubsetDefinition(NamedTuple):
     """This defines a subset as the rows of a view that meet a condition.
 
     In the condition and the description, {0} and {1} stand for the arguments that follow the subset's
@@ -52,123 +52,145 @@ class Rows(NamedTuple):
     description: str
 
 
-def _reserve_subsets(reserve: str) -> dict[str, Rows]:
+def _reserve_subsets(reserve: str) -> dict[str, SubsetDefinition]:
     """Return the subsets that select calls by how much of a reserve they used."""
     share = f"{reserve}_use"
     percent = f"100 * {share}"
     subject = f"the {reserve} reserve's use"
     return {
-        f"{reserve}_use": Rows(
+        f"{reserve}_use": SubsetDefinition(
             "calls",
             share + " BETWEEN CAST({0} AS DOUBLE) AND CAST({1} AS DOUBLE)",
             subject + " was in that bin",
         ),
-        f"{reserve}_known": Rows("calls", percent + " IS NOT NULL", subject + " is known"),
-        f"{reserve}_from": Rows("calls", percent + " >= CAST({0} AS DOUBLE)", subject + " was {0}% or more"),
-        f"{reserve}_below": Rows("calls", percent + " < CAST({0} AS DOUBLE)", subject + " was under {0}%"),
+        f"{reserve}_known": SubsetDefinition("calls", percent + " IS NOT NULL", subject + " is known"),
+        f"{reserve}_from": SubsetDefinition(
+            "calls", percent + " >= CAST({0} AS DOUBLE)", subject + " was {0}% or more"
+        ),
+        f"{reserve}_below": SubsetDefinition(
+            "calls", percent + " < CAST({0} AS DOUBLE)", subject + " was under {0}%"
+        ),
     }
 
 
 _SUBSETS = {
-    "all": Rows("allocations", "TRUE", "a request was allocated"),
-    "calls": Rows("calls", "TRUE", "a model was called"),
-    "foreign": Rows("calls", "allocation_id IS NULL", "a call had no allocation"),
-    "no_detail": Rows("allocations", "NOT replayable", "the detail was lost"),
-    "any_starved": Rows("allocations", "starved", "a lane starved"),
-    "failed": Rows("allocations", "error IS NOT NULL", "the allocation failed"),
-    "overflowed": Rows("allocations", "coalesce(error_candidate, error) = {0}", "{0} did not fit"),
-    "overflowed_any": Rows("allocations", "error_candidate IS NOT NULL", "a required candidate did not fit"),
-    "starved": Rows("lane_usage", "lane = {0} AND starved", "the {0} lane starved"),
-    "stranded": Rows(
+    "all": SubsetDefinition("allocations", "TRUE", "a request was allocated"),
+    "calls": SubsetDefinition("calls", "TRUE", "a model was called"),
+    "foreign": SubsetDefinition("calls", "allocation_id IS NULL", "a call had no allocation"),
+    "no_detail": SubsetDefinition("allocations", "NOT replayable", "the detail was lost"),
+    "any_starved": SubsetDefinition("allocations", "starved", "a lane starved"),
+    "failed": SubsetDefinition("allocations", "error IS NOT NULL", "the allocation failed"),
+    "overflowed": SubsetDefinition(
+        "allocations", "coalesce(error_candidate, error) = {0}", "{0} did not fit"
+    ),
+    "overflowed_any": SubsetDefinition(
+        "allocations", "error_candidate IS NOT NULL", "a required candidate did not fit"
+    ),
+    "starved": SubsetDefinition("lane_usage", "lane = {0} AND starved", "the {0} lane starved"),
+    "stranded": SubsetDefinition(
         "lane_usage", "lane = {0} AND " + CONDITIONS["stranding"], "the {0} lane stranded capacity"
     ),
-    "oversized": Rows(
+    "oversized": SubsetDefinition(
         "lane_usage", "lane = {0} AND " + CONDITIONS["oversized"], "an item was too big for the {0} lane"
     ),
-    "repeating": Rows(
+    "repeating": SubsetDefinition(
         "lane_usage", "lane = {0} AND " + CONDITIONS["repeating"], "repeats filled the {0} lane"
     ),
-    "dropped": Rows("drop_totals", "lane = {0} AND reason = {1}", "the {0} lane dropped something: {1}"),
-    "window_full": Rows(
+    "dropped": SubsetDefinition(
+        "drop_totals", "lane = {0} AND reason = {1}", "the {0} lane dropped something: {1}"
+    ),
+    "window_full": SubsetDefinition(
         "drop_totals", "reason = 'total_budget'", "a candidate was dropped for the total budget"
     ),
-    "candidate": Rows("decisions", "candidate_id = {0}", "{0} was offered"),
-    "candidate_dropped": Rows("drops", "candidate_id = {0}", "{0} was dropped"),
-    "in_lane": Rows("drops", "lane = {0}", "the candidate was in the {0} lane"),
-    "error_over": Rows(
+    "candidate": SubsetDefinition("decisions", "candidate_id = {0}", "{0} was offered"),
+    "candidate_dropped": SubsetDefinition("drops", "candidate_id = {0}", "{0} was dropped"),
+    "in_lane": SubsetDefinition("drops", "lane = {0}", "the candidate was in the {0} lane"),
+    "error_over": SubsetDefinition(
         "calls",
         "model = {0} AND token_error > CAST({1} AS DOUBLE)",
         "{0} counted over {1} tokens more than predicted",
     ),
-    "error_under": Rows(
+    "error_under": SubsetDefinition(
         "calls", "model = {0} AND token_error < CAST({1} AS DOUBLE)", "the error on {0} was below {1}"
     ),
-    "error_between": Rows(
+    "error_between": SubsetDefinition(
         "calls", "token_error BETWEEN CAST({0} AS DOUBLE) AND CAST({1} AS DOUBLE)", "the error was {0} to {1}"
     ),
-    "truncated_input": Rows(
+    "truncated_input": SubsetDefinition(
         "calls", "model = {0} AND suspected_truncation", "{0} reported far fewer input tokens than predicted"
     ),
-    "output_out": Rows("calls", CONDITIONS["output_out"], "the output reserve ran out"),
-    "protocol_out": Rows("calls", "token_error > 0", "the protocol reserve ran out"),
-    "safety_out": Rows("calls", CONDITIONS["safety_out"], "the safety reserve ran out"),
-    "lane_stranded": Rows(
+    "output_out": SubsetDefinition("calls", CONDITIONS["output_out"], "the output reserve ran out"),
+    "protocol_out": SubsetDefinition("calls", "token_error > 0", "the protocol reserve ran out"),
+    "safety_out": SubsetDefinition("calls", CONDITIONS["safety_out"], "the safety reserve ran out"),
+    "lane_stranded": SubsetDefinition(
         "lane_usage", "lane = {0} AND stranded_tokens > 0", "the {0} lane dropped while the window had room"
     ),
-    "missed": Rows("cache_misses", "TRUE", "the cache missed"),
-    "prefix": Rows(
+    "missed": SubsetDefinition("cache_misses", "TRUE", "the cache missed"),
+    "prefix": SubsetDefinition(
         "calls",
         "starts_with(stable_prefix_sha256, {0}) AND stable_prefix_tokens > 0",
         "the stable prefix was {0}",
     ),
-    "miss": Rows("cache_misses", "cause = {0}", "the cache missed: {0}"),
-    "model_miss": Rows("cache_misses", "model = {0} AND cause = {1}", "the cache of {0} missed: {1}"),
-    "blamed": Rows("cache_misses", "candidate_id = {0}", "{0} broke the cached prefix"),
-    "history_cut": Rows(
+    "miss": SubsetDefinition("cache_misses", "cause = {0}", "the cache missed: {0}"),
+    "model_miss": SubsetDefinition(
+        "cache_misses", "model = {0} AND cause = {1}", "the cache of {0} missed: {1}"
+    ),
+    "blamed": SubsetDefinition("cache_misses", "candidate_id = {0}", "{0} broke the cached prefix"),
+    "history_cut": SubsetDefinition(
         "cache_misses",
         "candidate_role = 'history' AND cause = 'dropped_by_allocator'",
         "cutting the history caused a cache miss",
     ),
-    "history_changed": Rows(
+    "history_changed": SubsetDefinition(
         "cache_misses",
         "candidate_role = 'history' AND cause <> 'dropped_by_allocator'",
         "an earlier turn changed",
     ),
-    "refused": Rows("spend", "scope = {0} AND outcome = 'refused'", "a {0} budget refused the call"),
+    "refused": SubsetDefinition(
+        "spend", "scope = {0} AND outcome = 'refused'", "a {0} budget refused the call"
+    ),
     # The subsets below select the rows behind a chart's marks. Those on the same view can be combined.
-    "any_refused": Rows("spend", "outcome = 'refused'", "a budget refused the call"),
-    "overshot": Rows("spend", "overshoot", "the call cost more than the budget had reserved"),
-    "settled": Rows(
+    "any_refused": SubsetDefinition("spend", "outcome = 'refused'", "a budget refused the call"),
+    "overshot": SubsetDefinition("spend", "overshoot", "the call cost more than the budget had reserved"),
+    "settled": SubsetDefinition(
         "spend", "scope = {0} AND unit = {1} AND outcome = 'settled'", "a {0} budget was charged"
     ),
-    "account": Rows(
+    "account": SubsetDefinition(
         "spend",
         "scope = {1} AND account = {0} AND outcome <> 'unmetered'",
         "the {1} {0} was checked against its budget",
     ),
-    "counted": Rows("calls", "input_tokens IS NOT NULL", "the input was reported"),
-    "too_long": Rows("calls", "error = 'context_overflow'", "the provider refused the prompt as too long"),
-    "cache_known": Rows(
+    "counted": SubsetDefinition("calls", "input_tokens IS NOT NULL", "the input was reported"),
+    "too_long": SubsetDefinition(
+        "calls", "error = 'context_overflow'", "the provider refused the prompt as too long"
+    ),
+    "cache_known": SubsetDefinition(
         "calls", "cache_read_tokens IS NOT NULL AND input_tokens IS NOT NULL", "cache reads were reported"
     ),
-    "prefix_known": Rows(
+    "prefix_known": SubsetDefinition(
         "calls", "prefix_hit_tokens IS NOT NULL", "the stable prefix and the cache reads are known"
     ),
-    "compared": Rows(
+    "compared": SubsetDefinition(
         "cache_reuse",
         "cache_read_tokens IS NOT NULL AND input_tokens IS NOT NULL",
         "items and cache reads are known",
     ),
-    "role": Rows("cache_misses", "candidate_role = {0}", "a {0} item caused the cache miss"),
-    "measured": Rows("calls", "token_error IS NOT NULL", "the input was predicted and reported"),
-    "exact": Rows("calls", "NOT coalesce(estimated, FALSE)", "the prediction was not an estimate"),
-    "estimate": Rows("calls", "estimated", "the prediction was an estimate"),
-    "uncut": Rows("calls", "NOT suspected_truncation", "the server did not cut the prompt"),
-    "provider": Rows("calls", "coalesce(provider, '') = {0}", "the provider was {0}"),
-    "counter": Rows("calls", "coalesce(counter_release, '') = {0}", "the counter was {0}"),
-    "adapter": Rows("calls", "coalesce(adapter_release, '') = {0}", "the adapter was {0}"),
-    "error_from": Rows("calls", "token_error >= CAST({0} AS DOUBLE)", "the error was {0} tokens or more"),
-    "error_below": Rows("calls", "token_error < CAST({0} AS DOUBLE)", "the error was under {0} tokens"),
+    "role": SubsetDefinition("cache_misses", "candidate_role = {0}", "a {0} item caused the cache miss"),
+    "measured": SubsetDefinition("calls", "token_error IS NOT NULL", "the input was predicted and reported"),
+    "exact": SubsetDefinition(
+        "calls", "NOT coalesce(estimated, FALSE)", "the prediction was not an estimate"
+    ),
+    "estimate": SubsetDefinition("calls", "estimated", "the prediction was an estimate"),
+    "uncut": SubsetDefinition("calls", "NOT suspected_truncation", "the server did not cut the prompt"),
+    "provider": SubsetDefinition("calls", "coalesce(provider, '') = {0}", "the provider was {0}"),
+    "counter": SubsetDefinition("calls", "coalesce(counter_release, '') = {0}", "the counter was {0}"),
+    "adapter": SubsetDefinition("calls", "coalesce(adapter_release, '') = {0}", "the adapter was {0}"),
+    "error_from": SubsetDefinition(
+        "calls", "token_error >= CAST({0} AS DOUBLE)", "the error was {0} tokens or more"
+    ),
+    "error_below": SubsetDefinition(
+        "calls", "token_error < CAST({0} AS DOUBLE)", "the error was under {0} tokens"
+    ),
     **_reserve_subsets("output"),
     **_reserve_subsets("protocol"),
     **_reserve_subsets("safety"),
@@ -185,7 +207,7 @@ class Subset(Struct, frozen=True):
     description: str
 
     @classmethod
-    def named(cls, name: str, own: Rows | None = None) -> "Subset":
+    def named(cls, name: str, own: SubsetDefinition | None = None) -> "Subset":
         """Return the subset with this name. If `own` is given, it replaces the built-in definition."""
         kind, _, rest = name.partition(":")
         if not own and kind not in _SUBSETS:

@@ -112,7 +112,7 @@ class Traffic:
         """Return whether the same filters would match traffic in shadow, which this scope leaves out."""
         return not self.scope.shadow and not self.narrowed(shadow=True).inventory.empty
 
-    def widening(self, *, from_start: bool = False) -> Iterator[Scope]:
+    def widening_scopes(self, *, from_start: bool = False) -> Iterator[Scope]:
         """Yield ever longer ranges at the scope's end (or its start), and finally the whole scope.
 
         This lets a caller stop before it has read all of a large store. A small store yields only the scope.
@@ -135,7 +135,7 @@ class Traffic:
 
     def latest(self, query: Callable[[Scope], str], enough: int = 1) -> list[dict[str, Any]]:
         """Return the rows of `query` for the shortest recent range that gives `enough` of them."""
-        for scope in self.widening():
+        for scope in self.widening_scopes():
             rows = self.reader.rows(query(scope))
             if len(rows) >= enough:
                 break

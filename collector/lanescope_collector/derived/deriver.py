@@ -23,7 +23,7 @@ from lanescope_collector.derived.queries import render
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
-from lanescope_collector.store.reader import REACH, DuckDbReader
+from lanescope_collector.store.reader import MAX_SPAN_DISTANCE, DuckDbReader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Conflict, from_ms
 from lanescope_collector.workers import cores
@@ -37,7 +37,7 @@ BACKGROUND: dict[str, Any] = {
 FOREGROUND: dict[str, Any] = BACKGROUND | {"threads": min(4, cores())}
 CHUNK_CALLS = 20_000
 CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
-_REACH_MS = round(1000 * REACH.total_seconds())
+_REACH_MS = round(1000 * MAX_SPAN_DISTANCE.total_seconds())
 _log = logging.getLogger("lanescope")
 
 
@@ -79,7 +79,7 @@ class Deriver:
         """Work until the tables are current, or until `seconds` have passed; the next call goes on from there."""
         deadline = time.monotonic() + seconds
         with self._store.storage_errors():
-            if rebuild or health.look(self._store).of_derived:
+            if rebuild or health.quick_check(self._store).of_derived:
                 self._heal()
             try:
                 self._advance(deadline, rebuild)
@@ -94,7 +94,7 @@ class Deriver:
                 if table.layout.derived:
                     _, files = table.snapshot()
                     health.scrub(table, files)
-            if faults := health.look(self._store).of_derived:
+            if faults := health.quick_check(self._store).of_derived:
                 _log.warning("%s, so the derived tables are made again", faults[0])
                 self._store.reset_derived()
                 self._dirty = []

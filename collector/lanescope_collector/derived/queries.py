@@ -6,7 +6,7 @@ from typing import Any
 
 from lanescope_collector.store.reader import RangeQuery
 from lanescope_collector.store.table import from_ms
-from lanescope_collector.store.views import literal, many
+from lanescope_collector.store.views import id_set, literal
 
 
 def render(
@@ -21,7 +21,7 @@ def render(
         first_ms, last_ms = during
         ends = {"first": from_ms(first_ms), "last": from_ms(last_ms)}
     quoted = {key: literal(value) for key, value in (values | ends).items() if key != "ids"}
-    quoted["ids"] = many(values.get("ids", ()))
+    quoted["ids"] = id_set(values.get("ids", ()))
     template = Template(files(__package__).joinpath(f"sql/{name}.sql").read_text(encoding="utf-8"))
     query = RangeQuery(template.substitute(quoted, columns=", ".join(columns or ())))
     query.since = ends.get("first")

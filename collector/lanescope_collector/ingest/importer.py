@@ -12,12 +12,12 @@ from lanescope_collector.ingest.logs.lines import NOT_KNOWN, Log, LogProgress, r
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.logs.spans import ServiceCall, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
-from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker, Settings, store_rows
+from lanescope_collector.ingest.rows import BATCH_LOAD, IngestSettings, Row, RowMaker, store_rows
 from lanescope_collector.ingest.shapes import Unfinished
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.views import many
+from lanescope_collector.store.views import id_set
 
 BATCH_LOGGED_CALLS = 10_000
 MAX_REPEATS = 3  # Further repeats of one problem in one file are counted, but not listed.
@@ -30,9 +30,9 @@ class Importer:
     What has been added is either stored or pending, and `flush` stores all that is pending.
     """
 
-    def __init__(self, store: Store, settings: Settings | None = None) -> None:
+    def __init__(self, store: Store, settings: IngestSettings | None = None) -> None:
         self._store = store
-        self._row_maker = RowMaker(settings or Settings())
+        self._row_maker = RowMaker(settings or IngestSettings())
         self.report = Report()
         self.digester = Digester.from_environment()
         self._span_maker = SpanMaker(store, self.digester)
@@ -80,7 +80,7 @@ class Importer:
         elif named or may_hold_traces(content, name):
             self._add_traces(content, name)
         else:
-            self.report.passed_over.append(name)
+            self.report.skipped_files.append(name)
 
     def add_log(self, reading: LogProgress, name: str) -> None:
         self.report.files[reading.title] += 1
@@ -123,7 +123,7 @@ class Importer:
         self.flush()
         return self.report
 
-    def settle_count(self, reader: DuckDbReader) -> None:
+    def correct_call_count(self, reader: DuckDbReader) -> None:
         """Correct the report's count of calls, since several spans can describe one call.
 
         Only the views can tell which do. Above MAX_COUNTED_SPANS, the count of spans is left as it is.
@@ -131,7 +131,7 @@ class Importer:
         if 0 < len(self._call_ids) <= MAX_COUNTED_SPANS:
             reader.refresh()
             (row,) = reader.rows(
-                f"SELECT count(*) AS calls FROM calls WHERE call_id IN {many(self._call_ids)}"
+                f"SELECT count(*) AS calls FROM calls WHERE call_id IN {id_set(self._call_ids)}"
             )
             self.report.calls[TRACES] = row["calls"]
 

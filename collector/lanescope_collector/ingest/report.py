@@ -19,7 +19,7 @@ class Report(Struct):
     unfinished: int = 0
     rejected: int = 0
     without_spans: list[str] = []  # Files that are empty, or hold only logs or metrics.
-    passed_over: list[str] = []  # A folder's files that are neither traces nor an agent's log.
+    skipped_files: list[str] = []  # A folder's files that are neither traces nor an agent's log.
     problems: list[str] = []  # Why records were rejected.
     notices: list[
         str
@@ -42,9 +42,9 @@ class Report(Struct):
         for kind, files in sorted(self.files.items()):
             noun = "file" if kind == TRACES else "log"
             lines.append(f"{kind}: {count(self.calls[kind], 'model call')} in {count(files, noun)}.")
-        if self.passed_over:
-            names = ", ".join(self.passed_over[:MAX_NAMED_FILES])
-            if len(self.passed_over) > MAX_NAMED_FILES:
+        if self.skipped_files:
+            names = ", ".join(self.skipped_files[:MAX_NAMED_FILES])
+            if len(self.skipped_files) > MAX_NAMED_FILES:
                 names += " and others"
             lines.append(f"Skipped {count(len(self.passed_over), 'other file')}: {names}")
         return lines

@@ -53,7 +53,7 @@ Prices = tuple[str | bool | float | None, ...]
 _UNPRICED: Prices = (None,) * len(_PRICE_COLUMNS)
 
 
-class Settings(Struct, frozen=True):
+class IngestSettings(Struct, frozen=True):
     """The user's options for the spans that come in."""
 
     keep: Sequence[str] = ()  # More attributes to store. A name may hold `*`.
@@ -106,7 +106,7 @@ _decode_detail = msgspec.json.Decoder(_Detail).decode
 
 
 class RowMaker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: IngestSettings) -> None:
         self._should_keep = None
         if settings.keep:
             patterns = [translate(name) for name in settings.keep]

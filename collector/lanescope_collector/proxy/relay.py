@@ -15,8 +15,8 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.exposition import choose_encoder
 from yarl import URL
 
-from lanescope.intercept.endpoints import Endpoint, asks_for_a_response, endpoint_of
-from lanescope.intercept.exchange import Edit
+from lanescope.intercept.endpoints import Endpoint, endpoint_of, is_stored_response_path
+from lanescope.intercept.exchange import EditedRequest
 from lanescope.intercept.requests import WireRequest
 from lanescope.providers.reports import is_overflow
 from lanescope.selection.policy import Policy
@@ -122,7 +122,7 @@ class Relay:
         if endpoint := endpoint_of(request.method, path):
             return await self._relay_call(routed, endpoint)
         self._count("relayed")
-        if asks_for_a_response(request.path):
+        if is_stored_response_path(request.path):
             return await self._send(routed, self._see_response)
         return await self._send(routed)
 
@@ -216,7 +216,7 @@ class Relay:
             self._recorder.see_response(answer)
 
     async def _send(
-        self, routed: _RoutedRequest, on_end: OnEnd | None = None, edit: Edit | None = None
+        self, routed: _RoutedRequest, on_end: OnEnd | None = None, edit: EditedRequest | None = None
     ) -> web.StreamResponse:
         """Send the request upstream, stream the answer to the client, and call `on_end` however that ends."""
         request = routed.request
@@ -259,7 +259,7 @@ class Relay:
                 on_end(answer, failure)
         return response
 
-    def _upstream_request(self, routed: _RoutedRequest, edit: Edit | None) -> Any:
+    def _upstream_request(self, routed: _RoutedRequest, edit: EditedRequest | None) -> Any:
         request = routed.request
         upstream = routed.destination.upstream
         headers = _forwarded_headers(request.headers, "host", "content-length", "expect")

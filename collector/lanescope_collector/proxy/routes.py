@@ -13,7 +13,7 @@ from lanescope_collector.proxy.upstreams import Upstream
 from lanescope_collector.server.access import same_secret
 from lanescope_collector.server.run import listen
 
-DEFAULTS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+DEFAULT_BASE_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 CHATGPT = "https://chatgpt.com/backend-api/codex"
 ORIGIN_HEADER = "x-lanescope-origin"
 SECRET_HEADER = "x-lanescope-secret"
@@ -92,11 +92,11 @@ class ToProvider(Struct, frozen=True):
         key = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
         if key.startswith(_FOREIGN_KEYS + _OTHER_PROVIDERS_KEYS[self.provider]):
             raise Misdirected(
-                f"this request's key is not for {DEFAULTS[self.provider]}. Name its host with --{self.provider}."
+                f"this request's key is not for {DEFAULT_BASE_URLS[self.provider]}. Name its host with --{self.provider}."
             )
         if self.provider == "openai" and "chatgpt-account-id" in headers:
             return Upstream.of(CHATGPT)
-        return Upstream.of(DEFAULTS[self.provider])
+        return Upstream.of(DEFAULT_BASE_URLS[self.provider])
 
 
 class ToEither(Struct, frozen=True):
@@ -122,7 +122,7 @@ class ToAnyOrigin(Struct, frozen=True):
             raise Misdirected("this port is only for the program that `lanescope run` started.")
         origin = headers.get(ORIGIN_HEADER, "")
         for provider, upstream in self.named.items():
-            if origin == DEFAULTS[provider].removesuffix("/v1"):
+            if origin == DEFAULT_BASE_URLS[provider].removesuffix("/v1"):
                 return ToProvider(provider, upstream).resolve(path, headers)
         try:
             return Destination(Upstream.of(origin), path)
@@ -146,7 +146,7 @@ class Ports:
         """Open a port for both APIs, and return its origin. `otherwise` has upstreams for providers with none named."""
         upstreams = {provider: Upstream.of(url) for provider, url in otherwise.items() if url}
         upstreams.update(self.named)
-        providers = {name: ToProvider(name, upstreams.get(name)) for name in DEFAULTS}
+        providers = {name: ToProvider(name, upstreams.get(name)) for name in DEFAULT_BASE_URLS}
         origin = self._open(ToEither(providers), port)
         for upstream in upstreams.values():
             if upstream.local and _port_of(upstream.origin) == _port_of(origin):

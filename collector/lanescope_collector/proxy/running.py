@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 
 from aiohttp import web
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.exporter.otlp_exporter.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from prometheus_client import CollectorRegistry
 
 from lanescope.models.routes import limits_of
-from lanescope.telemetry.sender import Sender, otlp
-from lanescope_collector.ingest.rows import Settings
+from lanescope.telemetry.sender import Sender, otlp_exporter
+from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.proxy.callers import Naming
 from lanescope_collector.proxy.recorder import Recorder
 from lanescope_collector.proxy.relay import Relay
@@ -51,7 +51,9 @@ def running(
         allocator_registry = CollectorRegistry()
         if collector:
             served_registry = allocator_registry
-            sender = Sender(lambda: _Reporting(otlp(collector, token), on_delivery), delay=BATCH_SECONDS)
+            sender = Sender(
+                lambda: _Reporting(otlp_exporter(collector, token), on_delivery), delay=BATCH_SECONDS
+            )
         else:
             to_store = stack.enter_context(_storing(store, stays_up))
             served_registry = to_store.registry
@@ -129,8 +131,8 @@ def _storing(address: str, stays_up: bool) -> Iterator[_ToStore]:
     """Yield an exporter that writes to the store as the collector does, and run the store's upkeep meanwhile."""
     store = Store(address, create=True)
     monitoring = Monitoring()
-    intake = Intake(store, monitoring, Settings())
+    intake = Intake(store, monitoring, IngestSettings())
     # Nobody scrapes the proxy of one run, so it leaves the counting of calls to another process.
     counting = monitoring.counting_calls(store, is_collector=False) if stays_up else nullcontext()
-    with counting, closing(Upkeep(store, monitoring.hear)), closing(intake):
+    with counting, closing(Upkeep(store, monitoring.on_upkeep_event)), closing(intake):
         yield _ToStore(intake, monitoring.registry)

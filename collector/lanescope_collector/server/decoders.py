@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from lanescope.telemetry.records import RECORDS
 from lanescope_collector import workers
 from lanescope_collector.arrow_bytes import from_bytes, to_bytes
-from lanescope_collector.ingest.rows import RowMaker, Settings
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker
 from lanescope_collector.server.decoding import Event, SpanBatch, decode
 
 MAX_HELPERS = 3  # More would only wait for the one writer.
@@ -29,8 +29,8 @@ class _PackedBatch(Struct):
 class Decoders:
     """A pool of helper processes that decode request bodies."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = Settings(keep=tuple(settings.keep), tenant_attribute=settings.tenant_attribute)
+    def __init__(self, settings: IngestSettings) -> None:
+        self._settings = IngestSettings(keep=tuple(settings.keep), tenant_attribute=settings.tenant_attribute)
         count = min(MAX_HELPERS, workers.cores() - 1)
         self._slots = threading.Semaphore(2 * count)  # When all are taken, the collector decodes too.
         self._pool = workers.Pool(count)
@@ -54,7 +54,7 @@ class Decoders:
         self._pool.close()
 
 
-def _decode_whole(body: bytes, is_json: bool, settings: Settings) -> list[_PackedBatch] | None:
+def _decode_whole(body: bytes, is_json: bool, settings: IngestSettings) -> list[_PackedBatch] | None:
     """Return all of a body's batches, or None if they are too large. This runs in a helper process."""
     batches = []
     size = 0

@@ -8,7 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from lanescope.telemetry.emitter import guard
 from lanescope_collector.ingest.compression import decompress
-from lanescope_collector.ingest.rows import RowMaker, Settings
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker
 from lanescope_collector.server.decoders import Decoders
 from lanescope_collector.server.decoding import SpanBatch, decode
 from lanescope_collector.server.monitoring import Monitoring
@@ -23,7 +23,7 @@ RETRY_SECONDS = 1  # Exporters give up after 10 s, and drop a batch that is told
 class Intake:
     """Decodes and commits requests. The bytes reserved by all requests in progress never exceed MAX_QUEUED_BYTES."""
 
-    def __init__(self, store: Store, monitoring: Monitoring, settings: Settings) -> None:
+    def __init__(self, store: Store, monitoring: Monitoring, settings: IngestSettings) -> None:
         self.writer = SpanWriter(store, monitoring)
         self._monitoring = monitoring
         self._maker = RowMaker(settings)

@@ -77,7 +77,7 @@ class Monitoring:
         for outcome in ("stored", "duplicate", "rejected"):
             self._spans.labels(outcome)
 
-    def hear(self, event: UpkeepEvent) -> None:
+    def on_upkeep_event(self, event: UpkeepEvent) -> None:
         """Update the metrics with an event from upkeep."""
         if isinstance(event, TaskFailed):
             self._upkeep_failures.inc()
@@ -96,7 +96,7 @@ class Monitoring:
         # Everything that uses one Store shares its snapshots, and counting must not refresh the writer's.
         separate_store = Store(store.location.uri)
         with closing(CallCounter(separate_store, self._calls, is_collector=is_collector)) as counter:
-            task = PeriodicTask(counter.count, self.hear, rest_factor=4)
+            task = PeriodicTask(counter.count, self.on_upkeep_event, rest_factor=4)
             try:
                 yield
             finally:

@@ -11,8 +11,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.garbage import collect_seldom
-from lanescope_collector.ingest.rows import Settings
+from lanescope_collector.garbage import reduce_gc_frequency
+from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.server import grpc, http
 from lanescope_collector.server.access import Access
 from lanescope_collector.server.intake import Intake
@@ -58,7 +58,7 @@ def serve(
     http_port: int,
     grpc_port: int,
     retention: timedelta | None = None,
-    settings: Settings,
+    settings: IngestSettings,
     span_metrics: bool = True,
     follow: Callable[[], object] | None = None,
     ready: Callable[[], None] = lambda: None,
@@ -82,12 +82,12 @@ def serve(
             signal.signal(number, request_exit)
         # The parts stop in reverse order: the servers, then the writer, then upkeep, which derives the last spans.
         stack.enter_context(monitoring.counting_calls(store, is_collector=True))
-        stack.callback(UpkeepProcess(store, monitoring.hear, retention).close)
+        stack.callback(UpkeepProcess(store, monitoring.on_upkeep_event, retention).close)
         if follow:
-            stack.callback(PeriodicTask(follow, monitoring.hear, rest_factor=3).stop)
+            stack.callback(PeriodicTask(follow, monitoring.on_upkeep_event, rest_factor=3).stop)
         stack.callback(intake.close)
         rpc.start()
         stack.callback(lambda: rpc.stop(DRAIN_SECONDS).wait())
-        collect_seldom()
+        reduce_gc_frequency()
         ready()
         web.run([listener])

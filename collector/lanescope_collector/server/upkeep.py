@@ -144,7 +144,7 @@ class Upkeep:
         """Read the next few files in full, check all the others quickly, and report the result."""
         with self._store.storage_errors():
             self._scrubber.read_next_files()
-            damage = health.look(self._store)
+            damage = health.quick_check(self._store)
             self._on_event(DamageFound(faults=damage.of_sources, root=self._store.location.uri))
 
     def _sweep(self) -> None:

@@ -55,7 +55,7 @@ class Damage(Struct, frozen=True):
         return found
 
 
-def look(store: Store) -> Damage:
+def quick_check(store: Store) -> Damage:
     """Move every table to its newest commit, and return the damage that a quick, partial check finds."""
     damage = Damage(faults={}, files={}, versions={})
     # Derived tables first: they must not be newer than the spans that they are read with.
@@ -92,7 +92,7 @@ def scrub(table: Table, files: Iterable[DataFile]) -> None:
 def check(store: Store) -> list[str]:
     """Read every file against its checksum, and look for lost commits and orphaned files."""
     with store.storage_errors():
-        problems = [fault for faults in look(store).faults.values() for fault in faults]
+        problems = [fault for faults in quick_check(store).faults.values() for fault in faults]
         for table in store.readable_tables():
             problems += delta_log.faults(store.location, table.name)
             problems += filter(None, map(table.inspector.examine, table.snapshot()[1]))

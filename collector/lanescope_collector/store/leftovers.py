@@ -67,7 +67,7 @@ def orphans(table: Table, seconds: float = 0) -> Iterator[tuple[str, int]]:
             continue
         try:
             if file := intact(table, entry):
-                yield file.name, missing_rows(table, file, table.sound_files())
+                yield file.name, missing_rows(table, file, table.undamaged_files())
         except (OSError, pa.ArrowException):
             continue  # Another process has changed the table meanwhile.
 

@@ -106,7 +106,7 @@ class Nodes:
         spans.snapshot()
         if spans.log_fault() or spans.file_faults():
             return  # The spans that a repair brings back will need their nodes.
-        while files := self._table.sound_files():
+        while files := self._table.undamaged_files():
             links = _Links(_read_columns(self._table, files, ["node", "parent"]))
             version, tips = _prompt_nodes(spans)
             dead = links.rows["node"].filter(~links.with_ancestors(tips))
@@ -157,7 +157,7 @@ class Nodes:
 
     def _groups(self) -> list[_Group]:
         """Bring the index up to date, and return the row groups of all undamaged files."""
-        index = {file: self._groups_of(file) for file in self._table.sound_files()}
+        index = {file: self._groups_of(file) for file in self._table.undamaged_files()}
         self._index = index
         return [group for groups in index.values() for group in groups]
 

@@ -29,7 +29,7 @@ from lanescope_collector.store.table import to_ms
 MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 # DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
 STALE_FOOTERS = 50
-REACH = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
+MAX_SPAN_DISTANCE = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
 # The view of a damaged derived table selects from this missing table, so any query that needs it fails.
 _DAMAGED = "a_damaged_table"
 # Following this warning's advice would plan each query twice, which takes longer than the copy it saves.
@@ -43,8 +43,8 @@ class RangeQuery(str):
     until: datetime | None = None
 
     def needs(self, file: DataFile) -> bool:
-        too_early = self.since and file.last_ms < to_ms(self.since - REACH)
-        too_late = self.until and file.first_ms > to_ms(self.until + REACH)
+        too_early = self.since and file.last_ms < to_ms(self.since - MAX_SPAN_DISTANCE)
+        too_late = self.until and file.first_ms > to_ms(self.until + MAX_SPAN_DISTANCE)
         return not (too_early or too_late)
 
 
@@ -127,7 +127,7 @@ class DuckDbReader(Reader):
     def refresh(self) -> object:
         with self._lock, self.store.storage_errors():
             self.store.follow_upgrade()
-            damage = health.look(self.store)
+            damage = health.quick_check(self.store)
             models = self.store.models()
             self.lag = None
             if self._catch_up and not damage.of_sources:
@@ -176,7 +176,7 @@ class DuckDbReader(Reader):
         if "calls" in self.store.tables:
             with suppress(LanescopeError):
                 catch_up()
-                return health.look(self.store)
+                return health.quick_check(self.store)
         self.lag = lag
         return damage
 
@@ -242,7 +242,7 @@ class DuckDbReader(Reader):
     def _raise_if_damaged(self) -> None:
         """Raise Damaged if a file has been damaged since the last refresh."""
         with self.store.storage_errors():
-            for faults in health.look(self.store).faults.values():
+            for faults in health.quick_check(self.store).faults.values():
                 raise Damaged(faults[0])
 
     def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: RangeQuery) -> None:
@@ -284,8 +284,8 @@ class DuckDbReader(Reader):
                     raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
                 stream = relation.to_arrow_reader(size)
             empty_batch = pa.RecordBatch.from_pylist([], stream.schema)
-            yield plain(next(stream, empty_batch))
-            yield from map(plain, stream)
+            yield without_decimals(next(stream, empty_batch))
+            yield from map(without_decimals, stream)
 
 
 def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
@@ -316,7 +316,7 @@ def timed_out(seconds: float | None) -> LanescopeError:
     )
 
 
-def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
+def without_decimals(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Convert decimal columns to integers or floats. Sums come back as 128-bit decimals, which few tools take."""
     for index, field in enumerate(batch.schema):
         if pa.types.is_decimal(field.type):

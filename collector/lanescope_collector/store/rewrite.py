@@ -44,7 +44,7 @@ def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
 
 def compact(table: Table) -> bool:
     """Merge the files of the first size tier that has enough of them. Return whether a merge was committed."""
-    files = table.sound_files()
+    files = table.undamaged_files()
     for floor, ceiling in zip((0, *TIERS), TIERS, strict=False):
         tier = [file for file in files if floor <= file.size < ceiling]
         if len(tier) >= MIN_FILES:
@@ -58,7 +58,7 @@ def renew(table: Table) -> bool:
     """Write one file of format 1 again, with the current columns."""
     if not any(map(is_of_format_1, table.snapshot()[1])):
         return False
-    for file in filter(is_of_format_1, table.sound_files()):
+    for file in filter(is_of_format_1, table.undamaged_files()):
         return _merge(table, [file])
     return False
 
@@ -106,7 +106,7 @@ def prune(table: Table, removal: Removal, freed: Callable[[], None]) -> int:
         freed()
     done: set[DataFile] = set()
     while True:
-        pending = [file for file in table.sound_files() if removal.touches(file) and file not in done]
+        pending = [file for file in table.undamaged_files() if removal.touches(file) and file not in done]
         if not pending:
             break
         file = pending[0]

@@ -187,7 +187,7 @@ class Table:
             committed_ms = self._committed_ms
         return self.inspector.faults(files, committed_ms)
 
-    def sound_files(self) -> list[DataFile]:
+    def undamaged_files(self) -> list[DataFile]:
         """Return the files of the newest snapshot, without those that are known to be damaged."""
         with self._thread_lock:
             _, files = self.snapshot()

@@ -87,7 +87,7 @@ class TrinoReader(Reader):
     def refresh(self) -> object:
         with self.store.storage_errors():
             self.store.follow_upgrade()
-            self.damage = health.look(self.store)
+            self.damage = health.quick_check(self.store)
             self.lag = None if self.damage.faults else freshness.lag(self.store)
             return self.damage.versions, self.damage.faults
 

@@ -38,7 +38,7 @@ def literal(value: object) -> str:
     return "'" + str(value).replace("\0", "").replace("'", "''") + "'"
 
 
-def many(ids: Iterable[str]) -> str:
+def id_set(ids: Iterable[str]) -> str:
     """Return the operand of IN for ids with no comma. It is one string, since DuckDB plans long lists slowly."""
     return f"(SELECT unnest(string_split({literal(','.join(ids))}, ',')))"
 

@@ -120,7 +120,7 @@ def _import_file(store: Store, setup: Setup, file: IO[bytes]) -> _Upload:
     importer.add_stream(file, file.name)
     report = importer.finish()
     Deriver(store).catch_up()
-    importer.settle_count(DuckDbReader(store, partial=True))
+    importer.correct_call_count(DuckDbReader(store, partial=True))
     problems = [*report.problems, *report.notices]
     if report.without_spans:
         problems.append("The file has no spans.")

@@ -320,8 +320,8 @@ def _tables(conversation: Conversation) -> None:
     items = conversation.items
     if not items.empty:
         title = "**Most expensive items**"
-        if len(items) == conversations.DEAREST_ITEMS:
-            title += f" (the top {conversations.DEAREST_ITEMS})"
+        if len(items) == conversations.MAX_LISTED_ITEMS:
+            title += f" (the top {conversations.MAX_LISTED_ITEMS})"
         st.markdown(
             title, help="An item's cost covers every call that carried it, at the price paid on that call."
         )

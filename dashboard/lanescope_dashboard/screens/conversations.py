@@ -40,7 +40,7 @@ def show(traffic: Traffic) -> None:
         widgets.caveats(traffic)
     st.caption("Each row's figures cover the whole conversation. Click a row to open it.")
     table(rows, height=600)
-    state.pager(total_rows=total, page_size=conversations.PAGE)
+    state.pager(total_rows=total, page_size=conversations.PAGE_SIZE)
 
 
 def table(rows: pd.DataFrame, *, key: str = "conversations", height: int = 400) -> None:

@@ -160,7 +160,7 @@ def treemap(traffic: Traffic, height: int) -> None:
         )
         figure.update_layout(uniformtext={"minsize": 11, "mode": "hide"})
     hint = (
-        f"Click a box to look inside. Only the {costs.DEAREST_ITEMS} most expensive items have their own boxes. "
+        f"Click a box to look inside. Only the {costs.MAX_LISTED_ITEMS} most expensive items have their own boxes. "
         f"{wording.UNSEEN}"
     )
     charts.draw(title, figure, height=height, help=hint, clickable=False)

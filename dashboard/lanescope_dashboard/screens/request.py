@@ -11,7 +11,7 @@ import streamlit as st
 from lanescope_collector import wording
 from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.inspection.explanation import Explanation, explain, previous_in_conversation
-from lanescope_collector.analysis.inspection.item_history import grouped
+from lanescope_collector.analysis.inspection.item_history import summarise_by_call
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
@@ -180,7 +180,7 @@ def _decisions(explanation: Explanation) -> None:
 
 def _items(explanation: Explanation) -> None:
     st.markdown("**Items that were sent, and earlier items that were left out**")
-    tables.table(grouped(explanation.items))
+    tables.table(summarise_by_call(explanation.items))
     rows = []
     for item in explanation.items:
         row = msgspec.structs.asdict(item)

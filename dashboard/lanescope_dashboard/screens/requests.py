@@ -31,8 +31,8 @@ def show(traffic: Traffic) -> None:
     if listing.found and listing.rows.empty:
         state.warn_unusable("page", "is past the last page")
     tables.requests(listing.rows, height=600)
-    max_rows = MAX_PAGE * requests.PAGE
-    state.pager(total_rows=min(listing.found, max_rows), page_size=requests.PAGE)
+    max_rows = MAX_PAGE * requests.PAGE_SIZE
+    state.pager(total_rows=min(listing.found, max_rows), page_size=requests.PAGE_SIZE)
     if listing.found > max_rows:
         text.quiet(
             f"Only the latest {max_rows:,} requests are listed. Narrow the range, or use SQL, to see earlier ones."
@@ -42,7 +42,7 @@ def show(traffic: Traffic) -> None:
 def _find(traffic: Traffic, search: str, subsets: list[str], page: int) -> requests.RequestPage:
     if search:
         return requests.search(traffic, search, subsets, page)
-    return requests.listed(traffic, subsets, page)
+    return requests.list_requests(traffic, subsets, page)
 
 
 def _sentence(traffic: Traffic, listing: requests.RequestPage, subsets: list[str], search: str) -> str:

@@ -49,7 +49,7 @@ def show(traffic: Traffic) -> None:
         charts.draw("Drift by release", _by_release(fit), height=260, help=hint, clickable=False)
 
 
-def _sentence(traffic: Traffic, fits: list[report.Fit]) -> str:
+def _sentence(traffic: Traffic, fits: list[report.RouteFit]) -> str:
     if not fits:
         return "No call in this range has a token count from the provider."
     faulty = [fit for fit in fits if fit.faults()]
@@ -65,7 +65,7 @@ def _sentence(traffic: Traffic, fits: list[report.Fit]) -> str:
     return f"No token counter drifted in {calls} {dates}."
 
 
-def _choose_route(traffic: Traffic, fits: list[report.Fit]) -> report.Fit:
+def _choose_route(traffic: Traffic, fits: list[report.RouteFit]) -> report.RouteFit:
     """Draw a summary of the routes and a choice among them, and return the chosen route's fit."""
     routes = {}
     for fit in fits:
@@ -80,7 +80,7 @@ def _choose_route(traffic: Traffic, fits: list[report.Fit]) -> report.Fit:
     return routes[chosen]
 
 
-def _histogram(fit: report.Fit) -> go.Figure:
+def _histogram(fit: report.RouteFit) -> go.Figure:
     route_subsets = [f"{subset}:{fit.route[field] or ''}" for subset, field in _ROUTE_SUBSETS.items()]
     route_subsets.append("estimate" if fit.route["estimated"] else "exact")
     route_subsets.append("uncut")
@@ -93,7 +93,7 @@ def _histogram(fit: report.Fit) -> go.Figure:
     return charts.histogram(bins, clicks, x_title="provider − predicted (tokens)")
 
 
-def _by_release(fit: report.Fit) -> go.Figure:
+def _by_release(fit: report.RouteFit) -> go.Figure:
     rows = report.error_by_release(fit)
     figure = go.Figure()
     figure.add_scatter(
@@ -109,7 +109,7 @@ def _by_release(fit: report.Fit) -> go.Figure:
     return figure
 
 
-def _scatter(fit: report.Fit) -> go.Figure:
+def _scatter(fit: report.RouteFit) -> go.Figure:
     """Return a chart of a sample of the calls, with the band of the safety reserve and the fitted lines."""
     ends = [fit.calls["predicted_tokens"].min(), fit.calls["predicted_tokens"].max()]
     safety = fit.calls["safety_reserve"].iloc[-1]

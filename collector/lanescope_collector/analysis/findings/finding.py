@@ -205,7 +205,7 @@ def _summarize(traffic: Traffic, subset: Subset, hits: int) -> dict[str, Any]:
 
 
 def _summarize_one_end(traffic: Traffic, subset: Subset, *, from_start: bool) -> dict[str, Any]:
-    for scope in traffic.widening(from_start=from_start):
+    for scope in traffic.widening_scopes(from_start=from_start):
         summary = subset.summary(traffic.reader, scope)
         if summary["requests"]:
             return summary

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from lanescope_collector.analysis.findings import checks
-from lanescope_collector.analysis.subsets import Rows, Subset
+from lanescope_collector.analysis.subsets import Subset, SubsetDefinition
 
 # Requests that fail or are silently truncated are critical. A waste of room, or of a little money, is info.
 Severity = Literal["critical", "warning", "info"]
@@ -35,7 +35,7 @@ class Kind(Struct, frozen=True, kw_only=True):
     subject: str
     when: str
     # The affected requests: the name of a shared subset, with `{}` for the subject, or the kind's own definition.
-    subset: str | Rows
+    subset: str | SubsetDefinition
     # Without a chart, the finding's page shows only the evidence.
     chart: Chart | None = None
 

@@ -154,7 +154,7 @@ def from_call(reader: Reader, call: dict[str, Any]) -> list[ItemHistory]:
     return histories
 
 
-def grouped(items: list[ItemHistory]) -> list[dict[str, Any]]:
+def summarise_by_call(items: list[ItemHistory]) -> list[dict[str, Any]]:
     """Summarize the items in a few rows: what was lost at each call, oldest first, then what was sent."""
 
     def key(item: ItemHistory) -> tuple[bool, int, str]:

@@ -19,7 +19,7 @@ from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
-PAGE = 100
+PAGE_SIZE = 100
 _REQUEST_KINDS: tuple[str, ...] = ("allocation", "model_call")
 _ALL_KINDS: tuple[str, ...] = (*_REQUEST_KINDS, "call")
 CALL_DELAY = timedelta(hours=1)  # How long after its allocation a call is looked for.
@@ -101,7 +101,7 @@ class RequestPage(Struct, frozen=True):
     by_id: bool = False  # Found in the whole store, whatever the filters.
 
 
-def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> RequestPage:
+def list_requests(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> RequestPage:
     """Return a page of the requests that are in all the named subsets. With no names, list every request."""
     if names:
         subset = _intersection(names)
@@ -112,7 +112,7 @@ def listed(traffic: Traffic, names: Sequence[str] = (), page: int = 1) -> Reques
         allocations = traffic.requests["requests"].sum()
         unallocated_calls = (traffic.calls["calls"] - traffic.calls["allocated"]).sum()
         count = int(allocations + unallocated_calls)
-    rows = latest(traffic, subsets, size=PAGE, skipped=(page - 1) * PAGE)
+    rows = latest(traffic, subsets, size=PAGE_SIZE, skipped=(page - 1) * PAGE_SIZE)
     return RequestPage(rows=rows, found=count)
 
 
@@ -133,8 +133,8 @@ def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1
     An id is looked up in the whole store. Other text is matched against the ids of candidates and
     conversations, within the named subsets.
     """
-    start = (page - 1) * PAGE
-    end = page * PAGE
+    start = (page - 1) * PAGE_SIZE
+    end = page * PAGE_SIZE
     matches = find(traffic.reader, text)
     if matches:
         kind = matches[0]["kind"]

@@ -11,20 +11,24 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 
-PAGE = 100
+PAGE_SIZE = 100
 # A chart has at most this many columns. Beyond that, one column stands for several calls.
 MAX_COLUMNS = 400
 # How many of a conversation's most expensive items are listed.
-DEAREST_ITEMS = 200
+MAX_LISTED_ITEMS = 200
 
 
-def listed(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
+def list_conversations(traffic: Traffic, search: str = "", page: int = 1) -> pd.DataFrame:
     """Return one page of conversations, the most expensive first.
 
     In every row, `found` and `found_usd` are the number and the cost of the conversations on all pages.
     """
     query = render(
-        "conversation_list", traffic.scope, search=search.strip(), limit=PAGE, offset=PAGE * (page - 1)
+        "conversation_list",
+        traffic.scope,
+        search=search.strip(),
+        limit=PAGE_SIZE,
+        offset=PAGE_SIZE * (page - 1),
     )
     frame: pd.DataFrame = traffic.reader.table(query).to_pandas()
     return frame
@@ -94,7 +98,7 @@ def conversation(reader: Reader, during: Scope, name: str) -> Conversation | Non
     in_conversation = Sql(
         f"service = {literal(service)} AND conversation = {literal(name)} AND time >= {literal(during.since)}"
     )
-    items = frame("dearest_items", condition=in_conversation, limit=DEAREST_ITEMS)
+    items = frame("most_expensive_items", condition=in_conversation, limit=MAX_LISTED_ITEMS)
     first_sending_call = calls["time"].searchsorted(items["time"]) + 1
     return Conversation(
         totals=with_subagents[is_main].iloc[0],

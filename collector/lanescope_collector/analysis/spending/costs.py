@@ -23,7 +23,7 @@ _BY_CALL = {
     "version": "service_version",
 }
 # How many rows `most_expensive_items` returns.
-DEAREST_ITEMS = 300
+MAX_LISTED_ITEMS = 300
 SPLITS = ("kind", "tool", *_BY_CALL)
 
 
@@ -93,7 +93,7 @@ def most_expensive_items(traffic: Traffic) -> pd.DataFrame:
         terms.append(f"time >= {literal(scope.since)}")
     if scope.until:
         terms.append(f"last_time < {literal(scope.until)}")
-    query = render("most_expensive_items", condition=Sql(" AND ".join(terms)), limit=DEAREST_ITEMS)
+    query = render("most_expensive_items", condition=Sql(" AND ".join(terms)), limit=MAX_LISTED_ITEMS)
     frame: pd.DataFrame = traffic.reader.table(query).to_pandas()
     return frame
 

@@ -52,7 +52,7 @@ class Miscount(Struct, frozen=True, kw_only=True):
         return f"{when}, the provider counted {counted}, on {count(self.calls, 'call')}."
 
 
-class Fit(Struct, frozen=True):
+class RouteFit(Struct, frozen=True):
     """How the provider's counts relate to the predictions on one route."""
 
     # The value of each of ROUTE_COLUMNS.
@@ -138,10 +138,10 @@ class Fit(Struct, frozen=True):
         }
 
 
-def fits(traffic: Traffic) -> list[Fit]:
+def fits(traffic: Traffic) -> list[RouteFit]:
     """Return a fit for each route: faulty routes first, estimates last, and otherwise the busiest first."""
 
-    def sort_key(fit: Fit) -> tuple[bool, bool, int]:
+    def sort_key(fit: RouteFit) -> tuple[bool, bool, int]:
         healthy = all(line.verdict == "ok" for line in fit.lines)
         return fit.route["estimated"], healthy, -len(fit.calls)
 
@@ -156,7 +156,7 @@ def fits(traffic: Traffic) -> list[Fit]:
     return sorted(route_fits, key=sort_key)
 
 
-def _fit_route(route: dict[str, Any], predicted: pd.DataFrame) -> Fit:
+def _fit_route(route: dict[str, Any], predicted: pd.DataFrame) -> RouteFit:
     calls = measured(predicted)
     lines = []
     changed_at = None
@@ -169,7 +169,7 @@ def _fit_route(route: dict[str, Any], predicted: pd.DataFrame) -> Fit:
         # Put first the line with the most calls since the change, or overall if there was none.
         lines.sort(key=lambda line: -line.members[change_index:].sum())
     counted_calls = int(predicted["token_error"].count())
-    return Fit(
+    return RouteFit(
         route=route,
         calls=calls,
         coverage=counted_calls / len(predicted),
@@ -212,7 +212,7 @@ def _last_change(lines: list[FittedLine]) -> int | None:
     return max((index for index in changes if index is not None), default=None)
 
 
-def error_by_release(fit: Fit) -> pd.DataFrame:
+def error_by_release(fit: RouteFit) -> pd.DataFrame:
     """Return the 5th, 50th and 95th percentile of the token error under each policy release."""
     errors = fit.calls.groupby("policy_release", sort=False)["token_error"]
     columns = {

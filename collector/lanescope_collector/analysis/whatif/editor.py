@@ -214,7 +214,7 @@ class Editor:
 
     def _breakpoints(self, depth: int, previous_depth: int) -> list[int]:
         """Return where `fit` would put cache breakpoints, each as the number of items before it."""
-        reuse_points = breakpoints.ends_of(
+        reuse_points = breakpoints.reuse_points(
             last=depth, before_notes=[], reads_past_notes=True, settled=self._clearing_boundaries()
         )
         # A log omits the system prompt, so the breakpoint that would follow it follows the first item.

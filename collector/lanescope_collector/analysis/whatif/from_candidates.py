@@ -109,7 +109,7 @@ class Candidates:
                 first_note = tip.depth
         last_step = recorded.candidates[-1].step if recorded.candidates else None
         is_in_tool_loop = bool(last_step and last_step.tools)
-        reuse_points = breakpoints.ends_of(
+        reuse_points = breakpoints.reuse_points(
             last=len(nodes),
             before_notes=[first_note - 1] if first_note else [],
             reads_past_notes=not first_note or is_in_tool_loop,

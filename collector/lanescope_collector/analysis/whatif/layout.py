@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.content.forms import EXCERPT_CHARACTERS, excerpt_when_old, history_room, is_clearable
-from lanescope.content.offer import PRIORITY, UTILITY
-from lanescope.content.shorten import NOTE
+from lanescope.content.offer import DEFAULT_UTILITY, PRIORITY
+from lanescope.content.shorten import CLEARED_NOTE
 from lanescope.content.stand_ins import MARKER
 from lanescope.counters.calibrated import TOOL_FRAMING, Calibrated
 from lanescope.errors import LanescopeError
@@ -109,7 +109,7 @@ def shorten_results(items: list[Item], max_tokens: int) -> list[Item]:
 
 def cleared_tokens(tool: str | None, call_id: str | None, *, is_result: bool) -> int:
     """Return the size of what is left of a tool result, or of a tool call, once it is cleared."""
-    text = NOTE.format(tool=tool, name=call_id) if is_result else f"{tool} {{}}"
+    text = CLEARED_NOTE.format(tool=tool, name=call_id) if is_result else f"{tool} {{}}"
     return _count_text(text) + TOOL_FRAMING
 
 
@@ -154,7 +154,7 @@ def _candidate(position: int, item: Item) -> Candidate:
         placement="stable_prefix",
         required=lane == "instructions",
         priority=PRIORITY[lane],
-        utility_microunits=UTILITY,
+        utility_microunits=DEFAULT_UTILITY,
         original_position=position,
         content_sha256=digest,
         provenance_sha256=digest,

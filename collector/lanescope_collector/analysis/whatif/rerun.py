@@ -11,7 +11,7 @@ from lanescope.content.stand_ins import marks_cuts
 from lanescope.errors import LanescopeError
 from lanescope.learning.learner import keeps_cuts
 from lanescope.models.routes import for_route
-from lanescope.selection.allocation import check_set, decide, remove
+from lanescope.selection.allocation import check_set, decide, drop_for_repair
 from lanescope.selection.candidate import Candidate, Form
 from lanescope.selection.digests import digest
 from lanescope.selection.greedy import select
@@ -121,7 +121,7 @@ class Rerun:
                 check_set(candidates)
             units, cut = select(policy, candidates)
             if keeps_verdict:
-                remove(units, set(removed))
+                drop_for_repair(units, set(removed))
         except LanescopeError as failure:
             return Decisions(policy, error=failure.code)
         if cut and request.facts["conversation"]:

@@ -19,9 +19,9 @@ from lanescope_collector.analysis.whatif.engine import Engine, ReplayRequest
 from lanescope_collector.analysis.whatif.from_candidates import Targets
 from lanescope_collector.analysis.whatif.tally import ReplaySettings
 from lanescope_collector.calls.record import STORED_COLUMNS, StoredCall, read_calls
-from lanescope_collector.store.reader import REACH
+from lanescope_collector.store.reader import MAX_SPAN_DISTANCE
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.views import literal, many
+from lanescope_collector.store.views import id_set, literal
 
 # The most that is read at a time. Only a conversation with more than BATCH_BYTES of candidates is split.
 BATCH_REQUESTS = 20_000
@@ -198,14 +198,14 @@ class Source:
         reader = self.traffic.reader
         first = from_ns(min(unit.first_ns for unit in units))
         last = from_ns(max(unit.last_ns for unit in units))
-        names = Sql(many(unit.name for unit in units))
+        names = Sql(id_set(unit.name for unit in units))
         rows = reader.rows(self._query("replay_members", self._scope_around(first, last), units=names))
         members = {row["call_key"]: row["allocation_id"] for row in rows if row["call_key"]}
         without_call = frozenset(row["allocation_id"] for row in rows if not row["call_key"])
         calls_query = render(
             "replay_calls",
             columns=Sql(", ".join(STORED_COLUMNS)),
-            keys=Sql(many(members)),
+            keys=Sql(id_set(members)),
             units=names,
             first=first - WARM_UP,
             last=last,
@@ -224,7 +224,7 @@ class Source:
         targets = {(row["conversation"], row["tool_call_id"]): row["target"] for row in target_rows}
         batch = replace(batch, targets=targets)
         condition = Sql(
-            f"time BETWEEN {literal(first)} AND {literal(last)} AND allocation_id IN {many(allocation_ids)}"
+            f"time BETWEEN {literal(first)} AND {literal(last)} AND allocation_id IN {id_set(allocation_ids)}"
         )
         query = render("recorded", condition=condition, more=_LANE_COLUMNS, first=first, last=last)
         pending: list[pa.RecordBatch] = []
@@ -245,8 +245,8 @@ class Source:
         The margin lets an allocation and its call be seen together. Apart, each would pass for a request.
         """
         scope = self.traffic.scope
-        since = first - REACH
-        until = last + REACH
+        since = first - MAX_SPAN_DISTANCE
+        until = last + MAX_SPAN_DISTANCE
         if scope.since:
             since = max(since, scope.since)
         if scope.until:

@@ -17,7 +17,7 @@ from lanescope_collector.ingest.logs.formats import log_formats
 from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.report import Report
-from lanescope_collector.ingest.rows import Settings
+from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.store.store import Store
 
 STATE_FILE = "watched.json"
@@ -90,7 +90,7 @@ class Follower:
     A file is recorded as read only after its calls are stored, so the next poll repeats the work of one that failed.
     """
 
-    def __init__(self, store: Store, settings: Settings, paths: Sequence[Path]) -> None:
+    def __init__(self, store: Store, settings: IngestSettings, paths: Sequence[Path]) -> None:
         self._store = store
         self._settings = settings
         self._paths = paths
@@ -191,7 +191,7 @@ class Follower:
             content = FileContent(file)
             log_format = recognise(content.head)
             if log_format is None:
-                self._importer.report.passed_over.append(str(path))
+                self._importer.report.skipped_files.append(str(path))
                 return False
             log = Log(log_format, self._importer.digester)
             stream = content.buffered()

@@ -16,7 +16,7 @@ from lanescope_collector.ingest.logs.calls import NS_PER_MS, LoggedCall, hex_id
 from lanescope_collector.ingest.spans import ModelCall, Span
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
-from lanescope_collector.store.views import many
+from lanescope_collector.store.views import id_set
 
 
 class ServiceCall(Struct):
@@ -70,7 +70,7 @@ class SpanMaker:
         self._reader.refresh()
         rows = self._reader.rows(
             "SELECT trace_id, max(revision) AS revision, min(start_ns) AS start_ns FROM _spans "
-            f"WHERE kind = 'model_call' AND revision IS NOT NULL AND trace_id IN {many(trace_ids)} GROUP BY 1"
+            f"WHERE kind = 'model_call' AND revision IS NOT NULL AND trace_id IN {id_set(trace_ids)} GROUP BY 1"
         )
         return {row["trace_id"]: _KnownCall(row["revision"], row["start_ns"]) for row in rows}
 

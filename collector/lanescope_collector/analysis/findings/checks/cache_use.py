@@ -17,7 +17,7 @@ from lanescope_collector.analysis.findings.misses import (
     share_of_calls,
 )
 from lanescope_collector.analysis.queries import render
-from lanescope_collector.analysis.subsets import CONDITIONS, Rows
+from lanescope_collector.analysis.subsets import CONDITIONS, SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends.episodes import Rates
 from lanescope_collector.wording import count, usd
@@ -27,7 +27,7 @@ CACHE_UNUSED = Kind(
     severity="warning",
     subject="model",
     when="Long prompts repeat, but nothing is read from the cache. Usage alone is enough to detect this",
-    subset=Rows(
+    subset=SubsetDefinition(
         "calls", "model = {0} AND " + CONDITIONS["unread"], "a long prompt to {0} read nothing from the cache"
     ),
     chart=Chart("Token hit rate", ("token_hit_rate",), by="model"),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, faulty_periods, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
-from lanescope_collector.analysis.tokens.report import Fit, Miscount, fits
+from lanescope_collector.analysis.tokens.report import Miscount, RouteFit, fits
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends.episodes import Rates
 from lanescope_collector.wording import count
@@ -88,7 +88,7 @@ def _miscounts(traffic: Traffic) -> Iterator[Finding]:
                 yield _report_miscount(traffic, fit, miscount)
 
 
-def _report_miscount(traffic: Traffic, fit: Fit, miscount: Miscount) -> Finding:
+def _report_miscount(traffic: Traffic, fit: RouteFit, miscount: Miscount) -> Finding:
     line = miscount.line
     model = fit.route["model"]
     calls = fit.calls[line.members]

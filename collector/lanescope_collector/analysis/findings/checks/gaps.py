@@ -10,7 +10,7 @@ from lanescope.models.prices import SELF_HOSTED
 from lanescope_collector.analysis.findings.finding import Finding, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.queries import Sql, render
-from lanescope_collector.analysis.subsets import CONDITIONS, Rows
+from lanescope_collector.analysis.subsets import CONDITIONS, SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
 
@@ -23,7 +23,9 @@ TELEMETRY_GAP = Kind(
     subject="service",
     when="Span attributes were dropped or truncated, 10% of calls lack usage, 10% of requests lack detail, "
     "or a model has no price",
-    subset=Rows("calls", "service = {0} AND " + _INCOMPLETE, "a call of {0} lacks its items, usage or price"),
+    subset=SubsetDefinition(
+        "calls", "service = {0} AND " + _INCOMPLETE, "a call of {0} lacks its items, usage or price"
+    ),
     chart=Chart("Calls with a known cost", ("priced",)),
 )
 KINDS = (TELEMETRY_GAP,)

@@ -15,7 +15,7 @@ from lanescope_collector.analysis.findings.misses import (
     report_misses,
     share_of_calls,
 )
-from lanescope_collector.analysis.subsets import Rows
+from lanescope_collector.analysis.subsets import SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count, duration, usd
 
@@ -32,7 +32,7 @@ CACHE_LIFETIME = Kind(
     severity="warning",
     subject="model",
     when="The model's other cache lifetime would have cut the input cost by at least 5%, including the price of writes",
-    subset=Rows(
+    subset=SubsetDefinition(
         "cache_reuse",
         "model = {0} AND other_lifetime_saving_usd > 0",
         "the other cache lifetime of {0} costs less",

@@ -8,7 +8,7 @@ from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Clear
 from lanescope_collector.analysis.findings.finding import Finding, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
-from lanescope_collector.analysis.subsets import Rows
+from lanescope_collector.analysis.subsets import SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif.observed_policy import current_policy
 from lanescope_collector.analysis.whatif.replay import replay
@@ -20,7 +20,9 @@ STALE_RESULTS = Kind(
     subject="service",
     when="Clearing old tool results saves at least 10% of the input cost in a replay of the service's calls, "
     "or of a random sample of about 5,000",
-    subset=Rows("calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"),
+    subset=SubsetDefinition(
+        "calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"
+    ),
     chart=Chart("Cost", ("cost",)),
 )
 KINDS = (STALE_RESULTS,)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lanescope_collector.analysis.findings.finding import Finding, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
-from lanescope_collector.analysis.subsets import Rows
+from lanescope_collector.analysis.subsets import SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count, usd
 
@@ -16,7 +16,9 @@ HEAVY_TOOL = Kind(
     severity="info",
     subject="tool",
     when="One tool's results take at least 20% of a service's bill",
-    subset=Rows("_call_parts", "kind = 'tool_result' AND tool = {0}", "the prompt held results of {0}"),
+    subset=SubsetDefinition(
+        "_call_parts", "kind = 'tool_result' AND tool = {0}", "the prompt held results of {0}"
+    ),
     chart=Chart("Cost", ("cost",)),
 )
 UNUSED_TOOLS = Kind(
@@ -24,7 +26,9 @@ UNUSED_TOOLS = Kind(
     severity="info",
     subject="service",
     when="The schemas of tools that are never called take at least 2% of a service's bill",
-    subset=Rows("calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"),
+    subset=SubsetDefinition(
+        "calls", "service = {0} AND item_count IS NOT NULL", "a prompt of {0} was recorded"
+    ),
     chart=Chart("Cost", ("cost",)),
 )
 KINDS = (HEAVY_TOOL, UNUSED_TOOLS)

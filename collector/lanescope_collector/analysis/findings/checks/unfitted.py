@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from lanescope_collector.analysis.findings.finding import Finding, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.queries import Sql
-from lanescope_collector.analysis.subsets import CONDITIONS, Rows
+from lanescope_collector.analysis.subsets import CONDITIONS, SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
 
@@ -21,7 +21,7 @@ UNFITTED_REQUESTS = Kind(
     severity="warning",
     subject="error code",
     when="Any request is sent unchanged under an enforced policy, for a reason other than its size",
-    subset=Rows(
+    subset=SubsetDefinition(
         "allocations", f"{_OTHERWISE_UNFITTED} AND error = {{0}}", "the request went out unfitted: {0}"
     ),
     chart=Chart("Failed allocations", ("failed",)),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lanescope_collector.analysis.findings.finding import Finding, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.queries import Scope, Sql, render
-from lanescope_collector.analysis.subsets import Rows
+from lanescope_collector.analysis.subsets import SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.views import literal
 from lanescope_collector.wording import count, usd
@@ -17,7 +17,9 @@ CONTEXT_OVERFLOW = Kind(
     severity="critical",
     subject="model",
     when="The provider refuses a prompt for its size",
-    subset=Rows("calls", "model = {0} AND error = 'context_overflow'", "{0} refused the prompt as too long"),
+    subset=SubsetDefinition(
+        "calls", "model = {0} AND error = 'context_overflow'", "{0} refused the prompt as too long"
+    ),
     chart=Chart("Prompts refused as too long", ("overflows",), by="model"),
 )
 WINDOW_NEARLY_FULL = Kind(
@@ -25,7 +27,7 @@ WINDOW_NEARLY_FULL = Kind(
     severity="info",
     subject="model",
     when="At least three calls that lanescope did not fit use 90% of the model's input limit",
-    subset=Rows(
+    subset=SubsetDefinition(
         "calls",
         "model = {0} AND input_tokens >= CAST({1} AS BIGINT) AND allocation_id IS NULL",
         "a prompt to {0} had {1} tokens or more",
