@@ -81,7 +81,7 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.service }} has spent over $5 in an hour, and twice as much as in its dearest hour of the past day."
+          summary: "{{ $labels.service }} has spent over $5 in an hour, and twice as much as in its most expensive hour of the past day."
           runbook: Run `lanescope cost --by conversation --since 1h` to look for a loop, then `--by tool`. If calls have not grown, run `lanescope doctor --since 1h` for a cache that stopped hitting.
       - alert: LanescopeProviderOverflow
         # The second half catches a series whose very first sample already counts an overflow.

@@ -47,7 +47,7 @@ def test_one_that_cannot_write_reads_the_spans_and_says_what_it_lacks(filled, mo
     monkeypatch.setattr(Deriver, "catch_up", refuse)
     reader = connect(filled.path)
     assert reader.rows(COUNT) == [{"calls": 2}]
-    assert "not worked out yet" in reader.lag
+    assert "not derived yet" in reader.lag
 
 
 def test_pages_of_a_large_store_leave_the_newest_spans_to_their_writer(filled, monkeypatch):

@@ -180,7 +180,7 @@ def test_calls_that_cannot_be_derived_show_without_their_items(filled):
         deriver.Deriver, "catch_up", side_effect=LanescopeError("store_unavailable", "read only")
     ):
         assert filled.one("SELECT count(*), count(item_count) FROM calls") == (14, 1)
-        assert "not worked out yet" in filled.reader.lag
+        assert "not derived yet" in filled.reader.lag
         filled.check_sums()
     filled.add([])
     assert filled.one("SELECT count(item_count) FROM calls") == 13

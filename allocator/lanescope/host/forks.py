@@ -8,7 +8,7 @@ from collections.abc import Callable
 _locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 _quiet_locks: "weakref.WeakSet[ForkBlockingLock]" = weakref.WeakSet()
 _registry_lock = threading.Lock()
-_held_during_fork: list["QuietLock"] = []
+_held_during_fork: list["ForkBlockingLock"] = []
 
 
 class Lock:

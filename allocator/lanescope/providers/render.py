@@ -186,7 +186,7 @@ def _cache_for_anthropic(
             return set()
 
     is_in_tool_loop = len(layout.current) > 1
-    reuse_points = reuse_points(
+    points = reuse_points(
         last=len(layout.messages) - 1 if layout.messages else None,
         before_notes=layout.indexes_before(*layout.notes),
         reads_past_notes=not layout.notes or is_in_tool_loop,
@@ -194,7 +194,7 @@ def _cache_for_anthropic(
         earlier=layout.indexes_of(*layout.history[-1:], *layout.demonstrations[-1:]),
     )
     has_markers = any(content.marked for content in counts)
-    return mark_anthropic(request, reuse_points, ttl=target.cache_lifetime, marked=has_markers)
+    return mark_anthropic(request, points, ttl=target.cache_lifetime, marked=has_markers)
 
 
 def _cache_for_openai(

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable
 
 from opentelemetry import context
-from opentelemetry.exporter.otlp_exporter.proto.http import Compression
-from opentelemetry.exporter.otlp_exporter.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 

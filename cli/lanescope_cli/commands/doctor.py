@@ -74,6 +74,7 @@ def _parse_fail_on(fail_on: tuple[str, ...]) -> set[str]:
 def _summary(traffic: "Traffic", finding_count: int) -> str:
     """Return the closing line: how much traffic was examined, and any caveats about it."""
     from lanescope_collector.analysis.spending.costs import caveats
+    from lanescope_collector.wording import count
 
     if finding_count == 0:
         found = "No findings"
@@ -83,9 +84,9 @@ def _summary(traffic: "Traffic", finding_count: int) -> str:
         found = f"{finding_count} findings"
     requests = traffic.requests["requests"].sum()
     calls = traffic.calls["calls"].sum()
-    examined = f"{calls:,} calls"
+    examined = count(calls, "call")
     if requests or not calls:
-        examined = f"{requests:,} requests and {examined}"
+        examined = f"{count(requests, 'request')} and {examined}"
 
     sentences = [f"{found} in {examined}."]
     if traffic.inventory["sampled"].any():

@@ -33,7 +33,7 @@ def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
     """
     from lanescope_collector.analysis.spending import costs
     from lanescope_collector.analysis.traffic import Traffic
-    from lanescope_collector.wording import usd
+    from lanescope_collector.wording import count, usd
 
     rows = costs.cost(reader, scope, by=by)
     traffic = Traffic(reader, scope)
@@ -41,7 +41,7 @@ def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
     if rows:
         dollars = [row["cost_usd"] for row in rows if row["cost_usd"] is not None]
         total = f"{usd(sum(dollars))} for" if dollars else "No price is known for"
-        say(f"{total} {traffic.calls['calls'].sum():,} calls.", err=True)
+        say(f"{total} {count(traffic.calls['calls'].sum(), 'call')}.", err=True)
     inventory = traffic.inventory
     simulated = sorted(set(inventory.loc[inventory["simulated"], "service"]))
     if simulated:

@@ -211,6 +211,7 @@ def prune(
     from lanescope_collector.store.rewrite import Removal
     from lanescope_collector.store.store import Store
     from lanescope_collector.store.table import to_ms
+    from lanescope_collector.wording import count
 
     if not (before or after or services):
         raise click.UsageError("give --before, --after or --service.")
@@ -235,7 +236,7 @@ def prune(
         which += f" of {', '.join(services)}"
     if bounds:
         which += f" from {' and '.join(bounds)}"
-    say(f"Removed {removed:,} spans{which}.", err=True)
+    say(f"Removed {count(removed, 'span')}{which}.", err=True)
     derive_all(opened)
     opened.vacuum(now=now)
 

@@ -46,5 +46,5 @@ class Report(Struct):
             names = ", ".join(self.skipped_files[:MAX_NAMED_FILES])
             if len(self.skipped_files) > MAX_NAMED_FILES:
                 names += " and others"
-            lines.append(f"Skipped {count(len(self.passed_over), 'other file')}: {names}")
+            lines.append(f"Skipped {count(len(self.skipped_files), 'other file')}: {names}")
         return lines

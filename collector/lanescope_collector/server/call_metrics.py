@@ -56,7 +56,7 @@ COLUMNS = {
 _MAX_LABEL_LENGTH = 200
 
 
-class Change(NamedTuple):
+class MetricChange(NamedTuple):
     """An amount to add to one series. Its labels begin with those in ROUTE."""
 
     metric: str
@@ -75,7 +75,7 @@ class CallMetrics:
         self._values: dict[str, set[str]] = {label: set() for label in ROUTE}
         self._pending: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
 
-    def count(self, changes: Iterable[Change]) -> None:
+    def count(self, changes: Iterable[MetricChange]) -> None:
         for name, labels, amount in changes:
             route = tuple(map(self._capped, ROUTE, labels))
             other_labels = labels[len(ROUTE) :]
@@ -93,13 +93,13 @@ class CallMetrics:
         return value if value in known else "other"
 
 
-def changes(table: str, rows: pa.Table, sign: int, models: Models) -> list[Change]:
+def changes(table: str, rows: pa.Table, sign: int, models: Models) -> list[MetricChange]:
     """Return what these rows of a derived table add to each series. A `sign` of -1 subtracts them instead."""
     found = _calls(rows, models) if table == "calls" else _misses(rows)
-    return [Change(name, labels, sign * amount) for name, labels, amount in found]
+    return [MetricChange(name, labels, sign * amount) for name, labels, amount in found]
 
 
-def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
+def _calls(rows: pa.Table, models: Models) -> Iterator[MetricChange]:
     for group in _sum_by_price(rows):
         route = _route(group)
         calls = group["count_all"]
@@ -107,16 +107,18 @@ def _calls(rows: pa.Table, models: Models) -> Iterator[Change]:
         actual_outcome = _outcome(group["error"])
         # Every outcome starts at zero, or increase() would miss the first overflow.
         for outcome in OUTCOMES:
-            yield Change("observed_calls_total", (*route, outcome), calls if outcome == actual_outcome else 0)
+            yield MetricChange(
+                "observed_calls_total", (*route, outcome), calls if outcome == actual_outcome else 0
+            )
         cacheable_tokens = counts.input if group["has_cache_read_tokens"] else 0
-        yield Change("observed_input_tokens_total", route, counts.input)
-        yield Change("observed_output_tokens_total", route, counts.output)
-        yield Change("observed_cacheable_input_tokens_total", route, cacheable_tokens)
-        yield Change("observed_cache_read_tokens_total", route, counts.read)
-        yield Change("observed_cache_write_tokens_total", route, counts.written)
+        yield MetricChange("observed_input_tokens_total", route, counts.input)
+        yield MetricChange("observed_output_tokens_total", route, counts.output)
+        yield MetricChange("observed_cacheable_input_tokens_total", route, cacheable_tokens)
+        yield MetricChange("observed_cache_read_tokens_total", route, counts.read)
+        yield MetricChange("observed_cache_write_tokens_total", route, counts.written)
         dollars = _cost_usd(group, counts, models)
-        yield Change("observed_cost_usd_total", route, dollars or 0)
-        yield Change("observed_unpriced_calls_total", route, calls if dollars is None else 0)
+        yield MetricChange("observed_cost_usd_total", route, dollars or 0)
+        yield MetricChange("observed_unpriced_calls_total", route, calls if dollars is None else 0)
 
 
 def _sum_by_price(rows: pa.Table) -> list[dict[str, Any]]:
@@ -151,14 +153,14 @@ def _cost_usd(group: dict[str, Any], counts: Counts, models: Models) -> float | 
     return float(cost(counts, rates))
 
 
-def _misses(rows: pa.Table) -> Iterator[Change]:
+def _misses(rows: pa.Table) -> Iterator[MetricChange]:
     groups = rows.group_by([*ROUTE, "cause", "saving_per_million"]).aggregate([("lost_tokens", "sum")])
     for group in groups.to_pylist():
         if tokens := group["lost_tokens_sum"]:
             labels = (*_route(group), group["cause"])
             saving_per_million = group["saving_per_million"] or 0
-            yield Change("observed_lost_tokens_total", labels, tokens)
-            yield Change("observed_lost_usd_total", labels, tokens * saving_per_million / 1e6)
+            yield MetricChange("observed_lost_tokens_total", labels, tokens)
+            yield MetricChange("observed_lost_usd_total", labels, tokens * saving_per_million / 1e6)
 
 
 def _route(row: dict[str, Any]) -> tuple[str, ...]:

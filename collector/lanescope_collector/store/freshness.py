@@ -33,15 +33,15 @@ def lag(store: Store, patience: timedelta = timedelta(0)) -> str | None:
             return None
         calls = store.tables.get("calls")
         if calls is None:
-            return "This store is of an older format, so its items are not worked out."
+            return "This store is of an older format, so its items are not derived."
         calls.snapshot()
         derived_version = calls.marker("spans")
         if derived_version is not None and calls.marker("rules") != rules_number(store.models()):
-            return "Prices or rules have changed since items and cache causes were worked out."
+            return "Prices or rules have changed since items and cache causes were derived."
         if derived_version is not None and store.spans.added_since(derived_version, version) == []:
             return None
         if derived_version is not None and patience and is_large(store):
             age = store.spans.age_of(derived_version + 1)
             if age is not None and age < patience:
                 return None
-    return "The newest calls' items and cache causes are not worked out yet, so their input shows as unseen."
+    return "The newest calls' items and cache causes are not derived yet, so their input shows as unseen."

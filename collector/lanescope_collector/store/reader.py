@@ -37,7 +37,7 @@ warnings.filterwarnings("ignore", "Arrow output on a DB-API result")
 
 
 class RangeQuery(str):
-    """A query that needs no span more than REACH outside a time range. The engine may then skip the rest."""
+    """A query that needs no span more than MAX_SPAN_DISTANCE outside a time range. The engine may then skip the rest."""
 
     since: datetime | None = None
     until: datetime | None = None
@@ -248,9 +248,9 @@ class DuckDbReader(Reader):
     def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: RangeQuery) -> None:
         """Give the query only the files in its range. DuckDB visits every footer for each mention of a view."""
         if query.since:
-            cursor.execute(f"SET VARIABLE since = {views.literal(query.since - REACH)}")
+            cursor.execute(f"SET VARIABLE since = {views.literal(query.since - MAX_SPAN_DISTANCE)}")
         if query.until:
-            cursor.execute(f"SET VARIABLE until = {views.literal(query.until + REACH)}")
+            cursor.execute(f"SET VARIABLE until = {views.literal(query.until + MAX_SPAN_DISTANCE)}")
         assert self.snapshot
         for layout in TABLES:
             if not layout.by_time:

@@ -13,7 +13,7 @@ from lanescope_collector.analysis.findings.kinds import Kind, Severity, subset_n
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
-from lanescope_collector.analysis.trends.episodes import DEFAULT_RATES, Rates, find_episode
+from lanescope_collector.analysis.trends.episodes import DEFAULT_RATES, RateThresholds, find_episode
 from lanescope_collector.store.table import to_ms
 
 _ALLOCATION_VIEWS = ("allocations", "lane_usage", "drop_totals", "drops")
@@ -77,7 +77,7 @@ def faulty_periods(
     hits: str,
     total: str,
     by: Sequence[str] = (),
-    rates: Rates = DEFAULT_RATES,
+    rates: RateThresholds = DEFAULT_RATES,
 ) -> Iterator[FaultyPeriod]:
     """Yield, for each service and combination of `by`, the period in which `hits` / `total` was too high.
 

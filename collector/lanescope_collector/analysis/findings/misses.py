@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lanescope_collector.analysis.findings.finding import FaultyPeriod, Finding, faulty_periods, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends.episodes import DEFAULT_RATES, Rates
+from lanescope_collector.analysis.trends.episodes import DEFAULT_RATES, RateThresholds
 from lanescope_collector.wording import count, usd
 
 CACHE_CHART = Chart("Cache hits", ("actual", "reusable"))
@@ -21,7 +21,11 @@ MIN_LOST_SHARE = 0.05
 
 
 def miss_periods(
-    traffic: Traffic, matches: "pd.Series[bool]", *, by: Sequence[str] = (), rates: Rates = DEFAULT_RATES
+    traffic: Traffic,
+    matches: "pd.Series[bool]",
+    *,
+    by: Sequence[str] = (),
+    rates: RateThresholds = DEFAULT_RATES,
 ) -> Iterator[FaultyPeriod]:
     """Yield, for each service and combination of `by`, the period in which some misses were frequent or expensive.
 

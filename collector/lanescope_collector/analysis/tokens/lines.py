@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from lanescope_collector.analysis.trends.episodes import Episode, Rates, find_episode
+from lanescope_collector.analysis.trends.episodes import Episode, RateThresholds, find_episode
 
 Values = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -20,7 +20,7 @@ MIN_SLOPE = 0.93
 MAX_OFFSET = 24
 # Fewer calls than this on another line are outliers, and not a change.
 MIN_RUN_CALLS = 10
-_DENSE_RUN_RATES = Rates(usual=0.2, faulty=0.8)
+_DENSE_RUN_RATES = RateThresholds(usual=0.2, faulty=0.8)
 # The initial guess tries this many lines, each against at most this many calls.
 _TRIAL_LINES = 200
 _TRIAL_CALLS = 500

@@ -9,14 +9,14 @@ from msgspec import Struct
 MIN_LOG_LIKELIHOOD_RATIO = 7.0
 
 
-class Rates(Struct, frozen=True, kw_only=True):
+class RateThresholds(Struct, frozen=True, kw_only=True):
     """The two hypotheses of the test: how often a symptom shows in healthy traffic, and how often during a fault."""
 
     usual: float
     faulty: float
 
 
-DEFAULT_RATES = Rates(usual=0.025, faulty=0.1)
+DEFAULT_RATES = RateThresholds(usual=0.025, faulty=0.1)
 
 
 class Episode(Struct, frozen=True):
@@ -29,7 +29,9 @@ class Episode(Struct, frozen=True):
     total: int
 
 
-def find_episode(hits: Sequence[int], totals: Sequence[int], rates: Rates = DEFAULT_RATES) -> Episode | None:
+def find_episode(
+    hits: Sequence[int], totals: Sequence[int], rates: RateThresholds = DEFAULT_RATES
+) -> Episode | None:
     """Return the run that most favours the faulty rate over the usual one, or None if the evidence is too weak."""
     gain = math.log(rates.faulty / rates.usual)
     loss = math.log((1 - rates.usual) / (1 - rates.faulty))

@@ -1,4 +1,4 @@
--- The lowest priority that was kept while a higher one was dropped for want of room.
+-- The lowest priority that was kept while a higher one was dropped because there was no room.
 SELECT *
 FROM (
     SELECT

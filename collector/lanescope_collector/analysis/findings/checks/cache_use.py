@@ -19,7 +19,7 @@ from lanescope_collector.analysis.findings.misses import (
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.subsets import CONDITIONS, SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends.episodes import Rates
+from lanescope_collector.analysis.trends.episodes import RateThresholds
 from lanescope_collector.wording import count, usd
 
 CACHE_UNUSED = Kind(
@@ -68,7 +68,7 @@ KINDS = (CACHE_UNUSED, CACHE_UNSTABLE, BREAKPOINT_BEHIND, CACHE_WRITE_RACE, PREF
 # The cache counts as unused if this many calls, and this share of them, read nothing from it.
 MIN_UNREAD_CALLS = 4
 MIN_UNREAD_SHARE = 0.75
-UNREAD_RATES = Rates(usual=0.3, faulty=0.9)
+UNREAD_RATES = RateThresholds(usual=0.3, faulty=0.9)
 # This share of those calls must also repeat an earlier prompt. Otherwise there was nothing to read.
 MIN_REPEATING_SHARE = 0.6
 

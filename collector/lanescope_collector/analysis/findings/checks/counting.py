@@ -10,7 +10,7 @@ from lanescope_collector.analysis.findings.finding import Finding, faulty_period
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.tokens.report import Miscount, RouteFit, fits
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends.episodes import Rates
+from lanescope_collector.analysis.trends.episodes import RateThresholds
 from lanescope_collector.wording import count
 
 _ERROR_CHART = Chart("Token error", ("token_error",), by="model")
@@ -44,7 +44,7 @@ KINDS = (
     FRAMING_OFFSET,
 )
 # Even one truncation is reported: nothing else makes a real tokenizer so wrong, and the call looked like a success.
-TRUNCATION_RATES = Rates(usual=1e-6, faulty=0.01)
+TRUNCATION_RATES = RateThresholds(usual=1e-6, faulty=0.01)
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:

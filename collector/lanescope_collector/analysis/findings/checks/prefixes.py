@@ -16,7 +16,7 @@ from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends.episodes import Rates
+from lanescope_collector.analysis.trends.episodes import RateThresholds
 from lanescope_collector.analysis.whatif.source import Source, last_active
 from lanescope_collector.analysis.whatif.tally import ReplaySettings
 
@@ -34,7 +34,7 @@ MAX_BLAMED_ITEMS = 10
 # An eviction step is tested by replaying about this many requests.
 REPLAYED_REQUESTS = 300
 # A full history has to be cut now and then. That is a fault only if it happens in many calls.
-HISTORY_CUT_RATES = Rates(usual=0.2, faulty=0.4)
+HISTORY_CUT_RATES = RateThresholds(usual=0.2, faulty=0.4)
 _REMEDIES = {
     "item_changed": "Remove the part that varies, such as a timestamp, a name or the key order, or move it after the history.",
     "reordered": "Offer the prefix in a fixed order, such as tools sorted by name.",

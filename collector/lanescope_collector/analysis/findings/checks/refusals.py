@@ -19,7 +19,7 @@ from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.inspection.explanation import explain
 from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends.episodes import Rates
+from lanescope_collector.analysis.trends.episodes import RateThresholds
 from lanescope_collector.wording import count
 
 REQUIRED_OVERFLOW = Kind(
@@ -44,7 +44,7 @@ KINDS = (
 )
 # If more of a service's candidates fail than this (turn:12, turn:14 and so on), they are reported as one finding.
 MAX_SUBJECTS = 3
-REFUSAL_RATES = Rates(usual=0.002, faulty=0.02)
+REFUSAL_RATES = RateThresholds(usual=0.002, faulty=0.02)
 _RAISE_RUN_BUDGET = "Raise RunBudget's limit, or shorten the loop."
 _RAISE_TENANT_BUDGET = "Raise the limit with `lanescope budget set`."
 _LANE_ERROR = "required_lane_budget_exceeded"
