@@ -166,7 +166,7 @@ def test_a_file_in_no_commit_is_kept_and_taken_back_but_a_pruned_one_is_not(thre
 
 def test_pruning_by_service_and_on_a_full_disk(three, monkeypatch):
     three.read(json.dumps(request(span(50, chat(7), at=3601))).replace('"app"', '"noisy"'))
-    assert "Removed 1 spans of noisy" in command(three, "store", "prune", "--service", "noisy").stderr
+    assert "Removed 1 span of noisy" in command(three, "store", "prune", "--service", "noisy").stderr
     assert three.rows("SELECT DISTINCT service FROM calls") == [("app",)]
     monkeypatch.setattr(location.Folder, "free_bytes", lambda self: 0)
     assert command(three, "store", "prune", "--before", "2026-09-21T15:13:21.5").exit_code == 0
