@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 GATE_FAILED = 3  # The exit status for --fail-on and --fail-if.
 MAX_TABLE_ROWS = 1000
-_UNWRAPPED_WIDTH = 10_000  # A table that is piped to a file or a program keeps entry row on one line.
+_UNWRAPPED_WIDTH = 10_000  # A table that is piped to a file or a program keeps each row on one line.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 

@@ -29,7 +29,7 @@ class Chunk(Struct, frozen=True):
 
 
 def read_chunks(given: Iterable[Any], lane: str) -> list[tuple[Chunk, int]]:
-    """Return entry chunk with its utility, in millionths: its score or, with no score, 1 / its rank."""
+    """Return each chunk with its utility, in millionths: its score or, with no score, 1 / its rank."""
     if isinstance(given, str | Mapping):
         raise InvalidInput("invalid_candidate", f"{lane} must be a list. Put it in brackets.")
     chunks = [_read(entry, f"{lane}:{index}") for index, entry in enumerate(given)]

@@ -17,7 +17,8 @@ from lanescope.selection.policy import Policy
 
 MARKER = "[Earlier steps were removed here, to fit the context window.]"
 HEADING = "[Earlier steps were removed here. In short:]\n"
-SUMMARY_TOKENS = 2000
+MAX_SUMMARY_TOKENS = 2000
+MAX_SUMMARY_SHARE = 1 / 8  # Of the room that the history has.
 MAX_SUMMARIES = 1000
 # A summary that is too long is cut to this share of the length that should fit, so that few tries are needed.
 _SHRINK_MARGIN = 0.9
@@ -47,7 +48,7 @@ def room_for_stand_in(receipts: Receipts, policy: Policy, *, summarised: bool) -
         return 0
     room = tokens_of(stand_in(receipts))
     if summarised:
-        room += min(SUMMARY_TOKENS, history_room(policy) // 8)
+        room += min(MAX_SUMMARY_TOKENS, int(MAX_SUMMARY_SHARE * history_room(policy)))
     return room
 
 
@@ -86,12 +87,16 @@ class Summaries:
         messages: Sequence[Any],
         summarise: Summarise,
     ) -> str:
-        """Return a summary of the `dropped` messages, which are keyed by their index in `messages`."""
-        cut = [(index, counted.receipt.counted_content_sha256) for index, counted in dropped.items()]
-        covers = frozenset(cut)
-        # A question may be dropped long after its first answer, so that answer identifies the conversation.
-        answers = ((index, sha256) for index, sha256 in cut if dropped[index].role != "user")
-        key = (owner, next(answers, cut[0]))
+        """Return a summary of the `dropped` messages. There is at least one, and they are in order.
+
+        They are keyed by their index in `messages`. `owner` keeps tenants and named conversations apart.
+        """
+        dropped_keys = [(index, counted.receipt.counted_content_sha256) for index, counted in dropped.items()]
+        covers = frozenset(dropped_keys)
+        # The first dropped answer stays the same as the cut grows, so it tells unnamed conversations apart.
+        # The first dropped question does not: an earlier question can be kept now and dropped later.
+        answer_keys = [(index, sha256) for index, sha256 in dropped_keys if dropped[index].role != "user"]
+        key = (owner, answer_keys[0] if answer_keys else dropped_keys[0])
         with self._lock:
             earlier = self._latest.get(key)
 
@@ -99,10 +104,11 @@ class Summaries:
             text = earlier.text
         else:
             to_summarise: list[Any] = []
+            new_keys = dropped_keys
             if earlier and earlier.covers < covers:
                 to_summarise.append({"role": "user", "content": HEADING + earlier.text})
-                cut = [message_key for message_key in cut if message_key not in earlier.covers]
-            to_summarise.extend(messages[index] for index, _ in cut)
+                new_keys = [message_key for message_key in dropped_keys if message_key not in earlier.covers]
+            to_summarise.extend(messages[index] for index, _ in new_keys)
             text = summarise(to_summarise)
             if not isinstance(text, str):
                 advice = "If it has to await something, call fit in a thread."

@@ -57,12 +57,12 @@ class Itemizer:
         """Return the items of a message that has been read."""
         return [item for part in message.parts for item in self._part(part, message.role)]
 
-    def marked(self, body: Any) -> list[tuple[Item, Any]]:
+    def items_with_blocks(self, body: Any) -> list[tuple[Item, Any]]:
         """Return each item of a raw message with the block that it came from, which may hold a cache marker."""
         message = read_any(body)
         return [(item, part.source) for part in message.parts for item in self._part(part, message.role)]
 
-    def holds_for(self, items: list[Item]) -> bool:
+    def can_reuse(self, items: list[Item]) -> bool:
         """Return whether items from another prompt are valid in this one too, and remember their tool calls.
 
         They are not valid if one of their results would answer a different call here.

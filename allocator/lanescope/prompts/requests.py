@@ -21,43 +21,52 @@ _match_lifetime = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
 
 
 def read_request(
-    request: dict[str, Any], digester: Digester, *, exact: bool = True, memos: Mapping[int, list[Item]] = {}
+    request: dict[str, Any],
+    digester: Digester,
+    *,
+    exact: bool = True,
+    item_caches: Mapping[int, list[Item]] | None = None,
 ) -> Prompt | None:
     """Return the request's prompt, or None if it holds no messages or more than MAX_ITEMS items.
 
-    A copy that is not `exact` may have lost its cache markers, so finding none leaves its breakpoints unknown.
+    Pass `exact=False` for a copy of a request whose cache markers may have been stripped. If it has none, its
+    breakpoints are then unknown.
 
-    `memos` keeps the items of unmarked messages and tools from one request to the next, by each one's `id()`.
-    An empty list there is filled in place.
+    `item_caches` saves reading the same message or tool on every request. It has a list for each object that holds no
+    cache marker, under the object's `id()`. The caller keeps the lists between requests, and this fills the empty ones.
     """
     messages = _listed(first(request, "messages", "input", "contents"))
     if not messages or len(messages) > MAX_ITEMS:
         return None
+    item_caches = item_caches or {}
     itemizer = Itemizer(digester)
     # Each item is paired with the block that it came from, which may hold a cache marker.
     found: list[tuple[Item, Any]] = []
     for tool in _listed(request.get("tools")):
-        memo = memos.get(id(tool), [])
-        if not memo:
-            memo[:] = itemizer.tools([tool])
-        found += [(item, tool) for item in memo]
+        item_cache = item_caches.get(id(tool), [])
+        if not item_cache:
+            item_cache[:] = itemizer.tools([tool])
+        found += [(item, tool) for item in item_cache]
     _, system = split_attribution(first(request, "system", "instructions"))
     if system:
-        found += itemizer.marked({"role": "system", "content": system})
+        found += itemizer.items_with_blocks({"role": "system", "content": system})
 
     history_start = len(found)
     for message in messages:
-        memo = memos.get(id(message), [])
-        remembered = memo[:]
-        if remembered and itemizer.holds_for(remembered):
-            found += [(item, None) for item in remembered]
+        item_cache = item_caches.get(id(message), [])
+        # Another thread may refill the shared list, so this works on a copy.
+        cached_items = list(item_cache)
+        if cached_items and itemizer.can_reuse(cached_items):
+            found += [(item, None) for item in cached_items]
             continue
         body = {"role": "user", "content": message} if isinstance(message, str) else message
-        pairs = itemizer.marked(body)
+        pairs = itemizer.items_with_blocks(body)
         has_compaction = any(item.kind == "compaction" for item, _ in pairs)
+        # Anthropic's compaction is a block in a message with a role. OpenAI's is an item with none.
+        is_anthropic_compaction = has_compaction and _field(message, "role")
         if not has_compaction:
-            memo[:] = [item for item, _ in pairs]
-        elif _field(message, "role"):
+            item_cache[:] = [item for item, _ in pairs]
+        elif is_anthropic_compaction:
             # Anthropic ignores the messages before a compaction block.
             del found[history_start:]
         found += pairs
@@ -75,14 +84,14 @@ def _caching(request: dict[str, Any], blocks: list[Any], digester: Digester, *, 
     ttl = _field(request.get("prompt_cache_options"), "ttl") or request.get("prompt_cache_retention")
     budget = _field(request.get("thinking"), "budget_tokens")
     is_valid_budget = type(budget) is int and 0 < budget < 2**31
-    stored_start = first(request, "previous_response_id", "conversation", "cachedContent")
+    server_side_history = first(request, "previous_response_id", "conversation", "cachedContent")
     return Caching(
         breakpoints=breakpoints if breakpoints or exact else None,
         seconds=lifetime(ttl),
         settings=_settings_digest(request, digester),
         thinking_budget=budget if is_valid_budget else None,
         key=digester.key,
-        partial=bool(stored_start),
+        partial=bool(server_side_history),
     )
 
 
@@ -136,6 +145,7 @@ def _settings_digest(request: dict[str, Any], digester: Digester) -> int | None:
         return None
     thinking = relevant.get("thinking")
     if isinstance(thinking, dict):
+        # lanescope adds `block_binding` after an edit. It changes neither the prompt nor the cache.
         relevant["thinking"] = {key: value for key, value in thinking.items() if key != "block_binding"}
     try:
         return digester("settings", utf8(as_text(relevant))) >> 32

@@ -55,7 +55,7 @@ class Fitter:
         self._summaries = stand_ins.Summaries()
         with guard:
             if sinks.emitter.metrics:
-                sinks.emitter.metrics.release(policy.release, shadow=shadow)
+                sinks.emitter.metrics.release_label(policy.release, shadow=shadow)
 
     def fit(self, origin: Origin, given: FitArguments, summarise: Summarise | None = None) -> Context:
         """Count the content, apply what earlier calls taught, allocate, and record the allocation."""

@@ -150,7 +150,7 @@ class Metrics:
             for outcome in ("settled", "refused", "unmetered"):
                 self._series["budget_holds_total"].start(scope, outcome)
 
-    def release(self, name: str | None, *, shadow: bool) -> str:
+    def release_label(self, name: str | None, *, shadow: bool) -> str:
         """Return the label value for a policy release, and start its series if it is new."""
         release = self._label_value("policy_release", name)
         if (release, shadow) not in self._started_releases:
@@ -208,6 +208,7 @@ class Metrics:
         pending: SeriesByMetric = {
             name: defaultdict(_PendingCount) for name, family in FAMILIES.items() if not family.buckets
         }
+        # Counters are buffered in `pending`. Histograms are updated directly.
         series: SeriesByMetric = {**self._series, **pending}
         with _UPDATE_LOCK:
             for record, seconds, trace_id in events:
@@ -232,18 +233,20 @@ class Metrics:
     def _observe_allocation(
         self, series: SeriesByMetric, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
     ) -> None:
-        release = self.release(record.policy_release, shadow=record.shadow)
+        release = self.release_label(record.policy_release, shadow=record.shadow)
         if record.error in ALLOCATION_ERRORS:
             series["allocation_errors_total"][release, record.error].inc(1, exemplar)
+        is_repair = bool(record.supersedes)
         dropped: dict[str, int] = dict.fromkeys(LANES, 0)
         for lane, reason, count, tokens in map(split_drop, record.drops):
             # A repair repeats the drops of the allocation that it replaces, which are already counted.
-            if not record.supersedes or reason == "preflight_repair":
+            if not is_repair or reason == "preflight_repair":
                 dropped[lane] += count
                 series["drops_total"][release, lane, reason].inc(count)
                 series["dropped_tokens_total"][release, lane, reason].inc(tokens)
-        if record.supersedes:
-            series["repairs_total"][release,].inc(0 if record.error else 1)
+        if is_repair:
+            if not record.error:
+                series["repairs_total"][release,].inc()
             return
         series["allocations_total"][release,].inc()
         if record.cleared_candidates:
@@ -251,6 +254,7 @@ class Metrics:
             series["cleared_tokens_total"][release,].inc(record.cleared_tokens)
         series["allocation_duration_seconds"][release,].observe(seconds)
         if not (record.lane_candidates and record.lane_selected_tokens):
+            # A failed allocation has no lane totals.
             return
         for lane, count, tokens in zip(
             LANES, record.lane_candidates, record.lane_selected_tokens, strict=True
@@ -266,7 +270,7 @@ class Metrics:
         series["stable_prefix_tokens"][release,].observe(record.stable_prefix_tokens or 0)
 
     def _observe_call(self, series: SeriesByMetric, call: CallRecord, exemplar: Exemplar | None) -> None:
-        release = self.release(call.policy_release, shadow=call.shadow)
+        release = self.release_label(call.policy_release, shadow=call.shadow)
         route = (
             release,
             self._label_value("provider", call.provider),
@@ -279,59 +283,83 @@ class Metrics:
         else:
             outcome = "error"
         series["calls_total"][*route, outcome].inc()
-        if call.output_tokens is not None:
-            series["output_tokens_total"][route].inc(call.output_tokens)
-        # A shadowed call happened, but its policy's reserves and prefix were not in force.
-        if call.output_tokens is not None and not call.shadow:
-            _observe_reserve(
-                series,
-                release,
-                "output",
-                used=call.output_tokens,
-                size=call.output_cap,
-                ran_out=call.output_truncated,
-                exemplar=exemplar,
-            )
-        if call.input_tokens is None:
-            return
-        series["input_tokens_total"][route].inc(call.input_tokens)
-        if call.cache_write_tokens:
-            series["cache_write_tokens_total"][route].inc(call.cache_write_tokens)
-        if call.cache_read_tokens is not None:
-            prefix = call.stable_prefix_tokens or 0
-            if call.shadow:
-                prefix = 0
-            series["cacheable_input_tokens_total"][route].inc(call.input_tokens)
-            series["cache_read_tokens_total"][route].inc(call.cache_read_tokens)
-            series["prefix_sent_tokens_total"][route].inc(prefix)
-            series["prefix_hit_tokens_total"][route].inc(min(prefix, call.cache_read_tokens))
-        if call.shadow or call.accumulated or call.selected_tokens is None:
-            return
-        # The protocol reserve is meant to cover the framing, and the safety reserve any error beyond that.
-        framing = call.input_tokens - call.selected_tokens - (call.correction or 0)
-        error = framing - (call.protocol_reserve or 0)
-        counting = "estimate" if call.estimated else "exact"
-        direction = "under" if error > 0 else "over"
-        series["token_error_tokens"][*route, counting, direction].observe(abs(error), exemplar)
-        _observe_reserve(
-            series,
-            release,
-            "protocol",
-            used=max(0, framing),
-            size=call.protocol_reserve,
-            ran_out=error > 0,
-            exemplar=exemplar,
-        )
-        past_safety = error > (call.safety_reserve or 0)
-        _observe_reserve(
-            series,
-            release,
-            "safety",
-            used=max(0, error),
-            size=call.safety_reserve,
-            ran_out=past_safety,
-            exemplar=exemplar,
-        )
+        _observe_usage(series, route, call)
+        # A shadowed call happened, but its policy's prediction and reserves were not in force.
+        if not call.shadow:
+            _observe_output_reserve(series, release, call, exemplar)
+            _observe_token_error(series, route, call, exemplar)
+
+
+def _observe_usage(series: SeriesByMetric, route: tuple[str, ...], call: CallRecord) -> None:
+    """Count the tokens that the provider reported."""
+    if call.output_tokens is not None:
+        series["output_tokens_total"][route].inc(call.output_tokens)
+    if call.input_tokens is None:
+        return
+    series["input_tokens_total"][route].inc(call.input_tokens)
+    if call.cache_write_tokens:
+        series["cache_write_tokens_total"][route].inc(call.cache_write_tokens)
+    if call.cache_read_tokens is None:
+        return
+    # A shadowed call was sent as it was given, so its policy's prefix says nothing of it.
+    prefix_tokens = 0 if call.shadow else call.stable_prefix_tokens or 0
+    series["cacheable_input_tokens_total"][route].inc(call.input_tokens)
+    series["cache_read_tokens_total"][route].inc(call.cache_read_tokens)
+    series["prefix_sent_tokens_total"][route].inc(prefix_tokens)
+    series["prefix_hit_tokens_total"][route].inc(min(prefix_tokens, call.cache_read_tokens))
+
+
+def _observe_output_reserve(
+    series: SeriesByMetric, release: str, call: CallRecord, exemplar: Exemplar | None
+) -> None:
+    if call.output_tokens is None:
+        return
+    _observe_reserve(
+        series,
+        release,
+        "output",
+        used=call.output_tokens,
+        size=call.output_cap,
+        ran_out=call.output_truncated,
+        exemplar=exemplar,
+    )
+
+
+def _observe_token_error(
+    series: SeriesByMetric, route: tuple[str, ...], call: CallRecord, exemplar: Exemplar | None
+) -> None:
+    """Compare the provider's input count with the prediction, and with the two reserves that cover the gap."""
+    if call.input_tokens is None or call.selected_tokens is None:
+        return
+    if call.accumulated:
+        # The provider added input of its own, as in a server tool loop, which no prediction covers.
+        return
+    release = route[0]
+    # `correction` is what the calibrated counter has learned to add to the selected tokens.
+    overhead_tokens = call.input_tokens - call.selected_tokens - (call.correction or 0)
+    # The protocol reserve is meant to cover the overhead, and the safety reserve any undercount beyond that.
+    undercount_tokens = overhead_tokens - (call.protocol_reserve or 0)
+    counting = "estimate" if call.estimated else "exact"
+    direction = "under" if undercount_tokens > 0 else "over"
+    series["token_error_tokens"][*route, counting, direction].observe(abs(undercount_tokens), exemplar)
+    _observe_reserve(
+        series,
+        release,
+        "protocol",
+        used=max(0, overhead_tokens),
+        size=call.protocol_reserve,
+        ran_out=undercount_tokens > 0,
+        exemplar=exemplar,
+    )
+    _observe_reserve(
+        series,
+        release,
+        "safety",
+        used=max(0, undercount_tokens),
+        size=call.safety_reserve,
+        ran_out=undercount_tokens > (call.safety_reserve or 0),
+        exemplar=exemplar,
+    )
 
 
 def _register(name: str, family: Family, registry: CollectorRegistry) -> Counter | Histogram:

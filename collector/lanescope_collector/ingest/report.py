@@ -12,8 +12,9 @@ TRACES = "Traces"
 
 
 class Report(Struct):
-    """The counts and problems of one import. Each list of problems or notices holds at most MAX_PROBLEMS."""
+    """The counts and problems of one import. The importer keeps each list to MAX_PROBLEMS entries."""
 
+    # These four count spans. An unfinished span has no end time yet.
     stored: int = 0
     duplicates: int = 0
     unfinished: int = 0
@@ -21,11 +22,10 @@ class Report(Struct):
     without_spans: list[str] = []  # Files that are empty, or hold only logs or metrics.
     skipped_files: list[str] = []  # A folder's files that are neither traces nor an agent's log.
     problems: list[str] = []  # Why records were rejected.
-    notices: list[
-        str
-    ] = []  # Lines of logs that were skipped. These are not errors: the user cannot fix them.
+    # Lines of logs that were skipped. These are not errors: the user cannot fix them.
+    notices: list[str] = []
     files: Counter[str] = field(default_factory=Counter)  # By the agent's name, or TRACES.
-    calls: Counter[str] = field(default_factory=Counter)
+    calls: Counter[str] = field(default_factory=Counter)  # Model calls, with the same keys.
 
     def summary(self) -> str:
         others = {
