@@ -155,9 +155,9 @@ def test_the_order_of_arrival_and_the_size_of_chunks_change_nothing(make_filled,
     pieces = make_filled()
     spans = []
     with monkeypatch.context() as noting:
-        row = Importer._row
+        row = Importer._queue_row
         noting.setattr(
-            Importer, "_row", lambda self, found, place: spans.append(found) or row(self, found, place)
+            Importer, "_queue_row", lambda self, found, place: spans.append(found) or row(self, found, place)
         )
         whole.read(long_log(days=3).text())
     assert all(isinstance(each, Span) for each in spans)

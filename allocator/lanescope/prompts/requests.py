@@ -18,67 +18,83 @@ MAX_BREAKPOINTS = 16
 _ATTRIBUTION = "x-anthropic-billing-header:"
 _SECONDS_PER_UNIT = {"m": 60, "h": 3600}
 _match_lifetime = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
+# An item, and the block that it was read from, which may hold a cache marker.
+_SourcedItem = tuple[Item, Any]
 
 
 def read_request(
     request: dict[str, Any],
     digester: Digester,
     *,
-    exact: bool = True,
-    item_caches: Mapping[int, list[Item]] | None = None,
+    markers_intact: bool = True,
+    memos: Mapping[int, list[Item]] | None = None,
 ) -> Prompt | None:
     """Return the request's prompt, or None if it holds no messages or more than MAX_ITEMS items.
 
-    Pass `exact=False` for a copy of a request whose cache markers may have been stripped. If it has none, its
-    breakpoints are then unknown.
+    Pass `markers_intact=False` for a copy of a request whose cache markers may have been stripped. If it has none,
+    its breakpoints are then unknown.
 
-    `item_caches` saves reading the same message or tool on every request. It has a list for each object that holds no
-    cache marker, under the object's `id()`. The caller keeps the lists between requests, and this fills the empty ones.
+    `memos` saves reading the same message or tool on every request. It maps the `id()` of such an object to a list
+    that the caller keeps between requests. The list is empty at first, and this function puts the object's items in it.
     """
     messages = _listed(first(request, "messages", "input", "contents"))
     if not messages or len(messages) > MAX_ITEMS:
         return None
-    item_caches = item_caches or {}
+    memos = memos or {}
     itemizer = Itemizer(digester)
-    # Each item is paired with the block that it came from, which may hold a cache marker.
-    found: list[tuple[Item, Any]] = []
+    preamble: list[_SourcedItem] = []
     for tool in _listed(request.get("tools")):
-        item_cache = item_caches.get(id(tool), [])
-        if not item_cache:
-            item_cache[:] = itemizer.tools([tool])
-        found += [(item, tool) for item in item_cache]
+        preamble += _read_tool(tool, itemizer, memos.get(id(tool)))
     _, system = split_attribution(first(request, "system", "instructions"))
     if system:
-        found += itemizer.items_with_blocks({"role": "system", "content": system})
+        preamble += itemizer.items_with_blocks({"role": "system", "content": system})
 
-    history_start = len(found)
+    history: list[_SourcedItem] = []
     for message in messages:
-        item_cache = item_caches.get(id(message), [])
-        # Another thread may refill the shared list, so this works on a copy.
-        cached_items = list(item_cache)
-        if cached_items and itemizer.can_reuse(cached_items):
-            found += [(item, None) for item in cached_items]
-            continue
-        body = {"role": "user", "content": message} if isinstance(message, str) else message
-        pairs = itemizer.items_with_blocks(body)
-        has_compaction = any(item.kind == "compaction" for item, _ in pairs)
-        # Anthropic's compaction is a block in a message with a role. OpenAI's is an item with none.
-        is_anthropic_compaction = has_compaction and _field(message, "role")
-        if not has_compaction:
-            item_cache[:] = [item for item, _ in pairs]
-        elif is_anthropic_compaction:
-            # Anthropic ignores the messages before a compaction block.
-            del found[history_start:]
-        found += pairs
+        sourced_items = _read_message(message, itemizer, memos.get(id(message)))
+        # Anthropic's compaction is a block in a message with a role, and it ignores the messages before it.
+        # OpenAI's is an item with no role, and it reads them.
+        if _field(message, "role") and _has_compaction(sourced_items):
+            history = []
+        history += sourced_items
+
+    found = preamble + history
     if not 0 < len(found) <= MAX_ITEMS:
         return None
-
     items = [item for item, _ in found]
     blocks = [block for _, block in found]
-    return Prompt(items, _caching(request, blocks, digester, exact=exact))
+    return Prompt(items, _caching(request, blocks, digester, markers_intact=markers_intact))
 
 
-def _caching(request: dict[str, Any], blocks: list[Any], digester: Digester, *, exact: bool) -> Caching:
+def _read_tool(tool: Any, itemizer: Itemizer, memo: list[Item] | None) -> list[_SourcedItem]:
+    if memo:
+        return [(item, tool) for item in memo]
+    items = itemizer.tools([tool])
+    if memo is not None:
+        memo[:] = items
+    return [(item, tool) for item in items]
+
+
+def _read_message(message: Any, itemizer: Itemizer, memo: list[Item] | None) -> list[_SourcedItem]:
+    # Another thread may refill the memo, so this works on a copy.
+    remembered = list(memo or ())
+    # A tool result takes its tool's name from an earlier call, which may be a different one in this request.
+    if remembered and itemizer.can_reuse(remembered):
+        return [(item, None) for item in remembered]
+    body = {"role": "user", "content": message} if isinstance(message, str) else message
+    sourced_items = itemizer.items_with_blocks(body)
+    if memo is not None:
+        memo[:] = [item for item, _ in sourced_items]
+    return sourced_items
+
+
+def _has_compaction(sourced_items: list[_SourcedItem]) -> bool:
+    return any(item.kind == "compaction" for item, _ in sourced_items)
+
+
+def _caching(
+    request: dict[str, Any], blocks: list[Any], digester: Digester, *, markers_intact: bool
+) -> Caching:
     """Return what the request asks of the cache. `blocks` holds the source block of each item."""
     breakpoints = _breakpoints(blocks, request)
     ttl = _field(request.get("prompt_cache_options"), "ttl") or request.get("prompt_cache_retention")
@@ -86,7 +102,7 @@ def _caching(request: dict[str, Any], blocks: list[Any], digester: Digester, *, 
     is_valid_budget = type(budget) is int and 0 < budget < 2**31
     server_side_history = first(request, "previous_response_id", "conversation", "cachedContent")
     return Caching(
-        breakpoints=breakpoints if breakpoints or exact else None,
+        breakpoints=breakpoints if breakpoints or markers_intact else None,
         seconds=lifetime(ttl),
         settings=_settings_digest(request, digester),
         thinking_budget=budget if is_valid_budget else None,

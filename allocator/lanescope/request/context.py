@@ -250,13 +250,11 @@ class Context:
         with guard:  # Read now, since the application may change the request that it is given.
             outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256
             # The items found while counting can be reused, unless the message carries a cache marker.
-            item_caches = {}
+            memos = {}
             for body_id, counted in rendered.counted.items():
                 if not counted.marked and body_id not in rendered.marked:
-                    item_caches[body_id] = counted.items
-            outgoing.prompt = read_request(
-                rendered.request, outgoing.shared.digester, item_caches=item_caches
-            )
+                    memos[body_id] = counted.items
+            outgoing.prompt = read_request(rendered.request, outgoing.shared.digester, memos=memos)
         for call in outgoing.open_calls[:]:
             call.on_render()
 

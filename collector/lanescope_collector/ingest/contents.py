@@ -22,12 +22,12 @@ def read_prompt(span: Span, digester: Digester) -> Prompt | None:
     attributes = span.attributes
     try:
         if body := _provider_request(attributes):
-            return read_request(body, digester, exact="model" in body)
+            return read_request(body, digester, markers_intact="model" in body)
         request = _otel_request(attributes) or _vercel_request(attributes) or _flattened_request(span)
     except (AttributeError, KeyError, TypeError, IndexError):
         return None
     if request:
-        return read_request(request, digester, exact=False)
+        return read_request(request, digester, markers_intact=False)
     input_value = attributes.get("input.value", "")
     if str(input_value).startswith('{"') and not parsed(input_value):
         raise ContentCut
