@@ -1,7 +1,9 @@
 import os
 import shutil
+import subprocess
 
 import pytest
+import redis
 from click.testing import CliRunner
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
@@ -19,7 +21,7 @@ from lanescope_collector import connect
 from lanescope_collector.garbage import reduce_gc_frequency
 from lanescope_collector.store.store import Store
 from tests.builders import reference
-from tests.servers import missing
+from tests.servers import free_port, missing, need, running
 from tests.traces import Filled
 
 settings.register_profile(
@@ -109,3 +111,20 @@ def real_logs(tmp_path_factory):
 
     logs = reference("agent_logs")
     return Filled(made_once(tmp_path_factory, "logs", ingest))
+
+
+@pytest.fixture(scope="module")
+def redis_url(tmp_path_factory):
+    port = free_port()
+    command = [need("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with running(command, port, cwd=tmp_path_factory.mktemp("redis"), stdout=subprocess.DEVNULL):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def ledger_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/spend.db"
+    address = request.getfixturevalue("redis_url")
+    redis.Redis.from_url(address).flushdb()
+    return address

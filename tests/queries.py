@@ -8,7 +8,7 @@ from lanescope_collector.analysis import Scope
 from lanescope_collector.analysis.inspection import explanation, requests
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.recorded import latest_policy
-from lanescope_collector.analysis.spending import conversations, costs
+from lanescope_collector.analysis.spending import budgets, conversations, costs
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
 
@@ -46,9 +46,9 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     monkeypatch.setattr(reader, "batches", noting)
     traffic = Traffic(reader, scope)
     findings = analysis.doctor(reader, scope)
-    for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, figures.refusals):
+    for table in (figures.most_dropped, figures.prefixes, figures.prefix_breakers, budgets.refusals):
         table(traffic)
-    figures.run_steps(traffic, figures.accounts(Traffic(reader), "run")["account"][0])
+    budgets.run_steps(traffic, budgets.accounts(Traffic(reader), "run")["account"][0])
     found = analysis.explain(
         reader,
         requests.list_requests(traffic, ["all"]).rows.dropna(subset="policy_release")["trace_id"].iloc[0],

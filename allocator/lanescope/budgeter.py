@@ -1,19 +1,28 @@
 """The entry point for applications: a policy, a counter, and somewhere to report."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from lanescope.content.chunks import read_chunks
 from lanescope.content.selected import FitArguments, Summarise
 from lanescope.counters import Counter
 from lanescope.errors import InvalidInput, LanescopeError
+from lanescope.intercept.attempts import Attempts
+from lanescope.intercept.clients import wrap_client
+from lanescope.intercept.interceptor import Interceptor
 from lanescope.prompts.digests import Digester
 from lanescope.providers.render import ADAPTER_RELEASE
-from lanescope.request.context import Context
+from lanescope.request.context import Context, prepared_request_of
 from lanescope.request.fitting import MAX_DETAIL_BYTES, Fitter
 from lanescope.request.prepared import PreparedRequest, Sinks
+from lanescope.request.scope import CallScope
 from lanescope.selection.allocation import by_position
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
+from lanescope.spend import Ledger, RunBudget
 from lanescope.telemetry.allocations import Origin
 from lanescope.telemetry.emitter import Emitter
 from lanescope.telemetry.records import printable
@@ -22,9 +31,11 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
     from prometheus_client import CollectorRegistry
 
-    from lanescope.spend import Ledger
-
+Client = TypeVar("Client")
 _MAX_LABEL_CHARACTERS = 512
+_NO_SCOPE = CallScope()
+# This has the innermost open scope of each Budgeter. The mapping is replaced, and never changed.
+_scopes: ContextVar["Mapping[Budgeter, CallScope]"] = ContextVar("lanescope_scopes")
 
 
 class Budgeter:
@@ -46,7 +57,7 @@ class Budgeter:
         counter: Counter | None = None,
         tracer_provider: "TracerProvider | None" = None,
         registry: "CollectorRegistry | None" = None,
-        ledger: "Ledger | None" = None,
+        ledger: Ledger | None = None,
         detail_rate: float = 1.0,
         max_detail_bytes: int = MAX_DETAIL_BYTES,
         shadow: bool = False,
@@ -58,7 +69,11 @@ class Budgeter:
             raise InvalidInput("invalid_request", f"detail_rate must be from 0 to 1, not {detail_rate}.")
         self._fitter = Fitter(
             policy,
-            Sinks(Emitter(tracer_provider, registry), Digester.from_environment(), ledger),
+            Sinks(
+                emitter=Emitter(tracer_provider, registry),
+                digester=Digester.from_environment(),
+                ledger=ledger,
+            ),
             shadow=shadow,
             fail_open=fail_open,
             counter=counter,
@@ -72,12 +87,56 @@ class Budgeter:
         return self._fitter.policy
 
     @property
-    def ledger(self) -> "Ledger | None":
+    def ledger(self) -> Ledger | None:
         return self._shared.ledger
 
     @ledger.setter
-    def ledger(self, ledger: "Ledger | None") -> None:
+    def ledger(self, ledger: Ledger | None) -> None:
         self._shared.ledger = ledger
+
+    def wrap(self, client: Client) -> Client:
+        """Return a copy of an OpenAI or Anthropic client whose calls are all fitted, recorded and charged.
+
+        The client may be sync or async. Give the copy to any framework, and use `scope` to say whose calls they are.
+        """
+        wrapped: Client = wrap_client(client, self._attempts)
+        return wrapped
+
+    @contextmanager
+    def scope(
+        self,
+        *,
+        conversation: str | None = None,
+        tenant: str | None = None,
+        task: str | None = None,
+        run: RunBudget | None = None,
+        evidence: Sequence[Any] | None = None,
+        memory: Sequence[Any] | None = None,
+        pin: Sequence[int | str] | None = None,
+    ) -> Iterator[None]:
+        """Give these to every call in the block, and in the tasks that it starts. They mean what they do in `fit`.
+
+        A nested scope replaces the conversation, tenant and task that it names. It adds its evidence, memory and pins,
+        and its calls are charged to its own run and to the outer ones.
+        """
+        if run is not None and not isinstance(run, RunBudget):
+            raise InvalidInput("invalid_request", f"run must be a RunBudget, not {type(run).__name__}.")
+        inner = CallScope(
+            conversation=_label(conversation),
+            tenant=_label(tenant),
+            task=_label(task),
+            runs=() if run is None else (run,),
+            evidence=_checked_chunks(evidence, "evidence"),
+            memory=_checked_chunks(memory, "memory"),
+            pin=(pin,) if isinstance(pin, str | int) else tuple(pin or ()),
+        )
+        outer_scopes = _scopes.get({})
+        _scopes.set({**outer_scopes, self: self._current_scope().nest(inner)})
+        try:
+            yield
+        finally:
+            # `reset` would raise in a streaming generator, which can be closed in another context than it began in.
+            _scopes.set(outer_scopes)
 
     def allocate(
         self,
@@ -89,10 +148,11 @@ class Budgeter:
     ) -> Context:
         """Select from candidates that the application has counted itself."""
         shared = self._shared
+        scope = self._current_scope()
         origin = Origin(
-            conversation=_label(conversation),
-            task=_label(task),
-            tenant=_label(tenant),
+            conversation=_label(conversation) or scope.conversation,
+            task=_label(task) or scope.task,
+            tenant=_label(tenant) or scope.tenant,
             shadow=self._fitter.shadow,
         )
         policy = shared.learning.policy_for(origin)
@@ -104,7 +164,13 @@ class Budgeter:
         manifest, span = shared.recorder.allocate(origin, policy, ordered)
         return Context(
             PreparedRequest(
-                shared=shared, origin=origin, policy=policy, candidates=ordered, manifest=manifest, span=span
+                shared=shared,
+                origin=origin,
+                policy=policy,
+                candidates=ordered,
+                manifest=manifest,
+                span=span,
+                runs=scope.runs,
             )
         )
 
@@ -136,10 +202,11 @@ class Budgeter:
         """
         if max_output_tokens is not None and (type(max_output_tokens) is not int or max_output_tokens < 1):
             raise InvalidInput("invalid_request", "max_output_tokens must be a whole number above 0.")
+        scope = self._current_scope()
         origin = Origin(
-            conversation=_label(conversation),
-            task=_label(task),
-            tenant=_label(tenant),
+            conversation=_label(conversation) or scope.conversation,
+            task=_label(task) or scope.task,
+            tenant=_label(tenant) or scope.tenant,
             adapter_release=ADAPTER_RELEASE,
             shadow=self._fitter.shadow,
             model=_label(model),
@@ -158,11 +225,29 @@ class Budgeter:
             media_tokens=media_tokens or {},
             pin=pin or (),
         )
-        return self._fitter.fit(origin, given, summarise)
+        context = self._fitter.fit(origin, scope.add_to(given), summarise)
+        prepared_request_of(context).runs = scope.runs
+        return context
 
     def score(self, call_id: str | None, value: float, *, name: str = "quality") -> None:
         """Rate a call, at any later time and from any process. `call_id` is its `Call.id`. Higher is better."""
         self._shared.score(call_id, value, name)
+
+    @cached_property
+    def _attempts(self) -> Attempts:
+        return Attempts(Interceptor(self._shared, self._fitter), self._current_scope)
+
+    def _current_scope(self) -> CallScope:
+        return _scopes.get({}).get(self, _NO_SCOPE)
+
+
+def _checked_chunks(given: Sequence[Any] | None, lane: str) -> tuple[Any, ...] | None:
+    """Return a copy of a scope's evidence or memory. A bad entry raises here, and not deep inside a framework."""
+    if given is None:
+        return None
+    entries = given if isinstance(given, str | Mapping) else tuple(given)
+    read_chunks(entries, lane)
+    return tuple(entries)
 
 
 def _label(value: object) -> str | None:

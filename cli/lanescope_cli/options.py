@@ -140,6 +140,8 @@ def scope(command: Command) -> Command:
     @click.option("--service", "services", multiple=True, help="Only this service. May be repeated.")
     @click.option("--release", "releases", multiple=True, help="Only this policy release. May be repeated.")
     @click.option("--model", "models", multiple=True, help="Only this model. May be repeated.")
+    @click.option("--tenant", "tenants", multiple=True, help="Only this tenant. May be repeated.")
+    @click.option("--task", "tasks", multiple=True, help="Only this task. May be repeated.")
     @click.option(
         "--shadow", is_flag=True, help="Show what shadow policies would have done, instead of what happened."
     )
@@ -149,7 +151,7 @@ def scope(command: Command) -> Command:
 
         filters = {
             name: arguments.pop(name)
-            for name in ("since", "until", "services", "releases", "models", "shadow")
+            for name in ("since", "until", "services", "releases", "models", "tenants", "tasks", "shadow")
         }
         return command(scope=Scope(**filters), **arguments)
 

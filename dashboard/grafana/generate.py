@@ -202,6 +202,13 @@ ROWS = {
             query=rate("budget_holds_total", JOB, "scope, outcome"),
             legend="{{scope}}: {{outcome}}",
         ),
+        PanelSpec(
+            title="Tenants blocked or past 80% of their limit",
+            unit="short",
+            page="budgets",
+            query=f"max by (state) (lanescope_budget_tenants{{{JOB}}})",
+            legend="{{state}}",
+        ),
     ],
     "Collector": [
         PanelSpec(

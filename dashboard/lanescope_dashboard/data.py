@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import pandas as pd
 import streamlit as st
@@ -13,7 +13,7 @@ from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.spending import conversations
-from lanescope_collector.analysis.traffic import Traffic, from_ns, read_inventory
+from lanescope_collector.analysis.traffic import Traffic, from_ns, label_values, read_inventory
 from lanescope_collector.reading import connect_for_pages
 from lanescope_collector.store import freshness, losses
 from lanescope_collector.store.store import LAST_REMOVAL
@@ -113,6 +113,11 @@ def cached(key: object, work: Callable[[], T], *, may_be_old: bool = True) -> T:
 def inventory() -> pd.DataFrame:
     """Return a summary of what the store holds: its spans by kind, service, release and model."""
     return cached("inventory", partial(read_inventory, reader()), may_be_old=False)
+
+
+def labels(label: Literal["tenant", "task"]) -> list[str]:
+    """Return the store's most frequent tenants or tasks."""
+    return cached(("labels", label), partial(label_values, reader(), label))
 
 
 def inventory_without_future() -> tuple[pd.DataFrame, int]:

@@ -27,7 +27,12 @@ def sidebar() -> Scope:
     with st.sidebar:
         since, until = _time_range()
         for name, column in _FILTER_COLUMNS.items():
-            _multiselect(name, column)
+            _multiselect(name, list(data.inventory()[column].dropna()))
+        for label in ("tenant", "task"):
+            values = data.labels(label)
+            if values or state.get_all(label):
+                # Only the most frequent are listed, so any other can be typed.
+                _multiselect(label, values, accept_new_options=True)
         shadow = state.get("shadow") == "true"
         if shadow or data.inventory()["shadow"].any():
             st.toggle(
@@ -45,6 +50,8 @@ def sidebar() -> Scope:
         services=tuple(state.get_all("service")),
         releases=tuple(state.get_all("release")),
         models=tuple(state.get_all("model")),
+        tenants=tuple(state.get_all("tenant")),
+        tasks=tuple(state.get_all("task")),
         shadow=shadow,
     )
 
@@ -92,13 +99,19 @@ def _flag(on: bool) -> str | None:
     return "true" if on else None
 
 
-def _multiselect(name: str, column: str) -> None:
+def _multiselect(name: str, known: Sequence[str], *, accept_new_options: bool = False) -> None:
     def on_change(values: list[str]) -> None:
         state.update(**{name: values}, page=None)
 
     chosen = state.get_all(name)
-    options = sorted({*data.inventory()[column].dropna(), *chosen})
-    st.multiselect(name.capitalize(), options, placeholder="All", **state.bind(name, chosen, on_change))
+    options = sorted({*known, *chosen})
+    st.multiselect(
+        name.capitalize(),
+        options,
+        placeholder="All",
+        accept_new_options=accept_new_options,
+        **state.bind(name, chosen, on_change),
+    )
 
 
 def _time_range() -> tuple[datetime | None, datetime | None]:

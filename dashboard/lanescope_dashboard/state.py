@@ -27,7 +27,20 @@ from lanescope_collector.store.table import from_ms
 from lanescope_dashboard.text import warn
 
 Query = dict[str, list[str]]
-FILTERS = ("range", "since", "until", "from", "to", "service", "release", "model", "shadow", "live")
+FILTERS = (
+    "range",
+    "since",
+    "until",
+    "from",
+    "to",
+    "service",
+    "release",
+    "model",
+    "tenant",
+    "task",
+    "shadow",
+    "live",
+)
 MAX_UNPACKED_BYTES = 200_000
 EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(2250, 1, 1, tzinfo=UTC)

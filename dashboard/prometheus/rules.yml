@@ -74,6 +74,21 @@ groups:
         annotations:
           summary: Over 2% of calls are refused by a {{ $labels.scope }} budget.
           runbook: Open the Budgets page to see whose. Raise a tenant's limit with `lanescope budget set`; for a run, look for a loop.
+      - alert: LanescopeTenantsBlocked
+        # Several processes can see one tenant, so their counts are not added.
+        expr: max by (job) (lanescope_budget_tenants{state="blocked"}) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Tenants that are out of budget: at least {{ $value }}."
+          runbook: Run `lanescope doctor --since 1h` for their names, and `lanescope cost --tenant NAME` for what they spent on. Raise a limit with `lanescope budget set`.
+      - alert: LanescopeTenantsNearLimit
+        expr: max by (job) (lanescope_budget_tenants{state="near_limit"}) > 0
+        for: 5m
+        labels: { severity: info }
+        annotations:
+          summary: "Tenants that have spent over 80% of their limit: at least {{ $value }}."
+          runbook: Run `lanescope doctor --since 1h` for their names. Raise a limit with `lanescope budget set` before their calls are refused.
       - alert: LanescopeCostRising
         expr: |
           job_service:lanescope_cost_usd:increase1h > 2 * max_over_time(job_service:lanescope_cost_usd:increase1h[1d] offset 2h)

@@ -12,7 +12,7 @@ import msgspec
 from lanescope.models import rules
 from lanescope.models.prices import Price
 from lanescope.selection import candidate, policy
-from lanescope.telemetry import metrics, records
+from lanescope.telemetry import metrics, records, tenants
 from lanescope_cli.main import main
 from lanescope_collector import connect
 from lanescope_collector.analysis.findings.kinds import kinds
@@ -116,12 +116,13 @@ def telemetry() -> Iterator[str]:
         summary, meanings = described(kind)
         rows = ((f"`{field.encode_name}`", meanings[field.name]) for field in msgspec.structs.fields(kind))
         yield f"## Span `{name}`\n\n{summary}\n\n{table('Attribute | Meaning', rows)}"
-    rows = (
+    families = [
         (f"`lanescope_{name}`", "histogram" if buckets else "counter", ", ".join(labels), text)
         for name, (text, labels, buckets) in metrics.FAMILIES.items()
-    )
+    ]
+    families.append((f"`lanescope_{tenants.NAME}`", "gauge", "state", tenants.HELP))
     cap = f"`policy_release`, `provider` and `model` keep their first {metrics.MAX_LABEL_VALUES} values; the rest are `other`."
-    yield f"## Metrics\n\n{cap}\n\n{table('Name | Type | Labels | Meaning', rows)}"
+    yield f"## Metrics\n\n{cap}\n\n{table('Name | Type | Labels | Meaning', families)}"
     rows = (
         (f"`lanescope_{name}`", ", ".join(labels), text)
         for name, (text, labels) in call_metrics.FAMILIES.items()

@@ -38,7 +38,7 @@ PDF = {"type": "document", "source": {"type": "file", "file_id": "file_1"}}
 
 class Enforcer:
     def __init__(self, rules):
-        sinks = Sinks(Emitter(None, CollectorRegistry()), Digester(), None)
+        sinks = Sinks(emitter=Emitter(None, CollectorRegistry()), digester=Digester(), ledger=None)
         self.interceptor = Interceptor(sinks, Fitter(rules, sinks, shadow=False, fail_open=True))
 
     def open(self, api, body, **caller):

@@ -4,12 +4,10 @@ import multiprocessing
 import os
 import pickle
 import sqlite3
-import subprocess
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-import redis
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -17,28 +15,17 @@ from openai import APIConnectionError, OpenAI
 
 from lanescope import LanescopeError, Usage
 from lanescope.spend import BudgetExhausted, Ledger, Price, RunBudget
+from lanescope.telemetry.tenants import STATES
 from tests.builders import Words, candidates, policy
-from tests.servers import free_port, need, running
+from tests.servers import eventually, free_port
 
 DAY = 86_400
 PROMPT = candidates(("u", "conversation", 500, {"required": True}))  # With the output reserve, a hold of 600.
 
 
-@pytest.fixture(scope="module")
-def redis_url(tmp_path_factory):
-    port = free_port()
-    command = [need("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with running(command, port, cwd=tmp_path_factory.mktemp("redis"), stdout=subprocess.DEVNULL):
-        yield f"redis://127.0.0.1:{port}/0"
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/spend.db"
-    address = request.getfixturevalue("redis_url")
-    redis.Redis.from_url(address).flushdb()
-    return address
+@pytest.fixture
+def url(ledger_url):
+    return ledger_url
 
 
 @pytest.fixture
@@ -207,7 +194,8 @@ def test_bad_input_changes_no_balance(ledger, app):
         lambda: ledger.reserve("acme", usd="1"): "invalid_amount",
         lambda: ledger.reserve("paid", usd=0.1): "invalid_amount",
         lambda: ledger.reserve("paid", usd="NaN"): "invalid_amount",
-        lambda: ledger.reserve("nobody", tokens=1): "unknown_tenant",
+        lambda: ledger.balance("nobody"): "unknown_tenant",
+        lambda: ledger.remove_limit("nobody"): "unknown_tenant",
         unpriced.__enter__: "unknown_price",
     }
     for attempt, code in attempts.items():
@@ -243,7 +231,7 @@ def test_an_unreachable_ledger_refuses_unless_told_to_let_calls_through():
         assert hold.amount == 1
 
 
-def test_a_call_is_charged_whole_without_final_usage_and_nothing_if_never_sent(ledger, app):
+def test_a_call_is_charged_what_it_reported_before_it_was_cut_and_nothing_if_never_sent(ledger, app):
     context = app.budgeter(policy(), ledger=ledger, counter=Words()).fit("w " * 100)
     client = OpenAI(base_url=f"http://127.0.0.1:{free_port()}", api_key="k", max_retries=0)
     with pytest.raises(KeyError), context.call(provider="p", model="m", tenant="acme"):
@@ -257,7 +245,7 @@ def test_a_call_is_charged_whole_without_final_usage_and_nothing_if_never_sent(l
                 [{"type": "message_start", "message": {"usage": {"input_tokens": 5, "output_tokens": 1}}}]
             )
         )
-    assert ledger.available("acme") == 800
+    assert ledger.available("acme") == 995
 
 
 def test_money_is_charged_exactly_at_the_models_price(url, app):
@@ -342,3 +330,83 @@ def test_the_hold_grows_to_what_is_rendered_inside_the_block(ledger, app):
         context.openai_chat(n=20)
     assert ledger.available("acme") == 1000
     assert [span.attributes.get("lanescope.outcome") for span in app.spans()[1:]] == ["settled", "refused"]
+
+
+def test_rendering_inside_an_async_block_is_refused_as_under_with(ledger, app):
+    context = app.budgeter(policy(), ledger=ledger, counter=Words()).fit("w " * 100)
+
+    async def work():
+        async with context.call(provider="p", model="m", tenant="acme"):
+            context.openai_chat(n=20)
+
+    with pytest.raises(BudgetExhausted):
+        asyncio.run(work())
+    assert ledger.available("acme") == 1000
+
+
+def test_a_tenant_without_a_limit_takes_the_default_or_else_passes_and_is_recorded(ledger, app):
+    context = app.budgeter(policy(), ledger=ledger).allocate(PROMPT)
+
+    def call(tenant):
+        with context.call(provider="p", model="m", tenant=tenant) as opened:
+            opened.record(Usage(input_tokens=500, output_tokens=20))
+
+    call("new:one")
+    assert app.spans()[-1].attributes["lanescope.tenant"] == "new:one"
+    ledger.set_limit("*", tokens=700, period="day")
+    call("new:one")
+    call("other")
+    with pytest.raises(BudgetExhausted, match="new:one"):
+        call("new:one")
+    assert ledger.tenants() == ["*", "acme", "new:one", "other"]
+    assert ledger.balance("acme").limit == 1000
+    ledger.remove_limit("acme")
+    assert ledger.balance("acme").limit == 700
+    ledger.remove_limit("*")
+    call("new:one")
+    assert ledger.tenants() == []
+
+
+def test_a_charge_that_the_ledger_cannot_take_is_made_when_it_is_back(tmp_path):
+    ledger = Ledger.open(f"sqlite:///{tmp_path}/spend.db", timeout=0.1, fail_open=True)
+    ledger.set_limit("acme", tokens=1000)
+    checked = ledger.reserve("acme", tokens=300)
+    other = sqlite3.connect(tmp_path / "spend.db", isolation_level=None)
+    other.execute("BEGIN IMMEDIATE")
+    checked.settle(200)
+    ledger.reserve("acme", tokens=5000).settle(30)
+    other.rollback()
+    assert eventually(lambda: ledger.balance("acme").spent == 230)
+    assert ledger.balance("acme").held == 0
+
+
+def test_prices_can_come_from_a_stores_file(tmp_path, app):
+    (tmp_path / "models.toml").write_text("[prices.m]\ninput = 1000\noutput = 0\n")
+    ledger = Ledger.open("sqlite:///:memory:", prices=tmp_path / "models.toml")
+    ledger.set_limit("acme", usd="0.4")
+    context = app.budgeter(policy(), ledger=ledger).allocate(PROMPT)
+    with (
+        pytest.raises(BudgetExhausted, match=r"needs \$0.5"),
+        context.call(provider="p", model="m", tenant="acme"),
+    ):
+        pass
+
+
+def test_the_gauge_counts_tenants_that_are_blocked_or_near_their_limits(app):
+    ledger = Ledger.open("sqlite:///:memory:", registry=app.registry)
+    ledger.set_limit("*", tokens=100)
+
+    def counts():
+        return [
+            app.registry.get_sample_value("lanescope_budget_tenants", {"state": state}) for state in STATES
+        ]
+
+    for tenant, used in {"calm": 10, "near": 85, "over": 120, "refused": 50}.items():
+        ledger.reserve(tenant, tokens=1).settle(used)
+    with pytest.raises(BudgetExhausted):
+        ledger.reserve("refused", tokens=60)
+    assert counts() == [2, 1]
+    ledger.set_limit("over", tokens=1000)
+    assert counts() == [1, 1]
+    ledger.set_limit("*", tokens=1000)
+    assert counts() == [0, 0]

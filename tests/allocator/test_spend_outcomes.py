@@ -19,7 +19,8 @@ def ledger(tmp_path, app):
 
 def spend_spans(app, *names):
     spans = (span.attributes for span in app.spans() if span.name == "lanescope.spend")
-    return [tuple(attributes.get(f"lanescope.{name}") for name in names) for attributes in spans]
+    holds = [attributes for attributes in spans if attributes["lanescope.outcome"] != "limit_changed"]
+    return [tuple(attributes.get(f"lanescope.{name}") for name in names) for attributes in holds]
 
 
 @pytest.mark.parametrize(("unit", "one", "stored"), [("tokens", 1, 1), ("usd", Decimal("0.01"), 10**7)])

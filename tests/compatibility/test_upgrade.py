@@ -66,7 +66,7 @@ def test_the_first_writer_upgrades_it_under_an_open_reader(old):
     filled = Filled(old)
     filled.add([])
     assert contents(old) == before
-    assert health.describe(Store(old))["format"] == 2
+    assert health.describe(Store(old))["format"] == 3
     filled.read(ClaudeCode().steps(3).text())
     row = filled.reader.table("SELECT * FROM _spans WHERE kind = 'spend' OR kind = 'model_call' LIMIT 1")
     row = row.cast(filled.store.spans.schema)
@@ -97,7 +97,7 @@ def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(old, step):
 
 
 def test_a_writer_stops_once_a_newer_release_has_upgraded_the_store(filled):
-    (filled.path / "lanescope.json").write_text('{"format": 3}')
-    with pytest.raises(LanescopeError, match="format 3"):
+    (filled.path / "lanescope.json").write_text('{"format": 4}')
+    with pytest.raises(LanescopeError, match="format 4"):
         filled.send(span(1))
     assert filled.store.spans.snapshot()[1] == []

@@ -17,6 +17,8 @@ tests:
       - { series: 'lanescope_reserve_exhausted_total{job="a",policy_release="r",reserve="protocol"}', values: 0+50x100 }
       - { series: 'lanescope_budget_holds_total{job="a",scope="run",outcome="settled"}', values: 0+100x100 }
       - { series: 'lanescope_budget_holds_total{job="a",scope="run",outcome="refused"}', values: 0+1x60 80+20x39 }
+      - { series: 'lanescope_budget_tenants{job="a",state="blocked"}', values: 0+0x80 2+0x19 }
+      - { series: 'lanescope_budget_tenants{job="a",state="near_limit"}', values: 0+0x60 3+0x39 }
       - { series: 'lanescope_collector_commit_failures_total{job="lanescope-collector",instance="c"}', values: 0+0x60 1+1x39 }
     promql_expr_test:
       - expr: ALERTS
@@ -31,6 +33,8 @@ tests:
           - { labels: '{alertname="LanescopeCacheHitsFalling"}', value: 1 }
           - { labels: '{alertname="LanescopeReserveExhausted"}', value: 1 }
           - { labels: '{alertname="LanescopeBudgetExhausted"}', value: 1 }
+          - { labels: '{alertname="LanescopeTenantsBlocked"}', value: 1 }
+          - { labels: '{alertname="LanescopeTenantsNearLimit"}', value: 1 }
           - { labels: '{alertname="LanescopeCollectorFailing"}', value: 1 }
   # The service `steady` spends much but evenly, `small` triples next to nothing, and `new` overflows on its first call.
   - interval: 1m

@@ -1,7 +1,6 @@
 """Shadowing, enforcing and budgets, with the providers' own SDKs."""
 
 import json
-import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,10 +159,7 @@ def test_a_tenant_past_its_limit_is_refused_in_the_providers_shape_and_not_retri
         assert refusal.value.code == "insufficient_quota"
         assert len(server.seen) == 1
         client.chat.completions.create(**hello, extra_headers={"x-lanescope-tenant": "no-limit"})
-        (other := sqlite3.connect(tmp_path / "spend.db", isolation_level=None)).execute("BEGIN IMMEDIATE")
-        client.chat.completions.create(**hello)  # A ledger that does not answer lets it through.
-        other.rollback()
-    assert filled.one("SELECT count(*) FROM calls") == 3
+    assert filled.one("SELECT count(*) FROM calls") == 2
 
 
 def test_the_real_sdks_against_a_real_server(filled, base_url):

@@ -85,9 +85,7 @@ class Offer:
                 self._entry("history", "message", message, f"messages[{index}]", index, media_tokens)
             )
         self.messages = [entry.counted for entry in history]
-        structure = find_structure(
-            self.messages, given.pin, keep_first_user=bool(policy.keep_first_user), on_wire=given.on_wire
-        )
+        structure = find_structure(self.messages, given, keep_first_user=bool(policy.keep_first_user))
         self._current_turn_start = structure.current_turn_start
 
         # A result that only says "unchanged" is offered with the earlier text that it refers to. That reserves
@@ -296,10 +294,11 @@ class Offer:
         tool_by_call_id = {call_id: tool for message in self.messages for call_id, tool in message.calls}
         self._add_forms(history, structure, restart, FormMaker(self.receipts, self._policy, tool_by_call_id))
         step_by_index = {index: number for number, step in enumerate(structure.steps) for index in step}
+        retrieved_place = self._place_for_retrieved(structure)
         for index, entry in enumerate(history[first_step_start:], first_step_start):
-            if index == structure.current_turn_start:
+            if index == retrieved_place:
                 self._add_retrieved()
-            entry.section = "history" if index < structure.current_turn_start else "current"
+            entry.section = "history" if index < retrieved_place else "current"
             step_number = step_by_index.get(index)
             if step_number is None:
                 self._add_instruction(entry, f"turn:{index}")
@@ -307,7 +306,7 @@ class Offer:
             step = structure.steps[step_number]
             position = len(self._entries)
             group_start = step[0] if len(step) > 1 else None
-            priority = PRIORITY[entry.section]
+            priority = PRIORITY["history" if index < structure.current_turn_start else "current"]
             required = step_number in structure.required
             pinned = step_number in structure.pinned
             ignored = index < restart
@@ -363,6 +362,23 @@ class Offer:
         room = min(lane_max, self._policy.input_capacity - self.prefix_tokens)
         room -= sum(required_tokens.values())
         return room if last_step_tokens > _SAFE_SHARE_OF_ROOM * room else None
+
+    def _place_for_retrieved(self, structure: Structure) -> int:
+        """Return the index of the message that memory and evidence go in front of.
+
+        A framework can add a user's message in the middle of a tool loop. The cache holds only if they stay where
+        the scope's first call had them.
+        """
+        places = self._given.evidence_places
+        if places is None or not structure.steps:
+            return structure.current_turn_start
+        for step in structure.steps:
+            message = self.messages[step[0]]
+            if message.role == "user" and (step[0], message.receipt.tokens) in places:
+                return step[0]
+        index = structure.current_turn_start
+        places.add((index, self.messages[index].receipt.tokens))
+        return index
 
     def _add_retrieved(self) -> None:
         """Add memory and evidence. They change with each question, so they follow the history, which is cached."""

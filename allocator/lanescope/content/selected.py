@@ -9,6 +9,8 @@ from lanescope.content.receipts import CountedContent
 from lanescope.content.shorten import Edit
 
 Section = Literal["tools", "system", "preamble", "demonstrations", "history", "notes", "current"]
+# A message is known again by its index and its tokens. Its digest would change when a cache marker moves.
+MessagePlace = tuple[int, int]
 Summarise = Callable[[list[Any]], str]
 
 
@@ -27,7 +29,10 @@ class FitArguments(Struct, frozen=True, kw_only=True):
     summaries: Mapping[int, str] = {}
     media_tokens: Mapping[int, int] = {}
     pin: Sequence[int | str] = ()
-    # The request was intercepted by the proxy, from a program that knows nothing of the policy. Only steps may
+    optional_pin: Sequence[int | str] = ()  # A scope's pins, which need not match every request in it.
+    # The questions in front of which earlier requests had this evidence and memory. Laying it out adds to the set.
+    evidence_places: set[MessagePlace] | None = None
+    # The request was intercepted, from a program that knows nothing of the policy. Only steps may
     # then be cut, and nothing is translated or added that the policy does not ask for.
     on_wire: bool = False
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from lanescope.content.receipts import CountedContent
+from lanescope.content.selected import FitArguments
 from lanescope.errors import InvalidInput
 
 # In a long run of user messages, this many at its start, and its last one, count as the task.
@@ -21,11 +22,12 @@ class Structure(Struct):
 
 
 def find_structure(
-    messages: Sequence[CountedContent], pin: Sequence[int | str], *, keep_first_user: bool, on_wire: bool
+    messages: Sequence[CountedContent], given: FitArguments, *, keep_first_user: bool
 ) -> Structure:
     """Split `messages` into steps, and decide which of them are required or pinned."""
+    on_wire = given.on_wire
     steps = _split_into_steps(messages)
-    pinned_messages = _pinned_messages(messages, pin)
+    pinned_messages = _pinned_messages(messages, given.pin, given.optional_pin)
     if not steps:
         return Structure(steps=[], required=set(), pinned=set(), current_turn_start=len(messages))
 
@@ -88,21 +90,23 @@ def _task_steps(question: int, is_question: Sequence[bool], *, on_wire: bool) ->
     return [*opening, last]
 
 
-def _pinned_messages(messages: Sequence[CountedContent], pin: Sequence[int | str]) -> set[int]:
-    """Return the indexes of the messages that `pin` names, of any that declare tools, and of the last compaction."""
+def _pinned_messages(
+    messages: Sequence[CountedContent], pin: Sequence[int | str], optional_pin: Sequence[int | str]
+) -> set[int]:
+    """Return the indexes of the messages that are pinned, of any that declare tools, and of the last compaction."""
     pinned = set()
     index_by_call_id = {}
-    if pin:
+    if pin or optional_pin:
         for index, message in enumerate(messages):
             for call_id, _ in message.calls:
                 index_by_call_id[call_id] = index
-    entries = [pin] if isinstance(pin, str) else pin
-    for entry in entries:
+    must_match = [pin] if isinstance(pin, str) else pin
+    for entry in (*must_match, *optional_pin):
         if type(entry) is int and -len(messages) <= entry < len(messages):
             pinned.add(entry % len(messages))
         elif isinstance(entry, str) and entry in index_by_call_id:
             pinned.add(index_by_call_id[entry])
-        else:
+        elif entry in must_match:
             problem = (
                 f"pin has {repr(entry)[:80]}, which is neither an index in messages nor a tool call's id."
             )

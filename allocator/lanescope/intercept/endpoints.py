@@ -1,7 +1,9 @@
 """The paths of OpenAI's and Anthropic's APIs that bill text tokens."""
 
+import posixpath
 import re
 from typing import Literal
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -45,13 +47,15 @@ ENDPOINTS = (
         "/v1/(sessions|sessions/[^/]+/events|dreams|deployments/[^/]+/run)", "anthropic", reports_usage=False
     ),
 )
-_MATCHERS = [(re.compile(f"{endpoint.ending}/?$").search, endpoint) for endpoint in ENDPOINTS]
-_is_stored_message = re.compile("/threads/[^/]+/messages/?$").search
+_MATCHERS = [(re.compile(f"{endpoint.ending}$").search, endpoint) for endpoint in ENDPOINTS]
+_is_stored_message = re.compile("/threads/[^/]+/messages$").search
 _is_response = re.compile("/responses/[^/]+(/cancel)?$").search
 
 
 def endpoint_of(method: str, path: str) -> Endpoint | None:
     """Return the endpoint that a request goes to, or None if the request is not a billed call."""
+    # A server may read several spellings of a path as the same one, and none of them may get past a limit.
+    path = posixpath.normpath(unquote(path)).lower()
     if method != "POST" or _is_stored_message(path):
         return None
     return next((endpoint for matches, endpoint in _MATCHERS if matches(path)), None)

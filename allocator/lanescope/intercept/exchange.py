@@ -2,21 +2,19 @@
 
 import asyncio
 import contextvars
-import logging
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.content.wire import Json
-from lanescope.errors import LanescopeError
+from lanescope.intercept.answers import Reply
 from lanescope.intercept.requests import WireRequest
 from lanescope.providers.usage import Usage
 from lanescope.request.call import Call, Relayed
 from lanescope.request.prepared import OutgoingRequest
-from lanescope.spend import BudgetExhausted
+from lanescope.spend.run import RunBudget
 from lanescope.telemetry.emitter import guard
-
-_log = logging.getLogger("lanescope")
 
 
 class EditedRequest(Struct, frozen=True):
@@ -26,24 +24,10 @@ class EditedRequest(Struct, frozen=True):
     headers: dict[str, str]
 
 
-class Reply(Struct, frozen=True):
-    """The provider's answer to an intercepted request."""
-
-    status: int
-    body: Json = {}
-    events: list[Json] | None = None  # Set for a stream.
-
-    @property
-    def response(self) -> Json:
-        """The body, or the last state of it that a Responses stream gave."""
-        states = [event["response"] for event in self.events or () if isinstance(event.get("response"), dict)]
-        return states[-1] if states else self.body
-
-
 class Exchange:
     """One intercepted call, from its request to the record of its answer.
 
-    Call `hold` before sending, if there is a ledger. Afterwards call `finish` or `abandon`, once. Each of these
+    Call `hold` before sending, if it `is_charged`. Afterwards call `finish` or `abandon`, once. Each of these
     may run on a different thread.
     """
 
@@ -53,6 +37,7 @@ class Exchange:
         model: str,
         outgoing: OutgoingRequest,
         *,
+        is_streamed: bool,
         edit: EditedRequest | None = None,
         unfitted: str | None = None,
     ) -> None:
@@ -61,6 +46,7 @@ class Exchange:
         self.outgoing = outgoing
         self.edit = edit  # None if the client's own bytes go out.
         self.unfitted = unfitted  # The code of the error that kept an enforced policy from applying.
+        self._is_streamed = is_streamed
         self._relayed = Relayed(
             start_ns=request.start_ns,
             agent=request.caller.agent,
@@ -70,28 +56,40 @@ class Exchange:
         # A call's span is made current when it opens and must be taken off in the same context.
         self._context = contextvars.copy_context()
 
-    def hold(self) -> None:
-        """Hold the worst-case cost on the tenant's budget. Only BudgetExhausted stops the call."""
-        try:
-            self._call = self._context.run(self._open, self.request.caller.tenant)
-        except BudgetExhausted:
-            raise
-        except LanescopeError as error:
-            if error.code != "unknown_tenant":
-                _log.warning("a call is not being charged: %s", error)
+    @property
+    def charged_tenant(self) -> str | None:
+        return self.request.caller.tenant if self.outgoing.shared.ledger else None
+
+    @property
+    def is_charged(self) -> bool:
+        return bool(self.request.scope.runs or self.charged_tenant)
+
+    def hold(self, *, will_retry: bool) -> None:
+        """Hold the worst-case cost on the call's budgets. If this raises, the request must not be sent.
+
+        With `will_retry`, a refusal that is due only to other calls' holds is not recorded.
+        """
+        self._relayed.will_retry = will_retry
+        self._call = self._context.run(self._open, self.request.scope.runs, self.charged_tenant)
 
     def finish(self, reply: Reply | None, error: BaseException | None, end_ns: int) -> None:
         """Record and charge the call."""
         self._relayed.end_ns = end_ns
-        call = self._call or self._context.run(self._open, None)
+        call = self._call or self._context.run(self._open, (), None)
         if reply and reply.status >= 300:
             # A call records its error's class name, so the class is named after the status.
             error_class = type(f"HTTP{reply.status}", (Exception,), {"status_code": reply.status})
             error = error_class(reply.body)
         elif reply and self.request.endpoint.reports_usage:
+            self._relayed.written_tokens = reply.written_tokens
             self._take_usage(call, reply)
-            if isinstance(error, asyncio.CancelledError) and call.usage.output_tokens is not None:
+            is_complete = reply.is_done or call.usage.output_tokens is not None
+            if isinstance(error, asyncio.CancelledError) and is_complete:
                 error = None  # A client may hang up as soon as it has the last event.
+        has_no_answer = reply is None or reply.status >= 300
+        if self._is_streamed and error and has_no_answer:
+            # A model stops writing when its stream is closed, so a stream that never began has no output.
+            self._relayed.written_tokens = 0
         self._context.run(call.__exit__, None, error, None)
 
     def abandon(self) -> None:
@@ -100,9 +98,9 @@ class Exchange:
             self._call.not_sent()
             self._context.run(self._call.__exit__, None, None, None)
 
-    def _open(self, tenant: str | None) -> Call:
+    def _open(self, runs: Sequence[RunBudget], tenant: str | None) -> Call:
         provider = self.request.provider(self.model)
-        call = Call(self.outgoing, provider, self.model, run=None, tenant=tenant, relayed=self._relayed)
+        call = Call(self.outgoing, provider, self.model, runs=runs, tenant=tenant, relayed=self._relayed)
         return call.__enter__()
 
     def _take_usage(self, call: Call, reply: Reply) -> None:

@@ -16,6 +16,7 @@ from lanescope.providers.settings import content_keys, requested_output_cap
 from lanescope.request.context import Context, prepared_request_of, render_for
 from lanescope.request.fitting import Fitter
 from lanescope.request.prepared import Sinks
+from lanescope.request.sizes import BillingSettings
 from lanescope.telemetry.allocations import Origin
 
 _log = logging.getLogger("lanescope")
@@ -24,7 +25,7 @@ _log = logging.getLogger("lanescope")
 class Interceptor:
     """Fits intercepted requests or, with no `fitter`, only observes them.
 
-    A request that cannot be fitted goes out as it came, and the reason is recorded.
+    If the fitter fails open, a request that cannot be fitted goes out as it came, and the reason is recorded.
     """
 
     def __init__(self, sinks: Sinks, fitter: Fitter | None = None) -> None:
@@ -42,11 +43,18 @@ class Interceptor:
         origin = _origin(request, request.model(given), requested_output_cap(given), shadow=fitter.shadow)
         if problem := _why_it_cannot_be_fitted(given, api):
             self._record_failure(fitter, origin, problem)
+            if request.scope.has_content:
+                raise LanescopeError(
+                    problem.code, f"the scope's evidence and memory cannot be added: {problem}"
+                )
             return self._observed(request, given, problem)
         try:
-            context = fitter.fit(origin, _content_of(given, api))
+            context = fitter.fit(origin, request.scope.add_to(_content_of(given, api)))
             return self._fitted(request, given, api, context)
         except Exception as failure:
+            # The client's own request lacks the scope's content, so it cannot be sent in place of the fitted one.
+            if not fitter.shared.fail_open or request.scope.has_content:
+                raise typed(failure) from failure.__cause__
             self._record_failure(fitter, origin, typed(failure))
             return self._observed(request, given, typed(failure))
 
@@ -64,15 +72,22 @@ class Interceptor:
         self._log_once(error.code)
 
     def _observed(self, request: WireRequest, given: Json, error: LanescopeError | None = None) -> Exchange:
+        model = request.model(given)
         observed = ObservedRequest(
             shared=self._sinks,
-            caller=request.caller,
+            origin=_origin(request, model, output_cap=None, shadow=False),
+            endpoint=request.endpoint,
             prompt=read_request(given, self._sinks.digester) if request.endpoint.api else None,
             text_bytes=len(request.body) if given else 0,
-            output_cap=requested_output_cap(given),
-            has_output=request.endpoint.has_output,
+            billing=BillingSettings.of(given),
         )
-        return Exchange(request, request.model(given), observed, unfitted=self._report_unfitted(error))
+        return Exchange(
+            request,
+            model,
+            observed,
+            is_streamed=bool(given.get("stream")),
+            unfitted=self._report_unfitted(error),
+        )
 
     def _fitted(self, request: WireRequest, given: Json, api: Api, context: Context) -> Exchange:
         model = request.model(given)
@@ -90,9 +105,16 @@ class Interceptor:
         prepared = prepared_request_of(context)
         is_enforced = not context.error and not prepared.origin.shadow
         edit = None
-        if is_enforced and body != given:
+        if (is_enforced or request.scope.has_content) and body != given:
             edit = EditedRequest(msgspec.json.encode(body), headers)
-        return Exchange(request, model, prepared, edit=edit, unfitted=self._report_unfitted(context.error))
+        return Exchange(
+            request,
+            model,
+            prepared,
+            is_streamed=bool(given.get("stream")),
+            edit=edit,
+            unfitted=self._report_unfitted(context.error),
+        )
 
     def _record_failure(self, fitter: Fitter, origin: Origin, error: LanescopeError) -> None:
         fitter.shared.recorder.fail(origin, fitter.shared.learning.policy_for(origin), (), error)

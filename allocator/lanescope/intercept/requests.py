@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 from opentelemetry import trace
 
 from lanescope.content.wire import Json
@@ -15,9 +16,12 @@ from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
 from lanescope.providers.usage import Usage
 from lanescope.request.prepared import OpenCall, Sinks
+from lanescope.request.scope import CallScope
+from lanescope.request.sizes import BillingSettings, call_size
+from lanescope.spend.pricing import CallSize
+from lanescope.telemetry.allocations import Origin
 from lanescope.telemetry.records import CallRecord
 
-ASSUMED_OUTPUT_TOKENS = 4096  # What is held for a request with no output cap.
 BYTES_PER_TOKEN = 3
 _model_in_form = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([\w./:-]{1,200})\r\n').search
 
@@ -33,12 +37,15 @@ class Caller(Struct, frozen=True, kw_only=True):
 
 
 class WireRequest(Struct, frozen=True, kw_only=True):
-    """A request as the proxy received it."""
+    """A request as the proxy or a wrapped client received it."""
 
     endpoint: Endpoint
     body: bytes  # Decompressed.
     caller: Caller
     start_ns: int
+    scope: CallScope = field(
+        default_factory=CallScope
+    )  # Its runs and content are used. Its labels are in `caller`.
     betas: str = ""  # Its `anthropic-beta` header.
     is_local: bool = False  # It goes to a server on this machine.
 
@@ -68,33 +75,36 @@ class ObservedRequest(Struct, kw_only=True):
     """The `OutgoingRequest` for a request that no policy was applied to."""
 
     shared: Sinks
-    caller: Caller
+    origin: Origin
+    endpoint: Endpoint
     prompt: Prompt | None
     text_bytes: int  # Of a request that holds no prompt.
-    output_cap: int | None
-    has_output: bool
+    billing: BillingSettings
     span: trace.Span = trace.INVALID_SPAN
     needs_rendering: bool = False
     open_calls: list[OpenCall] = []
     release: None = None
 
-    @property
-    def cache_seconds(self) -> int | None:
-        return self.prompt.caching.longest if self.prompt else None
-
-    def worst_case(self, model: str) -> tuple[int, int]:
+    def call_size(self, provider: str, model: str) -> CallSize:
         input_tokens = self.text_bytes // BYTES_PER_TOKEN
         if self.prompt:
             input_tokens = sum(item.tokens for item in self.prompt.items)
-        if not self.has_output:
-            return input_tokens, 0
-        return input_tokens, self.output_cap or ASSUMED_OUTPUT_TOKENS
+        size = call_size(
+            self.billing,
+            provider,
+            model,
+            input_tokens=input_tokens,
+            cache_seconds=self.prompt.caching.longest if self.prompt else None,
+            intercepted=True,
+        )
+        return replace(
+            size,
+            max_output_tokens=size.max_output_tokens if self.endpoint.has_output else 0,
+            reports_usage=self.endpoint.reports_usage,
+        )
 
     def describe(self, record: CallRecord) -> None:
-        record.conversation = self.caller.conversation
-        record.task = self.caller.task
-        record.tenant = self.caller.tenant
-        record.output_cap = self.output_cap
+        record.output_cap = self.billing.output_cap
         record.items = pack(self.prompt) if self.prompt else None
 
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None:

@@ -6,6 +6,7 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from importlib.resources import files as package_files
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, toml
@@ -209,3 +210,11 @@ def parse_models(data: bytes, source: str) -> Models:
     except ValueError as error:
         raise InvalidInput("invalid_models", f"{source} is not valid TOML in UTF-8: {error}.") from None
     return files.convert(document, Models, "invalid_models", source=source)
+
+
+def load_prices(path: Path) -> dict[str, Price]:
+    """Return the prices in a user's models.toml."""
+    try:
+        return parse_models(path.read_bytes(), str(path)).prices
+    except OSError as error:
+        raise InvalidInput("invalid_models", f"{path} cannot be read: {error.strerror}.") from None

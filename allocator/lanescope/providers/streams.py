@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import msgspec
+
 from lanescope.content.wire import Json
 from lanescope.providers import reports
 from lanescope.providers.reports import at
+from lanescope.providers.written import written_tokens
 
 _BEDROCK_EVENTS = {
     "messageStart",
@@ -29,10 +32,12 @@ class StreamReader:
         self.finished = False  # The provider has reported the final usage.
         self._stopped = False  # The answer has ended, though its usage may never come.
         self._error: str | None = None
+        self.written_tokens = 0  # An estimate of the text so far.
 
     def feed(self, raw: Any) -> None:
         """Take in the next event, as a dict or an SDK object."""
         event = reports.as_dict(raw)
+        self.written_tokens += written_tokens(msgspec.json.encode(event, enc_hook=str))
         kind = str(event.get("type", ""))
         error = event.get("error") or at(event, "response", "error")
         if not error and kind == "error":

@@ -44,6 +44,9 @@ class Usage(Struct, frozen=True, kw_only=True, eq=False):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Usage) and _compared_fields(self) == _compared_fields(other)
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(_compared_fields(self))
 

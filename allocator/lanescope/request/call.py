@@ -1,11 +1,13 @@
 """The block around one provider call: its span, its usage, and the budgets that pay for it."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
@@ -13,30 +15,33 @@ from lanescope.errors import LanescopeError
 from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 from lanescope.providers.usage import Usage
+from lanescope.providers.written import written_tokens
+from lanescope.request.billing import never_served, unseen_answer_tokens
 from lanescope.request.prepared import OpenCall, OutgoingRequest
 from lanescope.spend.charges import Charges
-from lanescope.spend.holds import in_thread
+from lanescope.spend.holds import BudgetExhausted, in_thread
+from lanescope.spend.pricing import Pricing
+from lanescope.spend.run import RunBudget
 from lanescope.telemetry.emitter import guard, span_id
 from lanescope.telemetry.records import CallRecord
 from lanescope.telemetry.summaries import describe_pass, describe_usage
 
-if TYPE_CHECKING:
-    from lanescope.spend import RunBudget
-
 T = TypeVar("T")
-_NEVER_CONNECTED = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "EndpointConnectionError"}
-# A request that gets one of these statuses is not billed. One that timed out (408, 499) may have been.
-_REFUSAL_STATUSES = {*range(400, 499), 503, 529} - {408}
-_MAX_CAUSE_DEPTH = 10
+# Under `async with`, a request that is not rendered yet holds this much more input, for what rendering adds.
+_HEADROOM_SHARE = 0.25
+_HEADROOM_TOKENS = 256
+_MAX_BLOCKING_SECONDS = 0.25
 
 
 class Relayed(Struct):
-    """The times and the caller of a proxied call. The proxy records a call later, so it passes these in."""
+    """What an interceptor knows of a call. It records the call afterwards, so it passes these in."""
 
     start_ns: int | None = None
     end_ns: int | None = None
     agent: str | None = None
     parent_conversation: str | None = None
+    written_tokens: int | None = None  # The estimated length of the answer that was relayed.
+    will_retry: bool = False  # A refusal that is due only to open holds is a wait, and is not recorded.
 
 
 class Call:
@@ -53,23 +58,31 @@ class Call:
         outgoing: OutgoingRequest,
         provider: str,
         model: str,
-        run: "RunBudget | None",
+        runs: Sequence[RunBudget],
         tenant: str | None,
         relayed: Relayed | None = None,
     ) -> None:
         self._relayed = relayed or Relayed()
         self._outgoing = outgoing
         self._emitter = outgoing.shared.emitter
-        self._record = CallRecord(provider=provider, model=model, tenant=tenant)
-        self._record.agent = self._relayed.agent
-        self._record.parent_conversation = self._relayed.parent_conversation
+        self._record = CallRecord(
+            provider=provider,
+            model=model,
+            tenant=tenant or outgoing.origin.tenant,
+            task=outgoing.origin.task,
+            conversation=outgoing.origin.conversation,
+            agent=self._relayed.agent,
+            parent_conversation=self._relayed.parent_conversation,
+        )
         self._open = OpenCall(provider=provider, model=model, on_render=self._renew_hold)
-        self._blocking = True
+        self._is_async = False
         self._charges = None
-        if run is not None or tenant is not None:
-            self._charges = Charges(outgoing.shared.ledger, run, tenant, provider, model)
+        if runs or tenant is not None:
+            pricing = Pricing(provider, model, outgoing.shared.own_prices)
+            self._charges = Charges(pricing, runs, outgoing.shared.ledger, tenant)
         self._usage = Usage()
         self._stream: StreamReader | None = None
+        self._written_tokens: int | None = None  # Estimated for a whole response that came without usage.
         self._sent = True
         self.id = None
 
@@ -91,6 +104,8 @@ class Call:
         reports.check_api(api)
         with guard:  # A provider's odd usage must not cost the application its answer.
             self._usage = Usage.from_response(body, api=api)
+            if self._usage.output_tokens is None:
+                self._written_tokens = written_tokens(msgspec.json.encode(body, enc_hook=str)) or None
         if error := body.get("error"):
             self._record.error = "context_overflow" if reports.is_overflow(error) else "provider_error"
         return response
@@ -132,9 +147,9 @@ class Call:
             self._settle(error)
 
     async def __aenter__(self) -> Self:
-        self._blocking = False
+        self._is_async = True
         if self._charges:
-            await in_thread(self._hold, undo=lambda _: self._release())
+            await in_thread(lambda: self._hold(with_headroom=True), undo=lambda _: self._release())
         return self._start()
 
     async def __aexit__(
@@ -165,6 +180,8 @@ class Call:
         if not self._sent:
             return  # A span that is never ended is never exported.
         with guard:
+            self._estimate_missing_usage(error)
+        with guard:
             self._outgoing.describe(record)
             describe_usage(record, usage)
             record.error = self._error_label(error)
@@ -186,30 +203,72 @@ class Call:
             return "cancelled"
         return reported if error is None else type(error).__name__
 
-    def _hold(self) -> None:
+    def _estimate_missing_usage(self, error: BaseException | None) -> None:
+        """Record estimates for the counts that a billed call lacks. Its cost and its budgets both go by them."""
+        usage = self.usage
+        if None not in (usage.input_tokens, usage.output_tokens) or not self._was_billed(error):
+            return
+        is_limited = self._charges is not None and self._charges.is_limited
+        answer_length = self._answer_length
+        # Without an answer to go by, the cost is unknown. A budget must still be charged something.
+        if not is_limited and not answer_length:
+            return
+        size = self._outgoing.call_size(self._open.provider, self._open.model)
+        if usage.input_tokens is None:
+            self._record.estimated_input_tokens = size.input_tokens
+        if usage.output_tokens is None:
+            self._record.estimated_output_tokens = (
+                unseen_answer_tokens(size) if answer_length is None else answer_length
+            )
+
+    @property
+    def _answer_length(self) -> int | None:
+        """The estimated tokens in the answer's text, or None if no answer was seen."""
+        if self._relayed.written_tokens is not None:
+            return self._relayed.written_tokens
+        return self._stream.written_tokens if self._stream else self._written_tokens
+
+    def _was_billed(self, error: BaseException | None) -> bool:
+        if self.usage != Usage():
+            return True
+        if not self._sent or never_served(error):
+            return False
+        # A provider can refuse in the body of a response with a good status, or in the first event of a stream.
+        reported = self._stream.error() if self._stream else self._record.error
+        was_refused = reported in ("provider_error", "context_overflow")
+        return bool(self._answer_length) or not was_refused
+
+    def _hold(self, *, with_headroom: bool = False) -> None:
         assert self._charges
-        input_tokens, output_tokens = self._outgoing.worst_case(self._open.model)
-        self._held_tokens = input_tokens + output_tokens
-        self._held_cache_seconds = self._outgoing.cache_seconds
+        size = self._outgoing.call_size(self._open.provider, self._open.model)
+        if with_headroom and self._outgoing.needs_rendering:
+            headroom = int(_HEADROOM_SHARE * size.input_tokens) + _HEADROOM_TOKENS
+            size = replace(size, max_input_tokens=size.max_input_tokens + headroom)
         try:
-            self._charges.hold(input_tokens, output_tokens, self._held_cache_seconds)
-        except LanescopeError:
-            self._report_spend()
+            self._charges.hold(size)
+        except LanescopeError as error:
             self._sent = False
+            is_wait = self._relayed.will_retry and isinstance(error, BudgetExhausted) and error.retryable
+            if not is_wait:
+                self._report_spend()
             raise
 
     def _renew_hold(self) -> None:
         """Hold again if the request, rendered inside the block, may cost more than what was held.
 
-        Under `async with`, waiting for the ledger here would block the event loop, so the hold stays as it is.
-        The call is still charged in full when it ends.
+        Under `async with`, this blocks the event loop, which the headroom makes rare. A ledger that is stuck is not
+        waited for there, if the request fits the balance that it last gave. The call is still charged in full.
         """
-        if not (self._charges and self._blocking):
+        if not self._charges:
             return
-        larger = sum(self._outgoing.worst_case(self._open.model)) > self._held_tokens
-        if larger or self._outgoing.cache_seconds != self._held_cache_seconds:
-            self._charges.release()
-            self._hold()
+        size = self._outgoing.call_size(self._open.provider, self._open.model)
+        if self._charges.covers(size):
+            return
+        may_skip = self._is_async and self._charges.would_admit(size)
+        if may_skip and not self._charges.ledger_answers_within(_MAX_BLOCKING_SECONDS):
+            return
+        self._charges.release()
+        self._hold()
 
     def _release(self) -> None:
         assert self._charges
@@ -218,53 +277,22 @@ class Call:
     def _settle(self, error: BaseException | None) -> None:
         assert self._charges
         usage = self.usage
-        if usage == Usage() and self._was_not_billed(error):
-            self._charges.release()
+        if self._was_billed(error):
+            completed = replace(
+                usage,
+                input_tokens=usage.input_tokens or self._record.estimated_input_tokens,
+                output_tokens=usage.output_tokens or self._record.estimated_output_tokens,
+            )
+            self._charges.settle(completed, estimated=None in (usage.input_tokens, usage.output_tokens))
         else:
-            self._charges.settle(usage if self._usage_is_final else Usage())
+            self._charges.release()
         self._report_spend()
-
-    def _was_not_billed(self, error: BaseException | None) -> bool:
-        if not self._sent or _never_served(error):
-            return True
-        # An error that came as the body of a plain response is a refusal too.
-        return bool(self._record.error) and not error and not self._stream
 
     def _report_spend(self) -> None:
         assert self._charges
         for record in self._charges.records():
             record.allocation_id = span_id(self._outgoing.span)
             record.policy_release = self._outgoing.release
+            record.tenant = self._record.tenant
+            record.task = self._record.task
             self._emitter.emit(record, self._outgoing.span)
-
-
-def _never_served(error: BaseException | None) -> bool:
-    """Return whether the request was refused, or never reached the provider.
-
-    After a timeout or a gateway's error this is false, because the request may have been billed.
-    """
-    for _ in range(_MAX_CAUSE_DEPTH):
-        if error is None:
-            return False
-        with guard:
-            status = _status(error)
-            if (
-                type(error).__name__ in _NEVER_CONNECTED
-                or status in _REFUSAL_STATUSES
-                or reports.is_overflow(error)
-            ):
-                return True
-        error = error.__cause__
-    return False
-
-
-def _status(error: BaseException) -> object:
-    """Return the HTTP status of an SDK's exception, wherever that SDK keeps it."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore's.
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return (
-        getattr(error, "status_code", None)
-        or getattr(response, "status_code", None)
-        or getattr(error, "code", None)
-    )

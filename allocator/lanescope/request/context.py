@@ -21,6 +21,7 @@ from lanescope.request import preflight
 from lanescope.request.call import Call
 from lanescope.request.preflight import RequestSize
 from lanescope.request.prepared import PreparedRequest
+from lanescope.request.sizes import BillingSettings
 from lanescope.selection.candidate import Candidate, TokenCount
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest
@@ -119,7 +120,10 @@ class Context:
         enforces_limits = not self._as_given and not outgoing.shared.fail_open
         if enforces_limits and outgoing.size and model != self._checked_model:
             self._check_route(outgoing.size, str(provider), str(model))
-        return Call(outgoing, str(provider), str(model), run=run, tenant=tenant)
+        runs = outgoing.runs
+        if run is not None and run not in runs:
+            runs = (*runs, run)
+        return Call(outgoing, str(provider), str(model), runs=runs, tenant=tenant)
 
     @property
     def _as_given(self) -> bool:
@@ -132,7 +136,7 @@ class Context:
         limits = for_route(self.policy, provider, model, None)
         tokens = outgoing.calibrated_tokens(model) or size.counted_tokens
         problem = preflight.excess(size, tokens, limits).problem()
-        if limits.output_cap < min(self.policy.output_cap, outgoing.output_cap or 0):
+        if limits.output_cap < min(self.policy.output_cap, outgoing.billing.output_cap or 0):
             problem = f"over the output limit of {limits.output_cap:,}"
         if problem and limits is not self.policy:
             message = f"for {model}, the request is {problem}. Pass model= to fit, or render inside the call's block."
@@ -245,8 +249,7 @@ class Context:
         outgoing = self._outgoing
         outgoing.api = api
         outgoing.needs_rendering = False
-        outgoing.output_cap = request_settings.requested_output_cap(rendered.request)
-        outgoing.answers = max(1, settings.get("n") or 1)
+        outgoing.billing = BillingSettings.of(rendered.request)
         with guard:  # Read now, since the application may change the request that it is given.
             outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256
             # The items found while counting can be reused, unless the message carries a cache marker.

@@ -46,6 +46,7 @@ class Fitter:
             emitter=sinks.emitter,
             digester=sinks.digester,
             ledger=sinks.ledger,
+            read_prices=sinks.read_prices,
             recorder=AllocationRecorder(sinks.emitter, policy, max_detail_bytes, detail_rate),
             learning=Learner(policy, calibrated=counter is None),
             fail_open=fail_open or shadow,

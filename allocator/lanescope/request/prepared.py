@@ -1,7 +1,7 @@
 """What a Context and its Calls share: the request that is about to go out, and where it is reported."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -10,32 +10,42 @@ from opentelemetry.trace import Span
 from lanescope.counters.calibration import Prediction, PromptSize
 from lanescope.errors import InvalidInput
 from lanescope.learning.learner import ConversationState, Learner
+from lanescope.models.prices import Price
 from lanescope.models.rules import counting_of
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import pack
 from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import lifetime
+from lanescope.providers.render import WIRE_RELEASE
 from lanescope.providers.usage import Usage
 from lanescope.request.preflight import RequestSize
+from lanescope.request.sizes import BillingSettings, call_size
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
+from lanescope.spend.pricing import CallSize, ReadPrices
 from lanescope.telemetry.allocations import AllocationRecorder, Origin
 from lanescope.telemetry.emitter import Emitter, span_id
 from lanescope.telemetry.records import CallRecord, ScoreRecord
 from lanescope.telemetry.summaries import describe_call
 
 if TYPE_CHECKING:
-    from lanescope.spend import Ledger
+    from lanescope.spend import Ledger, RunBudget
 
 
-class Sinks(Struct):
+class Sinks(Struct, kw_only=True):
     """Where calls are reported and charged."""
 
     emitter: Emitter
     digester: Digester
     ledger: "Ledger | None"
+    read_prices: ReadPrices | None = None  # Left out, the user's own prices are those of the ledger.
+
+    def own_prices(self) -> Mapping[str, Price]:
+        if self.read_prices:
+            return self.read_prices()
+        return self.ledger._prices if self.ledger else {}
 
     def score(self, call_id: str | None, value: float, name: str) -> None:
         if not math.isfinite(value):
@@ -44,7 +54,7 @@ class Sinks(Struct):
             self.emitter.emit(ScoreRecord(call_id=call_id, score_name=name, score=float(value)))
 
 
-class FitServices(Sinks):
+class FitServices(Sinks, kw_only=True):
     """What all of a Budgeter's requests use."""
 
     recorder: AllocationRecorder
@@ -70,10 +80,10 @@ class OutgoingRequest(Protocol):
     @property
     def shared(self) -> Sinks: ...
     @property
-    def release(self) -> str | None: ...
+    def origin(self) -> Origin: ...
     @property
-    def cache_seconds(self) -> int | None: ...
-    def worst_case(self, model: str) -> tuple[int, int]: ...
+    def release(self) -> str | None: ...
+    def call_size(self, provider: str, model: str) -> CallSize: ...
     def describe(self, record: CallRecord) -> None: ...
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None: ...
 
@@ -94,13 +104,13 @@ class PreparedRequest(Struct, kw_only=True):
     conversation_state: ConversationState | None = None
     needs_rendering: bool = False
     open_calls: list[OpenCall] = []
+    runs: "tuple[RunBudget, ...]" = ()  # Those of the scope in which it was fitted.
     # Known once it is rendered.
     api: Api | None = None
     size: RequestSize | None = None
     prompt: Prompt | None = None
     settings_sha256: str | None = None
-    output_cap: int | None = None
-    answers: int = 1
+    billing: BillingSettings = BillingSettings()
     stand_in_tokens: int = 0
 
     @property
@@ -165,21 +175,27 @@ class PreparedRequest(Struct, kw_only=True):
             return calibrated
         return self.sent_tokens + self.stand_in_tokens + self.policy.reserves.protocol
 
-    def worst_case(self, model: str) -> tuple[int, int]:
-        """Return the most input and output tokens that a call could be billed for."""
+    def call_size(self, provider: str, model: str) -> CallSize:
         input_tokens = self.predicted_tokens(model)
         if self.size and self.calibrated_tokens(model) is None:
             input_tokens = max(input_tokens, self.size.counted_tokens)
-        output_cap = self.output_cap or self.policy.output_cap
-        return input_tokens, self.answers * output_cap
+        billing = self.billing
+        if self.api is None:
+            # It has not been rendered, so the cap is the one that rendering would give it.
+            billing = BillingSettings(output_cap=self.origin.output_cap or self.policy.output_cap)
+        return call_size(
+            billing,
+            provider,
+            model,
+            input_tokens=input_tokens,
+            cache_seconds=self.cache_seconds,
+            intercepted=self.origin.adapter_release == WIRE_RELEASE,
+        )
 
     def describe(self, record: CallRecord) -> None:
         """Fill in what a call's record says about this request."""
         record.policy_release = self.policy.release
         record.allocation_id = span_id(self.span)
-        record.conversation = self.origin.conversation
-        record.task = self.origin.task
-        record.tenant = record.tenant or self.origin.tenant
         record.shadow = self.origin.shadow
         if not self.failed:
             describe_call(record, self.policy, self.candidates, self.manifest)
@@ -189,7 +205,7 @@ class PreparedRequest(Struct, kw_only=True):
             record.correction = correction or None
         if self.api:
             record.adapter_release = f"{self.origin.adapter_release}/{self.api}"
-            record.output_cap = self.output_cap
+            record.output_cap = self.billing.output_cap
         if self.prompt and self.span.get_span_context().is_valid:
             record.items = pack(self.prompt)
         record.settings_sha256 = self.settings_sha256

@@ -26,24 +26,43 @@ class Totals(Struct, frozen=True):
     spent: int
 
 
+class HoldSize(Struct, frozen=True):
+    """A call is admitted if `needed` is free, and then `held`, which is its worst case, is set aside.
+
+    Where `held` is the larger, the balance can go below zero. No other call is admitted until it is back above, so
+    a limit is overspent by one call at most.
+    """
+
+    needed: int
+    held: int
+
+
 class Backend(Protocol):
     """The storage of a ledger. It keeps accounts, each of which is one tenant's use of one unit in one period."""
 
     def set_limit(self, tenant: str, limit: Limit) -> None: ...
+    def remove_limit(self, tenant: str) -> bool: ...
     def limit(self, tenant: str) -> Limit | None: ...
     def tenants(self) -> list[str]: ...
+    def has_limits(self) -> bool: ...
     def close(self) -> None: ...
+
+    def accounts(self, prefix: str) -> list[str]:
+        """Return the accounts that have been charged, and whose keys start with `prefix`."""
 
     def totals(self, account: str, now: float) -> Totals:
         """Return the account's totals. An expired hold counts as neither held nor spent."""
 
     def reserve(
-        self, account: str, hold_id: str, *, units: int, limit: int, now: float, expires: float
+        self, account: str, hold_id: str, *, size: HoldSize, limit: int, now: float, expires: float
     ) -> Totals:
-        """Add the hold if it fits under `limit`. Either way, return the totals from before it."""
+        """Add the hold if what it needs fits under `limit`. Either way, return the totals from before it."""
 
     def settle(self, account: str, hold_id: str, units: int) -> int:
         """Charge `units` once and forget the hold, expired or not. Return what the account has spent."""
+
+    def charge(self, account: str, hold_id: str, units: int) -> int:
+        """Do the same for a call whose `reserve` failed, so that its hold may not exist."""
 
     def now(self) -> float | None:
         """Return the time by the storage's clock, or None if it has none. Call `limit` first, which reads it."""

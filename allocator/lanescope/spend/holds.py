@@ -7,13 +7,15 @@ from typing import Literal, Self, TypeVar
 
 from msgspec import Struct
 
-from lanescope.errors import LanescopeError
+from lanescope.errors import InvalidInput, LanescopeError
 from lanescope.host import forks
 from lanescope.spend.amounts import Amount, Money, Unit, describe, from_units, to_units
 from lanescope.telemetry.records import SpendRecord
 
 T = TypeVar("T")
-Scope = Literal["run", "tenant"]
+BudgetScope = Literal["run", "tenant"]
+# What a call used, in whichever unit it is asked for. A ledger that fails open learns the unit only later.
+UsedIn = Callable[[Unit], int]
 
 
 class Balance(Struct, frozen=True):
@@ -39,7 +41,7 @@ def balance(unit: Unit, *, period: str, limit: int, held: int, spent: int) -> Ba
     )
 
 
-def _how_to_set_limit(scope: Scope, unit: Unit, units: int) -> str:
+def _how_to_set_limit(scope: BudgetScope, unit: Unit, units: int) -> str:
     """Return the code or the command that sets a budget's limit to `units`."""
     if unit == "tokens":
         argument = f"tokens={units}"
@@ -54,19 +56,27 @@ def _how_to_set_limit(scope: Scope, unit: Unit, units: int) -> str:
 
 
 class BudgetExhausted(LanescopeError):
-    """A budget does not cover the next call's worst case. Nothing was held."""
+    """A budget does not cover the next call. Nothing was held.
+
+    `retryable` says that only the holds of calls in flight stand in the way, so the call may fit once they end.
+    """
 
     def __init__(
-        self, scope: Scope, account: str, unit: Unit, *, limit: int, held: int, spent: int, needed: int
+        self, scope: BudgetScope, account: str, unit: Unit, *, limit: int, held: int, spent: int, needed: int
     ) -> None:
         available = limit - held - spent
-        remedy = _how_to_set_limit(scope, unit, held + spent + needed)
-        super().__init__(
-            "budget_exhausted",
+        self.retryable = spent + needed <= limit
+        message = (
             f"{scope} {account!r} has spent {describe(spent, unit)} of {describe(limit, unit)} and has "
-            f"{describe(available, unit)} free; the next call needs up to {describe(needed, unit)}. "
-            f"To go on, raise the limit to at least that with {remedy}.",
+            f"{describe(max(0, available), unit)} free; the next call needs {describe(needed, unit)}. "
         )
+        if self.retryable:
+            remedy = _how_to_set_limit(scope, unit, held + spent + needed)
+            message += f"Calls in flight hold {describe(held, unit)}. Wait for them, or raise the limit with {remedy}."
+        else:
+            remedy = _how_to_set_limit(scope, unit, spent + needed)
+            message += f"To go on, raise the limit to at least that with {remedy}."
+        super().__init__("budget_exhausted", message)
         self.scope = scope
         self.account = account
         self.limit = from_units(limit, unit)
@@ -91,8 +101,8 @@ class Hold:
     Leaving its `with` block unsettled charges the whole amount, since the request may have been sent.
     """
 
-    def __init__(self, record: SpendRecord, charge: Callable[[int], int | None]) -> None:
-        """`charge` takes the units used, and returns all that the account has spent, if that is known."""
+    def __init__(self, record: SpendRecord, charge: Callable[[UsedIn], int | None]) -> None:
+        """`charge` takes what was used, and returns all that the account has spent, if that is known."""
         self._record = record
         self._charge = charge
         self._lock = forks.Lock()
@@ -109,11 +119,20 @@ class Hold:
     def settle(self, used: Money) -> None:
         """Charge `used`, in the limit's unit, and release the rest. A second settlement changes nothing."""
         units = to_units(used, self._unit)
+
+        def used_in(unit: Unit) -> int:
+            if units and unit != self._unit:
+                raise InvalidInput("invalid_amount", f"{self._record.account!r} is limited in another unit.")
+            return units
+
+        self._settle(used_in)
+
+    def _settle(self, used_in: UsedIn) -> None:
         with self._lock:
             if self._record.used is not None:
                 return
-            self._record.spent = self._charge(units)
-            self._record.used = units
+            self._record.spent = self._charge(used_in)
+            self._record.used = used_in(self._unit)
         if self._on_settled:
             self._on_settled(self._record)
 

@@ -14,7 +14,7 @@ from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
 from lanescope.errors import LanescopeError
-from lanescope.spend.backend import FORMAT, Limit, Totals, check_format
+from lanescope.spend.backend import FORMAT, HoldSize, Limit, Totals, check_format
 
 _LIMITS_KEY = "lanescope:limits"
 _FORMAT_KEY = "lanescope:format"
@@ -32,11 +32,11 @@ end
 local totals = redis.call('HMGET', KEYS[1], 'held', 'spent')
 local held, spent = tonumber(totals[1] or 0), tonumber(totals[2] or 0)
 """
-# Add a hold if it fits under the limit.
+# Add a hold if what it needs fits under the limit.
 _RESERVE = """
-local hold, units, limit, expires = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local hold, units, needed, limit, expires = ARGV[2], ARGV[3], ARGV[4], ARGV[5], ARGV[6]
 if redis.call('ZSCORE', KEYS[2], hold) then return {held - units, spent} end  -- A retry of a lost answer.
-if held + spent + units <= tonumber(limit) then
+if held + spent + needed <= tonumber(limit) then
   redis.call('HSET', KEYS[1], hold, units)
   redis.call('HINCRBY', KEYS[1], 'held', units)
   redis.call('ZADD', KEYS[2], expires, hold)
@@ -71,19 +71,27 @@ _SCRIPTS = {
 # A day's or a month's account is kept this long after its last use.
 RETENTION_SECONDS = 62 * 86_400
 _KEEP_FOREVER = 0
-_OPTIONS: dict[str, Any] = {"decode_responses": True, "socket_timeout": 2, "socket_connect_timeout": 2}
+_TAG_LENGTH = 16
+_MAX_SOCKET_SECONDS = 2
 
 
 class RedisBackend:
     """A `Backend` on a Redis server or cluster. It connects on first use, and `_scripts` is empty until then."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
         self._url = url
+        # A command is tried twice within the timeout.
+        socket_seconds = min(timeout / 2, _MAX_SOCKET_SECONDS)
+        self._options: dict[str, Any] = {
+            "decode_responses": True,
+            "socket_timeout": socket_seconds,
+            "socket_connect_timeout": socket_seconds,
+        }
         # Error messages show the address, so it must not hold the password.
         parts = urlsplit(url)
         _, _, host = parts.netloc.rpartition("@")
         self._address = host or parts.path
-        self._client: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **_OPTIONS)
+        self._client: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **self._options)
         self._scripts: dict[str, Any] = {}
         self._clustered = False
         # This is the server's time minus this host's monotonic clock.
@@ -91,7 +99,9 @@ class RedisBackend:
 
     def _connect(self) -> None:
         if not self._clustered and self._client.info("cluster").get("cluster_enabled"):
-            self._client = redis.RedisCluster.from_url(self._url, retry=Retry(NoBackoff(), 2), **_OPTIONS)
+            self._client = redis.RedisCluster.from_url(
+                self._url, retry=Retry(NoBackoff(), 2), **self._options
+            )
             self._clustered = True
         self._client.set(_FORMAT_KEY, FORMAT, nx=True)
         check_format(int(self._client.get(_FORMAT_KEY)), f"Redis at {self._address}")
@@ -117,6 +127,10 @@ class RedisBackend:
         with self._connected():
             self._client.hset(_LIMITS_KEY, tenant, msgspec.json.encode(limit))
 
+    def remove_limit(self, tenant: str) -> bool:
+        with self._connected():
+            return bool(self._client.hdel(_LIMITS_KEY, tenant))
+
     def limit(self, tenant: str) -> Limit | None:
         with self._connected():
             stored, seconds, microseconds = self._scripts["limit"](keys=[_LIMITS_KEY], args=[tenant])
@@ -128,18 +142,28 @@ class RedisBackend:
         with self._connected():
             return list(self._client.hkeys(_LIMITS_KEY))
 
+    def has_limits(self) -> bool:
+        with self._connected():
+            return bool(self._client.exists(_LIMITS_KEY))
+
+    def accounts(self, prefix: str) -> list[str]:
+        with self._connected():
+            tag = "{" + "?" * _TAG_LENGTH + "}:" if self._clustered else ""
+            keys = self._client.scan_iter(f"lanescope:{tag}account:{prefix}*", count=1000)
+            return [key.partition("account:")[2] for key in keys]
+
     def totals(self, account: str, now: float) -> Totals:
         with self._connected():
             held, spent = self._scripts["totals"](keys=self._keys(account), args=[now])
         return Totals(held, spent)
 
     def reserve(
-        self, account: str, hold_id: str, *, units: int, limit: int, now: float, expires: float
+        self, account: str, hold_id: str, *, size: HoldSize, limit: int, now: float, expires: float
     ) -> Totals:
         with self._connected():
             held, spent = self._scripts["reserve"](
                 keys=self._keys(account),
-                args=[now, hold_id, units, limit, expires, _retention_seconds(account)],
+                args=[now, hold_id, size.held, size.needed, limit, expires, _retention_seconds(account)],
             )
         return Totals(held, spent)
 
@@ -152,6 +176,10 @@ class RedisBackend:
             )
             return int(spent)
 
+    def charge(self, account: str, hold_id: str, units: int) -> int:
+        # The hold may exist, if only the answer to `reserve` was lost. Settling is right either way.
+        return self.settle(account, hold_id, units)
+
     def now(self) -> float:
         return time.monotonic() + self._clock_offset
 
@@ -163,7 +191,7 @@ class RedisBackend:
         tag = ""
         if self._clustered:
             # A script's keys must share a slot, and Redis chooses the slot by the part in braces.
-            account_hash = hashlib.sha256(account.encode()).hexdigest()[:16]
+            account_hash = hashlib.sha256(account.encode()).hexdigest()[:_TAG_LENGTH]
             tag = "{" + account_hash + "}:"
         return [f"lanescope:{tag}account:{account}", f"lanescope:{tag}holds:{account}"]
 

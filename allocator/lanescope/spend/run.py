@@ -1,5 +1,6 @@
 """The budget of one agent run."""
 
+import time
 import uuid
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,8 @@ from msgspec import Meta, Struct
 from lanescope.errors import InvalidInput
 from lanescope.host import files, forks
 from lanescope.spend.amounts import Amount, Money, Unit, read_amount
-from lanescope.spend.holds import Balance, BudgetExhausted, Hold, balance
+from lanescope.spend.backend import HoldSize
+from lanescope.spend.holds import Balance, BudgetExhausted, Hold, UsedIn, balance
 from lanescope.telemetry.records import SpendRecord
 
 
@@ -26,11 +28,13 @@ class RunOutcome(Struct, frozen=True):
 class _SavedRun(Struct, forbid_unknown_fields=True):
     """The state that `RunBudget.to_dict` writes and `from_dict` reads."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     id: str
     unit: Unit
     limit: Annotated[int, Meta(ge=0)]
     spent: Annotated[int, Meta(ge=0)]
+    # Format 1 has no start. It is text, because some JSON readers round a number of this size.
+    started_ns: Annotated[str, Meta(pattern=r"^[0-9]{1,19}$")] | None = None
 
 
 class RunBudget:
@@ -50,6 +54,8 @@ class RunBudget:
         self.id = str(id)
         self.result = None
         self.outcome = None
+        # Two runs can have one id, and their start tells them apart.
+        self._started_ns = time.time_ns()
         self._held = 0
         self._spent = 0
         self._lock = forks.Lock()
@@ -64,13 +70,19 @@ class RunBudget:
 
     def reserve(self, *, tokens: int | None = None, usd: Money | None = None) -> Hold:
         """Hold a step's worst case, or raise BudgetExhausted. `context.call(run=...)` does this for you."""
-        return self._reserve(self._to_units(tokens, usd))
+        units = self._to_units(tokens, usd)
+        return self._reserve(HoldSize(needed=units, held=units))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the state to save with the run. Open holds count as spent, since their calls may have been sent."""
         with self._lock:
             saved = _SavedRun(
-                format=1, id=self.id, unit=self._unit, limit=self._limit, spent=self._spent + self._held
+                format=2,
+                id=self.id,
+                unit=self._unit,
+                limit=self._limit,
+                spent=self._spent + self._held,
+                started_ns=str(self._started_ns),
             )
         return msgspec.structs.asdict(saved)
 
@@ -81,6 +93,8 @@ class RunBudget:
         run._unit = saved.unit
         run._limit = saved.limit
         run._spent = saved.spent
+        if saved.started_ns:
+            run._started_ns = int(saved.started_ns)
         return run
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,24 +129,27 @@ class RunBudget:
             )
         return units
 
-    def _reserve(self, units: int) -> Hold:
+    def _reserve(self, size: HoldSize) -> Hold:
         with self._lock:
             available = self._limit - self._held - self._spent
-            if units > available:
-                raise BudgetExhausted(
+            if size.needed > available:
+                refusal = BudgetExhausted(
                     "run",
                     self.id,
                     self._unit,
                     limit=self._limit,
                     held=self._held,
                     spent=self._spent,
-                    needed=units,
+                    needed=size.needed,
                 )
-            self._held += units
+                refusal._record.run_started_ns = self._started_ns
+                raise refusal
+            self._held += size.held
 
-        def charge(used: int) -> int:
+        def charge(used_in: UsedIn) -> int:
+            used = used_in(self._unit)
             with self._lock:
-                self._held -= units
+                self._held -= size.held
                 self._spent += used
                 return self._spent
 
@@ -143,17 +160,19 @@ class RunBudget:
             unit=self._unit,
             budget=self._limit,
             available=available,
-            held=units,
+            held=size.held,
+            run_started_ns=self._started_ns,
         )
         return Hold(record, charge)
 
 
 def _as_refusal(error: BaseException) -> BudgetExhausted | None:
     """Return the BudgetExhausted that ended a run, or None if anything else went wrong."""
+    if isinstance(error, BudgetExhausted):
+        return error
     # Parallel steps in a task group raise their errors together.
     if isinstance(error, BaseExceptionGroup):
-        _, other_errors = error.split(BudgetExhausted)
-        if other_errors is not None:
-            return None
-        return _as_refusal(error.exceptions[0])
-    return error if isinstance(error, BudgetExhausted) else None
+        refusals = [_as_refusal(each) for each in error.exceptions]
+        return refusals[0] if all(refusals) else None
+    # A framework may raise an error of its own from one that a tool's or a subagent's call raised.
+    return _as_refusal(error.__cause__) if error.__cause__ else None

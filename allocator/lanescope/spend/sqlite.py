@@ -8,12 +8,11 @@ from functools import partial
 
 from lanescope.errors import LanescopeError
 from lanescope.host import forks
-from lanescope.spend.backend import FORMAT, Limit, Totals, check_format
+from lanescope.spend.backend import FORMAT, HoldSize, Limit, Totals, check_format
 
 # This is "LANE" in ASCII. It marks the file as a ledger.
 APPLICATION_ID = 0x4C414E45
-# A transaction waits up to `BUSY_SECONDS` for a busy file, in short attempts with a pause between them.
-BUSY_SECONDS = 10
+# A transaction waits for a busy file in short attempts, with a pause between them.
 ATTEMPT_SECONDS = 0.05
 PAUSE_SECONDS = 0.002
 _SCHEMA = (
@@ -26,14 +25,16 @@ _SCHEMA = (
 )
 _TOTALS = """SELECT (SELECT coalesce(sum(units), 0) FROM holds WHERE account = :account AND expires > :now),
                     coalesce((SELECT spent FROM accounts WHERE account = :account), 0)"""
+_SPENT = "SELECT total(spent) FROM accounts WHERE account = ?"
 _CHARGE = "INSERT INTO accounts VALUES (?, ?) ON CONFLICT DO UPDATE SET spent = spent + excluded.spent"
 
 
 class SqliteBackend:
     """A `Backend` in one SQLite file. It has at most one connection, which is used only under `_lock`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, timeout: float) -> None:
         self._path = path
+        self._timeout = timeout
         # This list holds the connection while one is open. The lock shares the list and not `self`, so that no
         # reference cycle keeps the file open.
         self._connections: list[sqlite3.Connection] = []
@@ -46,7 +47,7 @@ class SqliteBackend:
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
         """Run the block in one transaction, waiting for the file if another process is using it."""
-        deadline = time.monotonic() + BUSY_SECONDS
+        deadline = time.monotonic() + self._timeout
         with self._ledger_errors():
             while True:
                 # The lock is released between attempts, so that a busy ledger does not delay a fork.
@@ -115,6 +116,10 @@ class SqliteBackend:
                 "REPLACE INTO limits VALUES (?, ?, ?, ?)", (tenant, limit.unit, limit.units, limit.period)
             )
 
+    def remove_limit(self, tenant: str) -> bool:
+        with self._transaction(write=True) as database:
+            return database.execute("DELETE FROM limits WHERE tenant = ?", (tenant,)).rowcount > 0
+
     def limit(self, tenant: str) -> Limit | None:
         with self._transaction() as database:
             row = database.execute(
@@ -126,18 +131,29 @@ class SqliteBackend:
         with self._transaction() as database:
             return [tenant for (tenant,) in database.execute("SELECT tenant FROM limits")]
 
+    def has_limits(self) -> bool:
+        with self._transaction() as database:
+            return bool(_read_integer(database, "SELECT EXISTS (SELECT * FROM limits)"))
+
+    def accounts(self, prefix: str) -> list[str]:
+        with self._transaction() as database:
+            rows = database.execute("SELECT account FROM accounts WHERE instr(account, ?) = 1", (prefix,))
+            return [account for (account,) in rows]
+
     def totals(self, account: str, now: float) -> Totals:
         with self._transaction() as database:
             held, spent = database.execute(_TOTALS, {"account": account, "now": now}).fetchone()
         return Totals(held, spent)
 
     def reserve(
-        self, account: str, hold_id: str, *, units: int, limit: int, now: float, expires: float
+        self, account: str, hold_id: str, *, size: HoldSize, limit: int, now: float, expires: float
     ) -> Totals:
         with self._transaction(write=True) as database:
             held, spent = database.execute(_TOTALS, {"account": account, "now": now}).fetchone()
-            if held + spent + units <= limit:
-                database.execute("INSERT INTO holds VALUES (?, ?, ?, ?)", (account, hold_id, units, expires))
+            if held + spent + size.needed <= limit:
+                database.execute(
+                    "INSERT INTO holds VALUES (?, ?, ?, ?)", (account, hold_id, size.held, expires)
+                )
         return Totals(held, spent)
 
     def settle(self, account: str, hold_id: str, units: int) -> int:
@@ -146,7 +162,13 @@ class SqliteBackend:
             # A hold that is no longer there has been charged already.
             if deleted.rowcount:
                 database.execute(_CHARGE, (account, units))
-            return _read_integer(database, "SELECT total(spent) FROM accounts WHERE account = ?", account)
+            return _read_integer(database, _SPENT, account)
+
+    def charge(self, account: str, hold_id: str, units: int) -> int:
+        # A transaction that fails writes nothing, so there is no hold, and no earlier attempt was charged.
+        with self._transaction(write=True) as database:
+            database.execute(_CHARGE, (account, units))
+            return _read_integer(database, _SPENT, account)
 
     def now(self) -> None:
         return None

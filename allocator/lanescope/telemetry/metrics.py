@@ -16,6 +16,7 @@ from lanescope.telemetry.records import (
     printable,
     split_drop,
 )
+from lanescope.telemetry.tenants import TenantGauge
 from lanescope.vocabulary import ALLOCATION_ERRORS, LANES, REASONS
 
 # A label whose values come from the application keeps this many. Later values become "other".
@@ -28,6 +29,7 @@ BY_RELEASE = ("policy_release",)
 BY_LANE = (*BY_RELEASE, "lane")
 BY_ROUTE = (*BY_RELEASE, "provider", "model")
 RESERVES = ("output", "protocol", "safety")
+HOLD_OUTCOMES = ("settled", "refused", "unmetered")
 SHADOW_PREFIX = "shadow_"
 Exemplar = dict[str, str]
 # A series is looked up by its metric's name, and then by a tuple of label values.
@@ -144,10 +146,11 @@ class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._series = {name: _Series(_register(name, family, registry)) for name, family in FAMILIES.items()}
         self._label_values: dict[str, set[str]] = {label: set() for label in BY_ROUTE}
+        self._tenants = TenantGauge(registry)
         self._started_releases: set[tuple[str, bool]] = set()
         for scope in ("run", "tenant"):
             self._series["budget_overshoots_total"].start(scope)
-            for outcome in ("settled", "refused", "unmetered"):
+            for outcome in HOLD_OUTCOMES:
                 self._series["budget_holds_total"].start(scope, outcome)
 
     def release_label(self, name: str | None, *, shadow: bool) -> str:
@@ -225,10 +228,9 @@ class Metrics:
             self._observe_allocation(series, record, seconds, exemplar)
         elif isinstance(record, CallRecord):
             self._observe_call(series, record, exemplar)
-        elif isinstance(record, SpendRecord) and record.scope and record.outcome:
-            series["budget_holds_total"][record.scope, record.outcome].inc(1, exemplar)
-            if (record.used or 0) > (record.held or 0):
-                series["budget_overshoots_total"][record.scope,].inc()
+        elif isinstance(record, SpendRecord):
+            self._tenants.observe(record)
+            _observe_hold(series, record, exemplar)
 
     def _observe_allocation(
         self, series: SeriesByMetric, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
@@ -288,6 +290,14 @@ class Metrics:
         if not call.shadow:
             _observe_output_reserve(series, release, call, exemplar)
             _observe_token_error(series, route, call, exemplar)
+
+
+def _observe_hold(series: SeriesByMetric, record: SpendRecord, exemplar: Exemplar | None) -> None:
+    if not record.scope or not record.outcome or record.outcome not in HOLD_OUTCOMES:
+        return
+    series["budget_holds_total"][record.scope, record.outcome].inc(1, exemplar)
+    if (record.used or 0) > (record.held or 0):
+        series["budget_overshoots_total"][record.scope,].inc()
 
 
 def _observe_usage(series: SeriesByMetric, route: tuple[str, ...], call: CallRecord) -> None:

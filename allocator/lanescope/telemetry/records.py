@@ -142,6 +142,8 @@ class CallRecord(Record):
     correction: What the prediction adds to the selected tokens and the protocol reserve.
     dropped_thinking_blocks: Thinking blocks that the provider left out, because an edit had invalidated them.
     shadow: The request went out as it was given, and `selected_tokens` is all of it.
+    estimated_input_tokens: The input that the call is priced by, where the provider gave no count.
+    estimated_output_tokens: The output that the call is priced by, where the provider gave no count.
     """
 
     span_name = "lanescope.call"
@@ -187,14 +189,16 @@ class CallRecord(Record):
     correction: Annotated[int, Meta(gt=-(2**48), lt=2**48)] | None = None
     dropped_thinking_blocks: Tokens | None = None
     shadow: bool = False
+    estimated_input_tokens: Tokens | None = None
+    estimated_output_tokens: Tokens | None = None
 
 
 class SpendRecord(Record):
-    """One hold on a budget, or its refusal. Money is in billionths of a US dollar.
+    """One hold on a budget, its refusal, or a change of limit. Money is in billionths of a US dollar.
 
     scope: `run` or `tenant`.
     account: The run's id or the tenant's name.
-    outcome: `settled`, `refused`, or `unmetered` when an unreachable ledger let the call through.
+    outcome: `settled`, `refused`, `stopped` (by another budget), `unmetered` (to be charged later) or `limit_changed`.
     unit: `tokens` or `nanousd`.
     budget: The limit.
     available: The balance before the hold.
@@ -205,14 +209,19 @@ class SpendRecord(Record):
     policy_release: The policy's `release`.
     model: The model that was asked for.
     spent: The account's total for its period, including this charge.
-    estimated: No usage was reported, so the whole hold was charged.
+    estimated: The provider did not report all of the usage, so the charge is an estimate.
+    tenant: The tenant that the call was made for.
+    task: The application's name for the task.
+    period: `total`, or the month or day that a tenant's account is for, such as `2026-03`.
+    limit_is_default: The tenant has no limit of its own, and takes that of `*`.
+    run_started_ns: When the run began. It tells apart two runs with one id.
     """
 
     span_name = "lanescope.spend"
 
     scope: Literal["run", "tenant"] | None = None
     account: Name | None = None
-    outcome: Literal["settled", "refused", "unmetered"] | None = None
+    outcome: Literal["settled", "refused", "stopped", "unmetered", "limit_changed"] | None = None
     unit: Literal["tokens", "nanousd"] | None = None
     budget: Signed | None = None
     available: Signed | None = None
@@ -224,6 +233,11 @@ class SpendRecord(Record):
     model: Name | None = None
     spent: Signed | None = None
     estimated: bool | None = None
+    tenant: Name | None = None
+    task: Name | None = None
+    period: Name | None = None
+    limit_is_default: bool = False
+    run_started_ns: Signed | None = None
 
 
 class ScoreRecord(Record):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lanescope_collector.proxy.running import OnDelivery
 
 Flags = dict[str, Any]  # The values of `proxy_options`, by name.
+LEDGER_SECONDS = 2  # A ledger that takes longer than this is unavailable.
 _CREDENTIALS_OR_QUERY = re.compile(r"(?<=://).*@|\?.*")
 
 
@@ -54,6 +55,27 @@ def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
             "--ledger",
             metavar="URL",
             help="Refuse calls from a tenant that is over its limit in this ledger.",
+        ),
+        click.option(
+            "--fail-open",
+            is_flag=True,
+            help="Let calls through while the ledger is slow or unreachable, and charge them afterwards.",
+        ),
+        click.option(
+            "--conversation-tokens",
+            type=click.IntRange(0),
+            metavar="TOKENS",
+            help="Refuse a conversation's calls once it has used this many tokens, subagents included.",
+        ),
+        click.option(
+            "--conversation-usd",
+            metavar="AMOUNT",
+            help="Refuse a conversation's calls once it has cost this many US dollars, subagents included.",
+        ),
+        click.option(
+            "--prices",
+            type=options.INPUT_FILE,
+            help="A models.toml with the prices for dollar limits. Defaults to the store's.",
         ),
         click.option(
             "--service", help="The service name to record for calls with no x-lanescope-service header."
@@ -147,6 +169,8 @@ def _ports(flags: Flags) -> "Ports":
 
     if flags["enforce"] and not flags["policy"]:
         raise click.UsageError("--enforce needs --policy.")
+    if flags["fail_open"] and not flags["ledger"]:
+        raise click.UsageError("--fail-open needs --ledger.")
     if flags["collector"] and not flags["collector"].startswith(("http://", "https://")):
         raise click.UsageError("--collector takes an address like http://127.0.0.1:4318.")
     return Ports({"openai": flags["openai"], "anthropic": flags["anthropic"]})
@@ -164,13 +188,19 @@ def _server(
     from lanescope import Policy
     from lanescope.spend import Ledger
     from lanescope_collector.proxy.callers import Naming
+    from lanescope_collector.proxy.conversations import ConversationLimits
     from lanescope_collector.proxy.running import running
     from lanescope_collector.proxy.services import Rules
 
     rules = Rules(
         policy=Policy.load(flags["policy"]) if flags["policy"] else None,
         enforce=flags["enforce"],
-        ledger=Ledger.open(flags["ledger"], fail_open=True) if flags["ledger"] else None,
+        ledger=Ledger.open(flags["ledger"], fail_open=flags["fail_open"], timeout=LEDGER_SECONDS)
+        if flags["ledger"]
+        else None,
+        conversation_limits=ConversationLimits(
+            tokens=flags["conversation_tokens"], usd=flags["conversation_usd"]
+        ),
     )
     return running(
         ports,
@@ -179,6 +209,7 @@ def _server(
         store=flags["store"],
         collector=flags["collector"],
         token=os.environ.get("LANESCOPE_TOKEN"),
+        models=flags["prices"],
         on_delivery=on_delivery,
         stays_up=stays_up,
     )

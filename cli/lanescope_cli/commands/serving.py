@@ -52,7 +52,8 @@ def access_options(command: options.Command) -> options.Command:
         insecure: bool,
         **rest: Any,
     ) -> Any:
-        from lanescope_collector.server.access import Access, is_loopback
+        from lanescope.host.addresses import is_loopback
+        from lanescope_collector.server.access import Access
 
         if bool(tls_cert) != bool(tls_key):
             raise click.UsageError("--tls-cert and --tls-key go together.")

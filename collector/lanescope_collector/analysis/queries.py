@@ -27,6 +27,8 @@ class Scope(Struct, frozen=True, kw_only=True):
     services: tuple[str, ...] = ()
     releases: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    tenants: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
     traces: tuple[str, ...] = ()
     # If true, show what policies in shadow would have done, in place of what happened.
     shadow: bool = False
@@ -76,6 +78,10 @@ def _common_terms(scope: Scope) -> list[str]:
         terms.append(f"service IN ({literal(scope.services)})")
     if scope.releases:
         terms.append(f"policy_release IN ({literal(scope.releases)})")
+    if scope.tenants:
+        terms.append(f"tenant IN ({literal(scope.tenants)})")
+    if scope.tasks:
+        terms.append(f"task IN ({literal(scope.tasks)})")
     if scope.traces:
         terms.append(f"trace_id IN {id_set(scope.traces)}")
     return terms

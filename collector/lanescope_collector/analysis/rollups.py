@@ -116,7 +116,7 @@ def _can_use_rollup(reader: Reader, name: str, scope: Scope, width_ns: int) -> b
     if scope.models and "requests" in placeholders_in(name):
         # Allocations have no model of their own, so their rollups cannot be narrowed to one.
         return False
-    if "" in scope.models or scope.traces or scope.shadow:
+    if "" in scope.models or scope.tenants or scope.tasks or scope.traces or scope.shadow:
         return False
     return not reader.damage.faults
 

@@ -1,21 +1,22 @@
 """This module reads the traffic in one scope as a few small tables over time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
-from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.rollups import NS_PER_MS
 from lanescope_collector.store import freshness
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
+from lanescope_collector.store.views import literal
 
 BUCKETS = 48  # A chart divides its range into at most about this many buckets.
 _DAY_SECONDS = 86_400
@@ -51,6 +52,21 @@ def read_inventory(reader: Reader, until: datetime | None = None) -> pd.DataFram
     """Return a summary of the spans in the store: their kinds, labels, counts and times."""
     inventory: pd.DataFrame = rollups.read(reader, "inventory", Scope(until=until)).to_pandas()
     return inventory
+
+
+def label_values(reader: Reader, label: Literal["tenant", "task"], among: Sequence[str] = ()) -> list[str]:
+    """Return the store's most frequent tenants or tasks, or those of `among` that it has.
+
+    There can be very many of them, so they are not in the inventory.
+    """
+    condition = f"{label} IN ({literal(tuple(among))})" if among else "TRUE"
+    rows = reader.rows(render("label_values", label=Sql(label), condition=Sql(condition)))
+    return [row["name"] for row in rows]
+
+
+def _not_found(noun: str, value: str, known: Sequence[str]) -> LanescopeError:
+    choices = ", ".join(known[:_MAX_NAMES_SHOWN]) or "none"
+    return LanescopeError("not_found", f"the store has no {noun} {value!r}. It has: {choices}.")
 
 
 class Traffic:
@@ -97,11 +113,15 @@ class Traffic:
             known = sorted(set(self._store_inventory[column].dropna()))
             unknown = [value for value in values if value not in known]
             if unknown:
-                noun = column.removeprefix("policy_")
-                choices = ", ".join(known[:_MAX_NAMES_SHOWN]) or "none"
-                raise LanescopeError(
-                    "not_found", f"the store has no {noun} {unknown[0]!r}. It has: {choices}."
-                )
+                raise _not_found(column.removeprefix("policy_"), unknown[0], known)
+        self._check_label("tenant", scope.tenants)
+        self._check_label("task", scope.tasks)
+
+    def _check_label(self, label: Literal["tenant", "task"], values: Sequence[str]) -> None:
+        if not values:
+            return
+        if unknown := set(values).difference(label_values(self.reader, label, among=values)):
+            raise _not_found(label, min(unknown), label_values(self.reader, label))
 
     def holds(self, kind: str) -> bool:
         """Return whether the store has any span of that kind."""

@@ -205,7 +205,7 @@ class MissFinder:
 
 _COPIED_COLUMNS = (
     "trace_id", "call_id", "allocation_id", "service", "policy_release", "provider", "model", "start_ns",
-    "input_tokens", "cache_read_tokens", "simulated", "price_model", "price_factor",
+    "input_tokens", "cache_read_tokens", "simulated", "price_model", "price_factor", "tenant", "task",
 )  # fmt: skip
 
 

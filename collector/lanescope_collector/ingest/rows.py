@@ -216,7 +216,7 @@ def _describe_call(row: Row, call: ModelCall) -> None:
     if record.model:
         # Rounding lets calls share a cached price. Price tiers start at multiples of 1,000 tokens, and prices change
         # no faster than by the half hour. The arguments go by position, since that makes a cheaper cache key.
-        input_tokens = record.input_tokens or record.selected_tokens or 0
+        input_tokens = record.input_tokens or record.estimated_input_tokens or record.selected_tokens or 0
         thousands = (input_tokens + 999) // 1000
         half_hour = row.start_ns // _HALF_HOUR_NS
         row.prices = _prices(

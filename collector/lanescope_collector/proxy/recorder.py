@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -14,20 +15,18 @@ from msgspec.structs import replace
 from opentelemetry import context as otel_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from lanescope.intercept.exchange import Exchange, Reply
+from lanescope.intercept.answers import Answer
+from lanescope.intercept.background import BackgroundResponses
+from lanescope.intercept.exchange import Exchange
 from lanescope.intercept.requests import WireRequest
-from lanescope.spend import BudgetExhausted
 from lanescope_collector.ingest.compression import decompress
 from lanescope_collector.ingest.spans import Malformed
-from lanescope_collector.proxy.answers import Answer
 from lanescope_collector.proxy.services import Services
 
 # These two limit the queue of requests that wait to be read.
 MAX_QUEUED_BYTES = 256 * 2**20
 MAX_QUEUED_FITS = 1000
-LEDGER_SECONDS = 2  # If the ledger takes longer than this, the request goes out without a hold.
 USAGE_WAIT_SECONDS = 1  # How long a fit waits for the counts of answers that have already ended.
-MAX_BACKGROUND_RESPONSES = 10_000
 WORKERS = 4
 _log = logging.getLogger("lanescope")
 
@@ -62,16 +61,19 @@ class Recorder:
         self._finishers = ThreadPoolExecutor(WORKERS)
         self._queued_bytes: dict[asyncio.Task[Exchange], int] = {}
         self._ending: set[asyncio.Task[None]] = set()
-        # The key is the id of a background response that the provider is still writing.
-        self._background_exchanges: dict[str, Exchange] = {}
+        self._background = BackgroundResponses()
 
     @property
     def governs_calls(self) -> bool:
-        return self.rules.enforce or self.rules.ledger is not None
+        return self.rules.enforce or self.rules.ledger is not None or self.rules.conversation_limits.is_set
 
     def must_wait(self, call: Incoming) -> bool:
-        """Return whether the request must wait for the policy or the ledger before it goes out."""
-        return self._is_enforced(call) or self._is_charged(call)
+        """Return whether the request must wait for the policy or for its budgets before it goes out."""
+        return self._is_enforced(call) or self.is_charged(call)
+
+    def is_charged(self, call: Incoming) -> bool:
+        has_tenant_account = self.rules.ledger and call.request.caller.tenant
+        return bool(has_tenant_account or call.request.scope.runs)
 
     def has_room(self, call: Incoming) -> bool:
         if self.must_wait(call) and len(self._queued_bytes) >= MAX_QUEUED_FITS:
@@ -86,12 +88,12 @@ class Recorder:
         return Recording(opened)
 
     async def prepare(self, call: Incoming, recording: Recording) -> Exchange:
-        """Wait for the fit, however long it takes, and for the hold. Raises BudgetExhausted."""
+        """Wait for the fit, however long it takes, and for the hold. Raises if the call is not admitted."""
         exchange = await recording.opened
-        if self._is_charged(call):
-            recording.held = asyncio.get_running_loop().run_in_executor(self._holders, exchange.hold)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(recording.held), LEDGER_SECONDS)
+        if self.is_charged(call):
+            hold = partial(exchange.hold, will_retry=True)
+            recording.held = asyncio.get_running_loop().run_in_executor(self._holders, hold)
+            await asyncio.shield(recording.held)
         return exchange
 
     def end(self, recording: Recording, answer: Answer | None, error: BaseException | None) -> None:
@@ -111,32 +113,20 @@ class Recorder:
         """Finish a background call, if this answer to the client's polling shows that it has ended."""
         end_ns = time.time_ns()
 
-        def finish() -> None:
-            reply = answer.reply()
-            if _is_running(reply):
-                return
-            response_id = str(reply.response.get("id"))
-            if exchange := self._background_exchanges.pop(response_id, None):
-                exchange.finish(reply, None, end_ns)
-
         async def run(ending: set[asyncio.Task[None]]) -> None:
             if ending:  # One of them may be the call that began this response.
                 await asyncio.wait(ending)
-            await self._on_finisher(finish)
+            await self._on_finisher(lambda: self._background.see(answer.reply(), end_ns))
 
         self._start_ending_task(run(set(self._ending)))
 
     async def close(self, seconds: float) -> None:
         if self._ending:
             await asyncio.wait(self._ending, timeout=seconds)
-        while self._background_exchanges:
-            await self._on_finisher(self._give_up_oldest)
+        await self._on_finisher(self._background.close)
 
     def _is_enforced(self, call: Incoming) -> bool:
         return self.rules.enforce and call.request.endpoint.fits
-
-    def _is_charged(self, call: Incoming) -> bool:
-        return bool(self.rules.ledger and call.request.caller.tenant)
 
     async def _open(self, call: Incoming, with_policy: bool, ending: set[asyncio.Task[None]]) -> Exchange:
         if ending and self.rules.policy:
@@ -163,18 +153,7 @@ class Recorder:
         self, exchange: Exchange, answer: Answer | None, error: BaseException | None, end_ns: int
     ) -> None:
         reply = answer.reply() if answer else None
-        if reply and _is_running(reply):
-            self._background_exchanges[str(reply.response.get("id"))] = exchange
-            if len(self._background_exchanges) > MAX_BACKGROUND_RESPONSES:
-                self._give_up_oldest()
-        else:
-            exchange.finish(reply, error, end_ns)
-
-    def _give_up_oldest(self) -> None:
-        """Record a background response without its usage."""
-        oldest_id = next(iter(self._background_exchanges))
-        exchange = self._background_exchanges.pop(oldest_id)
-        exchange.finish(None, None, time.time_ns())
+        self._background.finish_or_keep(exchange, reply, error, end_ns)
 
     def _when_ready(self, recording: Recording, work: Callable[[Exchange], object]) -> None:
         """Run `work` on a finisher thread, once the request has been read and any hold has been decided."""
@@ -182,8 +161,7 @@ class Recorder:
         async def run() -> None:
             exchange = await recording.opened
             if recording.held:
-                with suppress(BudgetExhausted):
-                    await recording.held
+                await asyncio.wait([recording.held])
             await self._on_finisher(lambda: work(exchange))
 
         self._start_ending_task(run())
@@ -205,8 +183,3 @@ class Recorder:
             _log.warning(
                 "a call was relayed but not recorded, because recording raised %s", type(failure).__name__
             )
-
-
-def _is_running(reply: Reply) -> bool:
-    response = reply.response
-    return bool(response.get("background")) and response.get("status") in ("queued", "in_progress")

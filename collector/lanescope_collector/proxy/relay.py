@@ -15,24 +15,36 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.exposition import choose_encoder
 from yarl import URL
 
+from lanescope.errors import InvalidInput
+from lanescope.intercept.answers import Answer
 from lanescope.intercept.endpoints import Endpoint, endpoint_of, is_stored_response_path
 from lanescope.intercept.exchange import EditedRequest
 from lanescope.intercept.requests import WireRequest
 from lanescope.providers.reports import is_overflow
+from lanescope.request.scope import CallScope
 from lanescope.selection.policy import Policy
-from lanescope.spend import BudgetExhausted
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
-from lanescope_collector.proxy.answers import Answer
 from lanescope_collector.proxy.callers import OWN_PREFIX, Naming, is_codex
+from lanescope_collector.proxy.conversations import ConversationBudgets
+from lanescope_collector.proxy.encodings import decoder_for
 from lanescope_collector.proxy.recorder import Incoming, Recorder, Recording
-from lanescope_collector.proxy.refusals import refusal
+from lanescope_collector.proxy.refusals import budget_refusal, refusal
 from lanescope_collector.proxy.routes import Destination, Misdirected, Route, ToAnyOrigin, provider_for
 from lanescope_collector.proxy.upstreams import Sessions
 from lanescope_collector.proxy.websockets import tunnel
 from lanescope_collector.server.access import is_own_origin
 
-OUTCOMES = ("recorded", "unfitted", "unrecorded", "relayed", "overloaded", "unreachable", "refused")
-_OUTCOME_BY_STATUS = {502: "unreachable", 503: "overloaded"}
+OUTCOMES = (
+    "recorded",
+    "unfitted",
+    "unrecorded",
+    "relayed",
+    "overloaded",
+    "unreachable",
+    "deferred",
+    "refused",
+)
+_OUTCOME_BY_STATUS = {429: "deferred", 502: "unreachable", 503: "overloaded"}
 _HOP_BY_HOP = {
     "connection",
     "keep-alive",
@@ -77,6 +89,7 @@ class Relay:
         self._naming = naming
         self._registry = registry
         self._sessions = Sessions()
+        self._conversation_budgets = ConversationBudgets(recorder.rules.conversation_limits)
         self.counts = dict.fromkeys(OUTCOMES, 0)
         self._requests = Counter(
             "lanescope_proxy_requests", "Requests to the proxy.", ["outcome"], registry=registry
@@ -155,7 +168,10 @@ class Relay:
 
     async def _relay_call(self, routed: _RoutedRequest, endpoint: Endpoint) -> web.StreamResponse:
         """Relay and record a model call. If the provider rejects the fitted request, send the original instead."""
-        call = self._incoming(routed, endpoint)
+        try:
+            call = self._incoming(routed, endpoint)
+        except InvalidInput as error:
+            return self._refuse(routed.request, 400, str(error))
         if not self._recorder.has_room(call):
             if self._recorder.must_wait(call):
                 return self._refuse(routed.request, 503, "too many requests are waiting. Try again.")
@@ -184,12 +200,13 @@ class Relay:
                 exchange = await self._recorder.prepare(call, recording)
                 edit = exchange.edit
                 is_unfitted = exchange.unfitted is not None
-            except BudgetExhausted as error:
-                return self._refuse(routed.request, 402, str(error))
             except asyncio.CancelledError:
                 self._recorder.abandon(recording)
                 raise
             except Exception as error:
+                if self._recorder.is_charged(call):
+                    status, message = budget_refusal(error)
+                    return self._refuse(routed.request, status, message)
                 is_unfitted = True
                 _log.warning("a request went out unfitted, because fitting raised %s", type(error).__name__)
         if counted:
@@ -205,6 +222,7 @@ class Relay:
             endpoint=endpoint,
             body=routed.body,
             caller=caller,
+            scope=CallScope(runs=self._conversation_budgets.of(service, caller, headers)),
             start_ns=time.time_ns(),
             betas=",".join(headers.getall("anthropic-beta", ())),
             is_local=routed.destination.upstream.local,
@@ -225,7 +243,7 @@ class Relay:
         failure = None
         try:
             async with self._upstream_request(routed, edit) as reply:
-                answer = Answer(reply.status, reply.headers) if on_end else None
+                answer = Answer(reply.status, reply.headers, decoder_for(reply.headers)) if on_end else None
                 error_body = b""
                 if answer and edit and reply.status in (400, 422):
                     error_body = await reply.read()

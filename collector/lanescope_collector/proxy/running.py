@@ -4,10 +4,11 @@ import asyncio
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -15,7 +16,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from prometheus_client import CollectorRegistry
 
+from lanescope.models.prices import Price
 from lanescope.models.routes import limits_of
+from lanescope.models.rules import load_prices
+from lanescope.spend.pricing import ReadPrices
 from lanescope.telemetry.sender import Sender, otlp_exporter
 from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.proxy.callers import Naming
@@ -43,11 +47,18 @@ def running(
     store: str,
     collector: str | None = None,
     token: str | None = None,
+    models: str | None = None,
     on_delivery: OnDelivery = lambda spans: None,
     stays_up: bool = True,
 ) -> Iterator[Relay]:
-    """Run the proxy in a thread of its own. Given a `collector`, spans go there and not to `store`."""
+    """Run the proxy in a thread of its own. Given a `collector`, spans go there and not to `store`.
+
+    Dollar limits go by the prices in the file `models` or, without one, in the store's models.toml.
+    """
     with ExitStack() as stack:
+        if rules.ledger:
+            stack.callback(rules.ledger.close)
+        read_prices: ReadPrices = dict
         allocator_registry = CollectorRegistry()
         if collector:
             served_registry = allocator_registry
@@ -57,11 +68,15 @@ def running(
         else:
             to_store = stack.enter_context(_storing(store, stays_up))
             served_registry = to_store.registry
+            read_prices = to_store.read_prices
             sender = Sender(
                 lambda: _Reporting(to_store, on_delivery), patience=DRAIN_SECONDS, delay=BATCH_SECONDS
             )
         stack.callback(sender.shutdown)
-        services = Services(rules, sender, allocator_registry)
+        if models:
+            read_prices = partial(load_prices, Path(models))
+            read_prices()  # A bad file is reported now, and not at the first call.
+        services = Services(rules, sender, allocator_registry, read_prices)
         # Build the interceptor and load the table of models now, so that the first call does not wait for them.
         services.interceptor(naming.service or naming.default_service)
         limits_of(None, "gpt-5")
@@ -117,9 +132,14 @@ class _Reporting(SpanExporter):
 
 
 class _ToStore(SpanExporter):
-    def __init__(self, intake: Intake, registry: CollectorRegistry) -> None:
+    def __init__(self, store: Store, intake: Intake, registry: CollectorRegistry) -> None:
+        self._store = store
         self._intake = intake
         self.registry = registry
+
+    def read_prices(self) -> Mapping[str, Price]:
+        with self._store.storage_errors():
+            return self._store.models().prices
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         self._intake.export(encode_spans(spans).SerializeToString(), is_json=False)
@@ -135,4 +155,4 @@ def _storing(address: str, stays_up: bool) -> Iterator[_ToStore]:
     # Nobody scrapes the proxy of one run, so it leaves the counting of calls to another process.
     counting = monitoring.counting_calls(store, is_collector=False) if stays_up else nullcontext()
     with counting, closing(Upkeep(store, monitoring.on_upkeep_event)), closing(intake):
-        yield _ToStore(intake, monitoring.registry)
+        yield _ToStore(store, intake, monitoring.registry)

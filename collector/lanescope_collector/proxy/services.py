@@ -13,7 +13,9 @@ from lanescope.prompts.digests import Digester
 from lanescope.request.fitting import Fitter
 from lanescope.request.prepared import Sinks
 from lanescope.spend import Ledger
+from lanescope.spend.pricing import ReadPrices
 from lanescope.telemetry.emitter import Emitter
+from lanescope_collector.proxy.conversations import ConversationLimits
 
 MAX_SERVICES = 50  # Later names are recorded as `other`.
 _NO_LIMITS = SpanLimits(
@@ -24,18 +26,22 @@ _NO_LIMITS = SpanLimits(
 
 
 class Rules(Struct, frozen=True):
-    """What the proxy does with calls: the policy to shadow or enforce, and the ledger to charge."""
+    """What the proxy does with calls: the policy to shadow or enforce, and the budgets to charge."""
 
     policy: Policy | None = None
     enforce: bool = False
     ledger: Ledger | None = None
+    conversation_limits: ConversationLimits = ConversationLimits()
 
 
 class Services:
     """Keeps an interceptor for each service, because a service's name is a property of its tracer."""
 
-    def __init__(self, rules: Rules, processor: SpanProcessor, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, rules: Rules, processor: SpanProcessor, registry: CollectorRegistry, read_prices: ReadPrices
+    ) -> None:
         self.rules = rules
+        self._read_prices = read_prices
         self._processor = processor
         self._registry = registry
         self._interceptors: dict[str, Interceptor] = {}
@@ -55,7 +61,12 @@ class Services:
         )
         tracing.add_span_processor(self._processor)
         rules = self.rules
-        sinks = Sinks(Emitter(tracing, self._registry), Digester.from_environment(), rules.ledger)
+        sinks = Sinks(
+            emitter=Emitter(tracing, self._registry),
+            digester=Digester.from_environment(),
+            ledger=rules.ledger,
+            read_prices=self._read_prices,
+        )
         if rules.policy is None:
             return Interceptor(sinks)
         fitter = Fitter(rules.policy, sinks, shadow=not rules.enforce, fail_open=True)

@@ -12,7 +12,7 @@ from aiohttp_socks import ProxyConnector
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.server.access import is_loopback
+from lanescope.host.addresses import is_loopback
 
 # A program may trust a company's certificates through one of these, and the proxy must then trust them too.
 _CERTIFICATE_VARIABLES = (

@@ -1,7 +1,6 @@
 """Who may reach the collector and the dashboard."""
 
 import hmac
-import ipaddress
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,6 +9,8 @@ from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lanescope.host.addresses import is_loopback
 
 _WEBSOCKET_POLICY_VIOLATION = 1008
 
@@ -41,13 +42,6 @@ class Access(Struct, frozen=True):
 def same_secret(given: str, expected: str) -> bool:
     """Compare two secrets in constant time."""
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 class SameOriginOnly:

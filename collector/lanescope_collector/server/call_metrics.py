@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from prometheus_client import CollectorRegistry, Counter
 
 from lanescope.models.cost import Counts, cost
@@ -21,9 +22,9 @@ ROUTE = ("service", "provider", "model")
 OUTCOMES = ("ok", "context_overflow", "error")
 FAMILIES = {
     "observed_calls_total": ("Model calls, by outcome: ok, context_overflow or error.", (*ROUTE, "outcome")),
-    "observed_input_tokens_total": ("Input tokens that the provider counted.", ROUTE),
+    "observed_input_tokens_total": ("Input tokens that the provider counted, or that were estimated.", ROUTE),
     "observed_output_tokens_total": (
-        "Output tokens that the provider counted, or that were estimated from a log's content.",
+        "Output tokens that the provider counted, or that were estimated.",
         ROUTE,
     ),
     "observed_cacheable_input_tokens_total": ("Input tokens of calls that report cache reads.", ROUTE),
@@ -48,9 +49,10 @@ _COUNTS = (
     "cache_write_1h_tokens",
     "web_searches",
 )
+_ESTIMATES = ("estimated_input_tokens", "estimated_output_tokens")
 _PRICING = ("response_model", "price_model", "price_factor", *PRICES)
 COLUMNS = {
-    "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS],
+    "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS, *_ESTIMATES],
     "cache_calls": ["time", *ROUTE, "cause", "lost_tokens", "saving_per_million"],
 }
 _MAX_LABEL_LENGTH = 200
@@ -125,8 +127,10 @@ def _sum_by_price(rows: pa.Table) -> list[dict[str, Any]]:
     """Add up the calls that share labels and prices. Cost is linear in the counts, so each group is priced once."""
     keys = [*ROUTE, "error", *_PRICING]
     columns = {name: rows[name] for name in (*keys, *_COUNTS)}
+    for name in ("input_tokens", "output_tokens"):
+        columns[name] = pc.coalesce(rows[name], rows[f"estimated_{name}"])
     for name in ("input_tokens", "output_tokens", "cache_read_tokens"):
-        columns[f"has_{name}"] = rows[name].is_valid()
+        columns[f"has_{name}"] = columns[name].is_valid()
         keys.append(f"has_{name}")
     sums = [(name, "sum") for name in _COUNTS]
     groups = pa.table(columns).group_by(keys).aggregate([*sums, ([], "count_all")])

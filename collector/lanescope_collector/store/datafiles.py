@@ -14,9 +14,11 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.store.schema import FORMAT
 
 _match_name = re.compile(
-    r"[0-9a-f]{16}-(?P<first_ms>\d+)-(?P<last_ms>\d+)-(?P<rows>\d+)-(?P<crc>[0-9a-f]{8})\.parquet"
+    r"[0-9a-f]{16}-(?P<first_ms>\d+)-(?P<last_ms>\d+)-(?P<rows>\d+)-(?P<crc>[0-9a-f]{8})"
+    r"(-f\d+)?\.parquet"
 ).fullmatch
 
 
@@ -44,11 +46,12 @@ def checksum(stream: IO[bytes]) -> int:
 
 
 def new_name(rows: int, first_ms: int, last_ms: int, crc: int) -> str:
-    return f"{uuid.uuid4().hex[:16]}-{first_ms}-{last_ms}-{rows}-{crc:08x}.parquet"
+    return f"{uuid.uuid4().hex[:16]}-{first_ms}-{last_ms}-{rows}-{crc:08x}-f{FORMAT}.parquet"
 
 
-def is_of_format_1(file: DataFile) -> bool:
-    return not _match_name(file.name)
+def is_of_older_format(file: DataFile) -> bool:
+    """Return whether the file may lack columns. Names have held the format since format 3."""
+    return not file.name.endswith(f"-f{FORMAT}.parquet")
 
 
 def from_name(name: str, size: int) -> DataFile | None:

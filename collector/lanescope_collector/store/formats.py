@@ -5,8 +5,8 @@ import json
 from lanescope.errors import LanescopeError
 from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.location import Location
+from lanescope_collector.store.schema import FORMAT
 
-FORMAT = 2
 MARKER = "lanescope.json"
 
 

@@ -35,7 +35,7 @@ def _counts(total: str, output: str, *others: str) -> Counts:
 
 _RATES = Rates._make(_Term(f"{name}_price") for name in Rates._fields)
 _CACHED = ("cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens")
-_CALL = _counts("input_tokens", "coalesce(output_tokens, 0)", *_CACHED, "web_searches")
+_CALL = _counts("billed_input_tokens", "coalesce(billed_output_tokens, 0)", *_CACHED, "web_searches")
 _UNCACHED = _counts("input_tokens", "0", "0", "0", "0")
 _LOST = _counts("lost_tokens", "0", "0", "lost_written_tokens", "lost_written_1h_tokens")
 _HAD_IT_BEEN_READ = _counts("lost_tokens", "0", "lost_tokens", "0", "0")

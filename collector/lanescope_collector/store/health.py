@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from lanescope_collector.store import delta_log, leftovers
 from lanescope_collector.store.datafiles import Damaged, DataFile
-from lanescope_collector.store.formats import FORMAT
-from lanescope_collector.store.schema import TABLES
+from lanescope_collector.store.schema import FORMAT, TABLES
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table, from_ms
 from lanescope_collector.wording import count

@@ -16,4 +16,4 @@ def add_tables_and_columns(location: Location) -> None:
 
 
 # The key is the format that a step leads to. Derived rows are not migrated: the deriver sees that they are of older rules.
-MIGRATIONS: dict[int, Callable[[Location], None]] = {2: add_tables_and_columns}
+MIGRATIONS: dict[int, Callable[[Location], None]] = {2: add_tables_and_columns, 3: add_tables_and_columns}

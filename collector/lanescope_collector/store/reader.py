@@ -20,9 +20,9 @@ from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.store import freshness, health, views
-from lanescope_collector.store.datafiles import Damaged, DataFile, fingerprint, is_of_format_1
+from lanescope_collector.store.datafiles import Damaged, DataFile, fingerprint, is_of_older_format
 from lanescope_collector.store.health import Damage
-from lanescope_collector.store.schema import TABLES, Layout
+from lanescope_collector.store.schema import FORMAT, TABLES, Layout
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import to_ms
 
@@ -173,7 +173,7 @@ class DuckDbReader(Reader):
         if not (lag or damage.faults):
             return damage
         # To read a store of an older format must not upgrade it, since older programs may still write there.
-        if "calls" in self.store.tables:
+        if self.store.format == FORMAT:
             with suppress(LanescopeError):
                 catch_up()
                 return health.quick_check(self.store)
@@ -196,8 +196,8 @@ class DuckDbReader(Reader):
             # `_narrow` sets this variable for a query that needs only some of the files.
             chosen = f"coalesce(getvariable('{layout.name}_files'), {self._path_list(layout, files)})"
             scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false"
-            # Files of format 1 lack columns. Allowing for that doubles the time to plan a query.
-            if any(map(is_of_format_1, files)):
+            # Files of an older format lack columns. Allowing for that doubles the time to plan a query.
+            if any(map(is_of_older_format, files)):
                 return _Source(f"{_no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)")
             return _Source(f"{scan})")
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.

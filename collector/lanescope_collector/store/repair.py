@@ -12,9 +12,10 @@ from msgspec import Struct
 from lanescope_collector.store import datafiles, delta_log, health, leftovers, losses, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.duplicates import NewRows
-from lanescope_collector.store.formats import FORMAT, MARKER, read_format, write_format
+from lanescope_collector.store.formats import MARKER, read_format, write_format
 from lanescope_collector.store.location import Location, locate
 from lanescope_collector.store.losses import Loss
+from lanescope_collector.store.schema import FORMAT
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table, to_ms
 from lanescope_collector.wording import count
@@ -54,7 +55,8 @@ def _repair_marker(location: Location, report: Repaired) -> None:
         if read_format(location) or not location.listing("spans/_delta_log"):
             return
     has_nodes = bool(location.listing("nodes/_delta_log"))  # Format 1 had no table of nodes.
-    write_format(location, FORMAT if has_nodes else 1)
+    # Every later format only adds columns, and the upgrade that follows adds any that are missing.
+    write_format(location, 2 if has_nodes else 1)
     report.done.append(f"Wrote {MARKER} again.")
 
 

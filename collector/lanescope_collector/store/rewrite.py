@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from lanescope_collector.store.datafiles import Damaged, DataFile, is_of_format_1
+from lanescope_collector.store.datafiles import Damaged, DataFile, is_of_older_format
 from lanescope_collector.store.table import Conflict, Table
 
 TIERS = (1_500_000, 25_000_000)  # Files under each size are merged with each other.
@@ -55,10 +55,10 @@ def compact(table: Table) -> bool:
 
 
 def renew(table: Table) -> bool:
-    """Write one file of format 1 again, with the current columns."""
-    if not any(map(is_of_format_1, table.snapshot()[1])):
+    """Write one file of an older format again, with the current columns."""
+    if not any(map(is_of_older_format, table.snapshot()[1])):
         return False
-    for file in filter(is_of_format_1, table.undamaged_files()):
+    for file in filter(is_of_older_format, table.undamaged_files()):
         return _merge(table, [file])
     return False
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 from lanescope.models.cost import Rates
 from lanescope.vocabulary import LANES
 
+FORMAT = 3
 LANE_FIGURES = (
     "max_tokens", "candidates", "offered_tokens", "selected_tokens",
     "stranded_tokens", "oversized_tokens", "repeated_tokens",
@@ -81,6 +82,10 @@ SPANS = pa.schema(
         *_lists(pa.int32(), "candidate_cleared"),
         # Spend, from format 2
         *_fields(_NUMBER, "spent"),
+        # Calls and spend, from format 3
+        *_fields(_NUMBER, "estimated_input_tokens estimated_output_tokens run_started_ns"),
+        *_fields(_TEXT, "period"),
+        *_fields(_FLAG, "limit_is_default"),
     ]
 )
 
@@ -114,6 +119,8 @@ RESOLVED = pa.schema(
             _FLAG, "estimated accumulated output_truncated output_estimated price_guessed simulated shadow"
         ),
         *_fields(_REAL, " ".join([*PRICES, "price_factor", "weight"])),
+        # From format 3
+        *_fields(_NUMBER, "estimated_input_tokens estimated_output_tokens"),
     ]
 )
 # What a call's items add to that. A `thread` is a conversation, named by the sender or not.
@@ -156,6 +163,8 @@ CACHE_CALLS = pa.schema(
         *_fields(_NUMBER, "expected_read_tokens lost_written_tokens lost_written_1h_tokens lifetime_seconds"),
         *_fields(_REAL, "price_factor other_lifetime_saving_usd"),
         *_fields(_FLAG, "user_spoke"),
+        # From format 3
+        *_fields(_TEXT, "tenant task"),
     ]
 )
 

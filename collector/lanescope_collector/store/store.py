@@ -20,11 +20,11 @@ from lanescope.models.rules import Models, parse_models
 from lanescope_collector.store import leftovers, rewrite, views
 from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.duplicates import NewRows
-from lanescope_collector.store.formats import FORMAT, MARKER, read_format, write_format
+from lanescope_collector.store.formats import MARKER, read_format, write_format
 from lanescope_collector.store.location import SPARE, locate
 from lanescope_collector.store.migrations import MIGRATIONS, add_tables_and_columns
 from lanescope_collector.store.nodes import Nodes
-from lanescope_collector.store.schema import TABLES
+from lanescope_collector.store.schema import FORMAT, TABLES
 from lanescope_collector.store.table import Conflict, Table, to_ms
 
 # On a full disk even deleting rows fails, so ingest stops while there is still room to prune.

@@ -93,6 +93,7 @@ class TrinoReader(Reader):
 
     def register(self) -> None:
         """Make the tables and views. Run it again after changing prices or upgrading lanescope."""
+        self.store.upgrade()
         schema = self._options["schema"]
         root = self.store.location.uri
         root = f"file://{root}" if self.store.location.local else root

@@ -21,7 +21,7 @@ SUPERSEDED = "span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
 _RESOLVING = ("_reported_calls", "_sightings", "_resolved_calls", "_current_calls")
-_PRIVATE = ("_priced_calls", "_call_parts", "_lane_usage", "_drop_totals", "_drops")
+_PRIVATE = ("_priced_calls", "_call_parts", "_lane_usage", "_drop_totals", "_drops", "_budget_events")
 
 
 def literal(value: object) -> str:

@@ -7,14 +7,15 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from lanescope_collector import wording
+from lanescope_collector.analysis.spending import budgets
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, state, tables, text, widgets
 
 _AMOUNTS = ("spent", "budget", "left")
-_ACCOUNT_COLUMNS = ["account", "blocked", "use", *_AMOUNTS, "refused", "holds", "found"]
+_ACCOUNT_COLUMNS = ["account", "state", "use", *_AMOUNTS, "refused", "holds", "found"]
 _STEP_COLUMNS = ["step", "outcome", "held", "used", "left", "estimated", "time", "allocation_id", "found"]
 _MAX_NAMED_ACCOUNTS = 3
+_MAX_TIME_DIGITS = 19
 _UNITS = {"usd": "dollars", "tokens": "tokens"}
 
 
@@ -22,16 +23,17 @@ def show(traffic: Traffic) -> None:
     widgets.heading("Budgets", traffic)
     if traffic.spend.empty:
         st.info(
-            "No budgets in this range. Pass `run=` or `tenant=` to `context.call` to see balances and refusals here."
+            "No budgets in this range. Pass `run=` or `tenant=` to `budgeter.scope`, "
+            "or give the proxy a `--ledger`, to see balances and refusals here."
         )
         return
-    tenants = figures.accounts(traffic, "tenant")
-    runs = figures.accounts(traffic, "run")
+    tenants = budgets.accounts(traffic, "tenant")
+    runs = budgets.accounts(traffic, "run")
     text.lead(_sentence(traffic, tenants, runs))
     search = state.search_box("Part of a tenant's name or a run's id")
     if search:
-        tenants = figures.accounts(traffic, "tenant", search)
-        runs = figures.accounts(traffic, "run", search)
+        tenants = budgets.accounts(traffic, "tenant", search)
+        runs = budgets.accounts(traffic, "run", search)
     left, right = st.columns(2, gap="medium")
     with left:
         st.markdown(
@@ -46,17 +48,26 @@ def show(traffic: Traffic) -> None:
             height=250,
         )
     with right:
-        st.markdown("**Runs**", help="Blocked runs come first. Click a run to see its steps.")
+        st.markdown(
+            "**Runs**",
+            help="Blocked runs come first. A stopped run was refused by its tenant's budget. Click a run to see its steps.",
+        )
         tables.table(
-            _in_units(runs, _AMOUNTS)[_ACCOUNT_COLUMNS],
+            _in_units(runs, _AMOUNTS).astype({"run": str})[[*_ACCOUNT_COLUMNS, "run"]],
+            hide=["run"],
             key="runs",
-            opens=lambda row: links.target("budgets", run=row["account"], q=search or None),
+            opens=lambda row: links.target(
+                "budgets", run=row["account"], started=row["run"], q=search or None
+            ),
             empty="No run matches." if search else "No run has a budget.",
             height=250,
         )
-    first_run = runs["account"][0] if len(runs) else ""
-    if run := state.get("run", first_run):
-        _run_steps(traffic, run)
+    if run := state.get("run"):
+        started = state.get("started")
+        is_time = started.isdecimal() and len(started) <= _MAX_TIME_DIGITS
+        _run_steps(traffic, run, int(started) if is_time else None)
+    elif len(runs):
+        _run_steps(traffic, runs["account"][0], int(runs["run"][0]))
     widgets.metrics(traffic, ["refused", "overshot"])
     _held_and_used(traffic)
     st.markdown(
@@ -64,7 +75,7 @@ def show(traffic: Traffic) -> None:
         help="The likely cost is the counted input plus the mean output of the calls that were allowed.",
     )
     tables.table(
-        _in_units(figures.refusals(traffic), ("available", "needed", "likely")),
+        _in_units(budgets.refusals(traffic), ("available", "needed", "likely")),
         key="refusals",
         opens=_open_request,
         hide=["allocation_id", "unit"],
@@ -88,7 +99,9 @@ def _sentence(traffic: Traffic, tenants: pd.DataFrame, runs: pd.DataFrame) -> st
     sentences.append(totals + ".")
     if estimated := spend["estimated"].sum():
         charges = wording.count(estimated, "charge")
-        sentences.append(f"{charges} had no reported usage, so the whole hold was charged as an estimate.")
+        sentences.append(
+            f"{charges} lacked reported usage, and went by an estimate of what was sent and streamed."
+        )
     return " ".join(sentences)
 
 
@@ -128,8 +141,8 @@ def _open_request(row: tables.Row) -> str | None:
     return links.request_target(row["allocation_id"], row["time"])
 
 
-def _run_steps(traffic: Traffic, run: str) -> None:
-    steps = figures.run_steps(traffic, run)
+def _run_steps(traffic: Traffic, run: str, started_ns: int | None) -> None:
+    steps = budgets.run_steps(traffic, run, started_ns)
     if steps.empty:
         state.warn_unusable("run", "is not in the store")
         return
@@ -157,7 +170,7 @@ def _steps_chart(steps: pd.DataFrame) -> go.Figure:
     figure.add_scatter(
         x=steps["step"], y=steps["left"], name="remaining", line={"color": charts.GREY}, customdata=clicks
     )
-    symbols = ["x" if outcome == "refused" else "circle-open" for outcome in steps["outcome"]]
+    symbols = ["x" if outcome in ("refused", "stopped") else "circle-open" for outcome in steps["outcome"]]
     figure.add_scatter(
         x=steps["step"],
         y=steps["held"],
@@ -172,7 +185,7 @@ def _steps_chart(steps: pd.DataFrame) -> go.Figure:
 
 
 def _held_and_used(traffic: Traffic) -> None:
-    groups = list(figures.held_and_used(traffic).groupby(["scope", "unit"]))
+    groups = list(budgets.held_and_used(traffic).groupby(["scope", "unit"]))
     columns = st.columns(len(groups), gap="medium")
     for column, ((scope, unit), rows) in zip(columns, groups, strict=True):
         unit_name = _UNITS[str(unit)]

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.analysis.queries import Scope, Sql, render
+from lanescope_collector.analysis.queries import Scope, Sql, conditions, render
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
@@ -87,6 +87,8 @@ def most_expensive_items(traffic: Traffic) -> pd.DataFrame:
     if scope.models or scope.releases:
         # Items are not stored by model or release, so none can match those filters.
         terms.append("FALSE")
+    if scope.tenants or scope.tasks:
+        terms.append(f"conversation IN (SELECT conversation FROM calls WHERE {conditions(scope)['calls']})")
     if scope.services:
         terms.append(f"service IN ({literal(scope.services)})")
     if scope.since:
@@ -111,8 +113,13 @@ def caveats(traffic: Traffic) -> list[str]:
             f"{_calls_have(without_price)} no price ({names}), so the cost is incomplete. "
             "Add prices in the store's models.toml."
         )
-    if without_usage := calls["calls"].sum() - calls["counted_calls"].sum():
+    if without_usage := calls["unknown_calls"].sum():
         notes.append(f"{_calls_have(without_usage)} no usage, so the cost is incomplete.")
+    if estimated := calls["estimated_usages"].sum():
+        notes.append(
+            f"{_calls_have(estimated)} an estimated cost, from what was sent and streamed, since the provider "
+            "did not report the usage."
+        )
     if guessed := calls["guessed_calls"].sum():
         notes.append(
             f"{_calls_have(guessed)} a guessed price: the model maker's list price, although another provider served it."

@@ -2,7 +2,7 @@
 SELECT policy, extras, adapter_release
 FROM (
     SELECT span_id AS allocation_id, time, start_ns, trace_id, service, policy_release, policy, extras, adapter_release, shadow,
-        $superseded
+        tenant, task, $superseded
     FROM _spans
     WHERE kind = 'allocation' AND policy IS NOT NULL
 ) AS a

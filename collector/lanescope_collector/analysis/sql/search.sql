@@ -2,7 +2,7 @@
 -- Requests by part of a candidate's id, with its fate, or by part of their conversation's id. Failed ones are found too.
 WITH offered AS (
     SELECT
-        span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, shadow, $superseded,
+        span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, tenant, task, shadow, $superseded,
         unnest(candidate_id) AS name, unnest(candidate_reason) AS reason, unnest(candidate_form) AS form
     FROM _spans
     WHERE kind = 'allocation'

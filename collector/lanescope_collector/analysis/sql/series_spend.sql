@@ -9,5 +9,5 @@ SELECT
     sum(held) FILTER (WHERE outcome = 'settled') AS held,
     sum(used) FILTER (WHERE outcome = 'settled') AS used
 FROM spend
-WHERE $calls
+WHERE $calls AND outcome <> 'stopped'
 GROUP BY 1, 2, 3, 4, 5

@@ -486,31 +486,3 @@ def prefixes(traffic: Traffic) -> pd.DataFrame:
 def prefix_breakers(traffic: Traffic) -> pd.DataFrame:
     """Return the items that are blamed for the latest cache misses."""
     return traffic.frame("prefix_breakers", traffic.recent, condition=Sql("candidate_id IS NOT NULL"))
-
-
-def held_and_used(traffic: Traffic) -> pd.DataFrame:
-    """Return how much budget was held and how much was used, over time."""
-    return traffic.spend.groupby(["unit", "scope", "time"])[["held", "used", "settled"]].sum().reset_index()
-
-
-def accounts(traffic: Traffic, scope: str, search: str = "") -> pd.DataFrame:
-    """Return the budget accounts of one `scope`, `run` or `tenant`, with the blocked ones first.
-
-    The number of rows is limited. In every row, `found` is the number of all accounts that match.
-    """
-    rows = traffic.frame("accounts", scope=scope, search=search.strip().lower())
-    positive_budget = rows["budget"].where(rows["budget"] > 0)
-    return rows.assign(left=rows["budget"] - rows["spent"], use=rows["spent"] / positive_budget)
-
-
-def run_steps(traffic: Traffic, run: str) -> pd.DataFrame:
-    """Return the steps of one run, each with the budget that was `left` after it."""
-    steps = traffic.frame("run_steps", run=run)
-    running_total = steps["used"].fillna(0).cumsum()
-    spent = steps["spent"].fillna(running_total)
-    return steps.assign(step=range(1, len(steps) + 1), left=steps["budget"] - spent)
-
-
-def refusals(traffic: Traffic) -> pd.DataFrame:
-    """Return the latest calls that a budget refused."""
-    return traffic.frame("refusals")

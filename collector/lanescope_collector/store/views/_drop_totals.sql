@@ -6,6 +6,6 @@ SELECT
     unnest(drop_candidates) AS candidates,
     unnest(drop_tokens) AS tokens,
     $superseded,
-    simulated, $shadow
+    simulated, $shadow, tenant, task
 FROM _spans
 WHERE kind = 'allocation' AND dropped_candidates > 0

@@ -4,11 +4,11 @@ SELECT
     $lanes[lane_index + 1] AS lane,
     tokens,
     CASE WHEN reason_index >= 0 THEN $reasons[reason_index + 1] END AS reason,
-    shortfall, priority, superseded, simulated, shadow
+    shortfall, priority, superseded, simulated, shadow, tenant, task
 FROM (
     SELECT
         span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, simulated, $shadow,
-        $superseded,
+        $superseded, tenant, task,
         unnest(candidate_id) AS candidate_id,
         unnest(candidate_lane) AS lane_index,
         unnest(candidate_tokens) AS tokens,

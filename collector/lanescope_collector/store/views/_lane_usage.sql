@@ -13,6 +13,6 @@ SELECT
     input_capacity,
     input_capacity - selected_tokens AS remaining_tokens,
     $superseded,
-    simulated, $shadow
+    simulated, $shadow, tenant, task
 FROM _spans
 WHERE kind = 'allocation' AND ${lane}_offered_tokens IS NOT NULL

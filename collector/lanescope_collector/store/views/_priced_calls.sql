@@ -2,6 +2,8 @@
 WITH rated AS (
     SELECT
         c.*,
+        coalesce(c.input_tokens, c.estimated_input_tokens) AS billed_input_tokens,
+        coalesce(c.output_tokens, c.estimated_output_tokens) AS billed_output_tokens,
         coalesce(c.conversation, c.inferred_conversation) AS known_conversation,
         coalesce(c.price_guessed, FALSE) AND p.model IS NULL AS guessed,
         coalesce(p.input * coalesce(c.price_factor, 1), c.price_input) AS input_price,
@@ -17,9 +19,12 @@ WITH rated AS (
 )
 SELECT
     *,
-    CASE WHEN input_tokens IS NOT NULL THEN $input_cost END AS input_cost_usd,
+    (input_tokens IS NULL AND estimated_input_tokens IS NOT NULL)
+        OR (output_tokens IS NULL AND estimated_output_tokens IS NOT NULL) AS usage_estimated,
+    CASE WHEN billed_input_tokens IS NOT NULL THEN $input_cost END AS input_cost_usd,
     -- A call that failed midway is billed for its input, though its output is not known.
-    CASE WHEN input_tokens IS NOT NULL AND (output_tokens IS NOT NULL OR error IS NOT NULL) THEN $cost END AS cost_usd,
+    CASE WHEN billed_input_tokens IS NOT NULL AND (billed_output_tokens IS NOT NULL OR error IS NOT NULL) THEN $cost END
+        AS cost_usd,
     CASE WHEN input_tokens IS NOT NULL AND cache_read_tokens IS NOT NULL THEN $uncached_cost - $input_cost END
         AS cache_savings_usd,
     CASE WHEN NOT accumulated THEN input_tokens - selected_tokens - coalesce(correction, 0) END AS framing_tokens

@@ -34,7 +34,8 @@ SELECT
     if(r.prices_it AND o.input_tokens IS NULL, r.price_cache_read, o.price_cache_read) AS price_cache_read,
     if(r.prices_it AND o.input_tokens IS NULL, r.price_cache_write, o.price_cache_write) AS price_cache_write,
     if(r.prices_it AND o.input_tokens IS NULL, r.price_cache_write_1h, o.price_cache_write_1h) AS price_cache_write_1h,
-    if(r.prices_it AND o.input_tokens IS NULL, r.price_web_search, o.price_web_search) AS price_web_search
+    if(r.prices_it AND o.input_tokens IS NULL, r.price_web_search, o.price_web_search) AS price_web_search,
+    o.estimated_input_tokens, o.estimated_output_tokens
 FROM _nearby AS o
 LEFT JOIN (SELECT *, price_input IS NOT NULL AS prices_it FROM _reported_calls WHERE is_owned) AS r
     ON r.trace_id = o.trace_id AND r.owner_id = o.span_id
@@ -53,6 +54,7 @@ SELECT
     input_tokens, output_tokens, reasoning_tokens, cache_read_tokens, cache_write_tokens, cache_write_1h_tokens,
     web_searches, output_truncated,
     price_model, price_guessed, price_factor, price_input, price_output, price_cache_read,
-    price_cache_write, price_cache_write_1h, price_web_search
+    price_cache_write, price_cache_write_1h, price_web_search,
+    NULL, NULL
 FROM _reported_calls
 WHERE NOT is_owned

@@ -9,7 +9,7 @@ SELECT
         THEN coalesce($lost_cost * coalesce(price_factor, 1), lost_tokens * saving_per_million / 1e6) END AS lost_usd,
     cause, candidate_id, candidate_role, shortfall, gap_seconds, provider_reason, simulated,
     conversation, baseline_id, item_kind, tool, tool_call_id, expected_read_tokens,
-    lifetime_seconds, other_lifetime_saving_usd, user_spoke
+    lifetime_seconds, other_lifetime_saving_usd, user_spoke, tenant, task
 FROM (
     SELECT
         c.*, p.input AS input_price, p.cache_read AS cache_read_price,

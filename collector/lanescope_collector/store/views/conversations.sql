@@ -11,7 +11,7 @@ FROM (
         CAST(sum(input_tokens) AS BIGINT) AS input_tokens,
         CAST(sum(cache_read_tokens) AS BIGINT) AS cache_read_tokens,
         CAST(sum(output_tokens) AS BIGINT) AS output_tokens,
-        sum(cost_usd) AS cost_usd, bool_or(simulated) AS simulated
+        sum(cost_usd) AS cost_usd, bool_or(simulated) AS simulated, max(tenant) AS tenant
     FROM calls
     WHERE conversation IS NOT NULL
     GROUP BY conversation, service

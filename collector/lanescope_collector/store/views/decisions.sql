@@ -10,11 +10,11 @@ SELECT
     CASE WHEN is_stable = 1 THEN 'stable_prefix' ELSE 'variable_body' END AS placement,
     original_position, turn, form,
     lower(hex(content)) AS content_sha256,
-    superseded, simulated, coalesce(is_cleared = 1, FALSE) AS cleared, shadow
+    superseded, simulated, coalesce(is_cleared = 1, FALSE) AS cleared, shadow, tenant, task
 FROM (
     SELECT
         span_id AS allocation_id, trace_id, time, start_ns, service, policy_release, simulated, $shadow,
-        $superseded,
+        $superseded, tenant, task,
         unnest(candidate_id) AS candidate_id,
         unnest(candidate_lane) AS lane_index,
         unnest(candidate_tokens) AS tokens,

@@ -9,9 +9,9 @@ FROM _items
 UNION ALL
 SELECT
     known_conversation, service, min(time), max(time), 'unseen', NULL, NULL, NULL, NULL,
-    max(coalesce(unseen_tokens, input_tokens)), count(*), CAST(sum(coalesce(unseen_tokens, input_tokens)) AS BIGINT),
+    max(coalesce(unseen_tokens, billed_input_tokens)), count(*), CAST(sum(coalesce(unseen_tokens, input_tokens)) AS BIGINT),
     sum(greatest(0, input_cost_usd - coalesce(items_cost_usd, 0))) FILTER (WHERE input_cost_usd IS NOT NULL),
     bool_or(simulated)
 FROM _priced_calls
-WHERE input_tokens IS NOT NULL
+WHERE billed_input_tokens IS NOT NULL
 GROUP BY known_conversation, service
