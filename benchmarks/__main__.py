@@ -27,7 +27,9 @@ if __name__ == "__main__":
         run("peers"),
         run("ingest"),
         run("long_log"),
+        run("wrap"),
         run("proxy"),
+        run("limits"),
         run("ledger", 1_000_000 if long else 20_000),
         on_a_store(1_000_000),
     ]

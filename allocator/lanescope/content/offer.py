@@ -154,10 +154,7 @@ class Offer:
 
             if entry.index in self._rereads and candidate.step and not form:
                 entry = self._restore_missing(entry, missing_results)
-            if to_bytes(entry.value, candidate.id) != entry.data:
-                message = f"{candidate.id!r} was changed after it was counted. Call fit again."
-                raise LanescopeError("count_content_mismatch", message)
-            piece = Piece(_decode(entry.data), entry.counted, entry.index)
+            piece = Piece(self._copy(entry, candidate.id), entry.counted, entry.index)
             if form:
                 smaller = entry.forms[form - 1]
                 selected.edited = True
@@ -195,6 +192,17 @@ class Offer:
                 data = to_bytes(smaller.edit(_decode(data)), decision.id)
             sizes[decision.id] = len(data) - _JSON_DELIMITER_BYTES
         return sizes
+
+    def _copy(self, entry: _Entry, name: str) -> Any:
+        """Return a copy of the entry's content as it was counted, which rendering is free to change."""
+        if self.on_wire:
+            # It was parsed for this request alone, so it is plain JSON that nothing else can have changed.
+            return msgspec.to_builtins(entry.value)
+        if to_bytes(entry.value, name) != entry.data:
+            raise LanescopeError(
+                "count_content_mismatch", f"{name!r} was changed after it was counted. Call fit again."
+            )
+        return _decode(entry.data)
 
     def _tokens_so_far(self) -> int:
         return sum([candidate.token_count.tokens for candidate in self.candidates])

@@ -47,7 +47,7 @@ changed AS (
     SELECT
         a.*,
         CASE
-            WHEN coalesce(own.limit_is_default OR own.budget IS NULL, a.limit_is_default)
+            WHEN if(own.account IS NULL, a.limit_is_default, own.limit_is_default OR own.budget IS NULL)
                 AND fallback.start_ns > coalesce(own.start_ns, a.last_ns) THEN '*'
             ELSE own.account
         END AS changed_by,
