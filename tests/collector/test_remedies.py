@@ -179,4 +179,5 @@ def test_a_valid_history_ends_unfitted_requests(make_filled, app):
 
 
 def test_every_kind_of_finding_is_tried():
-    assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, "stale_results", "unfitted_requests"} == set(kinds())
+    elsewhere = {"stale_results", "unfitted_requests", "tenant_blocked", "tenant_near_limit"}
+    assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, *elsewhere} == set(kinds())

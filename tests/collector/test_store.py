@@ -133,9 +133,9 @@ def test_a_query_outlives_the_database_that_forgets_replaced_files(filled, monke
 
 
 def test_a_newer_format_is_refused_untouched(filled):
-    (filled.path / "lanescope.json").write_text('{"format": 3}')
+    (filled.path / "lanescope.json").write_text('{"format": 4}')
     before = {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")}
-    with pytest.raises(LanescopeError, match="format 3"):
+    with pytest.raises(LanescopeError, match="format 4"):
         Store(filled.path, create=True)
     assert {path: path.stat().st_mtime_ns for path in filled.path.rglob("*")} == before
 

@@ -27,7 +27,11 @@ def version_problem(attributes: Attributes) -> str | None:
 
 def record_problem(record: Record | None) -> str | None:
     """Return why a record cannot be stored, or None if it can."""
-    for name in _REQUIRED_FIELDS.get(type(record), ()):
+    required = _REQUIRED_FIELDS.get(type(record), ())
+    if isinstance(record, SpendRecord) and record.outcome == "limit_changed":
+        # A limit that was removed has no unit.
+        required = ("scope", "account")
+    for name in required:
         if getattr(record, name) is None:
             return f"a span's {name} is missing or unreadable"
     for name in _TOKEN_FIELDS.get(type(record), ()):

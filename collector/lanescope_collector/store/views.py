@@ -35,7 +35,8 @@ def literal(value: object) -> str:
         return f"CAST('{moment.isoformat(' ', 'milliseconds')}' AS TIMESTAMPTZ)"
     if isinstance(value, list | tuple):
         return ", ".join(map(literal, value))
-    return "'" + str(value).replace("\0", "").replace("'", "''") + "'"
+    # A NUL would end the query's text, so it is written as a call.
+    return "'" + str(value).replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
 
 
 def id_set(ids: Iterable[str]) -> str:
