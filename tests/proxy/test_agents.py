@@ -3,8 +3,11 @@
 import json
 import shlex
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from lanescope.content.stand_ins import MARKER
 from lanescope_collector.analysis.whatif.policy_text import to_toml
@@ -28,6 +31,9 @@ def run_sealed(folder, store, agent, steps, *flags):
     tools = reference("../tools")
     need("ip")
     need("npm")
+    # Its first run installs the agents, which two workers must not do at once.
+    with FileLock(Path(tempfile.gettempdir()) / "lanescope-agents.lock"):
+        subprocess.run(["bash", tools / "sealed", folder, "true"], check=True)
     provider = shlex.join(map(str, [tools / "scripted-provider", 9000, folder / "bill.jsonl", steps]))
     proxy = [*LANESCOPE, "run", "--store", store, *flags, "--"] if store else []
     command = shlex.join(map(str, [*proxy, *AGENTS[agent]]))

@@ -51,7 +51,8 @@ def show(traffic: Traffic) -> None:
 
 def _comparable_releases(traffic: Traffic) -> dict[str, list[str]]:
     """Return the releases, oldest first, of each service that has more than one."""
-    inventory = traffic.inventory.dropna(subset="policy_release").sort_values("first_ns")
+    allocations = traffic.inventory[traffic.inventory["kind"] == "allocation"]
+    inventory = allocations.dropna(subset="policy_release").sort_values("first_ns")
     by_service = {}
     for service, rows in inventory.groupby("service", sort=False):
         releases = list(dict.fromkeys(rows["policy_release"]))
