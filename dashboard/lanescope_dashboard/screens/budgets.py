@@ -34,34 +34,29 @@ def show(traffic: Traffic) -> None:
     if search:
         tenants = budgets.accounts(traffic, "tenant", search)
         runs = budgets.accounts(traffic, "run", search)
-    left, right = st.columns(2, gap="medium")
-    with left:
-        st.markdown(
-            "**Tenants**",
-            help="Each balance is as of the tenant's latest call, for that call's budget period. Blocked tenants come first.",
-        )
-        tables.table(
-            _in_units(tenants, _AMOUNTS)[_ACCOUNT_COLUMNS],
-            key="tenants",
-            opens=lambda row: links.target("requests", subset=f"account:{row['account']}:tenant"),
-            empty="No tenant matches." if search else "No tenant has been charged.",
-            height=250,
-        )
-    with right:
-        st.markdown(
-            "**Runs**",
-            help="Blocked runs come first. A stopped run was refused by its tenant's budget. Click a run to see its steps.",
-        )
-        tables.table(
-            _in_units(runs, _AMOUNTS).astype({"run": str})[[*_ACCOUNT_COLUMNS, "run"]],
-            hide=["run"],
-            key="runs",
-            opens=lambda row: links.target(
-                "budgets", run=row["account"], started=row["run"], q=search or None
-            ),
-            empty="No run matches." if search else "No run has a budget.",
-            height=250,
-        )
+    st.markdown(
+        "**Tenants**",
+        help="Each balance is as of the tenant's latest call, for that call's budget period. Blocked tenants come first.",
+    )
+    tables.table(
+        _in_units(tenants, _AMOUNTS)[_ACCOUNT_COLUMNS],
+        key="tenants",
+        opens=lambda row: links.target("requests", subset=f"account:{row['account']}:tenant"),
+        empty="No tenant matches." if search else "No tenant has been charged.",
+        height=250,
+    )
+    st.markdown(
+        "**Runs**",
+        help="Blocked runs come first. A stopped run was refused by its tenant's budget. Click a run to see its steps.",
+    )
+    tables.table(
+        _in_units(runs, _AMOUNTS).astype({"run": str})[[*_ACCOUNT_COLUMNS, "run"]],
+        hide=["run"],
+        key="runs",
+        opens=lambda row: links.target("budgets", run=row["account"], started=row["run"], q=search or None),
+        empty="No run matches." if search else "No run has a budget.",
+        height=250,
+    )
     if run := state.get("run"):
         started = state.get("started")
         is_time = started.isdecimal() and len(started) <= _MAX_TIME_DIGITS
