@@ -8,6 +8,8 @@ services:
   collector:
     <<: *lanescope
     command: serve --no-ui --host 0.0.0.0 --insecure --retention 30d
+    environment:
+      LANESCOPE_TOKEN: ${LANESCOPE_TOKEN:?choose a token}
     ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
     stop_grace_period: 30s
   dashboard:
@@ -44,6 +46,7 @@ configs:
       rule_files: [rules.yml]
       scrape_configs:
         - job_name: lanescope-collector
+          authorization: { credentials: "${LANESCOPE_TOKEN}" }
           static_configs: [{ targets: ["collector:4318"] }]
 
 volumes:

@@ -9,7 +9,7 @@ from lanescope_collector.analysis.inspection import explanation, requests
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.spending import budgets, conversations, costs
-from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.traffic import Traffic, label_values
 from lanescope_collector.analysis.trends import figures
 
 
@@ -85,6 +85,8 @@ def dashboard_queries(reader, monkeypatch, scope=None):
             fallback_id=Sql("call_id"),
         )
     )
+    reader.rows(render("find_responses", responses=["r"], first=coder.since, last=coder.until))
+    label_values(reader, "tenant")
     # The demo raises none of the findings that send these.
     reader.rows(render("growing_calls", Scope(), model="gpt-5-mini", lifetime_ns=10**11, minimum=1024))
     reader.rows(render("overflowed_conversations", Scope(), model="gpt-5-mini"))

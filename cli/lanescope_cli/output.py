@@ -39,7 +39,8 @@ def show(
         _print_json(rows)
     elif form == "csv":
         values = ([row[name] for name in columns] for row in rows)
-        sys.stdout.writelines(csv_lines(columns, values))
+        for line in csv_lines(columns, values):
+            _write_data(line)
     else:
         _print_table(rows, columns, readable)
 
@@ -48,7 +49,14 @@ def show_record(record: Any) -> None:
     """Print one record as JSON."""
     from lanescope_collector.export import to_json
 
-    click.echo(to_json(record))
+    _write_data(to_json(record) + "\n")
+
+
+def _write_data(text: str) -> None:
+    """Write CSV or JSON: exactly for a file or a program, and with no control characters for a terminal."""
+    if sys.stdout.isatty():
+        text = _CONTROL_CHARACTERS.sub("?", text.replace("\r\n", "\n"))
+    sys.stdout.write(text)
 
 
 def _print_json(rows: Iterable[dict[str, Any]]) -> None:
@@ -58,7 +66,7 @@ def _print_json(rows: Iterable[dict[str, Any]]) -> None:
     separator = "["
     for row in rows:
         indented = to_json(row).replace("\n", "\n  ")
-        sys.stdout.write(f"{separator}\n  {indented}")
+        _write_data(f"{separator}\n  {indented}")
         separator = ","
     is_empty = separator == "["
     sys.stdout.write("[]\n" if is_empty else "\n]\n")

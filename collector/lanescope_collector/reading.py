@@ -14,6 +14,7 @@ PAGE_PATIENCE = timedelta(seconds=60)
 def connect(store: str | os.PathLike[str], *, engine: str | None = None) -> Reader:
     """Read a store with the embedded DuckDB or, given `trino://host:port/catalog/schema`, with Trino."""
     opened = Store(store)
+    opened.publish_if_moved()
     if trino := _trino_reader(opened, engine):
         return trino
     return DuckDbReader(opened, catch_up=partial(_catch_up, opened))
@@ -25,6 +26,7 @@ def connect_for_pages(store: str, engine: str | None) -> Reader:
     It shows what it can of a damaged store, and leaves the deriving of a large store to the collector.
     """
     opened = Store(store)
+    opened.publish_if_moved()
     if trino := _trino_reader(opened, engine):
         return trino
     return DuckDbReader(opened, catch_up=partial(_catch_up, opened), patience=PAGE_PATIENCE, partial=True)

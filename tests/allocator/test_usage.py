@@ -4,7 +4,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from lanescope import LanescopeError, Usage
-from lanescope.providers.reports import READERS, is_overflow
+from lanescope.providers.overflows import is_overflow
+from lanescope.providers.reports import READERS
 from tests.builders import provider_calls
 
 SDK_TYPES = {"openai_chat": ChatCompletion, "openai_responses": Response, "anthropic_messages": Message}

@@ -137,8 +137,7 @@ def test_recorded_files_give_their_expected_calls_and_tokens(make_filled):
         wanted = [
             expected[key] for key in ("model_calls", "input_tokens", "output_tokens", "cache_read_tokens")
         ]
-        # Monocle keeps its usage in span events, which are never stored.
-        assert "monocle" in name or [each or 0 for each in sums] == wanted, name
+        assert [each or 0 for each in sums] == wanted, name
 
 
 def test_recorded_attributes_in_shapes_that_are_not_read_are_still_understood(make_filled):
@@ -208,3 +207,9 @@ def test_a_bad_entry_in_an_array_costs_only_itself(filled):
     assert report.stored == 2
     assert [problem[:9] for problem in report.problems] == ["a.json:3:"]
     assert filled.read('{"resourceLogs": []}', "logs.json").without_spans == ["logs.json"]
+
+
+def test_messages_in_span_events_are_items(filled):
+    filled.read(reference("traces/otlp_collector_strands.jsonl").read_bytes(), "file.jsonl")
+    assert filled.one("SELECT count(*), count(item_count) FROM calls") == (6, 6)
+    assert {"user", "tool_call", "tool_result"} <= {kind for (kind,) in filled.rows("SELECT kind FROM items")}

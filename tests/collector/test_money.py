@@ -1,24 +1,36 @@
 """What a call used and cost, in the store and the ledger alike."""
 
 import json
+import typing
+from datetime import UTC, datetime
 from decimal import Decimal
 
+import anthropic
 import genai_prices
+import httpx2
+import openai
+import pydantic
 import pytest
+from genai_prices.data_snapshot import get_snapshot
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.types import responses
+from openai.types.audio import transcription
 from prometheus_client import CollectorRegistry
 
 from lanescope import Usage
 from lanescope.models.cost import Counts, cost
 from lanescope.models.quotes import quote
 from lanescope.spend import Ledger
-from lanescope_collector import analysis
+from lanescope_collector import analysis, wording
+from lanescope_collector.analysis.spending import costs
+from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.server.call_metrics import CallMetrics
 from lanescope_collector.server.counting import CallCounter
 from lanescope_collector.store.store import Store
 from tests.builders import candidates, policy, reference
+from tests.logs.writers import ClaudeCode, text
 from tests.traces import chat, request, span
 
 RULES = policy(200_000)
@@ -216,3 +228,195 @@ def test_the_metrics_of_real_logs_equal_the_views(filled):
         own = [each for each in samples if each.name == f"lanescope_observed_{name}_total"]
         assert sum(each.value for each in own) == pytest.approx(filled.one(f"SELECT {query}")), name
         assert {each.labels["service"] for each in own} == {"pi"}
+
+
+def test_audio_and_images_have_their_own_rates(make_filled, app):
+    usage = {
+        "prompt_tokens": 1000,
+        "completion_tokens": 500,
+        "prompt_tokens_details": {"audio_tokens": 800, "cached_tokens": 0},
+        "completion_tokens_details": {"audio_tokens": 400},
+    }
+    spoken = charged(make_filled(), app, {"choices": [], "usage": usage}, "gpt-audio", "openai")
+    assert spoken == pytest.approx((200 * 2.5 + 800 * 32 + 100 * 10 + 400 * 64) / 1e6)
+
+    drawn = {"promptTokenCount": 100, "candidatesTokenCount": 1300}
+    drawn["candidatesTokensDetails"] = [{"modality": "IMAGE", "tokenCount": 1290}]
+    counts = genai_prices.Usage(input_tokens=100, output_tokens=1300, output_image_tokens=1290)
+    listed = genai_prices.calc_price(counts, "gemini-2.5-flash-image", provider_id="google").total_price
+    assert charged(
+        make_filled(), app, {"usageMetadata": drawn}, "gemini-2.5-flash-image", "google"
+    ) == pytest.approx(float(listed))
+
+
+@pytest.mark.parametrize("declined_output", [0, 300])
+def test_an_attempt_that_was_declined_partway_is_billed_beside_its_fallback(
+    make_filled, app, declined_output
+):
+    answering = {"input_tokens": 4500, "output_tokens": 100}
+    declined = {
+        "type": "message",
+        "model": "claude-opus-4-5",
+        "input_tokens": 4500,
+        "output_tokens": declined_output,
+    }
+    usage = answering | {
+        "iterations": [declined, answering | {"type": "fallback_message", "model": "claude-sonnet-4-5"}]
+    }
+    dollars = (4500 * 3 + 100 * 15 + (4500 * 5 + 300 * 25 if declined_output else 0)) / 1e6
+    response = {"model": "claude-sonnet-4-5", "usage": usage}
+    assert charged(make_filled(), app, response, "claude-opus-4-5") == pytest.approx(dollars)
+    log = ClaudeCode()
+    log.user("Go.")
+    log.answer("m", 4500, {"type": "fallback"}, text("Done."), usage=usage)
+    logged = make_filled()
+    assert logged.read(log.text()).notices == []
+    assert logged.one("SELECT sum(cost_usd) FROM calls") == pytest.approx(dollars)
+
+
+def test_the_anthropic_sdks_own_span_has_its_hourly_writes_and_its_compaction(filled, app):
+    usage = {
+        "input_tokens": 0,
+        "output_tokens": 100,
+        "cache_creation_input_tokens": 100_000,
+        "service_tier": "standard",
+    }
+    usage["cache_creation"] = {"ephemeral_1h_input_tokens": 100_000, "ephemeral_5m_input_tokens": 0}
+    compacted = {"input_tokens": 1000, "output_tokens": 0}
+    compacted["iterations"] = [{"type": "compaction", "input_tokens": 150_000, "output_tokens": 2000}]
+    for model, counts in [("claude-sonnet-4-5", usage), ("claude-sonnet-4-6", compacted)]:
+        body = {"type": "message", "id": model, "model": model, "content": [], "usage": counts}
+        transport = httpx2.MockTransport(lambda request, body=body: httpx2.Response(200, json=body))
+        client = anthropic.Anthropic(
+            api_key="made-up",
+            http_client=httpx2.Client(transport=transport),
+            open_telemetry={"tracer_provider": app.provider},
+        )
+        client.beta.messages.create(model=model, max_tokens=5, messages=[{"role": "user", "content": "Hi."}])
+    filled.take(app)
+    dollars = [
+        total
+        for (total,) in filled.rows("SELECT sum(cost_usd) FROM calls GROUP BY model ORDER BY min(start_ns)")
+    ]
+    assert dollars == pytest.approx([0.6015, 0.483])
+
+
+def test_reasoning_that_only_the_total_holds_is_output():
+    usage = {"prompt_tokens": 200, "completion_tokens": 50, "total_tokens": 2250}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 2000}
+    assert Usage.from_response({"choices": [], "usage": usage}).output_tokens == 2050
+
+
+def test_every_listed_tier_has_the_rates_of_genai_prices():
+    checked = 0
+    for provider in get_snapshot().providers:
+        for model in provider.models:
+            for variant in model.price_variants or ():
+                ((key, tier),) = variant.when.items()
+                found = quote(provider.id, model.id, 1000, tier=tier)
+                if key in ("service_tier", "speed", "processing") and found.rates and found.model == model.id:
+                    counts = genai_prices.Usage(input_tokens=1000)
+                    listed = genai_prices.calc_price(
+                        counts, model.id, provider_id=provider.id, price_context=variant.when
+                    )
+                    assert found.rates.input / 1000 == pytest.approx(listed.input_price), (model.id, tier)
+                    checked += 1
+    assert checked > 150
+    before_it_was_listed = quote(
+        "openai", "gpt-5.5", 1000, tier="priority", at=datetime(2026, 6, 1, tzinfo=UTC)
+    )
+    assert before_it_was_listed.rates.input == Decimal("12.5")
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"),
+    [
+        ("github-copilot", "claude-sonnet-4.5"),
+        ("anthropic", "claude-sonnet-4-5[1m]"),
+        ("openai", "openrouter/anthropic/claude-sonnet-4.5"),
+        ("vercel-ai-gateway", "anthropic/claude-sonnet-4.5"),
+        ("litellm", "litellm_proxy/claude-sonnet-4-5"),
+        ("amazon-bedrock", "global.anthropic.claude-sonnet-4-5-20250929-v1:0"),
+        ("openai", "bedrock/anthropic.claude-sonnet-4-5-20250929-v1:0"),
+        ("google-vertex", "vertex_ai/claude-sonnet-4-5@20250929"),
+        ("openai-codex", "gpt-5.4"),
+        ("azure-openai-responses", "azure/gpt-5.4"),
+    ],
+)
+def test_a_price_is_found_whichever_agent_or_gateway_made_the_call(provider, model):
+    found = quote(provider, model, 1000)
+    assert not found.guessed
+    assert found.rates.output in (15, Decimal("16.5"))  # Bedrock's regional price is a tenth higher.
+
+
+def test_a_sample_says_what_it_stands_for(filled):
+    filled.send(
+        *[
+            span(number, chat(100_000, gen_ai__request__model="gpt-5"), traceState="ot=th:e6666666666666")
+            for number in range(1, 4)
+        ]
+    )
+    (note,) = [note for note in costs.caveats(Traffic(filled.reader)) if "sample" in note]
+    assert "about 30 calls" in note
+    assert wording.usd(10 * filled.one("SELECT sum(cost_usd) FROM calls")) in note
+
+
+# These fields of the SDKs' usage types change no bill.
+NOT_BILLED = {
+    "total_tokens": "the sum of the others",
+    "text_tokens": "what is left after audio and images",
+    "cached_text_tokens": "the same",
+    "accepted_prediction_tokens": "part of the output, at its rate",
+    "rejected_prediction_tokens": "the same",
+    "ttl_30m_tokens": "what is left of the writes",
+    "ephemeral_5m_input_tokens": "the same",
+    "web_fetch_requests": "free",
+}
+
+
+def counts_in(kind, path=()):
+    """Yield the path of each number in an SDK's type."""
+    if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
+        kind.model_rebuild()
+        for name, field in kind.model_fields.items():
+            yield from counts_in(field.annotation, (*path, name))
+    elif kind in (int, float):
+        yield path
+    elif typing.get_origin(kind) is not typing.Literal:
+        inside = (*path, 0) if typing.get_origin(kind) is list else path
+        for argument in typing.get_args(kind):
+            yield from counts_in(argument, inside)
+
+
+def with_counts(paths, changed=None):
+    body = {}
+    for path in paths:
+        branch = body
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = 1000 // len(path) ** 2 + (path == changed)
+    if iterations := body.get("usage", {}).get("iterations"):
+        body["usage"]["iterations"] = [iterations[0] | {"type": "compaction"}]
+    return body
+
+
+@pytest.mark.parametrize(
+    ("api", "kinds"),
+    [
+        ("openai_chat", {"usage": openai.types.CompletionUsage}),
+        ("openai_responses", {"usage": responses.ResponseUsage, "tool_usage": responses.response.ToolUsage}),
+        (None, {"usage": openai.types.images_response.Usage}),
+        (None, {"usage": transcription.UsageTokens}),
+        (None, {"usage": openai.types.create_embedding_response.Usage}),
+        ("anthropic_messages", {"usage": anthropic.types.Usage}),
+        ("anthropic_messages", {"usage": anthropic.types.beta.BetaUsage}),
+    ],
+)
+def test_every_count_in_the_sdks_usage_types_is_read_or_known_to_be_free(api, kinds):
+    paths = list(dict.fromkeys(path for key, kind in kinds.items() for path in counts_in(kind, (key,))))
+    unchanged = repr(Usage.from_response(with_counts(paths), api=api))
+    unread = [
+        path for path in paths if repr(Usage.from_response(with_counts(paths, path), api=api)) == unchanged
+    ]
+    assert len(paths) > len(unread)
+    assert [path for path in unread if path[-1] not in NOT_BILLED] == []

@@ -1,14 +1,20 @@
 import os
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 
+import duckdb
 import pytest
+from click.testing import CliRunner
 from deltalake import DeltaTable
 
 from lanescope import LanescopeError
+from lanescope.spend import Ledger
+from lanescope_cli.main import main
 from lanescope_collector import connect
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import health, rewrite
@@ -16,8 +22,9 @@ from lanescope_collector.store.sandbox import MAX_ROWS, run_untrusted
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table
+from tests.logs.writers import START, ClaudeCode
 from tests.servers import need
-from tests.traces import T0, chat, span
+from tests.traces import T0, Filled, chat, span
 
 
 def test_a_span_is_stored_once_across_batches_merges_and_ages(filled):
@@ -214,3 +221,59 @@ def test_a_typed_query_has_a_row_and_a_time_limit(demo):
     with pytest.raises(LanescopeError) as caught:
         run_untrusted(demo, "SELECT sum(hash(range)) FROM range(1000000000000)", seconds=0.2)
     assert caught.value.code == "query_timeout"
+
+
+def lanescope(*arguments, **options):
+    return CliRunner().invoke(main, list(map(str, arguments)), **options)
+
+
+def test_what_was_pruned_stays_out_when_its_log_is_read_again(filled):
+    log = ClaudeCode().steps(5)
+    filled.read(log.text())
+    assert lanescope("store", "prune", "--before", "1d", "--store", filled.path).exit_code == 0
+    log.clock = count(time.time() - START.timestamp())
+    log.user("Go on.")
+    report = filled.read(log.steps(2, first=5).text())
+    assert (report.stored, report.pruned) == (2, 5)
+    assert filled.one("SELECT count(*) FROM calls") == 2
+
+
+def test_a_copy_stands_alone(filled, tmp_path):
+    filled.send(span(1, chat(10)))
+    copy = shutil.copytree(filled.path, tmp_path / "copy")
+    filled.send(span(2, chat(10)))
+    command = [
+        need("duckdb"),
+        "-init",
+        copy / "views.sql",
+        "-csv",
+        "-noheader",
+        "-c",
+        "SELECT count(*) FROM calls",
+    ]
+    assert subprocess.check_output(command, stdin=subprocess.DEVNULL).strip() == b"1"
+    connect(copy)
+    assert duckdb.connect().execute(
+        (copy / "views.sql").read_text() + "SELECT count(*) FROM calls"
+    ).fetchall() == [(1,)]
+
+
+def test_a_backup_taken_during_writes_is_whole_and_only_its_owner_can_read_it(filled, tmp_path):
+    (filled.path / "models.toml").write_text("[prices.m]\ninput = 1\noutput = 1\n")
+    filled.read(ClaudeCode().steps(3).text())
+    writer = Filled(filled.path)
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [writer.read(ClaudeCode(f"s{n}").steps(3).text()) for n in range(2, 8)])
+        result = lanescope("store", "backup", tmp_path / "copy", "--store", filled.path)
+        writing.result()
+    assert "Copied" in result.output
+    shutil.rmtree(filled.path)
+    copy = Filled(tmp_path / "copy")
+    calls, itemised = copy.one("SELECT count(*), count(item_count) FROM calls")
+    assert calls >= 3
+    assert 3 * itemised == 2 * calls  # Nothing comes before each log's first call.
+    assert health.check(copy.store) == []
+    assert "m" in copy.store.models().prices
+    assert "not empty" in lanescope("store", "backup", tmp_path / "copy", "--store", copy.path).output
+    Ledger.open(f"sqlite:///{tmp_path}/spend.db").set_limit("a", tokens=1)
+    assert [path.stat().st_mode & 0o077 for path in (copy.path, tmp_path / "spend.db")] == [0, 0]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from lanescope import LanescopeError
 from lanescope_collector import analysis, connect
@@ -101,3 +102,11 @@ def test_a_writer_stops_once_a_newer_release_has_upgraded_the_store(filled):
     with pytest.raises(LanescopeError, match="format 4"):
         filled.send(span(1))
     assert filled.store.spans.snapshot()[1] == []
+
+
+def test_an_upgrade_takes_from_older_releases_the_lock_that_they_write_under(old):
+    with FileLock(old / ".spans.lock"):
+        pass
+    Filled(old).add([])
+    with pytest.raises(IsADirectoryError), FileLock(old / ".spans.lock", timeout=1):
+        pass

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import re
@@ -5,12 +6,13 @@ import subprocess
 import sys
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from lanescope_collector import analysis
 from tests.builders import candidates, policy
-from tests.servers import certificate, need, serving
+from tests.servers import LANESCOPE, certificate, need, serving
 from tests.traces import chat, request, span
 
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
@@ -276,6 +278,14 @@ def test_uploads_and_snippets_behind_the_login_over_tls(browser, filled, app, tm
         assert f"Required overflow: {name}" in visit(page, address).inner_text()
 
 
-def test_a_token_without_a_password_is_warned_of(filled):
-    with serving(filled.path, "--token", "t", ui=True, stderr=subprocess.PIPE, text=True) as server:
-        assert any("the dashboard is open" in line for line in server.process.stderr)
+@pytest.mark.parametrize("flag", ["--token", "--password"])
+def test_either_secret_guards_every_port(filled, flag):
+    with serving(filled.path, flag, "s3cret", ui=True) as server:
+        for url, credentials in [
+            (server.ui, "Basic " + base64.b64encode(b"any:s3cret").decode()),
+            (f"{server.url}/metrics", "Bearer s3cret"),
+        ]:
+            assert httpx.get(url).status_code == 401
+            assert httpx.get(url, headers={"Authorization": credentials}).status_code == 200
+    refused = subprocess.run([*LANESCOPE, "serve", flag, ""], capture_output=True, text=True)
+    assert "it is empty" in refused.stderr

@@ -6,8 +6,8 @@ from decimal import Decimal
 from msgspec import Struct
 
 from lanescope.models.cost import Rates
-from lanescope.models.prices import ListPrice, all_rates, find_listing, find_price
-from lanescope.models.rules import tier_factor
+from lanescope.models.prices import ListPrice, all_rates, find_listing, list_rates, text_price
+from lanescope.models.surcharges import Surcharges
 
 
 class Quote(Struct, frozen=True):
@@ -16,8 +16,11 @@ class Quote(Struct, frozen=True):
     # The name under which to look for a user's own price. It is the model asked for, unless another answered.
     model: str
     rates: Rates | None  # None if no list price applies.
-    factor: Decimal | None  # The tier's multiplier, already in `rates`. None for a tier that is not known.
-    guessed: bool  # The price is another provider's, for the same open model.
+    factor: (
+        Decimal | None
+    )  # What the tier multiplies input by, already in `rates`. None if that is not known.
+    guessed: bool = False  # The price is another provider's, for the same open model.
+    surcharges: Surcharges = Surcharges()
 
 
 def quote(
@@ -36,21 +39,27 @@ def quote(
     `local` says that the server was on the caller's own machine or network, where a guessed price does not apply.
     """
     asked_listing = find_listing(provider, model)
-    priced_model = answered or model
-    listing = find_listing(provider, priced_model)
+    listing = find_listing(provider, answered or model)
     name = model
     if asked_listing and answered:
         if _is_same_model(model, asked_listing, answered, listing):
-            priced_model = model
             listing = asked_listing
         elif listing and listing.model.id != asked_listing.model.id:
             name = answered
 
-    factor = tier_factor(provider, priced_model, tier)
-    price = find_price(provider, priced_model, input_tokens, at, cache_seconds)
-    if listing is None or price is None or factor is None or (local and listing.guessed):
-        return Quote(name, rates=None, factor=factor, guessed=False)
-    return Quote(name, rates=all_rates(price, factor), factor=factor, guessed=listing.guessed)
+    unpriced = Quote(name, rates=None, factor=None if tier else Decimal(1))
+    if listing is None or (local and listing.guessed):
+        return unpriced
+    listed = list_rates(listing, input_tokens, at, tier) or {}
+    price = text_price(listing, listed, cache_seconds)
+    if price is None:
+        return unpriced
+    rates = all_rates(price)
+    factor = Decimal(1)
+    if tier and price.input:
+        standard = list_rates(listing, input_tokens, at) or {}
+        factor = price.input / standard["input_mtok"]
+    return Quote(name, rates, factor, guessed=listing.guessed, surcharges=Surcharges.of(listed, rates))
 
 
 def _is_same_model(

@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Sequence
-from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from importlib.resources import files as package_files
@@ -26,6 +25,7 @@ class CacheRule(Struct, frozen=True, forbid_unknown_fields=True):
     model: The model's name. `*` matches anything.
     min_tokens: Shorter prompts are never cached.
     block_tokens: Cache reads come in multiples of this.
+    block_offset: What is added to such a multiple.
     lifetime_seconds: How long an unused prefix is kept.
     long_lifetime_seconds: The longer lifetime that a request can ask for.
     writes: Which prefixes are kept: `everywhere`, at the prompt's `end` and its breakpoints, or only at `breakpoints`.
@@ -36,6 +36,7 @@ class CacheRule(Struct, frozen=True, forbid_unknown_fields=True):
     model: str = "*"
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
     block_tokens: Positive | None = None
+    block_offset: Annotated[int, Meta(ge=0)] | None = None
     lifetime_seconds: Positive | None = None
     long_lifetime_seconds: Positive | None = None
     writes: Writes | None = None
@@ -51,6 +52,12 @@ class Cache(Struct, frozen=True):
     long_lifetime_seconds: int | None
     writes: Writes
     look_back: int | None
+    block_offset: int = 0
+
+    @property
+    def rounding_tokens(self) -> int:
+        """A read can fall this far short of a shared prefix without being a miss."""
+        return self.block_tokens + self.block_offset
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -78,15 +85,6 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
         """The most input tokens that the route accepts, if that is known."""
         known = [limit for limit in (self.context_window, self.max_input_tokens) if limit]
         return min(known, default=None)
-
-
-class _Tier(Struct, frozen=True, forbid_unknown_fields=True):
-    """The price multiplier of one service tier."""
-
-    tier: str  # As the provider reports it.
-    factor: float  # It multiplies the price of every token.
-    provider: str = "*"
-    model: str = "*"
 
 
 class Counting(Struct, frozen=True, forbid_unknown_fields=True):
@@ -147,7 +145,6 @@ class Models(Struct, frozen=True, forbid_unknown_fields=True):
 class _BuiltIn(Models, frozen=True):
     """The built-in models.toml, which has some tables that a user's cannot."""
 
-    tiers: list[_Tier] = []
     counting: list[Counting] = []
     images: list[Images] = []
 
@@ -163,20 +160,6 @@ def images_of(model: str | None) -> Images | None:
     """Return how the model sizes images, if that is known."""
     rules: list[Images] = _matching(_built_in().images, None, model)
     return rules[0] if rules else None
-
-
-def tier_factor(provider: str | None, model: str | None, tier: str | None) -> Decimal | None:
-    """Return a tier's price multiplier, or None if it is unknown. `+` joins several tiers, as in `fast+us`."""
-    factor = Decimal(1)
-    if not tier:
-        return factor
-    rules = _matching(_built_in().tiers, provider, model)
-    for name in tier.split("+"):
-        factors = [rule.factor for rule in rules if rule.tier == name]
-        if not factors:
-            return None
-        factor *= Decimal(str(factors[0]))
-    return factor
 
 
 def _matching(rules: Sequence[Any], provider: str | None, model: str | None) -> list[Any]:

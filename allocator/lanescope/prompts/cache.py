@@ -217,7 +217,7 @@ def expected_read(call: SentPrompt, tokens_before: Callable[[int], int], hit: Hi
     if tokens < rule.min_tokens:
         return 0
     if rule.writes == "everywhere":
-        return tokens - tokens % rule.block_tokens
+        return max(0, tokens - (tokens - rule.block_offset) % rule.block_tokens)
     return tokens
 
 

@@ -124,7 +124,8 @@ class Itemizer:
             return self.tools(block.get("tools"))
         if part.name in ("compaction", "compaction_summary"):
             return [self.item("compaction", as_text(first(block, "content", "encrypted_content")))]
-        if "cachePoint" in block:  # This is Bedrock's cache marker, and not content.
+        # Bedrock's cache marker is not content, and neither is Anthropic's note that another model took over.
+        if "cachePoint" in block or part.name == "fallback":
             return []
         if part.name not in self._unknown_seen and part.name not in INSTRUCTION_ITEMS:
             self._unknown_seen.add(part.name)

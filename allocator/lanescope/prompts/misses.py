@@ -83,7 +83,7 @@ def diagnose(
         return Miss(lost_tokens=None)
     baseline = shared.baseline
     lost = shared.tokens - call.read_tokens
-    slack = max(rule.block_tokens, round(TOLERANCE * shared.tokens))
+    slack = max(rule.rounding_tokens, round(TOLERANCE * shared.tokens))
     if lost < slack:
         return Miss()
 

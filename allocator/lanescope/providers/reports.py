@@ -1,4 +1,4 @@
-"""Reads the usage from each API's response, and recognises the errors that say a request was too long."""
+"""Reads the usage from each API's response."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,24 +7,14 @@ from typing import Any
 from lanescope.content.wire import Json
 from lanescope.errors import InvalidInput
 
-_OVERFLOW = re.compile(
-    "context_length_exceeded|exceed_context_size|prompt is too long|input is too long|exceed context limit"
-    "|maximum context length|exceeds the (context window|available context size|maximum number of tokens)"
-    "|input tokens exceed|prompt (exceeds|contains too many)|reduce the length of the (messages|prompt)"
-    "|ContextWindowExceeded|ContextOverflow",
-    re.IGNORECASE,
-)
-_STANDARD_TIERS = (None, "", "default", "auto", "standard", "on_demand", "ON_DEMAND")
+_STANDARD_TIERS = (None, "", "default", "auto", "standard", "on_demand", "ON_DEMAND", "unspecified")
+_DEFAULT_IMAGE_MODEL = "gpt-image-1"
 _TRUNCATED_STOP_REASONS = ("max_tokens", "model_context_window_exceeded")
 _GEMINI_TRUNCATED = ("MAX_TOKENS", 2)  # The enum's name, or its number.
+_GEMINI_MODALITIES = {"image": ("IMAGE", 2), "audio": ("AUDIO", 4)}
 # With output of these types, the provider added input of its own during the call.
 _OPENAI_SERVER_TOOLS = {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}
 _ANTHROPIC_SERVER_BLOCKS = {"server_tool_use", "mcp_tool_use", "compaction"}
-
-
-def is_overflow(error: object) -> bool:
-    """Return whether a provider's error says that the request did not fit the window."""
-    return bool(_OVERFLOW.search(str(error)[:10_000]))
 
 
 def as_dict(body: Any) -> Json:
@@ -104,9 +94,19 @@ def _openai_chat(body: Json) -> Json:
         at(usage, "prompt_cache_hit_tokens"),
         at(usage, "num_cached_tokens"),
     ]
+    input_tokens = at(usage, "prompt_tokens")
+    output_tokens = at(usage, "completion_tokens")
+    total = at(usage, "total_tokens")
+    if input_tokens and output_tokens is not None and total:
+        # Some servers leave reasoning out of the completion, and only the total has it.
+        reasoning = at(usage, "completion_tokens_details", "reasoning_tokens")
+        uncounted = total - input_tokens - output_tokens
+        is_unreported_cache = not reasoning and uncounted in reads
+        if uncounted > 0 and not is_unreported_cache:
+            output_tokens += uncounted
     counts = _counts(
-        input_tokens=at(usage, "prompt_tokens"),
-        output_tokens=at(usage, "completion_tokens"),
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
         cache_read=next((tokens for tokens in reads if tokens), 0),
         cache_write=at(usage, "prompt_tokens_details", "cache_write_tokens"),
         reasoning=at(usage, "completion_tokens_details", "reasoning_tokens"),
@@ -117,10 +117,22 @@ def _openai_chat(body: Json) -> Json:
         # The server has a cache, and does not say what it served.
         counts["cache_read_tokens"] = None
         counts["cache_write_tokens"] = None
+    counts |= _media_counts(at(usage, "prompt_tokens_details"), at(usage, "completion_tokens_details"))
     return counts | {
         "output_truncated": any(at(choice, "finish_reason") == "length" for choice in choices),
         "service_tier": tier_of(body.get("service_tier")),
     }
+
+
+def _media_counts(input_details: Any, output_details: Any) -> Json:
+    """Return the audio and image tokens in the details of an OpenAI usage."""
+    counts = {}
+    for medium in ("audio", "image"):
+        key = f"{medium}_tokens"
+        counts[f"input_{key}"] = at(input_details, key) or None
+        counts[f"cache_{medium}_read_tokens"] = at(input_details, "cached_tokens_details", key) or None
+        counts[f"output_{key}"] = at(output_details, key) or None
+    return counts
 
 
 def shows_reasoning(message: Any) -> bool:
@@ -133,14 +145,28 @@ def shows_reasoning(message: Any) -> bool:
 def _openai_responses(body: Json) -> Json:
     usage = body.get("usage")
     output_types = [at(item, "type") for item in body.get("output") or ()]
+    # The audio APIs spell these two without the plural.
+    input_details = at(usage, "input_tokens_details") or at(usage, "input_token_details")
+    output_details = at(usage, "output_tokens_details") or at(usage, "output_token_details")
     counts = _counts(
         input_tokens=at(usage, "input_tokens"),
         output_tokens=at(usage, "output_tokens"),
-        cache_read=at(usage, "input_tokens_details", "cached_tokens"),
-        cache_write=at(usage, "input_tokens_details", "cache_write_tokens"),
-        reasoning=at(usage, "output_tokens_details", "reasoning_tokens"),
+        cache_read=at(input_details, "cached_tokens"),
+        cache_write=at(input_details, "cache_write_tokens"),
+        reasoning=at(output_details, "reasoning_tokens"),
         has_reasoning="reasoning" in output_types,
     )
+    counts |= _media_counts(input_details, output_details)
+    counts["cache_write_12h_tokens"] = (
+        at(input_details, "cache_write_tokens_details", "ttl_12h_tokens") or None
+    )
+    is_image = "data" in body or "b64_json" in body
+    if is_image and not output_details:
+        counts["output_image_tokens"] = at(usage, "output_tokens")
+    # The bill counts only searches. Opening a page is a `web_search_call` too.
+    searches = at(body, "tool_usage", "web_search", "num_requests")
+    if searches is None:
+        searches = output_types.count("web_search_call")
     has_stored_history = bool(body.get("previous_response_id") or body.get("conversation"))
     ran_server_tool = bool(set(output_types) & _OPENAI_SERVER_TOOLS)
     return counts | {
@@ -148,8 +174,22 @@ def _openai_responses(body: Json) -> Json:
         "accumulated": has_stored_history or ran_server_tool,
         "cache_miss_reason": at(body, "prompt_cache_diagnostics", "reason"),
         "service_tier": tier_of(body.get("service_tier")),
-        "web_searches": output_types.count("web_search_call") or None,
+        "web_searches": searches or None,
+        "passes": _image_passes(body),
     }
+
+
+def _image_passes(body: Json) -> list[Json]:
+    """Return the usage of the image generation tool, which runs on a model of its own."""
+    usage = at(body, "tool_usage", "image_gen")
+    if not at(usage, "total_tokens"):
+        return []
+    tools = [tool for tool in body.get("tools") or () if at(tool, "type") == "image_generation"]
+    model = at(tools[0], "model") if tools else None
+    fields = _openai_responses({"usage": usage, "data": []})
+    fields["cache_read_tokens"] = usage.get("cached_tokens") or 0
+    fields["cache_image_read_tokens"] = at(usage, "cached_tokens_details", "cached_image_tokens") or None
+    return [fields | {"server_pass": "image_generation", "model": model or _DEFAULT_IMAGE_MODEL}]
 
 
 def _anthropic(body: Json) -> Json:
@@ -173,12 +213,20 @@ def _anthropic(body: Json) -> Json:
 
 
 def _anthropic_passes(iterations: Any, tier: str | None) -> list[Json]:
-    """Return the usage of each iteration that is billed on top of the totals, which cover only the messages."""
+    """Return the usage of each iteration that is billed on top of the totals, which cover only the answering attempt."""
+    fell_back = any(at(iteration, "type") == "fallback_message" for iteration in iterations)
     passes = []
     for iteration in iterations:
         kind = at(iteration, "type")
         if kind in (None, "message", "fallback_message"):
-            continue
+            answering = iterations[-1]
+            is_same_attempt = kind == at(answering, "type") and at(iteration, "model") == at(
+                answering, "model"
+            )
+            # An attempt that was declined before it wrote anything is free.
+            if not fell_back or is_same_attempt or not at(iteration, "output_tokens"):
+                continue
+            kind = "declined"
         fields = _anthropic_counts(iteration, has_reasoning=False)
         fields["server_pass"] = str(kind).removesuffix("_message")
         fields["model"] = at(iteration, "model")
@@ -216,13 +264,26 @@ def _gemini(body: Json) -> Json:
         reasoning=thought_tokens,
         has_reasoning=any(_has_thought(candidate) for candidate in candidates),
     )
+    for medium in ("audio", "image"):
+        counts[f"input_{medium}_tokens"] = _gemini_tokens(usage, "promptTokensDetails", medium)
+        counts[f"cache_{medium}_read_tokens"] = _gemini_tokens(usage, "cacheTokensDetails", medium)
+        counts[f"output_{medium}_tokens"] = _gemini_tokens(usage, "candidatesTokensDetails", medium)
     finish_reasons = [_gemini_field(candidate, "finishReason") for candidate in candidates]
     return counts | {
         "output_truncated": any(reason in _GEMINI_TRUNCATED for reason in finish_reasons),
         "accumulated": bool(tool_input),
+        "service_tier": tier_of(_gemini_field(usage, "serviceTier")),
         "model": _gemini_field(body, "modelVersion"),
         "response_id": _gemini_field(body, "responseId"),
     }
+
+
+def _gemini_tokens(usage: Any, details: str, medium: str) -> int | None:
+    for entry in _gemini_field(usage, details) or ():
+        if at(entry, "modality") in _GEMINI_MODALITIES[medium]:
+            tokens: int | None = _gemini_field(entry, "tokenCount")
+            return tokens
+    return None
 
 
 def _gemini_field(record: Any, camel_case: str) -> Any:
@@ -252,7 +313,7 @@ def _bedrock(body: Json) -> Json:
         has_reasoning=any("reasoningContent" in block for block in blocks),
     )
     writes = at(usage, "cacheDetails") or ()
-    written_1h = sum(at(write, "inputTokens") for write in writes if at(write, "ttl") == "1h")
+    written_1h = sum(at(write, "inputTokens") or 0 for write in writes if at(write, "ttl") == "1h")
     return counts | {
         "output_truncated": body.get("stopReason") in _TRUNCATED_STOP_REASONS,
         "cache_write_1h_tokens": written_1h or None,
@@ -293,7 +354,7 @@ def _recognise(body: Json) -> str:
         return "gemini"
     if "stopReason" in body or "inputTokens" in usage:
         return "bedrock_converse"
-    if "output" in body or "input_tokens_details" in usage:
+    if "output" in body or "input_tokens_details" in usage or "input_token_details" in usage:
         return "openai_responses"
     if "stop_reason" in body or "input_tokens" in usage:
         return "anthropic_messages"

@@ -6,6 +6,7 @@ import msgspec
 
 from lanescope.content.wire import Json
 from lanescope.providers import reports
+from lanescope.providers.overflows import is_overflow
 from lanescope.providers.reports import at
 from lanescope.providers.written import written_tokens
 
@@ -43,7 +44,7 @@ class StreamReader:
         if not error and kind == "error":
             error = event
         if error:
-            if reports.is_overflow(error):
+            if is_overflow(error):
                 self._error = "context_overflow"
             elif self._error is None:
                 self._error = "provider_error"

@@ -7,6 +7,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from lanescope.errors import InvalidInput
+from lanescope.models.surcharges import SURCHARGED_COUNTS
 from lanescope.providers import reports
 from lanescope.providers.streams import StreamReader
 
@@ -36,10 +37,18 @@ class Usage(Struct, frozen=True, kw_only=True, eq=False):
     model: str | None = None  # The model that answered.
     response_id: str | None = None
     service_tier: str | None = None  # None is the standard tier.
-    server_pass: str | None = None  # For one of another usage's `passes`: `compaction` or `advisor`.
+    server_pass: str | None = None  # For one of another usage's `passes`, such as `compaction`.
     passes: "tuple[Usage, ...]" = ()  # Work that the provider bills on top of these counts.
     # The thinking blocks that the provider left out, because an edit had invalidated them.
     dropped_thinking_blocks: int | None = None
+    # These parts of the counts above have rates of their own.
+    input_audio_tokens: int | None = None
+    input_image_tokens: int | None = None
+    cache_audio_read_tokens: int | None = None
+    cache_image_read_tokens: int | None = None
+    cache_write_12h_tokens: int | None = None
+    output_audio_tokens: int | None = None
+    output_image_tokens: int | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Usage) and _compared_fields(self) == _compared_fields(other)
@@ -51,7 +60,7 @@ class Usage(Struct, frozen=True, kw_only=True, eq=False):
         return hash(_compared_fields(self))
 
     def __post_init__(self) -> None:
-        for name in (*_COUNTS, "cache_write_1h_tokens", "web_searches"):
+        for name in (*_COUNTS, "cache_write_1h_tokens", "web_searches", *SURCHARGED_COUNTS):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 0 <= value < _COUNT_LIMIT):
                 raise InvalidInput(

@@ -1,6 +1,6 @@
 """Decides whether the provider bills a call that failed, and what to charge for an answer that nobody saw."""
 
-from lanescope.providers import reports
+from lanescope.providers.overflows import is_overflow
 from lanescope.spend.pricing import CallSize
 from lanescope.telemetry.emitter import guard
 
@@ -33,7 +33,7 @@ def never_served(error: BaseException | None) -> bool:
             return False
         with guard:
             never_connected = type(error).__name__ in _NEVER_CONNECTED
-            if never_connected or _status(error) in _UNBILLED_STATUSES or reports.is_overflow(error):
+            if never_connected or _status(error) in _UNBILLED_STATUSES or is_overflow(error):
                 return True
         error = error.__cause__
     return False

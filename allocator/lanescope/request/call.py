@@ -13,6 +13,7 @@ from opentelemetry import trace
 
 from lanescope.errors import LanescopeError
 from lanescope.providers import reports
+from lanescope.providers.overflows import is_overflow
 from lanescope.providers.streams import StreamReader
 from lanescope.providers.usage import Usage
 from lanescope.providers.written import written_tokens
@@ -107,7 +108,7 @@ class Call:
             if self._usage.output_tokens is None:
                 self._written_tokens = written_tokens(msgspec.json.encode(body, enc_hook=str)) or None
         if error := body.get("error"):
-            self._record.error = "context_overflow" if reports.is_overflow(error) else "provider_error"
+            self._record.error = "context_overflow" if is_overflow(error) else "provider_error"
         return response
 
     @overload
@@ -197,7 +198,7 @@ class Call:
     def _error_label(self, error: BaseException | None) -> str | None:
         """Return the error to record. It is a code or a class name, since an exception's text can quote the prompt."""
         reported = self._stream.error() if self._stream else self._record.error
-        if reported == "context_overflow" or (error is not None and reports.is_overflow(error)):
+        if reported == "context_overflow" or (error is not None and is_overflow(error)):
             return "context_overflow"
         if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
             return "cancelled"

@@ -10,7 +10,6 @@ from lanescope.errors import LanescopeError
 from lanescope.models.cost import Counts, Rates, cost
 from lanescope.models.prices import Price, all_rates, find_price
 from lanescope.models.quotes import quote
-from lanescope.models.rules import tier_factor
 from lanescope.providers.usage import Usage
 from lanescope.spend.amounts import Unit, to_units
 
@@ -55,8 +54,9 @@ class Pricing:
         )
         dollars = max(cost(uncached, rates), cost(all_written, rates))
         # A provider may serve a call on the standard tier when a cheaper one was asked for.
-        factor = max(1, tier_factor(self.provider, self.model, size.tier) or 1)
-        return to_units(dollars * factor, "nanousd")
+        if size.tier:
+            dollars *= max(1, quote(self.provider, self.model, input_tokens, tier=size.tier).factor or 1)
+        return to_units(dollars, "nanousd")
 
     def used(self, size: CallSize, usage: Usage, unit: Unit) -> int:
         """Return what the usage is charged, with any extra work that the provider billed on top."""
@@ -93,7 +93,7 @@ class Pricing:
         if rates is None:
             # The call has already been made, so it is charged at the price that was used for its hold.
             rates = self._rates(counts.input, cache_seconds)
-        return Decimal(cost(counts, rates))
+        return Decimal(cost(counts, rates)) + quoted.surcharges.dollars(usage)
 
     def _rates(self, input_tokens: int, cache_seconds: int | None) -> Rates:
         """Return the rates of the model that was asked for, or raise if it has no known price."""

@@ -3,8 +3,9 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from lanescope.errors import LanescopeError
 from lanescope.host import forks
@@ -90,6 +91,10 @@ class SqliteBackend:
 
     def _connect(self) -> sqlite3.Connection:
         """Open the file, create the tables if it is empty, and check that it is a ledger of this format."""
+        if self._path != ":memory:":
+            # SQLite would let every user read a new file. If this fails, connecting says why.
+            with suppress(OSError):
+                Path(self._path).touch(mode=0o600, exist_ok=False)
         database = sqlite3.connect(
             self._path, timeout=ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False
         )

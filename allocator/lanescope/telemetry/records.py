@@ -133,7 +133,7 @@ class CallRecord(Record):
     response_id: The provider's id for the answer.
     response_model: The model that answered.
     service_tier: The tier, unless it is the usual one.
-    server_pass: Set on a span of its own, for work that the provider billed on top of a call: `compaction` or `advisor`.
+    server_pass: On a span of its own, work billed on top of a call, such as `compaction`, `advisor` or `declined`.
     task: The application's name for the task.
     agent: The agent that made the call.
     parent_conversation: For a subagent, the conversation that started it.
@@ -144,6 +144,13 @@ class CallRecord(Record):
     shadow: The request went out as it was given, and `selected_tokens` is all of it.
     estimated_input_tokens: The input that the call is priced by, where the provider gave no count.
     estimated_output_tokens: The output that the call is priced by, where the provider gave no count.
+    input_audio_tokens: The part of the input that is audio.
+    input_image_tokens: The part of the input that is images.
+    cache_audio_read_tokens: The part of the audio that was read from the cache.
+    cache_image_read_tokens: The part of the images that was read from the cache.
+    cache_write_12h_tokens: The part of the writes that is kept for twelve hours.
+    output_audio_tokens: The part of the output that is audio.
+    output_image_tokens: The part of the output that is images.
     """
 
     span_name = "lanescope.call"
@@ -191,6 +198,13 @@ class CallRecord(Record):
     shadow: bool = False
     estimated_input_tokens: Tokens | None = None
     estimated_output_tokens: Tokens | None = None
+    input_audio_tokens: Tokens | None = None
+    input_image_tokens: Tokens | None = None
+    cache_audio_read_tokens: Tokens | None = None
+    cache_image_read_tokens: Tokens | None = None
+    cache_write_12h_tokens: Tokens | None = None
+    output_audio_tokens: Tokens | None = None
+    output_image_tokens: Tokens | None = None
 
 
 class SpendRecord(Record):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lanescope.models.surcharges import SURCHARGED_COUNTS
 from lanescope.providers.usage import Usage
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
@@ -94,6 +95,8 @@ def describe_usage(record: CallRecord, usage: Usage) -> None:
     record.web_searches = usage.web_searches
     record.server_pass = usage.server_pass
     record.dropped_thinking_blocks = usage.dropped_thinking_blocks
+    for name in SURCHARGED_COUNTS:
+        setattr(record, name, getattr(usage, name))
     if usage.output_tokens is not None or usage.output_truncated:
         record.output_truncated = usage.output_truncated
 

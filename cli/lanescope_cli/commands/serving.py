@@ -1,6 +1,7 @@
 """Commands that run servers."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,7 +24,14 @@ no_browser_option = click.option("--no-browser", is_flag=True, help="Do not open
 
 
 def _secret_option(flag: str, variable: str, text: str) -> Callable[[options.Command], options.Command]:
-    return click.option(flag, envvar=variable, show_envvar=True, help=text)
+    def refuse_empty(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+        # Click takes an empty variable for one that is not set.
+        given = os.environ.get(variable) if value is None else value
+        if given is not None and not given.strip():
+            raise click.BadParameter(f"it is empty. Give a secret, or leave out both {flag} and {variable}.")
+        return value
+
+    return click.option(flag, envvar=variable, show_envvar=True, help=text, callback=refuse_empty)
 
 
 def access_options(command: options.Command) -> options.Command:
@@ -34,7 +42,12 @@ def access_options(command: options.Command) -> options.Command:
     @_secret_option(
         "--password",
         "LANESCOPE_PASSWORD",
-        "Require this password for the dashboard. Any user name is accepted.",
+        "Require this password for the dashboard. Any user name is accepted. Defaults to the token.",
+    )
+    @_secret_option(
+        "--token",
+        "LANESCOPE_TOKEN",
+        "Require this bearer token to send spans and to read /metrics. Defaults to the password.",
     )
     @click.option(
         "--tls-cert", type=_PEM_FILE, help="Serve TLS on every port, with this PEM certificate chain."
@@ -50,6 +63,7 @@ def access_options(command: options.Command) -> options.Command:
         tls_cert: Path | None,
         tls_key: Path | None,
         insecure: bool,
+        token: str | None,
         **rest: Any,
     ) -> Any:
         from lanescope.host.addresses import is_loopback
@@ -58,19 +72,18 @@ def access_options(command: options.Command) -> options.Command:
         if bool(tls_cert) != bool(tls_key):
             raise click.UsageError("--tls-cert and --tls-key go together.")
         missing = []
-        # The `dashboard` command receives no spans, so it has no --token.
-        if "token" in rest and not rest["token"]:
-            missing.append("--token")
-        if not password and not rest.get("no_ui"):
-            missing.append("--password")
+        if not token and not password:
+            missing.append("--token or --password")
         if not tls_cert:
             missing.append("--tls-cert with --tls-key")
         if missing and not insecure and not is_loopback(host):
             raise click.UsageError(
                 f"listening on {host} needs {', '.join(missing)}. To listen without that protection, pass --insecure."
             )
-        token = rest.pop("token", None)
-        access = Access(host=host, token=token, password=password, certificate=tls_cert, key=tls_key)
+        # Either secret stands in for the other, so that no port is left open.
+        access = Access(
+            host=host, token=token or password, password=password or token, certificate=tls_cert, key=tls_key
+        )
         return command(access=access, **rest)
 
     return with_access
@@ -92,9 +105,6 @@ def server_options(command: options.Command) -> options.Command:
             type=options.duration,
             metavar="AGE",
             help="Remove spans older than this, such as 30d.",
-        ),
-        _secret_option(
-            "--token", "LANESCOPE_TOKEN", "Require this bearer token to send spans and to read /metrics."
         ),
         click.option("--no-ui", is_flag=True, help="Do not serve the dashboard."),
         click.option("--grpc-port", type=_PORT, default=4317, help="The port for OTLP/gRPC."),
@@ -138,11 +148,6 @@ def run_servers(
         say(f"OTLP       {access.url(http_port)} (HTTP), {access.address(grpc_port)} (gRPC)", err=True)
         if not no_ui:
             say(f"Dashboard  {access.url(ui_port)}", err=True)
-        if access.token and not access.password and not no_ui:
-            say(
-                "warning: the dashboard is open to anyone who reaches it; the token does not guard it. Add --password.",
-                err=True,
-            )
         if browser and not no_ui and sys.stderr.isatty():
             import threading
             import webbrowser

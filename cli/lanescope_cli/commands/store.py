@@ -93,7 +93,12 @@ def sql(query: str | None, listing: bool, store: str, engine: str | None, form: 
         return
     text = saved.get(query, query)
     if query == "-":
-        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+        try:
+            text = sys.stdin.buffer.read().decode("utf-8-sig")
+        except UnicodeError:
+            raise LanescopeError(
+                "invalid_query", "the SQL on standard input is not UTF-8. Save it as UTF-8."
+            ) from None
     batches = options.open_reader(store, engine).batches(text)
     try:
         first = next(batches)
@@ -206,7 +211,10 @@ def repair(store: str) -> None:
 def prune(
     before: datetime | None, after: datetime | None, services: tuple[str, ...], now: bool, store: str
 ) -> None:
-    """Remove the spans that match all of the given conditions."""
+    """Remove the spans that match all of the given conditions.
+
+    Calls in that range stay out when an agent's log is read again.
+    """
     from lanescope_collector.derived.rollups import derive_all
     from lanescope_collector.store.rewrite import Removal
     from lanescope_collector.store.store import Store
@@ -239,6 +247,25 @@ def prune(
     say(f"Removed {count(removed, 'span')}{which}.", err=True)
     derive_all(opened)
     opened.vacuum(now=now)
+
+
+@store_group.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@options.store()
+def backup(folder: Path, store: str) -> None:
+    """Copy the store to the new folder DIR, as it is at one moment.
+
+    Collectors can go on writing meanwhile. The copy is a store of its own: to restore it, move it into place.
+    """
+    from lanescope_collector.derived.rollups import derive_all
+    from lanescope_collector.store.backup import back_up
+    from lanescope_collector.store.store import Store
+    from lanescope_collector.wording import count
+
+    copy = back_up(Store(store), folder)
+    derive_all(copy)
+    _, files = copy.spans.snapshot()
+    say(f"Copied {count(sum(file.rows for file in files), 'span')} to {copy.location.uri}.", err=True)
 
 
 @store_group.command()

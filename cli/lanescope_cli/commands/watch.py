@@ -1,6 +1,7 @@
 """The `watch` command, which follows agents' logs and serves the dashboard."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ def watch(paths: Sequence[Path], no_browser: bool, **server_flags: Any) -> None:
 
     paths = paths or usual_folders()
     store = Store(server_flags["store"], create=True)
+    if retention := server_flags["retention"]:
+        store.prune(datetime.now(UTC) - retention)
     follower = Follower(store, server_flags["settings"], paths)
     existing = ", ".join(str(path) for path in paths if path.exists())
     say(f"Looking for logs in {existing or 'the usual folders'}", err=True)

@@ -6,7 +6,7 @@ from typing import Any
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.requests import read_request
-from lanescope_collector.ingest.spans import Attributes, Span
+from lanescope_collector.ingest.spans import DETAILS_EVENT, ROLE_BY_EVENT, Attributes, Span
 
 Json = dict[str, Any]
 _MAX_KEY_DEPTH = 8
@@ -23,7 +23,12 @@ def read_prompt(span: Span, digester: Digester) -> Prompt | None:
     try:
         if body := _provider_request(attributes):
             return read_request(body, digester, markers_intact="model" in body)
-        request = _otel_request(attributes) or _vercel_request(attributes) or _flattened_request(span)
+        request = (
+            _otel_request(attributes)
+            or _vercel_request(attributes)
+            or _flattened_request(span)
+            or _event_request(span)
+        )
     except (AttributeError, KeyError, TypeError, IndexError):
         return None
     if request:
@@ -67,6 +72,35 @@ def _otel_request(attributes: Attributes) -> Json | None:
         "system": _uncut_json(attributes, "gen_ai.system_instructions"),
         "messages": messages,
     }
+
+
+def _event_request(span: Span) -> Json | None:
+    """Rebuild a request from span events: one with all of its details, or one for each message."""
+    messages = []
+    for event in span.events:
+        if event.name == DETAILS_EVENT and (request := _otel_request(event.attributes)):
+            return request
+        if role := ROLE_BY_EVENT.get(event.name):
+            messages.append(_event_message(role, event.attributes))
+    return {"messages": messages} if messages else None
+
+
+def _event_message(role: str, fields: Attributes) -> Json:
+    # Some instrumentations put the event's whole body in one attribute.
+    body = parsed(fields.get("gen_ai.event.content"))
+    if isinstance(body, dict):
+        fields = body
+    blocks = parsed(fields.get("content"))
+    has_blocks = isinstance(blocks, list) and all(isinstance(block, dict) for block in blocks)
+    message = {"role": role, "content": blocks if has_blocks else fields.get("content")}
+    if tool_calls := parsed(fields.get("tool_calls")):
+        message["tool_calls"] = tool_calls
+    if role == "tool" and fields.get("id"):
+        message["tool_call_id"] = fields["id"]
+    elif role == "tool":
+        # Its blocks are results that name their own calls, as in a user's message to Bedrock.
+        message["role"] = "user"
+    return message
 
 
 def _vercel_request(attributes: Attributes) -> Json | None:

@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope.providers.reports import is_overflow, tier_of
+from lanescope.providers.overflows import is_overflow
+from lanescope.providers.reports import tier_of
 from lanescope.providers.usage import Usage
 from lanescope.telemetry.records import CallRecord
 from lanescope.telemetry.summaries import describe_usage
 from lanescope_collector.ingest.checks import MAX_TOKENS
 from lanescope_collector.ingest.contents import parsed
-from lanescope_collector.ingest.spans import Attributes, ModelCall, Span
+from lanescope_collector.ingest.spans import MONOCLE_USAGE_EVENT, Attributes, ModelCall, Span
 
 Keys = tuple[str, ...]  # Aliases: the first that is present is used, and they are never added up.
 
@@ -36,6 +37,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     reasoning: Keys = ()
     omits_zeros: bool = False  # A missing cache count means zero, and not unknown.
     input_excludes_cache: bool = False
+    usage_event: str | None = None  # The counts are in a span event of this name.
 
 
 def _usage_keys(*names: str) -> Keys:
@@ -56,11 +58,27 @@ _REASONING = (
     "llm.usage.reasoning_tokens",
 )
 _CACHE_WRITE_1H = (
+    "anthropic.usage.cache_creation.ephemeral_1h_input_tokens",
     *_usage_keys("cache_creation.ephemeral_1h_input_tokens", "cache_write.ephemeral_1h_input_tokens"),
     *_usage_keys(
         "cache_write_1h_tokens", "details.cache_write_1h_tokens", "details.ephemeral_1h_input_tokens"
     ),
 )
+_MEDIA = {
+    "input_audio_tokens": (
+        *_usage_keys("audio.input_tokens", "details.input_audio_tokens", "input_audio_tokens"),
+        "llm.token_count.prompt_details.audio",
+    ),
+    "output_audio_tokens": (
+        *_usage_keys("audio.output_tokens", "details.output_audio_tokens", "output_audio_tokens"),
+        "llm.token_count.completion_details.audio",
+    ),
+    "cache_audio_read_tokens": _usage_keys(
+        "audio.cache_read.input_tokens", "details.cache_audio_read_tokens"
+    ),
+    "input_image_tokens": _usage_keys("image.input_tokens", "details.image_prompt_tokens"),
+    "output_image_tokens": _usage_keys("image.output_tokens", "details.image_candidates_tokens"),
+}
 _TOTAL = (
     *_usage_keys("total_tokens"),
     "llm.usage.total_tokens",
@@ -95,6 +113,10 @@ def _is_vercel_span(span: Span) -> bool:
 def _is_vercel_call(span: Span) -> bool:
     operation = str(span.attributes.get("ai.operationId", span.name))
     return operation.endswith((".doGenerate", ".doStream"))
+
+
+def _is_monocle_inference(span: Span) -> bool:
+    return span.attributes.get("span.type") in ("inference", "inference.framework")
 
 
 def _is_litellm_call(span: Span) -> bool:
@@ -136,6 +158,14 @@ DIALECTS = (
         reasoning=("llm.token_count.completion_details.reasoning",),
         omits_zeros=True,
     ),
+    Dialect(
+        name="monocle",
+        matches=_is_monocle_inference,
+        is_call=lambda span: True,
+        input=("prompt_tokens", "input_tokens"),
+        output=("completion_tokens", "output_tokens"),
+        usage_event=MONOCLE_USAGE_EVENT,
+    ),
     # These four use OpenTelemetry's names, old or new, which every dialect falls back on.
     Dialect(
         name="pydantic_ai",
@@ -163,10 +193,12 @@ DIALECTS = (
 _PROVIDER = ("gen_ai.provider.name", "llm.provider", "gen_ai.system", "llm.system", "ai.model.provider")
 _MODEL = (
     "gen_ai.request.model", "llm.request.model_name", "llm.model_name", "ai.model.id", "gen_ai.response.model", "model",
+    "entity.2.name",
 )  # fmt: skip
 _RESPONSE_MODEL = ("gen_ai.response.model", "llm.response.model_name", "ai.response.model")
 _TIER = (
     "openai.response.service_tier", "gen_ai.openai.response.service_tier", "gen_ai.response.service_tier",
+    "anthropic.response.service_tier",
     "openai.request.service_tier", "gen_ai.openai.request.service_tier", "gen_ai.request.service_tier",
 )  # fmt: skip
 _SERVER = ("server.address", "gen_ai.openai.api_base", "url.full")
@@ -215,12 +247,17 @@ def read_call(span: Span, tenant_key: str | None = None) -> ModelCall | None:
     if dialect is None or not dialect.is_call(span):
         return None
     attributes = span.attributes
+    for event in span.events:
+        if event.name == dialect.usage_event:
+            attributes = event.attributes | attributes
     call = read_names(span, tenant_key)
     if usage := _usage_from_response(attributes):
         describe_usage(call, usage)
+        passes = usage.passes
     else:
         _read_counts(call, attributes, dialect)
         call.service_tier = tier_of(_text(attributes, _TIER))
+        passes = _compaction_passes(attributes, call.service_tier)
         finish_reason = _first(attributes, _FINISH)
         if finish_reason is None:
             call.output_truncated = None
@@ -233,13 +270,32 @@ def read_call(span: Span, tenant_key: str | None = None) -> ModelCall | None:
     call.model = _text(attributes, _MODEL)
     call.response_model = call.response_model or _text(attributes, _RESPONSE_MODEL)
     call.response_id = call.response_id or _text(attributes, _RESPONSE_ID)
-    call.output_cap = _count(attributes, _OUTPUT_CAP) or _cap_in_parameters(attributes)
+    output_cap = _count(attributes, _OUTPUT_CAP) or _cap_in_parameters(attributes)
+    # Some applications ask for no limit with the largest integer.
+    call.output_cap = None if output_cap == MAX_TOKENS else output_cap
     call.error = _error(span, has_usage=call.output_tokens is not None)
     return ModelCall(
         dialect.name,
         call,
         local=_is_local(_text(attributes, _SERVER)),
         gateway_id=_text(attributes, _GATEWAY_ID),
+        passes=passes,
+    )
+
+
+def _compaction_passes(attributes: Attributes, tier: str | None) -> tuple[Usage, ...]:
+    """Return the usage of a compaction, which the span of Anthropic's SDK leaves out of its totals."""
+    input_tokens = _count(attributes, ("anthropic.usage.compaction.input_tokens",))
+    if not input_tokens:
+        return ()
+    output_tokens = _count(attributes, ("anthropic.usage.compaction.output_tokens",))
+    return (
+        Usage(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            server_pass="compaction",
+            service_tier=tier,
+        ),
     )
 
 
@@ -317,6 +373,8 @@ def _read_counts(call: CallRecord, attributes: Attributes, dialect: Dialect) -> 
     call.output_tokens = output_tokens
     call.cache_read_tokens = cache_read
     call.cache_write_tokens = cache_write
+    for name, keys in _MEDIA.items():
+        setattr(call, name, _count(attributes, keys) or None)
     cache_write_1h = _count(attributes, _CACHE_WRITE_1H)
     if cache_write_1h and cache_write:
         call.cache_write_1h_tokens = min(cache_write_1h, cache_write)
@@ -362,7 +420,8 @@ def _count(attributes: Attributes, keys: Keys) -> int | None:
         return None
     if isinstance(value, bool) or not number.is_integer():
         return None
-    return int(number) if 0 <= number < MAX_TOKENS else None
+    # A count that is too large is kept as the limit, at which its span is rejected.
+    return int(min(number, MAX_TOKENS)) if number >= 0 else None
 
 
 def _cap_in_parameters(attributes: Attributes) -> int | None:

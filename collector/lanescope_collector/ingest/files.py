@@ -1,6 +1,7 @@
 """Finds files, tells what each holds from its first bytes, and reads the spans in a trace file."""
 
 import io
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -91,9 +92,20 @@ class _LogAge(Struct, frozen=True, order=True):
 
 def paths_with_known_suffix(folder: Path) -> Iterator[Path]:
     """Yield the paths under a folder whose names suggest a trace file or a log, except hidden ones."""
-    for path in folder.rglob("[!.]*"):
-        if path.suffix.lower() in SUFFIXES:
-            yield path
+    seen_folders = {os.path.realpath(folder)}
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        unseen = []
+        for name in sorted(folders):
+            # A link can lead to a folder above it, or to one that is reached another way too.
+            real_path = os.path.realpath(Path(parent, name))
+            if real_path not in seen_folders:
+                seen_folders.add(real_path)
+                unseen.append(name)
+        folders[:] = unseen
+        for name in names:
+            path = Path(parent, name)
+            if not name.startswith(".") and path.suffix.lower() in SUFFIXES:
+                yield path
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:

@@ -8,13 +8,15 @@ from typing import IO
 
 from lanescope.prompts.digests import Digester
 from lanescope_collector.ingest.files import FileContent, may_hold_traces, read_stream
+from lanescope_collector.ingest.logs.calls import NS_PER_MS
 from lanescope_collector.ingest.logs.lines import NOT_KNOWN, Log, LogProgress, recognise
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.logs.spans import ServiceCall, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
 from lanescope_collector.ingest.rows import BATCH_LOAD, IngestSettings, Row, RowMaker, store_rows
-from lanescope_collector.ingest.shapes import Unfinished
+from lanescope_collector.ingest.shapes import UNKNOWN_SHAPE, Unfinished
 from lanescope_collector.ingest.spans import Malformed, Span
+from lanescope_collector.store import pruned
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import id_set
@@ -67,15 +69,15 @@ class Importer:
             self._reject(str(path), error.strerror or "cannot be read")
             return
         with file:
-            self._add_content(FileContent(file, advance), str(path), named)
+            self._add_content(FileContent(file, advance), str(path), named, path)
 
     def add_stream(self, stream: IO[bytes], name: str, *, named: bool = True) -> None:
         self._add_content(FileContent(stream), name, named)
 
-    def _add_content(self, content: FileContent, name: str, named: bool) -> None:
+    def _add_content(self, content: FileContent, name: str, named: bool, path: Path | None = None) -> None:
         self._problem_counts.clear()
         if log_format := recognise(content.head):
-            log = Log(log_format, self.digester)
+            log = Log(log_format, self.digester, path)
             self.add_log(log.read(content.buffered()), name)
         elif named or may_hold_traces(content, name):
             self._add_traces(content, name)
@@ -146,7 +148,15 @@ class Importer:
             self.report.files[TRACES] += 1
 
     def _queue_logged_calls(self) -> None:
-        calls = self._pending_calls
+        with self._store.storage_errors():
+            removals = pruned.removals(self._store.location)
+        calls = []
+        for logged in self._pending_calls:
+            time_ms = logged.call.start_ns // NS_PER_MS
+            if any(removal.takes(logged.service, time_ms) for removal in removals):
+                self.report.pruned += 1
+            else:
+                calls.append(logged)
         self._pending_calls = []
         spans = self._span_maker.new_spans(calls)
         for logged, span in zip(calls, spans, strict=True):
@@ -164,6 +174,7 @@ class Importer:
             self._reject(place, str(row))
         else:
             self._pending_rows.append(row)
+            self._pending_rows.extend(row.passes)
             return row
         return None
 
@@ -178,7 +189,9 @@ class Importer:
         self.report.rejected += 1
         if len(self.report.problems) < MAX_PROBLEMS:
             self._problem_counts[problem] += 1
+            # One message is enough for a file of another shape, since all of its records have that shape.
+            most_repeats = 1 if UNKNOWN_SHAPE in problem else MAX_REPEATS
             message = f"{place}: {problem}."
             repeats_last = self.report.problems[-1:] == [message]
-            if self._problem_counts[problem] <= MAX_REPEATS and not repeats_last:
+            if self._problem_counts[problem] <= most_repeats and not repeats_last:
                 self.report.problems.append(message)

@@ -8,9 +8,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from lanescope_collector.ingest.compression import TooLarge
 from lanescope_collector.ingest.spans import (
+    READ_EVENTS,
     SPAN_ID_BYTES,
     TRACE_ID_BYTES,
     Attributes,
+    Event,
     Malformed,
     Span,
     checked_id,
@@ -60,6 +62,7 @@ def read_request(body: bytes) -> Iterator[Span | Malformed]:
                         span.trace_state,
                         span.dropped_attributes_count,
                         exception,
+                        _events(span) if span.events else (),
                     )
                 except Malformed as problem:
                     yield problem
@@ -77,6 +80,12 @@ def _has_too_many_parts(body: bytes) -> bool:
 def _failure(span: Any) -> str | None:
     exceptions = (_attributes(event.attributes) for event in span.events if event.name == "exception")
     return classify_failure(span.status.message, exceptions)
+
+
+def _events(span: Any) -> list[Event]:
+    return [
+        Event(event.name, _attributes(event.attributes)) for event in span.events if event.name in READ_EVENTS
+    ]
 
 
 def _attributes(pairs: Any) -> Attributes:

@@ -14,9 +14,10 @@ TRACES = "Traces"
 class Report(Struct):
     """The counts and problems of one import. The importer keeps each list to MAX_PROBLEMS entries."""
 
-    # These four count spans. An unfinished span has no end time yet.
+    # These five count spans. An unfinished span has no end time yet.
     stored: int = 0
     duplicates: int = 0
+    pruned: int = 0
     unfinished: int = 0
     rejected: int = 0
     without_spans: list[str] = []  # Files that are empty, or hold only logs or metrics.
@@ -30,6 +31,7 @@ class Report(Struct):
     def summary(self) -> str:
         others = {
             "already stored": self.duplicates,
+            "left out, since that time is pruned": self.pruned,
             "unfinished and skipped": self.unfinished,
             "rejected": self.rejected,
         }

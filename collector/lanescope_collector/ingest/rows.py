@@ -1,18 +1,22 @@
 """Turns spans into rows of the store. Whatever is not named here, or in the dialects, is left behind."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from fnmatch import translate
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
 from lanescope.models.quotes import quote
+from lanescope.models.surcharges import INPUT_COUNTS, OUTPUT_COUNTS, SURCHARGED_COUNTS, Surcharges
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import unpack
@@ -22,6 +26,7 @@ from lanescope.selection.policy import Policy
 from lanescope.telemetry import records
 from lanescope.telemetry.detail import Columns, Extras, inflate
 from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record
+from lanescope.telemetry.summaries import describe_pass
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.ingest import checks, contents, names
 from lanescope_collector.ingest.dialects import read_call, read_names
@@ -50,6 +55,7 @@ _HALF_HOUR_NS = _HALF_HOUR_SECONDS * 10**9
 _ARRAY_ATTRIBUTES = ("lanescope.lane_", "lanescope.drops", "lanescope.starved")
 # This holds one value for each of _PRICE_COLUMNS.
 Prices = tuple[str | bool | float | None, ...]
+_surcharged_counts = attrgetter(*SURCHARGED_COUNTS)
 _UNPRICED: Prices = (None,) * len(_PRICE_COLUMNS)
 
 
@@ -86,6 +92,10 @@ class Row(Struct, gc=False):
     record: Record | None = None
     candidates: Columns | None = None
     prices: Prices = _UNPRICED
+    input_surcharge_usd: float | None = None
+    output_surcharge_usd: float | None = None
+    # These are for work that the provider billed on top of the span's call. Each is stored as a call of its own.
+    passes: "tuple[Row, ...]" = ()
 
     @property
     def load(self) -> int:
@@ -154,6 +164,8 @@ class RowMaker:
         elif call := span.call or self._foreign_call(span):
             row.kind = "model_call"
             _describe_call(row, call)
+            if call.passes:
+                row.passes = tuple(_pass_row(row, call, number) for number in range(len(call.passes)))
         else:
             row.record = read_names(span, self._tenant_key)
         if problem := checks.record_problem(row.record):
@@ -219,7 +231,7 @@ def _describe_call(row: Row, call: ModelCall) -> None:
         input_tokens = record.input_tokens or record.estimated_input_tokens or record.selected_tokens or 0
         thousands = (input_tokens + 999) // 1000
         half_hour = row.start_ns // _HALF_HOUR_NS
-        row.prices = _prices(
+        row.prices, surcharges = _prices(
             record.provider,
             record.model,
             record.response_model,
@@ -229,6 +241,20 @@ def _describe_call(row: Row, call: ModelCall) -> None:
             thousands,
             half_hour,
         )
+        if any(_surcharged_counts(record)):
+            row.input_surcharge_usd = float(surcharges.dollars(record, INPUT_COUNTS))
+            row.output_surcharge_usd = float(surcharges.dollars(record, OUTPUT_COUNTS))
+
+
+def _pass_row(row: Row, call: ModelCall, number: int) -> Row:
+    """Return the row for one of a call's passes. It has no parent, or it could be taken for an attempt at the call."""
+    span_id = hashlib.sha256(f"{row.span_id}/{number}".encode()).hexdigest()[:16]
+    pass_row = replace(
+        row, span_id=span_id, parent_span_id=None, input_surcharge_usd=None, output_surcharge_usd=None
+    )
+    record = describe_pass(call.record, call.passes[number])
+    _describe_call(pass_row, ModelCall(call.dialect, record, local=call.local))
+    return pass_row
 
 
 def _sampling_weight(trace_state: str) -> float | None:
@@ -296,7 +322,7 @@ def _prices(
     cache_seconds: int | None,
     thousands: int,
     half_hour: int,
-) -> Prices:
+) -> tuple[Prices, Surcharges]:
     at = datetime.fromtimestamp(half_hour * _HALF_HOUR_SECONDS, UTC)
     found = quote(
         provider,
@@ -310,7 +336,7 @@ def _prices(
     )
     rates = map(float, found.rates) if found.rates else [None] * len(schema.PRICES)
     factor = None if found.factor is None else float(found.factor)
-    return (found.model, found.guessed, factor, *rates)
+    return (found.model, found.guessed, factor, *rates), found.surcharges
 
 
 def store_rows(store: Store, rows: list[Row]) -> list[Row]:

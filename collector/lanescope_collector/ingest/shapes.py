@@ -5,9 +5,11 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from lanescope_collector.ingest.spans import (
+    READ_EVENTS,
     SPAN_ID_BYTES,
     TRACE_ID_BYTES,
     Attributes,
+    Event,
     Malformed,
     Span,
     classify_failure,
@@ -19,6 +21,7 @@ from lanescope_collector.ingest.spans import (
 
 Json = dict[str, Any]
 MAX_VALUE_DEPTH = 32
+UNKNOWN_SHAPE = "is not a shape that lanescope reads"
 _OTLP_KEYS = ("resourceSpans", "resource_spans", "batches")
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles", "resource_metrics", "resource_logs"}
 _WRONG_TYPE = (AttributeError, KeyError, TypeError, IndexError)
@@ -45,7 +48,7 @@ def read_document(document: Any) -> Iterator[Span | Malformed]:
             yield Malformed("expected a JSON object")
         elif any(key in document for key in _OTLP_KEYS):
             yield from read_otlp(document)
-        elif isinstance(document.get("trace"), dict):
+        elif isinstance(document.get("trace"), dict) and document["trace"].keys() & _OTLP_KEYS:
             yield from read_otlp(document["trace"])
         elif isinstance(document.get("data"), list):
             for trace in document["data"]:
@@ -57,7 +60,7 @@ def read_document(document: Any) -> Iterator[Span | Malformed]:
         elif document and not document.keys() & _OTHER_SIGNALS:
             keys = ", ".join(repr(key[:30]) for key in list(document)[:5])
             yield Malformed(
-                f"an object with the keys {keys} is not a shape that lanescope reads. "
+                f"an object with the keys {keys} {UNKNOWN_SHAPE}. "
                 "Export OTLP, Jaeger or Tempo JSON, or the Python console exporter's output"
             )
     except _WRONG_TYPE:
@@ -108,7 +111,18 @@ def _otlp_span(span: Json, resource: Attributes) -> Span:
                 if _is_exception(event)
             ),
         ),
+        events=[
+            Event(event["name"], _otlp_attributes(event.get("attributes"))) for event in _read_events(span)
+        ],
     )
+
+
+def _read_events(span: Json) -> list[Json]:
+    return [
+        event
+        for event in span.get("events") or ()
+        if isinstance(event, dict) and event.get("name") in READ_EVENTS
+    ]
 
 
 def _is_exception(event: Any) -> bool:
@@ -151,6 +165,7 @@ def _jaeger_tags(record: Json, key: str = "tags") -> Attributes:
 
 def _jaeger_span(span: Json, processes: dict[str, Attributes]) -> Span:
     tags = _jaeger_tags(span)
+    logs = [_jaeger_tags(log, "fields") for log in span.get("logs") or ()]
     start = read_time(span.get("startTime"), _NS_PER_MICROSECOND)
     parents = [
         link.get("spanID") for link in span.get("references") or () if link.get("refType") == "CHILD_OF"
@@ -167,10 +182,8 @@ def _jaeger_span(span: Json, processes: dict[str, Attributes]) -> Span:
         failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
         trace_state=str(tags.get("w3c.tracestate", "")),
         dropped_attributes=int(tags.get("otel.dropped_attributes_count") or 0),
-        exception=classify_failure(
-            tags.get("otel.status_description"),
-            (_jaeger_tags(log, "fields") for log in span.get("logs") or ()),
-        ),
+        exception=classify_failure(tags.get("otel.status_description"), logs),
+        events=[Event(fields["event"], fields) for fields in logs if fields.get("event") in READ_EVENTS],
     )
 
 
@@ -194,6 +207,7 @@ def _console_span(span: Json, _: object) -> Span:
             status.get("description"),
             (event.get("attributes") or {} for event in span.get("events") or () if _is_exception(event)),
         ),
+        events=[Event(event["name"], dict(event.get("attributes") or {})) for event in _read_events(span)],
     )
 
 

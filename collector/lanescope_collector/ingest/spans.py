@@ -1,19 +1,24 @@
 """The span that every reader produces, whatever format it read, and helpers to read its fields."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from lanescope.prompts.items import Caching
 from lanescope.prompts.tree import Node
-from lanescope.providers.reports import is_overflow
+from lanescope.providers.overflows import is_overflow
+from lanescope.providers.usage import Usage
 from lanescope.telemetry.records import CallRecord
 
 Attributes = dict[str, Any]
 TRACE_ID_BYTES = 16
 SPAN_ID_BYTES = 8
+ROLE_BY_EVENT = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+DETAILS_EVENT = "gen_ai.client.inference.operation.details"
+MONOCLE_USAGE_EVENT = "metadata"
+READ_EVENTS = (*ROLE_BY_EVENT, DETAILS_EVENT, MONOCLE_USAGE_EVENT)
 
 
 class Malformed(ValueError):
@@ -31,6 +36,12 @@ class ModelCall(Struct):
     local: bool = False  # The server was on the caller's own machine or network.
     revision: int | None = None  # From a log. Of two spans for one call, the higher is kept.
     gateway_id: str | None = None  # The same in each span that a gateway logs for one request.
+    passes: tuple[Usage, ...] = ()  # Work that the provider billed on top of it.
+
+
+class Event(Struct, gc=False):
+    name: str
+    attributes: Attributes
 
 
 class Span(Struct, gc=False):
@@ -46,6 +57,7 @@ class Span(Struct, gc=False):
     trace_state: str = ""
     dropped_attributes: int = 0
     exception: str | None = None  # The result of `classify_failure`.
+    events: Sequence[Event] = ()  # Only those in READ_EVENTS.
     call: ModelCall | None = None  # Given by a reader that knows the call already.
 
 

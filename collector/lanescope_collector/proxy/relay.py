@@ -20,7 +20,7 @@ from lanescope.intercept.answers import Answer
 from lanescope.intercept.endpoints import Endpoint, endpoint_of, is_stored_response_path
 from lanescope.intercept.exchange import EditedRequest
 from lanescope.intercept.requests import WireRequest
-from lanescope.providers.reports import is_overflow
+from lanescope.providers.overflows import is_overflow
 from lanescope.request.scope import CallScope
 from lanescope.selection.policy import Policy
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES

@@ -50,9 +50,10 @@ _COUNTS = (
     "web_searches",
 )
 _ESTIMATES = ("estimated_input_tokens", "estimated_output_tokens")
+_SURCHARGES = ("input_surcharge_usd", "output_surcharge_usd")
 _PRICING = ("response_model", "price_model", "price_factor", *PRICES)
 COLUMNS = {
-    "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS, *_ESTIMATES],
+    "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS, *_ESTIMATES, *_SURCHARGES],
     "cache_calls": ["time", *ROUTE, "cause", "lost_tokens", "saving_per_million"],
 }
 _MAX_LABEL_LENGTH = 200
@@ -126,13 +127,13 @@ def _calls(rows: pa.Table, models: Models) -> Iterator[MetricChange]:
 def _sum_by_price(rows: pa.Table) -> list[dict[str, Any]]:
     """Add up the calls that share labels and prices. Cost is linear in the counts, so each group is priced once."""
     keys = [*ROUTE, "error", *_PRICING]
-    columns = {name: rows[name] for name in (*keys, *_COUNTS)}
+    columns = {name: rows[name] for name in (*keys, *_COUNTS, *_SURCHARGES)}
     for name in ("input_tokens", "output_tokens"):
         columns[name] = pc.coalesce(rows[name], rows[f"estimated_{name}"])
     for name in ("input_tokens", "output_tokens", "cache_read_tokens"):
         columns[f"has_{name}"] = columns[name].is_valid()
         keys.append(f"has_{name}")
-    sums = [(name, "sum") for name in _COUNTS]
+    sums = [(name, "sum") for name in (*_COUNTS, *_SURCHARGES)]
     groups = pa.table(columns).group_by(keys).aggregate([*sums, ([], "count_all")])
     return list(groups.to_pylist())
 
@@ -154,7 +155,8 @@ def _cost_usd(group: dict[str, Any], counts: Counts, models: Models) -> float | 
     has_usage = group["has_input_tokens"] and (group["has_output_tokens"] or group["error"])
     if not rates or not has_usage:
         return None
-    return float(cost(counts, rates))
+    surcharge = sum(group[f"{name}_sum"] or 0 for name in _SURCHARGES)
+    return float(cost(counts, rates) + surcharge)
 
 
 def _misses(rows: pa.Table) -> Iterator[MetricChange]:

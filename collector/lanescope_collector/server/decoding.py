@@ -51,6 +51,7 @@ def decode(body: bytes, is_json: bool, maker: RowMaker) -> Iterator[SpanBatch]:
             problems.append(str(row))
             continue
         rows.append(row)
+        rows.extend(row.passes)
         load += row.load
         if load >= BATCH_LOAD:
             yield _batch(rows, problems, is_last=False)

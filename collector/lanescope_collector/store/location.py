@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from lanescope.errors import LanescopeError
 
 SPARE = ".spare"
 SPARE_BYTES = 4 * 2**20
+_OWNER_ONLY = 0o700
 
 
 class Location:
@@ -68,6 +70,9 @@ class Location:
     def lock(self, name: str) -> AbstractContextManager[object]:
         """Return a lock between processes. Object storage has none, so writers there rely on conditional commits."""
         return nullcontext()
+
+    def shut_out_older_writers(self, names: Iterable[str]) -> None:
+        """Wait for any release from before format 3 to leave these locks, and keep it from taking them again."""
 
     def free_bytes(self) -> float:
         return float("inf")
@@ -127,13 +132,26 @@ class Folder(Location):
                 os.close(descriptor)
 
     def lock(self, name: str) -> AbstractContextManager[object]:
-        return FileLock(self._path / f".{name}.lock")
+        return FileLock(self._path / f".{name}.flock")
+
+    def shut_out_older_writers(self, names: Iterable[str]) -> None:
+        # Those releases lock these files before they write. With a folder in each one's place, they fail instead.
+        for name in names:
+            path = self._path / f".{name}.lock"
+            if not path.is_dir():
+                with FileLock(path):
+                    path.unlink()
+                    path.mkdir()
 
     def free_bytes(self) -> float:
         return shutil.disk_usage(self._path).free
 
     def prepare(self) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
+        self._path.mkdir(mode=_OWNER_ONLY, parents=True, exist_ok=True)
+        # A folder that was there already may belong to another user, who has then chosen who can read it.
+        with suppress(PermissionError):
+            if not any(entry.name != "lost+found" for entry in self._path.iterdir()):
+                self._path.chmod(_OWNER_ONLY)
         self.sync("..")
 
 

@@ -81,6 +81,13 @@ class Removal(Struct, frozen=True):
     def covers(self, file: DataFile) -> bool:
         return not self.services and self.first_ms <= file.first_ms and file.last_ms <= self.last_ms
 
+    def includes(self, other: "Removal") -> bool:
+        has_its_services = not self.services or (other.services and set(other.services) <= set(self.services))
+        return bool(has_its_services) and self.first_ms <= other.first_ms and other.last_ms <= self.last_ms
+
+    def takes(self, service: str, time_ms: int) -> bool:
+        return self.first_ms <= time_ms <= self.last_ms and (not self.services or service in self.services)
+
     def spares(self, rows: pa.Table) -> pa.Table:
         """Return the rows that this removal keeps."""
         time = pc.field("time").cast(pa.int64())

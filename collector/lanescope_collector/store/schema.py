@@ -4,6 +4,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from lanescope.models.cost import Rates
+from lanescope.models.surcharges import SURCHARGED_COUNTS
 from lanescope.vocabulary import LANES
 
 FORMAT = 3
@@ -84,6 +85,8 @@ SPANS = pa.schema(
         *_fields(_NUMBER, "spent"),
         # Calls and spend, from format 3
         *_fields(_NUMBER, "estimated_input_tokens estimated_output_tokens run_started_ns"),
+        *_fields(_NUMBER, " ".join(SURCHARGED_COUNTS)),
+        *_fields(_REAL, "input_surcharge_usd output_surcharge_usd"),
         *_fields(_TEXT, "period"),
         *_fields(_FLAG, "limit_is_default"),
     ]
@@ -121,6 +124,7 @@ RESOLVED = pa.schema(
         *_fields(_REAL, " ".join([*PRICES, "price_factor", "weight"])),
         # From format 3
         *_fields(_NUMBER, "estimated_input_tokens estimated_output_tokens"),
+        *_fields(_REAL, "input_surcharge_usd output_surcharge_usd"),
     ]
 )
 # What a call's items add to that. A `thread` is a conversation, named by the sender or not.

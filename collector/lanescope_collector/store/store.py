@@ -17,7 +17,7 @@ from deltalake.exceptions import DeltaError
 
 from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models, parse_models
-from lanescope_collector.store import leftovers, rewrite, views
+from lanescope_collector.store import leftovers, pruned, rewrite, views
 from lanescope_collector.store.datafiles import Damaged
 from lanescope_collector.store.duplicates import NewRows
 from lanescope_collector.store.formats import MARKER, read_format, write_format
@@ -98,8 +98,10 @@ class Store:
         if self.format == FORMAT:
             return
         with self.storage_errors(), ExitStack() as locks:
-            for name in ("derive", *self.tables):
+            lock_names = ("derive", *self.tables)
+            for name in lock_names:
                 locks.enter_context(self.location.lock(name))
+            self.location.shut_out_older_writers(lock_names)
             stored_format = read_format(self.location) or FORMAT
             for number in range(stored_format + 1, FORMAT + 1):
                 MIGRATIONS[number](self.location)
@@ -228,10 +230,12 @@ class Store:
         Nothing is removed until some row is older than `before` by more than `slack`.
         """
         self.upgrade()
+        removal = rewrite.Removal(last_ms=to_ms(before) - 1)
         with self.storage_errors():
             if not self._has_rows_before(before - slack):
+                pruned.remember(self.location, removal)
                 return 0
-        return self.remove(rewrite.Removal(last_ms=to_ms(before) - 1))
+        return self.remove(removal)
 
     def _has_rows_before(self, moment: datetime) -> bool:
         # Nodes do not expire by age.
@@ -250,6 +254,7 @@ class Store:
             if low_on_space:
                 self.location.delete(SPARE)
                 self.vacuum(now=True)
+            pruned.remember(self.location, removal)
 
             def prune(table: Table) -> int:
                 def free_space() -> None:
@@ -305,6 +310,14 @@ class Store:
         for table in self.readable_tables():
             self.list_files(table)
         self._write_if_changed("views.sql", views.script(self.location.root, self.models()).encode())
+
+    def publish_if_moved(self) -> None:
+        """Point views.sql at this folder, if the store was copied or moved here and can be written to."""
+        if self.format != FORMAT or not self.location.local:
+            return
+        with suppress(OSError, LanescopeError):
+            if views.literal(self.location.root).encode() not in (self.location.read("views.sql") or b""):
+                self.publish()
 
     def _write_if_changed(self, name: str, data: bytes) -> None:
         if self.location.read(name) != data:

@@ -20,6 +20,10 @@ SUPERSEDED = "span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation
 # A filter on `calls` cannot reach the joins that resolve them, so a reader bounds those with these variables.
 _NEARBY = """SELECT * FROM _spans WHERE time BETWEEN
     coalesce(getvariable('since'), '-infinity'::TIMESTAMPTZ) AND coalesce(getvariable('until'), 'infinity'::TIMESTAMPTZ)"""
+_FOLDER_OF_INIT_FILE = (
+    r"SELECT nullif(regexp_extract(try(decode(content)), '\x00--?init\x00([^\x00]+)/views\.sql\x00', 1), '') "
+    "FROM read_blob('/proc/self/cmdlin[e]')"
+)
 _RESOLVING = ("_reported_calls", "_sightings", "_resolved_calls", "_current_calls")
 _PRIVATE = ("_priced_calls", "_call_parts", "_lane_usage", "_drop_totals", "_drops", "_budget_events")
 
@@ -97,7 +101,9 @@ def script(root: str, models: Models) -> str:
     lines = [
         "-- Written by lanescope. Use it with: duckdb -init views.sql",
         "-- It shows the store as it is when this file is read. Read it again to see newer spans.",
-        f"SET file_search_path = {literal(root)};",
+        "-- A copy of the store must read its own files, so the folder comes from the command line where it is there.",
+        f"SET VARIABLE store = coalesce(({_FOLDER_OF_INIT_FILE}), {literal(root)});",
+        "SET file_search_path = getvariable('store');",
         "SET TimeZone = 'UTC';",
     ]
     for table in (layout.name for layout in schema.TABLES):

@@ -9,7 +9,7 @@ from lanescope_collector.analysis.queries import Scope, Sql, conditions, render
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
-from lanescope_collector.wording import count
+from lanescope_collector.wording import count, usd
 
 # For each split that groups whole calls, the SQL expression to group them by.
 _BY_CALL = {
@@ -104,6 +104,12 @@ def caveats(traffic: Traffic) -> list[str]:
     """Return notes for the user on what the cost figures leave out or only estimate."""
     calls = traffic.calls
     notes = []
+    weighted_calls = round(calls["weighted_calls"].sum())
+    if weighted_calls > calls["calls"].sum():
+        notes.append(
+            f"These calls are a sample. They stand for about {count(weighted_calls, 'call')}, "
+            f"which cost about {usd(calls['weighted_cost_usd'].sum())}."
+        )
     unpriced = calls["counted_calls"] - calls["input_priced_calls"]
     unpriced_by_model = unpriced.groupby(calls["model"].fillna("no model")).sum()
     if without_price := unpriced_by_model.sum():

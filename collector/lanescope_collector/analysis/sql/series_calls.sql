@@ -39,6 +39,8 @@ SELECT
     count(*) FILTER (WHERE output_estimated) AS estimated_outputs,
     count(cost_usd) AS priced_calls,
     sum(cost_usd) AS cost_usd,
+    sum(coalesce(weight, 1)) AS weighted_calls,
+    sum(cost_usd * coalesce(weight, 1)) AS weighted_cost_usd,
     sum(cache_savings_usd) AS savings_usd
 FROM $shown_calls
 WHERE $calls

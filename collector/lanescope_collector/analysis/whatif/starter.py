@@ -1,7 +1,8 @@
 """The policy that `lanescope init` writes."""
 
-import json
 from typing import Literal
+
+import tomlkit
 
 from lanescope.errors import LanescopeError
 from lanescope.models.rules import Models
@@ -86,8 +87,8 @@ def starter_policy(
     safety = input_limit // 50
     capacity = input_limit - PROTOCOL_RESERVE - safety
     return _TEMPLATE.format(
-        release=json.dumps(f"{model[:150]}-v1", ensure_ascii=False),
-        model=json.dumps(model[:200], ensure_ascii=False),
+        release=tomlkit.string(f"{model[:150]}-v1").as_string(),
+        model=tomlkit.string(model[:200]).as_string(),
         window=window,
         limits="".join(limit_lines),
         lifetime=lifetime,

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from lanescope.errors import LanescopeError
 from lanescope.prompts.digests import utf8
 from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.tree import Node
@@ -16,11 +17,24 @@ from lanescope.providers.usage import Usage
 from lanescope.telemetry.records import CallRecord
 from lanescope.telemetry.summaries import describe_usage
 
+# Raise this when the readers learn to take more from a log. Each log is then read again, and replaces its stored calls.
+READERS_RELEASE = 1
 Line = dict[str, Any]
 NS_PER_MS = 10**6
 MAX_LABEL_LENGTH = 512
 # A line that is more than this much older than an answer does not show when the request was sent.
 LONGEST_WAIT_NS = 15 * 60 * 10**9
+# Readers do not validate lines, so a missing or mistyped field raises one of these.
+BAD_FIELD_ERRORS = (
+    AttributeError,
+    KeyError,
+    TypeError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    RecursionError,
+    LanescopeError,
+)
 
 
 class LoggedCall(Struct, kw_only=True):
@@ -57,7 +71,8 @@ class LogFormat(Struct, frozen=True, kw_only=True):
     title: str
     # This is called on each of a file's first lines. If two formats accept a line, the first by module name wins.
     recognises: Callable[[Line], bool]
-    reader: Callable[[Itemizer], LogReader]
+    # It is given the log's path too, if there is one, since a log can continue another.
+    reader: Callable[[Itemizer, Path | None], LogReader]
     # This returns the agent's usual log folders, given the home folder and the environment variables.
     folders: Callable[[Path, Mapping[str, str]], list[Path]]
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Literal
 
@@ -13,6 +13,7 @@ from msgspec import Struct
 from lanescope.prompts.digests import utf8
 from lanescope_collector.ingest.files import FileContent, oldest_first, paths_with_known_suffix
 from lanescope_collector.ingest.importer import Importer
+from lanescope_collector.ingest.logs.calls import READERS_RELEASE
 from lanescope_collector.ingest.logs.formats import log_formats
 from lanescope_collector.ingest.logs.lines import Log, recognise
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
@@ -53,6 +54,7 @@ class _SavedStates(Struct):
     """
 
     format: Literal[1] = 1
+    readers_release: int = 0
     files: dict[int, tuple[int, int]] = {}
 
     def get(self, key: int) -> _FileState | None:
@@ -98,6 +100,7 @@ class Follower:
         # The log that was read longest ago comes first.
         self._active: dict[Path, _ActiveLog] = {}
         self._saved = _load_states(store)
+        self._unreadable: set[Path] = set()
         self.unchanged_logs = 0
 
     def poll(self, progress: Callable[[int, int], None] = lambda done, total: None) -> Report:
@@ -115,6 +118,8 @@ class Follower:
             self._importer = Importer(self._store, self._settings)
             self._active = {}
             raise
+        if not states:
+            return report
         for path, state in states.items():
             self._saved.put(self._path_digest(path), state)
         with self._store.storage_errors():
@@ -173,9 +178,13 @@ class Follower:
                     else:
                         with path.open("rb") as file:
                             is_log = self._import_new_lines(path, file)
-                except (FileNotFoundError, PermissionError) as error:
-                    self._importer.report.notices.append(f"{path}: {error.strerror}.")
-                    is_log = False
+                except OSError as error:
+                    # No state is saved, so the next poll tries again.
+                    if path not in self._unreadable:
+                        self._importer.report.notices.append(f"{path}: {error.strerror}.")
+                    self._unreadable.add(path)
+                    continue
+                self._unreadable.discard(path)
                 states[path] = _FileState(version, is_log=is_log)
                 self._evict_readers(path, version)
         return states
@@ -193,7 +202,7 @@ class Follower:
             if log_format is None:
                 self._importer.report.skipped_files.append(str(path))
                 return False
-            log = Log(log_format, self._importer.digester)
+            log = Log(log_format, self._importer.digester, path)
             stream = content.buffered()
             if content.compressed:
                 # A compressed file cannot be resumed at an offset, so its reader is not kept.
@@ -216,11 +225,12 @@ class Follower:
 
 
 def _load_states(store: Store) -> _SavedStates:
-    try:
-        return msgspec.json.decode(store.location.read(STATE_FILE) or b"{}", type=_SavedStates)
-    except msgspec.DecodeError:
-        # Nothing is lost by starting afresh: the logs are read again, and known calls are not stored twice.
-        return _SavedStates()
+    with suppress(msgspec.DecodeError):
+        saved = msgspec.json.decode(store.location.read(STATE_FILE) or b"{}", type=_SavedStates)
+        if saved.readers_release == READERS_RELEASE:
+            return saved
+    # Nothing is lost by starting afresh: the logs are read again, and known calls are not stored twice.
+    return _SavedStates(readers_release=READERS_RELEASE)
 
 
 def _read_tail(file: IO[bytes], offset: int) -> bytes:

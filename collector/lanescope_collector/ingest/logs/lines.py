@@ -4,15 +4,15 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from msgspec import Struct
 
-from lanescope.errors import LanescopeError
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.itemizer import Itemizer
 from lanescope_collector.ingest import compression
-from lanescope_collector.ingest.logs.calls import Line, LogFormat, LoggedCall, UnknownLine
+from lanescope_collector.ingest.logs.calls import BAD_FIELD_ERRORS, Line, LogFormat, LoggedCall, UnknownLine
 from lanescope_collector.ingest.logs.formats import log_formats
 from lanescope_collector.ingest.report import MAX_PROBLEMS
 
@@ -20,17 +20,6 @@ MAX_LINE_BYTES = 64 * 2**20
 FIRST_LINES = 50  # A log must be recognisable by one of this many lines at its start.
 NOT_KNOWN = "not known"  # These words are in every problem that is about an unknown type of line or block.
 _is_type_name = re.compile(r"[a-zA-Z_-]{1,40}").fullmatch
-# Readers do not validate lines, so a missing or mistyped field raises one of these.
-_BAD_FIELD_ERRORS = (
-    AttributeError,
-    KeyError,
-    TypeError,
-    ValueError,
-    IndexError,
-    OverflowError,
-    RecursionError,
-    LanescopeError,
-)
 
 
 def recognise(head: bytes) -> LogFormat | None:
@@ -38,7 +27,7 @@ def recognise(head: bytes) -> LogFormat | None:
     for text in head.split(b"\n", FIRST_LINES)[:FIRST_LINES]:
         if line := _parse(text):
             for log_format in log_formats():
-                with suppress(*_BAD_FIELD_ERRORS):
+                with suppress(*BAD_FIELD_ERRORS):
                     if log_format.recognises(line):
                         return log_format
     return None
@@ -58,12 +47,12 @@ class LogProgress(Struct):
 class Log:
     """One log, which may be read in parts as it grows. The reader has seen exactly the bytes before `offset`."""
 
-    def __init__(self, log_format: LogFormat, digester: Digester) -> None:
+    def __init__(self, log_format: LogFormat, digester: Digester, path: Path | None = None) -> None:
         self.format = log_format
         self.offset = 0
         self._whole_lines = 0
         self._itemizer = Itemizer(digester)
-        self._reader = log_format.reader(self._itemizer)
+        self._reader = log_format.reader(self._itemizer, path)
 
     def read(self, stream: IO[bytes], *, growing: bool = False) -> LogProgress:
         """Read the rest of the log from a stream that is positioned at `offset`.
@@ -112,7 +101,7 @@ class Log:
         except UnknownLine:
             line_type = _describe_type(line.get("type"))
             yield f"{self.format.title} lines of {line_type} are {NOT_KNOWN}, and are skipped"
-        except _BAD_FIELD_ERRORS:
+        except BAD_FIELD_ERRORS:
             yield "the line does not have the fields that its type should"
         while self._itemizer.unknown_types:
             block_type = _describe_type(self._itemizer.unknown_types.pop())

@@ -42,7 +42,7 @@ def _read(path: Path) -> tuple[Sequence[Node], LogProgress | None]:
             log_format = recognise(content.head)
             if log_format is None:
                 return (), None
-            reading = Log(log_format, Digester.from_environment()).read(content.buffered())
+            reading = Log(log_format, Digester.from_environment(), path).read(content.buffered())
     except OSError:
         return (), None
     return _nodes_parents_first(reading), reading

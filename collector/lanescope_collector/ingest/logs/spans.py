@@ -12,11 +12,13 @@ from msgspec import Struct
 
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Caching
-from lanescope_collector.ingest.logs.calls import NS_PER_MS, LoggedCall, hex_id
+from lanescope_collector.ingest.logs.calls import NS_PER_MS, READERS_RELEASE, LoggedCall, hex_id
 from lanescope_collector.ingest.spans import ModelCall, Span
 from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.views import id_set
+
+_RELEASE_SHIFT = 56
 
 
 class ServiceCall(Struct):
@@ -52,13 +54,13 @@ class SpanMaker:
         for logged, (trace_id, *original_ids) in zip(calls, trace_ids_by_call, strict=True):
             call = logged.call
             earlier = known.get(trace_id)
-            is_outdated = earlier is not None and earlier.revision >= call.revision
+            is_outdated = earlier is not None and earlier.revision >= _stored_revision(call)
             is_copy = any(original_id in known for original_id in original_ids)
             if is_outdated or is_copy:
                 spans.append(None)
                 continue
             start_ns = earlier.start_ns if earlier else call.start_ns
-            known[trace_id] = _KnownCall(revision=call.revision, start_ns=start_ns)
+            known[trace_id] = _KnownCall(revision=_stored_revision(call), start_ns=start_ns)
             spans.append(span_of(logged.service, call, trace_id, start_ns, self._digest_key))
         return spans
 
@@ -75,6 +77,11 @@ class SpanMaker:
         return {row["trace_id"]: _KnownCall(row["revision"], row["start_ns"]) for row in rows}
 
 
+def _stored_revision(call: LoggedCall) -> int:
+    """Return a revision by which any account from newer readers sorts above all from older ones."""
+    return READERS_RELEASE << _RELEASE_SHIFT | call.revision
+
+
 def _trace_ids(logged: ServiceCall) -> list[str]:
     """Return the call's own trace id, followed by those of the calls that it may be a copy of."""
     keys = (logged.call.key, *logged.call.copy_of)
@@ -88,12 +95,12 @@ def span_of(service: str, call: LoggedCall, trace: str, start_ns: int, digest_ke
         record=call.record,
         tip=call.tip,
         caching=Caching(settings=call.settings, key=digest_key, partial=True),
-        revision=call.revision,
+        revision=_stored_revision(call),
     )
     duration_ns = max(NS_PER_MS, call.end_ns - call.start_ns)
     return Span(
         trace_id=trace,
-        span_id=hex_id(trace, call.revision)[:16],
+        span_id=hex_id(trace, model_call.revision)[:16],
         parent_span_id=None,
         name="chat",
         start_ns=start_ns,

@@ -3,7 +3,7 @@ SELECT
     call_id, trace_id, time, start_ns, service, policy_release, provider, model, conversation, dialect, error, gap, simulated,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, output_truncated, output_estimated,
     input_cost_usd, cost_usd, cache_savings_usd, price_guessed, thinking_budget, item_count, unseen_tokens, server_pass,
-    tenant, task, usage_estimated,
+    tenant, task, usage_estimated, weight,
     estimated AND NOT shadow AS estimated,
     suspected_truncation AND NOT shadow AS suspected_truncation,
     CASE WHEN NOT shadow THEN allocation_id END AS allocation_id,

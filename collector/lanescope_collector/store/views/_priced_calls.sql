@@ -21,10 +21,10 @@ SELECT
     *,
     (input_tokens IS NULL AND estimated_input_tokens IS NOT NULL)
         OR (output_tokens IS NULL AND estimated_output_tokens IS NOT NULL) AS usage_estimated,
-    CASE WHEN billed_input_tokens IS NOT NULL THEN $input_cost END AS input_cost_usd,
+    CASE WHEN billed_input_tokens IS NOT NULL THEN $input_cost + coalesce(input_surcharge_usd, 0) END AS input_cost_usd,
     -- A call that failed midway is billed for its input, though its output is not known.
-    CASE WHEN billed_input_tokens IS NOT NULL AND (billed_output_tokens IS NOT NULL OR error IS NOT NULL) THEN $cost END
-        AS cost_usd,
+    CASE WHEN billed_input_tokens IS NOT NULL AND (billed_output_tokens IS NOT NULL OR error IS NOT NULL)
+        THEN $cost + coalesce(input_surcharge_usd, 0) + coalesce(output_surcharge_usd, 0) END AS cost_usd,
     CASE WHEN input_tokens IS NOT NULL AND cache_read_tokens IS NOT NULL THEN $uncached_cost - $input_cost END
         AS cache_savings_usd,
     CASE WHEN NOT accumulated THEN input_tokens - selected_tokens - coalesce(correction, 0) END AS framing_tokens

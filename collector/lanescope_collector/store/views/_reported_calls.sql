@@ -75,7 +75,7 @@ innermost AS (
         c.response_id, c.response_model, c.service_tier, c.server_pass, c.provider_miss_reason, c.dropped_thinking_blocks,
         c.input_tokens, c.output_tokens, c.reasoning_tokens, c.web_searches, c.output_truncated, c.output_estimated,
         c.price_model, c.price_guessed, c.price_factor, c.price_input, c.price_output, c.price_cache_read,
-        c.price_cache_write, c.price_cache_write_1h, c.price_web_search,
+        c.price_cache_write, c.price_cache_write_1h, c.price_web_search, c.input_surcharge_usd, c.output_surcharge_usd,
         x.owner_id, x.allocation_id, x.policy_release,
         CASE WHEN c.error IS NOT NULL AND x.overflowed THEN 'context_overflow' ELSE c.error END AS error,
         coalesce(c.conversation, x.conversation) AS conversation,

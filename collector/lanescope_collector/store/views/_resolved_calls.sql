@@ -4,10 +4,14 @@ WITH sightings AS MATERIALIZED (
         *,
         CASE
             -- Not every source gives the provider's extra work an id.
-            WHEN server_pass IS NOT NULL THEN conversation || server_pass || output_tokens
+            WHEN server_pass IS NOT NULL THEN 'extra work: ' || server_pass || output_tokens
             WHEN response_id IS NOT NULL THEN response_id
             -- A store can hold a call of pi's under two traces, since releases have named them differently.
             WHEN dialect = 'pi_log' THEN conversation || start_ns
+            -- Monocle keeps traces of its own and no ids, so only the counts show that a framework reported the call too.
+            WHEN (input_tokens, output_tokens) IN (
+                SELECT (input_tokens, output_tokens) FROM _nearby WHERE dialect = 'monocle'
+            ) THEN input_tokens || '+' || output_tokens
         END AS response
     FROM _sightings
 ),
@@ -73,7 +77,7 @@ turns AS (
         dense_rank() OVER (
             PARTITION BY response, usage, stretch, observer
             ORDER BY CASE
-                WHEN observer IN ('wire', 'allocator') THEN call_id
+                WHEN observer IN ('wire', 'allocator', 'monocle') THEN call_id
                 WHEN is_timeless THEN ''
                 WHEN is_logged THEN CAST(start_ns AS VARCHAR)
                 WHEN has_long_id THEN concat(answer)

@@ -6,12 +6,14 @@ those lines repeats the usage. A subagent's lines are called a sidechain.
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.prompts.digests import as_text
 from lanescope.prompts.itemizer import Itemizer
-from lanescope.prompts.items import Item
+from lanescope.prompts.items import Item, Kind
 from lanescope.prompts.tree import Node, extend, items_of
 from lanescope.providers.reports import at
 from lanescope.providers.usage import Usage
@@ -28,12 +30,35 @@ from lanescope_collector.ingest.logs.calls import (
     timestamp_ns,
 )
 
-# These hold no call. Attachments do reach the model, in a form that the log does not show, so they stay unseen.
+# These hold no call.
 _OTHER_TYPES = {
-    "agent-color", "agent-name", "agent-setting", "ai-title", "attachment", "attribution-snapshot", "custom-title",
-    "file-history-snapshot", "last-prompt", "mode", "permission-mode", "pr-link", "progress", "queue-operation",
-    "summary", "system", "tag", "worktree-state",
+    "agent-color", "agent-name", "agent-setting", "ai-title", "atis-latch", "attachment", "attribution-snapshot",
+    "bridge-session", "custom-title", "file-history-snapshot", "frame-link", "last-prompt", "mode", "permission-mode",
+    "pr-link", "progress", "queue-operation", "relocated", "summary", "system", "tag", "worktree-state",
 }  # fmt: skip
+
+
+class _Attachment(Struct, frozen=True):
+    """How one type of attachment reaches the model."""
+
+    field: str  # It holds the text.
+    kind: Kind
+    name: str | None = None  # It is stored in the item's `tool`, so that costs can be split by it.
+
+
+# The log does not show the text that any other attachment becomes, so those stay unseen.
+_ATTACHMENTS = {
+    "skill_listing": _Attachment("content", "system", "skills"),
+    "invoked_skills": _Attachment("skills", "system", "skills"),
+    "agent_listing_delta": _Attachment("addedLines", "system", "agents"),
+    "deferred_tools_delta": _Attachment("addedLines", "system", "deferred_tools"),
+    "mcp_instructions_delta": _Attachment("addedBlocks", "system", "mcp_instructions"),
+    "nested_memory": _Attachment("content", "system", "memory_files"),
+    "hook_additional_context": _Attachment("content", "other", "hooks"),
+    "edited_text_file": _Attachment("snippet", "other", "edited_files"),
+    "file": _Attachment("content", "other", "attached_files"),
+    "queued_command": _Attachment("prompt", "user"),
+}
 _CLEARED_TEXT = "[Old tool result content cleared]"
 _MAX_CALL_NS = 3600 * 10**9
 
@@ -113,12 +138,22 @@ class _History(Struct):
         return max(self.time_ns, results_ns)
 
 
+class _Content(Struct):
+    """What one line adds to the history."""
+
+    parent_uuid: str
+    items: list[Item] = []
+
+
 class ClaudeCodeReader:
     """Rebuilds each call's prompt from the tree. Every line with a uuid has a history, even if it was unreadable."""
 
-    def __init__(self, itemizer: Itemizer) -> None:
+    def __init__(self, itemizer: Itemizer, path: Path | None) -> None:
         self._itemizer = itemizer
         self._history_by_uuid: dict[str, _History] = {}
+        self._contents_by_uuid: dict[str, _Content] = {}
+        # These are the messages that a compaction kept. The key is the uuid of the line that they are sent after.
+        self._preserved: dict[str, list[str]] = {}
         # The key is the subagent, or None for the main conversation.
         self._latest_history: dict[str | None, _History] = {}
         # The key is the subagent, the source and the call's key.
@@ -135,25 +170,31 @@ class ClaudeCodeReader:
         if line.get("isSidechain"):
             subagent = str(line.get("agentId") or "sidechain")
         history = self._history_before(line, subagent)
+        uuid = line.get("uuid")
+        if isinstance(uuid, str):
+            self._contents_by_uuid[uuid] = _Content(str(line.get("parentUuid")))
         try:
             if kind in ("user", "assistant"):
                 source = _FROM_SIDECHAIN if subagent else _FROM_MAIN
                 history = self._read_message(line, history, line=line, subagent=subagent, source=source)
             elif kind == "progress" and at(line, "data", "type") == "agent_progress":
                 self._read_progress(line)
+            elif kind == "attachment":
+                history = self._read_attachment(line, history)
             elif line.get("subtype") == "microcompact_boundary":
                 call_ids = at(line, "microcompactMetadata", "compactedToolIds") or []
                 history = self._clear_results(history, call_ids)
             elif line.get("subtype") == "compact_boundary":
                 history = _History()
+                self._note_preserved(line.get("compactMetadata"))
             elif kind not in _OTHER_TYPES:
                 raise UnknownLine
         finally:
             # Later lines may name this one as their parent, even if it could not be read.
-            uuid = line.get("uuid")
             if isinstance(uuid, str):
+                history = self._with_preserved(uuid, history)
                 self._history_by_uuid[uuid] = history
-            if kind in ("user", "assistant", "system"):
+            if kind in ("user", "assistant", "system", "attachment"):
                 self._latest_history[subagent] = history
 
     def take(self) -> Iterator[LoggedCall]:
@@ -190,6 +231,53 @@ class ClaudeCodeReader:
         # The parent may have been a torn line, so continue from the latest line that was read.
         return self._latest_history.get(subagent) or _History()
 
+    def _read_attachment(self, line: Line, before: _History) -> _History:
+        attachment = _ATTACHMENTS.get(at(line, "attachment", "type"))
+        content = line["attachment"].get(attachment.field) if attachment else None
+        if attachment is None or not content:
+            return before
+        is_lines = isinstance(content, list) and all(isinstance(entry, str) for entry in content)
+        text = "\n".join(content) if is_lines else as_text(content)
+        item = self._itemizer.item(attachment.kind, text, tool=attachment.name)
+        self._remember(line, [item])
+        if isinstance(before.last, _Step):
+            before.last.results.append(item)
+            return before
+        return _History(extend(before.tip(), [item]), before.time_ns)
+
+    def _remember(self, line: Line, items: list[Item]) -> None:
+        if content := self._contents_by_uuid.get(str(line.get("uuid"))):
+            content.items = items
+
+    def _note_preserved(self, metadata: Any) -> None:
+        """Note which messages a compaction kept. They are not logged again, and are listed or else given as a range."""
+        if listed := at(metadata, "preservedMessages"):
+            self._preserved[listed["anchorUuid"]] = list(map(str, listed["uuids"]))
+        elif segment := at(metadata, "preservedSegment"):
+            # This dict serves as an ordered set, which ends the walk if the parents form a loop.
+            uuids: dict[str, None] = {}
+            uuid = segment["tailUuid"]
+            while uuid in self._contents_by_uuid and uuid not in uuids:
+                uuids[uuid] = None
+                if uuid == segment["headUuid"]:
+                    self._preserved[segment["anchorUuid"]] = list(reversed(uuids))
+                    return
+                uuid = self._contents_by_uuid[uuid].parent_uuid
+
+    def _with_preserved(self, uuid: str, history: _History) -> _History:
+        """Return the history after a line, followed by any messages that a compaction kept after it."""
+        uuids = self._preserved.pop(uuid, None)
+        if not uuids:
+            return history
+        items = []
+        for kept in uuids:
+            if content := self._contents_by_uuid.get(kept):
+                items += content.items
+        extended = _History(extend(history.tip(), items), history.time_ns)
+        # The next line may name the last kept message as its parent.
+        self._history_by_uuid[uuids[-1]] = extended
+        return extended
+
     def _read_progress(self, line: Line) -> None:
         """Read a subagent's message that is wrapped in a progress line of its parent's log."""
         data = line["data"]
@@ -212,6 +300,7 @@ class ClaudeCodeReader:
         if message.get("model") == "<synthetic>":  # Claude Code wrote this answer itself, with no call.
             return before
         items = self._itemizer.message({"role": entry["type"], "content": message.get("content")})
+        self._remember(entry, items)
         if entry["type"] == "user":
             return self._add_user_items(entry, items, before, time_ns)
         key = str(message.get("id") or entry.get("requestId") or entry["uuid"])

@@ -4,19 +4,26 @@ The lines hold the items of OpenAI's Responses API in order. After each answer c
 in newer versions, also a usage record. Codex calls a conversation a thread.
 """
 
+import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from lanescope.prompts.digests import utf8
 from lanescope.prompts.itemizer import Itemizer
 from lanescope.prompts.items import Item
 from lanescope.prompts.tree import Node, extend, items_of
 from lanescope.providers.reports import at, tier_of
 from lanescope.providers.usage import Usage
 from lanescope.telemetry.records import CallRecord
+from lanescope_collector.ingest import compression
+from lanescope_collector.ingest.files import FileContent
 from lanescope_collector.ingest.logs.calls import (
+    BAD_FIELD_ERRORS,
     Line,
     LogFormat,
     LoggedCall,
@@ -29,9 +36,19 @@ from lanescope_collector.ingest.logs.calls import (
 )
 
 _TYPES = {"session_meta", "turn_context", "response_item", "event_msg", "compacted", "token_usage_record"}
-_OTHER_TYPES = {"world_state", "inter_agent_communication", "inter_agent_communication_metadata"}
+_OTHER_TYPES = {
+    "world_state", "inter_agent_communication", "inter_agent_communication_metadata", "retained_context",
+    "security_risk_score", "realtime_item", "agent_message",
+}  # fmt: skip
 _NEVER_SENT = {"ghost_snapshot"}
 _ANSWER_KINDS = {"assistant", "thinking", "tool_call"}
+_OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
+# Codex cuts a tool's output by this count, and allows a fifth more than its policy says.
+_BYTES_PER_TOKEN = 4
+_TRUNCATION_MARGIN = 1.2
+_LOG_FOLDERS = ("sessions", "archived_sessions")
+_MAX_EARLIER_LOGS = 32
+_is_rollout_id = re.compile(r"[\w-]{8,80}").fullmatch
 _FORK_COPY_NS = 10**9  # A fork copies its parent's lines at once, and no real call ends this soon.
 
 
@@ -52,10 +69,11 @@ class _Tokens(Struct, frozen=True):
 
 
 class _Request(Struct):
-    """The prompt and start time of a call."""
+    """The prompt of a call, when it was sent, and when the last item of its answer was logged."""
 
     prompt: Node | None
     start_ns: int
+    end_ns: int
 
 
 class _Thread:
@@ -119,12 +137,13 @@ class _History:
         is_answer = any(item.kind in _ANSWER_KINDS for item in items)
         if not is_answer:
             self._asked_ns = time_ns
-        elif self.awaiting_usage is None:
+        else:
             self.awaiting_usage = self.request_answered_at(time_ns)
+            self.awaiting_usage.end_ns = time_ns
         self._extend(items)
 
     def request_answered_at(self, time_ns: int) -> _Request:
-        return self.awaiting_usage or _Request(self._tip, sent_at(self._asked_ns, time_ns))
+        return self.awaiting_usage or _Request(self._tip, sent_at(self._asked_ns, time_ns), time_ns)
 
     def compact(self, items: list[Item], time_ns: int) -> None:
         self._restart(items)
@@ -162,8 +181,12 @@ class CodexReader:
     Calls come from running totals until the first usage record, and only from usage records after it.
     """
 
-    def __init__(self, itemizer: Itemizer) -> None:
+    def __init__(self, itemizer: Itemizer, path: Path | None, later_logs: int = 0) -> None:
+        """`later_logs` counts the logs that continue this one, for which it is being read."""
         self._itemizer = itemizer
+        self._path = path
+        self._later_logs = later_logs
+        self._output_limit_bytes: int | None = None
         self._thread = _Thread()
         self._history = _History()
         self._running_total = _Tokens()
@@ -184,8 +207,9 @@ class CodexReader:
             self._read_session(payload, time_ns)
         elif kind == "turn_context":
             self._thread.model = payload.get("model") or self._thread.model
+            self._output_limit_bytes = _limit_bytes(payload.get("truncation_policy"))
         elif kind == "response_item" and payload.get("type") not in _NEVER_SENT:
-            self._history.add(self._itemizer.message(payload), time_ns)
+            self._history.add(self._itemizer.message(self._as_sent(line)), time_ns)
         elif kind == "compacted":
             self._history.compact(self._compacted_items(payload), time_ns)
         elif kind == "token_usage_record":
@@ -207,6 +231,37 @@ class CodexReader:
         text = at(payload, "base_instructions", "text") or payload.get("base_instructions")
         if isinstance(text, str):
             self._history.set_instructions(self._itemizer.item("system", text))
+        if base := payload.get("history_base"):
+            self._continue_earlier_log(base)
+
+    def _continue_earlier_log(self, base: Line) -> None:
+        """Take over the history of the log that this one continues, after a revert or a fork that copied nothing."""
+        path = _find_log(self._path, base["thread_id"])
+        if path is None or self._later_logs >= _MAX_EARLIER_LOGS:
+            return
+        earlier = CodexReader(self._itemizer, path, self._later_logs + 1)
+        unread_bytes = base["end_byte_offset"]
+        # Its own calls and problems are reported when it is read for itself.
+        with suppress(*compression.ERRORS), path.open("rb") as file:
+            stream = FileContent(file).buffered()
+            while unread_bytes > 0 and (text := stream.readline(unread_bytes)):
+                unread_bytes -= len(text)
+                with suppress(UnknownLine, *BAD_FIELD_ERRORS):
+                    earlier.read(json.loads(text))
+        self._history = earlier._history
+        self._history.awaiting_usage = None
+        self._thread.model = earlier._thread.model
+        self._output_limit_bytes = earlier._output_limit_bytes
+
+    def _as_sent(self, line: Line) -> Line:
+        """Return a line's item as the model got it. The log has a tool's whole output, whose middle is cut out."""
+        item: Line = line["payload"]
+        limit_bytes = self._output_limit_bytes
+        if own_limit := at(line, "metadata", "fallback_token_limit_override"):
+            limit_bytes = _BYTES_PER_TOKEN * int(own_limit)
+        if item.get("type") not in _OUTPUT_TYPES or not limit_bytes:
+            return item
+        return item | {"output": _cut_output(item.get("output"), limit_bytes)}
 
     def _compacted_items(self, payload: Line) -> list[Item]:
         """Return the history that a compaction leaves, with its summary as a `compaction` item."""
@@ -232,6 +287,10 @@ class CodexReader:
             self._thread.tier = tier_of(at(payload, "thread_settings", "service_tier"))
         elif kind == "task_started":
             self._history.start_turn()
+        elif (
+            kind == "task_complete" and at(payload, "error", "codex_error_info") == "context_window_exceeded"
+        ):
+            self._add_overflow(time_ns)
         elif kind == "thread_rolled_back":
             self._history.roll_back(payload.get("num_turns", 0))
 
@@ -263,6 +322,23 @@ class CodexReader:
         record = self._last_call.record
         return tokens.input == record.input_tokens and tokens.output == record.output_tokens
 
+    def _add_overflow(self, time_ns: int) -> None:
+        is_copied = self._thread.possible_callers(time_ns)[0] != self._thread.meta.get("id")
+        if is_copied:
+            return
+        record = self._thread.record(Usage())
+        record.error = "context_overflow"
+        request = self._history.request_answered_at(time_ns)
+        call = LoggedCall(
+            key=f"{self._thread.meta.get('id')} overflow {time_ns}",
+            start_ns=request.start_ns,
+            end_ns=time_ns,
+            record=record,
+            tip=request.prompt,
+            version=label(self._thread.meta.get("cli_version")),
+        )
+        self._calls.append(call)
+
     def _add_call(self, counts: Line, time_ns: int, response_id: str | None = None) -> None:
         if not counts.get("input_tokens"):
             return
@@ -284,13 +360,60 @@ class CodexReader:
             key=keys[0],
             copy_of=tuple(keys[1:]),
             start_ns=request.start_ns,
-            end_ns=time_ns,
+            # The usage may be logged only after the answer's tools have run.
+            end_ns=request.end_ns,
             record=record,
             tip=request.prompt,
             version=label(self._thread.meta.get("cli_version")),
         )
         self._calls.append(self._last_call)
         self._history.awaiting_usage = None
+
+
+def _limit_bytes(policy: Any) -> int | None:
+    """Return the most of a tool's output that a turn's truncation policy lets the model see."""
+    limit = at(policy, "limit")
+    if not limit:
+        return None
+    bytes_per_unit = _BYTES_PER_TOKEN if policy.get("mode") == "tokens" else 1
+    return round(_TRUNCATION_MARGIN * bytes_per_unit * int(limit))
+
+
+def _cut_output(output: Any, limit_bytes: int) -> Any:
+    """Return a tool's output, which is a text or a list of parts, with no more than `limit_bytes` of text."""
+    if isinstance(output, str):
+        return _cut_middle(output, limit_bytes)
+    if not isinstance(output, list):
+        return output
+    parts = []
+    for part in output:
+        text = at(part, "text")
+        if isinstance(text, str):
+            part = part | {"text": _cut_middle(text, limit_bytes)}
+            limit_bytes = max(0, limit_bytes - len(utf8(text)))
+        parts.append(part)
+    return parts
+
+
+def _cut_middle(text: str, limit_bytes: int) -> str:
+    data = utf8(text)
+    if len(data) <= limit_bytes:
+        return text
+    half = limit_bytes // 2
+    return (data[:half] + data[len(data) - half :]).decode(errors="ignore")
+
+
+def _find_log(near: Path | None, rollout_id: str) -> Path | None:
+    """Return the log with this id in its name: in Codex's folders, if `near` is in one, and otherwise beside `near`."""
+    if near is None or not _is_rollout_id(rollout_id):
+        return None
+    pattern = f"*{rollout_id}.jsonl*"
+    found = list(near.parent.glob(pattern))
+    for parent in near.absolute().parents:
+        if parent.name in _LOG_FOLDERS and not found:
+            for name in _LOG_FOLDERS:
+                found += parent.with_name(name).rglob(pattern)
+    return next((path for path in found if path.is_file() and path != near), None)
 
 
 def _parent_id(meta: Line) -> Any:
@@ -305,7 +428,7 @@ def _recognises(line: Line) -> bool:
 
 def _folders(home: Path, environment: Mapping[str, str]) -> list[Path]:
     root = Path(environment.get("CODEX_HOME") or home / ".codex")
-    return [root / "sessions", root / "archived_sessions"]
+    return [root / name for name in _LOG_FOLDERS]
 
 
 FORMAT = LogFormat(
