@@ -23,7 +23,6 @@ SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 JOB = 'job=~"$job"'
 RELEASE = f'{JOB}, policy_release=~"$release"'
 ROUTE = f'{RELEASE}, model=~"$model"'
-EXACT = f'{ROUTE}, counting="exact"'
 # Only collectors export the observed metrics, so this matcher needs no job.
 OBSERVED = 'service=~"$service", model=~"$model"'
 
@@ -38,6 +37,11 @@ class PanelSpec(Struct, frozen=True, kw_only=True):
 
 def rate(metric: str, where: str, by: str = "") -> str:
     return f"sum by ({by}) (rate(lanescope_{metric}{{{where}}}[$__rate_interval]))"
+
+
+def or_zero(query: str) -> str:
+    """Return a query that shows only the series above zero, or else one line at zero, and never "No data"."""
+    return f"({query} > 0) or on() vector(0)"
 
 
 def per_hour(metric: str, where: str, by: str) -> str:
@@ -56,6 +60,10 @@ def quantile(share: float, metric: str, where: str, by: str = "") -> str:
     labels = f"le, {by}" if by else "le"
     buckets = rate(f"{metric}_bucket", where, labels)
     return f"histogram_quantile({share}, {buckets})"
+
+
+def proxy_requests(outcome: str) -> str:
+    return or_zero(rate("proxy_requests_total", f'outcome="{outcome}"'))
 
 
 # Each row of the dashboard, by its title.
@@ -100,7 +108,7 @@ ROWS = {
             title="Dollars an hour lost to misses",
             unit="currencyUSD",
             page="cache",
-            query=per_hour("observed_lost_usd_total", OBSERVED, "cause"),
+            query=or_zero(per_hour("observed_lost_usd_total", OBSERVED, "cause")),
             legend="{{cause}}",
         ),
         PanelSpec(
@@ -123,14 +131,14 @@ ROWS = {
             title="Drops",
             unit="cps",
             page="lanes",
-            query=rate("drops_total", RELEASE, "lane, reason") + " > 0",
+            query=or_zero(rate("drops_total", RELEASE, "lane, reason")),
             legend="{{lane}}: {{reason}}",
         ),
         PanelSpec(
             title="Failed allocations",
             unit="percentunit",
             page="overview",
-            query=per_request("allocation_errors_total", "code") + " > 0",
+            query=or_zero(per_request("allocation_errors_total", "code")),
             legend="{{code}}",
         ),
     ],
@@ -139,7 +147,7 @@ ROWS = {
             title="Token error, 95th percentile (tokens)",
             unit="short",
             page="token_error",
-            query=quantile(0.95, "token_error_tokens", EXACT, "model, direction"),
+            query=quantile(0.95, "token_error_tokens", ROUTE, "model, direction"),
             legend="{{model}}: {{direction}}",
         ),
         PanelSpec(
@@ -208,6 +216,29 @@ ROWS = {
             page="budgets",
             query=f"max by (state) (lanescope_budget_tenants{{{JOB}}})",
             legend="{{state}}",
+        ),
+    ],
+    "Proxy": [
+        PanelSpec(
+            title="Requests whose upstream was unreachable",
+            unit="cps",
+            page="overview",
+            query=proxy_requests("unreachable"),
+            legend="unreachable",
+        ),
+        PanelSpec(
+            title="Calls that were not recorded",
+            unit="cps",
+            page="overview",
+            query=proxy_requests("unrecorded"),
+            legend="unrecorded",
+        ),
+        PanelSpec(
+            title="Calls that went out unfitted",
+            unit="cps",
+            page="overview",
+            query=proxy_requests("unfitted"),
+            legend="unfitted",
         ),
     ],
     "Collector": [

@@ -13,7 +13,7 @@ from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 from lanescope_collector.analysis.trends import figures
 from lanescope_collector.wording import count, usd
-from lanescope_dashboard import data
+from lanescope_dashboard import data, links
 from lanescope_dashboard.text import quiet
 
 MAX_NAMED_SERVICES = 6
@@ -170,8 +170,10 @@ def finding_summary(finding: Finding) -> None:
     if finding.since:
         facts.append(f"since {finding.since:%d %b %H:%M}")
     facts.append(count(finding.requests, "request"))
-    if finding.cost_usd:
-        facts.append(usd(finding.cost_usd))
+    if finding.dollars_in_words:
+        facts.append(finding.dollars_in_words)
+    if finding.began:
+        facts.append(f"began earlier, on {finding.began:%d %b %H:%M}")
 
     kind = finding.kind.replace("_", " ").capitalize()
     st.html(
@@ -179,6 +181,20 @@ def finding_summary(finding: Finding) -> None:
         f"&nbsp;{escape(finding.message)}</p>"
         f'<p class="ls-text ls-quiet">{escape(" · ".join(facts))}</p>'
     )
+
+
+def finding_card(finding: Finding) -> None:
+    with st.container(border=True, horizontal=True, vertical_alignment="center", wrap=False):
+        with st.container():
+            finding_summary(finding)
+        links.link(
+            "finding",
+            "Cause and fix",
+            "arrow_forward",
+            kind=finding.kind,
+            subject=finding.subject,
+            of=finding.service,
+        )
 
 
 def _badge(label: str, style: str = "") -> str:

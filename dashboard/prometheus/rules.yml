@@ -110,6 +110,26 @@ groups:
         annotations:
           summary: "{{ $labels.model }} refuses prompts of {{ $labels.service }} as too long."
           runbook: Run `lanescope doctor --since 1h`, and open the conversation to see what filled it. Compact sooner, or cap the size of tool results.
+      - alert: LanescopeUpstreamUnreachable
+        expr: sum by (job) (rate(lanescope_proxy_requests_total{outcome="unreachable"}[5m])) / sum by (job) (rate(lanescope_proxy_requests_total[5m])) > 0.02
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The proxy cannot reach its upstream for over 2% of requests.
+          runbook: Clients get a 502 that names the upstream and the error. Check --openai and --anthropic, the network, and any forward proxy.
+      - alert: LanescopeCallsUnrecorded
+        expr: sum by (job) (increase(lanescope_proxy_requests_total{outcome="unrecorded"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The proxy relays calls without recording them, so costs are incomplete.
+          runbook: More requests wait to be read than it can hold. Give the proxy more CPU, or run several.
+      - alert: LanescopeRequestsUnfitted
+        expr: sum by (job) (rate(lanescope_proxy_requests_total{outcome="unfitted"}[10m])) / sum by (job) (rate(lanescope_proxy_requests_total{outcome=~"recorded|unfitted"}[10m])) > 0.01
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Over 1% of calls go out without the policy that the proxy should enforce.
+          runbook: Run `lanescope doctor --since 1h` for the cause. Most often the tools or the task are too large for their lane.
       - alert: LanescopeCollectorFailing
         expr: |
           up{job="lanescope-collector"} == 0

@@ -236,5 +236,5 @@ def test_a_wrong_lane_key_is_placed_in_its_lane(run, tmp_path):
 
 def test_a_file_of_the_wrong_shape_does_not_flood_the_terminal(run):
     failed = run("ingest", "-", input='{"wrong": 1}\n' * 50)
-    assert failed.stderr.count("not a shape") == 3
+    assert failed.stderr.count("not a shape") == 1
     assert "50 rejected" in failed.stderr

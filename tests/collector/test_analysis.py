@@ -44,7 +44,7 @@ def kinds(filled):
 
 
 def test_a_constant_error_is_an_offset(filled, app):
-    for size in (1000, 10_000, 100_000):
+    for size in (1000, 10_000, 100_000) * 4:
         call(app, size, size + 700)
     filled.take(app)
     (fit,) = analysis.token_error(filled.reader)
@@ -56,11 +56,11 @@ def test_a_constant_error_is_an_offset(filled, app):
     advice = {row["reserve"]: row for row in analysis.reserve_advice(filled.reader)}
     assert advice["protocol"]["advised"] == 700
     assert advice["safety"]["advised"] is None
-    assert "3 of the 99 calls" in advice["safety"]["note"]
+    assert "12 of the 99 calls" in advice["safety"]["note"]
 
 
 def test_models_are_fitted_apart_and_estimates_infer_nothing(filled, app):
-    for size in (1000, 2000):
+    for size in range(1000, 13_000, 1000):
         call(app, size, size, "a")
         call(app, size, size * 13 // 10, "b")
         call(app, size, size // 2, "c", "conservative_estimate")
@@ -136,7 +136,26 @@ def test_cut_answers_are_blamed_on_the_cap_that_cut_them(filled, app):
     filled.take(app, range(100))
     finding = only_finding(filled, "reserve_exhausted")
     assert "cap of 100." in finding.message
-    assert finding.fix == {"reserves": {"output": 200}}
+    assert finding.fix == {}
+    assert "raised since" in finding.remedy
+
+
+def test_a_few_calls_are_too_few_to_tell_a_slope_from_an_offset(filled, app):
+    for size in range(1000, 8000, 1000):
+        call(app, size, size * 13 // 10)
+    filled.take(app)
+    (fit,) = analysis.token_error(filled.reader)
+    assert fit["verdict"] == "too little data"
+    assert "framing_offset" not in dict(kinds(filled))
+
+
+def test_a_few_miscounted_calls_among_many_are_mentioned(filled, app):
+    for number in range(300):
+        call(app, 5000 + number, 5000 + number + 3000 * (number % 60 == 7))
+    filled.take(app, range(300))
+    (fit,) = analysis.token_error(filled.reader)
+    assert "off by over 10% on 5 calls" in fit["in_words"]
+    assert "throughout" not in fit["in_words"]
 
 
 def test_a_larger_output_cap_counts_the_reasoning_reserve(filled, app):

@@ -204,7 +204,23 @@ def test_cost_is_split_by_user_agent_and_version(filled, attribute, tenant):
         assert row["cost_usd"] == pytest.approx(2.50001)
 
 
-def test_the_metrics_of_real_logs_equal_the_views(filled):
+def test_old_logs_are_no_burst_of_spending(filled):
+    registry = CollectorRegistry()
+    counter = CallCounter(Store(filled.path), CallMetrics(registry), is_collector=True)
+    counter.count()
+    importer = Importer(filled.store)
+    path = min(reference("agent_logs/pi").iterdir())
+    with path.open("rb") as file:
+        importer.add_stream(file, path.name)
+    importer.finish()
+    counter.count()
+    filled.reader.refresh()
+    assert filled.one("SELECT count(*) FROM calls") > 0
+    assert not [sample for family in registry.collect() for sample in family.samples if sample.value]
+
+
+def test_the_metrics_of_real_logs_equal_the_views(filled, monkeypatch):
+    monkeypatch.setattr("lanescope_collector.server.counting.MAX_LOG_AGE_SECONDS", 10**9)
     registry = CollectorRegistry()
     importer = Importer(filled.store)
     counter = CallCounter(Store(filled.path), CallMetrics(registry), is_collector=True)

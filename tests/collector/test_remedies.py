@@ -2,16 +2,19 @@
 
 import json
 import random
+from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
+from prometheus_client import generate_latest
 
 from benchmarks.doctor_accuracy import faulty
+from lanescope import RequiredOverflow, Usage
 from lanescope_cli.demo.simulator import simulate
 from lanescope_cli.demo.workloads import Fault
 from lanescope_collector import analysis
 from lanescope_collector.analysis.findings.kinds import kinds
-from tests.builders import starter
+from tests.builders import Words, starter
 from tests.claude import MARK, Claude, asking, history
 from tests.collector.test_replay import enforce, observe
 from tests.traces import chat, span
@@ -181,3 +184,69 @@ def test_a_valid_history_ends_unfitted_requests(make_filled, app):
 def test_every_kind_of_finding_is_tried():
     elsewhere = {"stale_results", "unfitted_requests", "tenant_blocked", "tenant_near_limit"}
     assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, *elsewhere} == set(kinds())
+
+
+def fitted_calls(filled, app, count, *, cap=200, output=10, miscounted=(), slope=1):
+    budgeter = app.budgeter(starter(), counter=Words())
+    for number in range(count):
+        context = budgeter.fit("w " * (500 + 100 * number), max_output_tokens=cap)
+        with context.call(provider="anthropic", model="claude-sonnet-4-5") as call:
+            context.anthropic_messages()
+            tokens = context.manifest.selected_tokens * (2 if number in miscounted else slope)
+            usage = Usage(
+                input_tokens=round(tokens), output_tokens=min(output, cap), output_truncated=output > cap
+            )
+            call.record(usage)
+    filled.take(app)
+
+
+def test_one_oversized_question_is_one_finding_wherever_it_stands(filled, app):
+    budgeter = app.budgeter(starter(window=8000))
+    for steps in (1, 2, 3):
+        with pytest.raises(RequiredOverflow):
+            budgeter.fit([*history(steps), {"role": "user", "content": "word " * 20_000}])
+    filled.take(app)
+    assert [(each.kind, each.requests) for each in analysis.doctor(filled.reader)] == [
+        ("required_overflow", 3)
+    ]
+
+
+def test_answers_that_were_cut_at_an_earlier_cap_say_nothing_of_the_new_one(filled, app):
+    fitted_calls(filled, app, 40, cap=200, output=260)
+    fitted_calls(filled, app, 40, cap=900, output=260)
+    finding = found(filled, "reserve_exhausted")
+    assert "cap of 200" in finding.message
+    assert "raised since" in finding.remedy
+    assert not finding.fix
+
+
+def test_a_few_miscounted_calls_are_said_and_a_few_calls_are_too_few(make_filled, app):
+    few_wrong = make_filled()
+    fitted_calls(few_wrong, app, 60, miscounted=range(20, 25))
+    assert "on 5 calls" in analysis.token_error(few_wrong.reader)[0]["in_words"]
+    few = make_filled()
+    fitted_calls(few, app, 7, slope=1.3)
+    assert analysis.token_error(few.reader)[0]["verdict"] == "too little data"
+
+
+def test_an_agents_old_logs_have_ended_findings_once_each_with_labelled_dollars(real_logs):
+    findings = analysis.doctor(real_logs.reader)
+    assert not any(each.ongoing for each in findings)
+    about_caches = [(each.kind, each.service) for each in findings if each.kind.startswith("cache")]
+    assert len(about_caches) == len(set(about_caches)) > 0
+    assert not any("sticky" in each.remedy for each in findings)
+    assert {each.dollars_in_words.split(" ", 1)[1] for each in findings if each.cost_usd} <= {
+        "lost",
+        "to be saved",
+        "spent",
+    }
+
+
+def test_mistyped_models_leave_a_label_for_the_real_one(app):
+    context = app.budgeter(starter(), shadow=True).fit("Hello.")
+    for number in range(30):
+        with suppress(KeyError), context.call(provider="p", model=f"typo-{number}"):
+            raise KeyError
+    with context.call(provider="p", model="real") as call:
+        call.record(Usage(input_tokens=5, output_tokens=1))
+    assert b'model="real"' in generate_latest(app.registry)

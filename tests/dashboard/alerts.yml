@@ -57,3 +57,19 @@ tests:
       - expr: ALERTS{alertname="LanescopeProviderOverflow"}
         eval_time: 380m
         exp_samples: []
+  - interval: 1m
+    input_series:
+      - { series: 'lanescope_proxy_requests_total{job="p",outcome="recorded"}', values: 0+1000x100 }
+      - { series: 'lanescope_proxy_requests_total{job="p",outcome="unreachable"}', values: 0+1x60 160+100x39 }
+      - { series: 'lanescope_proxy_requests_total{job="p",outcome="unfitted"}', values: 0+1x60 160+100x39 }
+      - { series: 'lanescope_proxy_requests_total{job="p",outcome="unrecorded"}', values: 0+0x90 1+0x9 }
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 59m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 95m
+        exp_samples:
+          - { labels: '{alertname="LanescopeUpstreamUnreachable"}', value: 1 }
+          - { labels: '{alertname="LanescopeCallsUnrecorded"}', value: 1 }
+          - { labels: '{alertname="LanescopeRequestsUnfitted"}', value: 1 }

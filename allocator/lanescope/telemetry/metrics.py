@@ -187,8 +187,8 @@ class Metrics:
                 start("drops_total", lane, reason)
                 start("dropped_tokens_total", lane, reason)
 
-    def _label_value(self, label: str, value: str | None) -> str:
-        """Return the value made safe for a label, or "other" if the label has too many values already."""
+    def _label_value(self, label: str, value: str | None, most_values: int = MAX_LABEL_VALUES) -> str:
+        """Return the value made safe for a label, or "other" if the label has `most_values` already."""
         known = self._label_values[label]
         if value in known:
             return value
@@ -196,7 +196,7 @@ class Metrics:
         value = printable(value[:MAX_LABEL_LENGTH])
         if value not in known:
             with self._lock:
-                if len(known) >= MAX_LABEL_VALUES:
+                if len(known) >= most_values:
                     return "other"
                 known.add(value)
         return value
@@ -273,10 +273,11 @@ class Metrics:
 
     def _observe_call(self, series: SeriesByMetric, call: CallRecord, exemplar: Exemplar | None) -> None:
         release = self.release_label(call.policy_release, shadow=call.shadow)
+        most_values = label_room(call.error)
         route = (
             release,
-            self._label_value("provider", call.provider),
-            self._label_value("model", call.model),
+            self._label_value("provider", call.provider, most_values),
+            self._label_value("model", call.model, most_values),
         )
         if not call.error:
             outcome = "ok"
@@ -290,6 +291,14 @@ class Metrics:
         if not call.shadow:
             _observe_output_reserve(series, release, call, exemplar)
             _observe_token_error(series, route, call, exemplar)
+
+
+def label_room(error: str | None) -> int:
+    """Return how many values a label may have for a call with this error to add another.
+
+    A refused call may have a mistyped model, and those must leave room for the real ones.
+    """
+    return MAX_LABEL_VALUES if error in (None, "context_overflow") else MAX_LABEL_VALUES // 4
 
 
 def _observe_hold(series: SeriesByMetric, record: SpendRecord, exemplar: Exemplar | None) -> None:
@@ -352,15 +361,17 @@ def _observe_token_error(
     counting = "estimate" if call.estimated else "exact"
     direction = "under" if undercount_tokens > 0 else "over"
     series["token_error_tokens"][*route, counting, direction].observe(abs(undercount_tokens), exemplar)
-    _observe_reserve(
-        series,
-        release,
-        "protocol",
-        used=max(0, overhead_tokens),
-        size=call.protocol_reserve,
-        ran_out=undercount_tokens > 0,
-        exemplar=exemplar,
-    )
+    has_learned_framing = (call.counter_release or "").startswith("calibrated")
+    if not has_learned_framing:
+        _observe_reserve(
+            series,
+            release,
+            "protocol",
+            used=max(0, overhead_tokens),
+            size=call.protocol_reserve,
+            ran_out=undercount_tokens > 0,
+            exemplar=exemplar,
+        )
     _observe_reserve(
         series,
         release,

@@ -106,7 +106,7 @@ def _summary(traffic: "Traffic", finding_count: int) -> str:
 
 
 def _print_finding(finding: "Finding") -> None:
-    from lanescope_collector.wording import count, usd
+    from lanescope_collector.wording import count
 
     heading = f"{finding.severity.upper()} {finding.kind}: {finding.subject}"
     if finding.service not in (None, "", finding.subject):
@@ -114,13 +114,16 @@ def _print_finding(finding: "Finding") -> None:
     if finding.simulated:
         heading += " (simulated)"
     start = f"Since {cell(finding.since)} UTC"
-    if finding.release:
-        start += f" under {finding.release}"
+    release = f" under {finding.release}" if finding.release else ""
+    if not finding.began:
+        start += release
     end = "ongoing" if finding.ongoing else f"until {cell(finding.until)}"
-    money = "" if finding.cost_usd is None else f", {usd(finding.cost_usd)}"
+    money = f", {finding.dollars_in_words}" if finding.dollars_in_words else ""
     say(heading)
     say(f"  {finding.message}")
     say(f"  {start}, {end}: {count(finding.requests, 'request')}{money}")
+    if finding.began:
+        say(f"  It began before this range, at {cell(finding.began)} UTC{release}.")
     say(f"  Remedy: {finding.remedy}")
     say(f"  Examples: {' '.join(finding.examples)}\n")
 

@@ -120,7 +120,7 @@ _SUBSETS = {
         "calls", "model = {0} AND suspected_truncation", "{0} reported far fewer input tokens than predicted"
     ),
     "output_out": SubsetDefinition("calls", CONDITIONS["output_out"], "the output reserve ran out"),
-    "protocol_out": SubsetDefinition("calls", "token_error > 0", "the protocol reserve ran out"),
+    "protocol_out": SubsetDefinition("calls", "protocol_use > 1", "the protocol reserve ran out"),
     "safety_out": SubsetDefinition("calls", CONDITIONS["safety_out"], "the safety reserve ran out"),
     "lane_stranded": SubsetDefinition(
         "lane_usage", "lane = {0} AND stranded_tokens > 0", "the {0} lane dropped while the window had room"
@@ -133,7 +133,7 @@ _SUBSETS = {
     ),
     "miss": SubsetDefinition("cache_misses", "cause = {0}", "the cache missed: {0}"),
     "model_miss": SubsetDefinition(
-        "cache_misses", "model = {0} AND cause = {1}", "the cache of {0} missed: {1}"
+        "cache_misses", "{0} IN (model, service) AND cause = {1}", "the cache of {0} missed: {1}"
     ),
     "blamed": SubsetDefinition("cache_misses", "candidate_id = {0}", "{0} broke the cached prefix"),
     "history_cut": SubsetDefinition(

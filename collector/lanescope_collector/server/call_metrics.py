@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Counter
 
 from lanescope.models.cost import Counts, cost
 from lanescope.models.rules import Models
-from lanescope.telemetry.metrics import MAX_LABEL_VALUES
+from lanescope.telemetry.metrics import label_room
 from lanescope_collector.calls.record import rates_of
 from lanescope_collector.store.schema import PRICES
 
@@ -65,6 +65,7 @@ class MetricChange(NamedTuple):
     metric: str
     labels: tuple[str, ...]
     amount: float
+    error: str | None = None  # That of the calls behind it.
 
 
 class CallMetrics:
@@ -79,8 +80,10 @@ class CallMetrics:
         self._pending: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
 
     def count(self, changes: Iterable[MetricChange]) -> None:
-        for name, labels, amount in changes:
-            route = tuple(map(self._capped, ROUTE, labels))
+        for name, labels, amount, error in changes:
+            route = tuple(
+                self._capped(label, value, error) for label, value in zip(ROUTE, labels, strict=False)
+            )
             other_labels = labels[len(ROUTE) :]
             self._pending[name, route + other_labels] += amount
         for (name, labels), amount in self._pending.items():
@@ -88,10 +91,10 @@ class CallMetrics:
                 self._counters[name].labels(*labels).inc(amount)
                 self._pending[name, labels] = 0
 
-    def _capped(self, label: str, value: str) -> str:
+    def _capped(self, label: str, value: str, error: str | None) -> str:
         """Return the label's value, or "other" if it is new and the label already has too many values."""
         known = self._values[label]
-        if len(known) < MAX_LABEL_VALUES:
+        if len(known) < label_room(error):
             known.add(value)
         return value if value in known else "other"
 
@@ -99,29 +102,34 @@ class CallMetrics:
 def changes(table: str, rows: pa.Table, sign: int, models: Models) -> list[MetricChange]:
     """Return what these rows of a derived table add to each series. A `sign` of -1 subtracts them instead."""
     found = _calls(rows, models) if table == "calls" else _misses(rows)
-    return [MetricChange(name, labels, sign * amount) for name, labels, amount in found]
+    return [change._replace(amount=sign * change.amount) for change in found]
 
 
 def _calls(rows: pa.Table, models: Models) -> Iterator[MetricChange]:
     for group in _sum_by_price(rows):
-        route = _route(group)
-        calls = group["count_all"]
-        counts = Counts(*(group[f"{name}_sum"] or 0 for name in _COUNTS))
-        actual_outcome = _outcome(group["error"])
-        # Every outcome starts at zero, or increase() would miss the first overflow.
-        for outcome in OUTCOMES:
-            yield MetricChange(
-                "observed_calls_total", (*route, outcome), calls if outcome == actual_outcome else 0
-            )
-        cacheable_tokens = counts.input if group["has_cache_read_tokens"] else 0
-        yield MetricChange("observed_input_tokens_total", route, counts.input)
-        yield MetricChange("observed_output_tokens_total", route, counts.output)
-        yield MetricChange("observed_cacheable_input_tokens_total", route, cacheable_tokens)
-        yield MetricChange("observed_cache_read_tokens_total", route, counts.read)
-        yield MetricChange("observed_cache_write_tokens_total", route, counts.written)
-        dollars = _cost_usd(group, counts, models)
-        yield MetricChange("observed_cost_usd_total", route, dollars or 0)
-        yield MetricChange("observed_unpriced_calls_total", route, calls if dollars is None else 0)
+        for change in _group_changes(group, models):
+            yield change._replace(error=group["error"])
+
+
+def _group_changes(group: dict[str, Any], models: Models) -> Iterator[MetricChange]:
+    route = _route(group)
+    calls = group["count_all"]
+    counts = Counts(*(group[f"{name}_sum"] or 0 for name in _COUNTS))
+    actual_outcome = _outcome(group["error"])
+    # Every outcome starts at zero, or increase() would miss the first overflow.
+    for outcome in OUTCOMES:
+        yield MetricChange(
+            "observed_calls_total", (*route, outcome), calls if outcome == actual_outcome else 0
+        )
+    cacheable_tokens = counts.input if group["has_cache_read_tokens"] else 0
+    yield MetricChange("observed_input_tokens_total", route, counts.input)
+    yield MetricChange("observed_output_tokens_total", route, counts.output)
+    yield MetricChange("observed_cacheable_input_tokens_total", route, cacheable_tokens)
+    yield MetricChange("observed_cache_read_tokens_total", route, counts.read)
+    yield MetricChange("observed_cache_write_tokens_total", route, counts.written)
+    dollars = _cost_usd(group, counts, models)
+    yield MetricChange("observed_cost_usd_total", route, dollars or 0)
+    yield MetricChange("observed_unpriced_calls_total", route, calls if dollars is None else 0)
 
 
 def _sum_by_price(rows: pa.Table) -> list[dict[str, Any]]:

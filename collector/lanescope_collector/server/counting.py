@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.analysis.agents import AGENT_TITLES
 from lanescope_collector.server import call_metrics
 from lanescope_collector.server.call_metrics import CallMetrics
 from lanescope_collector.store.datafiles import Damaged, DataFile
@@ -23,6 +24,8 @@ from lanescope_collector.store.table import Table
 
 LEASE = ".metrics.lease"
 LEASE_SECONDS = 15
+# An agent's older calls come from reading its old logs. Counted now, they would look like a burst of spending.
+MAX_LOG_AGE_SECONDS = 3600
 _FAR_FUTURE_MS = 2**50
 
 
@@ -124,4 +127,7 @@ def _rows(table: Table, files: Iterable[DataFile], since_ms: int) -> Iterable[pa
         with table.open(file) as parquet:
             for group in range(parquet.num_row_groups):
                 rows = parquet.read_row_group(group, call_metrics.COLUMNS[table.name], use_threads=False)
-                yield rows.filter(pc.field("time").cast(pa.int64()) >= since_ms * 1000)
+                time_us = pc.field("time").cast(pa.int64())
+                is_current = time_us >= int(1e6 * (time.time() - MAX_LOG_AGE_SECONDS))
+                is_agent = pc.field("service").isin(list(AGENT_TITLES))
+                yield rows.filter((time_us >= since_ms * 1000) & (is_current | ~is_agent))

@@ -6,9 +6,11 @@ import streamlit as st
 
 from lanescope.vocabulary import LANES
 from lanescope_collector import wording
+from lanescope_collector.analysis.findings.checks.lanes import LANE_STARVATION
+from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
-from lanescope_dashboard import charts, links, tables, text, widgets
+from lanescope_dashboard import charts, data, links, tables, text, widgets
 from lanescope_dashboard.palette import LANE_COLOURS
 
 # Higher values are more opaque, so that they stand out in both the light and the dark theme.
@@ -23,9 +25,12 @@ def show(traffic: Traffic) -> None:
             traffic, missing="what each lane was offered, what it dropped, and why"
         )
         return
-    starved = figures.starved_by_service(traffic)
+    findings = [finding for finding in data.findings(traffic.scope) if finding.kind == LANE_STARVATION.name]
+    starved = _starved_lanes(traffic, findings)
     dropped = figures.most_dropped(traffic)
     text.lead(_sentence(traffic, starved, dropped))
+    for finding in findings:
+        widgets.finding_card(finding)
     widgets.metrics(traffic, ["starved", "stranded", "failed"])
     left, right = st.columns([3, 2], gap="medium")
     with left:
@@ -65,6 +70,19 @@ def show(traffic: Traffic) -> None:
     )
 
 
+def _starved_lanes(traffic: Traffic, findings: list[Finding]) -> pd.DataFrame:
+    """Return the starved lanes. One that has a finding takes its figures, which are for the time that it starved."""
+    rows = figures.starved_by_service(traffic).assign(since=None)
+    for finding in findings:
+        is_its_lane = (rows["service"] == finding.service) & (rows["lane"] == finding.subject)
+        rows.loc[is_its_lane, ["requests", "share", "since"]] = [
+            finding.requests,
+            finding.share,
+            finding.since,
+        ]
+    return rows.assign(since=pd.to_datetime(rows["since"], utc=True))
+
+
 def _sentence(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) -> str:
     dates = widgets.date_range(traffic)
     if starved.empty:
@@ -73,16 +91,17 @@ def _sentence(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) ->
     else:
         lane = starved.iloc[0]
         requests = wording.count(lane["requests"], "request")
+        if pd.notna(lane["since"]):
+            dates = f"since {wording.moment(lane['since'])}"
         sentence = (
-            f"The {lane['lane']} lane of {lane['service']} starved most often {dates}: "
-            f"in {requests}, or {wording.share(lane['share'])} of those that used the lane."
+            f"The {lane['lane']} lane of {lane['service']} starved most often: "
+            f"in {requests} {dates}, or {wording.share(lane['share'])} of those that used the lane."
         )
+        dropped = dropped[(dropped["service"] == lane["service"]) & (dropped["lane"] == lane["lane"])]
     if not dropped.empty:
         candidate = dropped.iloc[0]
         times = wording.count(candidate["drops"], "time")
-        sentence += (
-            f" The candidate {candidate['candidate_id']} of {candidate['service']} was dropped most, {times}."
-        )
+        sentence += f" The {candidate['lane']} lane dropped {candidate['candidate_id']} most, {times}."
     return sentence
 
 

@@ -5,7 +5,7 @@ import streamlit as st
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
-from lanescope_dashboard import charts, data, links, text, widgets
+from lanescope_dashboard import charts, data, text, widgets
 from lanescope_dashboard.screens import conversations, cost
 
 FIRST_FINDINGS = 3
@@ -62,23 +62,9 @@ def _findings(findings: list[Finding], traffic: Traffic) -> None:
         calls = traffic.calls["calls"].sum()
         st.success(f"No findings in {requests:,} requests and {calls:,} calls.")
     for finding in findings[:FIRST_FINDINGS]:
-        _card(finding)
+        widgets.finding_card(finding)
     if rest := findings[FIRST_FINDINGS:]:
         kinds = dict.fromkeys(finding.kind.replace("_", " ") for finding in rest)
         with st.expander(f"{len(rest)} more: {', '.join(kinds)}"):
             for finding in rest:
-                _card(finding)
-
-
-def _card(finding: Finding) -> None:
-    with st.container(border=True, horizontal=True, vertical_alignment="center", wrap=False):
-        with st.container():
-            widgets.finding_summary(finding)
-        links.link(
-            "finding",
-            "Cause and fix",
-            "arrow_forward",
-            kind=finding.kind,
-            subject=finding.subject,
-            of=finding.service,
-        )
+                widgets.finding_card(finding)

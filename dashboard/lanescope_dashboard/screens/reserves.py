@@ -18,7 +18,9 @@ MAX_PERCENT = 200
 def show(traffic: Traffic) -> None:
     widgets.heading("Reserves", traffic)
     if widgets.has_allocations(traffic):
-        reserves = ["output", "protocol", "safety"]
+        reserves = ["output", "safety"]
+        if traffic.calls["protocol_calls"].any():
+            reserves.insert(1, "protocol")
     else:
         widgets.explain_no_allocations(
             traffic, missing="the protocol and safety reserves, besides the output cap"

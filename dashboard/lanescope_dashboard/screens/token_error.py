@@ -62,7 +62,8 @@ def _sentence(traffic: Traffic, fits: list[report.RouteFit]) -> str:
     dates = widgets.date_range(traffic)
     if len(fits) == 1:
         return f"{calls} to {fits[0].route['model']} {dates}. {fits[0].in_words()}"
-    return f"No token counter drifted in {calls} {dates}."
+    worst = max(fits, key=lambda fit: (len(fit.miscounted), len(fit.calls)))
+    return f"{calls} {dates}. For {worst.route['model']}: {worst.in_words()}"
 
 
 def _choose_route(traffic: Traffic, fits: list[report.RouteFit]) -> report.RouteFit:

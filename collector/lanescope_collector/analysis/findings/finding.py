@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lanescope_collector.analysis.findings.kinds import Kind, Severity, subset_named
+from lanescope_collector.analysis.findings.kinds import Dollars, Kind, Severity, subset_named
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 from lanescope_collector.analysis.trends.episodes import DEFAULT_RATES, RateThresholds, find_episode
 from lanescope_collector.store.table import to_ms
+from lanescope_collector.wording import usd
 
 _ALLOCATION_VIEWS = ("allocations", "lane_usage", "drop_totals", "drops")
 # The requests in these subsets were stopped before the call, so they cost nothing.
 _SUBSETS_WITHOUT_CALLS = ("overflowed", "refused")
+# A finding that is only about money is no warning under this amount.
+MIN_WARNING_USD = 0.01
+# A problem has ended with its service, if that has been quiet for longer than a weekend.
+MAX_QUIET = timedelta(days=3)
 _NS_PER_MS = 10**6
 _NS_PER_SECOND = 10**9
 
@@ -41,8 +46,9 @@ class Finding(Struct, kw_only=True):
     ongoing: bool
     # The release that was in force when the problem began.
     release: str | None
-    # What was lost or could be saved. If that is unknown, roughly what the affected calls cost.
     cost_usd: float | None
+    # Whether those dollars were `lost`, would be `saved` by the remedy, or were only `spent` on the affected calls.
+    dollars: Dollars
     # Trace ids of affected requests, the latest first.
     examples: list[str]
     evidence: dict[str, Any]
@@ -52,6 +58,15 @@ class Finding(Struct, kw_only=True):
     # The name of the subset that lists the affected requests.
     subset: str
     example_id: str | None
+    # When the problem began, if that was before the range. `since` and the counts are for the range alone.
+    began: datetime | None = None
+
+    @property
+    def dollars_in_words(self) -> str | None:
+        if self.cost_usd is None:
+            return None
+        label = {"lost": "lost", "saved": "to be saved", "spent": "spent"}[self.dollars]
+        return f"{usd(self.cost_usd)} {label}"
 
 
 class FaultyPeriod(Struct, frozen=True):
@@ -160,13 +175,17 @@ def report(
         cost_usd = _estimate_cost(traffic, scope, summary["requests"])
     if scope.shadow and affected.view in _ALLOCATION_VIEWS:
         message += " This was in shadow, so every request was sent unchanged."
+    is_only_money = kind.dollars != "spent"
     traces = [summary["last_trace"], summary["first_trace"], summary["any_trace"]]
     return Finding(
         kind=kind.name,
         subject=subject,
         message=message,
         remedy=remedy,
-        severity=kind.severity,
+        severity="info"
+        if is_only_money and cost_usd is not None and cost_usd < MIN_WARNING_USD
+        else kind.severity,
+        dollars=kind.dollars,
         service=scope.services[0] if len(scope.services) == 1 else None,
         requests=summary["requests"],
         share=None if share is None else round(float(share), 4),
@@ -217,14 +236,17 @@ def _is_ongoing(traffic: Traffic, scope: Scope, summary: dict[str, Any]) -> bool
     if not summary["requests"]:
         return False
     last_affected_ns = summary["last_ns"]
-    inventory = traffic.inventory
-    last_active_ns = inventory.loc[inventory["service"].isin(scope.services), "last_ns"].max()
+    inventory = traffic.within(replace(traffic.scope, services=scope.services)).inventory
+    last_active_ns = max([last_affected_ns, *inventory["last_ns"]])
     until = traffic.scope.until
+    now = datetime.now(UTC)
     if until and last_active_ns >= to_ms(until) * _NS_PER_MS:
         # The range may end while the service is idle, so look up its last activity within the range.
         afterwards = replace(traffic.scope, since=from_ns(last_affected_ns), services=scope.services)
         activity = traffic.reader.rows(render("last_active", afterwards))[0]
         last_active_ns = activity["last_ns"] or last_affected_ns
+    if min(until or now, now) - from_ns(last_active_ns) > MAX_QUIET:
+        return False
     # "Long enough" is one second, plus 5% of the problem's duration, plus ten mean gaps between affected requests.
     duration_ns = last_affected_ns - summary["first_ns"]
     allowed_gap_ns = _NS_PER_SECOND + duration_ns * (0.05 + 10 / summary["requests"])

@@ -13,6 +13,8 @@ from lanescope_collector.analysis.subsets import Subset, SubsetDefinition
 
 # Requests that fail or are silently truncated are critical. A waste of room, or of a little money, is info.
 Severity = Literal["critical", "warning", "info"]
+# A finding's dollars were lost to a fault, would be saved by its remedy, or were only spent on the affected calls.
+Dollars = Literal["lost", "saved", "spent"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
 
 
@@ -38,6 +40,7 @@ class Kind(Struct, frozen=True, kw_only=True):
     subset: str | SubsetDefinition
     # Without a chart, the finding's page shows only the evidence.
     chart: Chart | None = None
+    dollars: Dollars = "spent"
 
     def subset_of(self, subject: str) -> str:
         """Return the name of the subset that lists the requests affected by a finding about `subject`."""

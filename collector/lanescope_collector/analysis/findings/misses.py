@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
+from lanescope_collector.analysis.agents import AGENT_TITLES
 from lanescope_collector.analysis.findings.finding import FaultyPeriod, Finding, faulty_periods, report
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.traffic import Traffic
@@ -48,6 +49,19 @@ def miss_periods(
             yield FaultyPeriod(key=key, scope=scope, rows=rows, hits=misses, total=int(rows["calls"].sum()))
 
 
+def cause_periods(traffic: Traffic, cause: str) -> Iterator[FaultyPeriod]:
+    """Yield the periods of misses with one cause: for each model of an application, and for an agent as a whole."""
+    has_cause = traffic.cache["cause"] == cause
+    is_agent = traffic.cache["service"].isin(list(AGENT_TITLES))
+    yield from miss_periods(traffic, has_cause & ~is_agent, by=["model"])
+    yield from miss_periods(traffic, has_cause & is_agent)
+
+
+def subject_of(period: FaultyPeriod) -> str:
+    """Return the model of a period from `cause_periods`, or else its agent."""
+    return str(period.key.get("model", period.key["service"]))
+
+
 def input_cost(traffic: Traffic, key: dict[str, Any]) -> float:
     """Return the input cost of the calls whose columns have the values in `key`."""
     calls = traffic.calls
@@ -60,6 +74,13 @@ def share_of_calls(period: FaultyPeriod) -> str:
     if period.share >= 0.1:
         return f"{period.share:.0%} of calls"
     return f"{period.hits:,} of {count(period.total, 'call')}"
+
+
+def affected_calls(period: FaultyPeriod) -> str:
+    """Return a phrase such as `12% of calls to gpt-5`, for a period from `cause_periods`."""
+    if model := period.key.get("model"):
+        return f"{share_of_calls(period)} to {model}"
+    return share_of_calls(period)
 
 
 def report_misses(

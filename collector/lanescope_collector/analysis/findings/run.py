@@ -43,7 +43,7 @@ def examine(traffic: Traffic) -> list[Finding]:
 
 
 def _run_check(traffic: Traffic, module: ModuleType) -> list[Finding]:
-    """Run one check. A problem that was already under way when the range began is given its real start."""
+    """Run one check. A problem that was already under way when the range began is told when it began."""
     findings = list(module.check(traffic))
     range_start = traffic.scope.since
     if range_start is None:
@@ -58,7 +58,7 @@ def _run_check(traffic: Traffic, module: ModuleType) -> list[Finding]:
         if not (whole and whole.since and whole.until):
             continue
         if whole.since < range_start <= whole.until:
-            finding.since = whole.since
+            finding.began = whole.since
             finding.release = whole.release
     return findings
 

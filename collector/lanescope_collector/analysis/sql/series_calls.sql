@@ -20,7 +20,7 @@ SELECT
     count(*) FILTER (WHERE $output_out) AS output_out,
     count(protocol_use) AS protocol_calls,
     sum(protocol_use) AS protocol_use,
-    count(*) FILTER (WHERE token_error > 0) AS protocol_out,
+    count(*) FILTER (WHERE protocol_use > 1) AS protocol_out,
     count(safety_use) AS safety_calls,
     sum(safety_use) AS safety_use,
     count(*) FILTER (WHERE $safety_out) AS safety_out,

@@ -63,13 +63,18 @@ def input_advice(calls: pd.DataFrame, risk: float) -> list[Advice]:
 
     protocol = None
     protocol_note = _too_few(total, MIN_CALLS)
-    if total >= MIN_CALLS:
+    if total and calls["counter_release"].str.startswith("calibrated").all():
+        protocol = _latest(calls["protocol_reserve"])
+        protocol_note = (
+            "Leave it: the calibrated counter learns the framing, and the safety reserve covers its error."
+        )
+    elif total >= MIN_CALLS:
         protocol = max(0, math.ceil(np.median(framing)))
         protocol_note = "The median of (provider input − selected tokens), after any correction."
 
     safety = None
     safety_note = _too_few(total, max(MIN_CALLS, needed_calls(risk)))
-    if protocol is not None and total >= needed_calls(risk):
+    if protocol is not None and total >= max(MIN_CALLS, needed_calls(risk)):
         # The next call exceeds the value of this rank with a probability of at most `risk`.
         rank = min(total, math.ceil((total + 1) * (1 - risk) - _EPSILON))
         safety = max(0, math.ceil(framing[rank - 1]) - protocol)

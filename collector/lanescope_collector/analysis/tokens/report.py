@@ -20,14 +20,17 @@ from lanescope_collector.analysis.tokens.advice import (
     measured,
     output_advice,
 )
-from lanescope_collector.analysis.tokens.lines import FittedLine, change_point, fit_lines, runs_of
+from lanescope_collector.analysis.tokens.lines import MAX_OFFSET, FittedLine, change_point, fit_lines, runs_of
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.wording import count, moment, number, share
 
 HISTOGRAM_BINS = 40
 ROUTE_COLUMNS = ["provider", "model", "counter_release", "adapter_release", "estimated"]
-MIN_CALLS_TO_FIT = 2
+# With fewer calls than this, a slope cannot be told from an offset.
+MIN_CALLS_TO_FIT = 10
+# A call counts as miscounted if its error is over both this share of its input and MAX_OFFSET tokens.
+MISCOUNT_SHARE = 0.1
 MIN_CALLS_TO_FIND_CHANGE = 20
 
 
@@ -96,17 +99,34 @@ class RouteFit(Struct, frozen=True):
     def in_words(self) -> str:
         """Return a sentence or two on how accurate the predictions were."""
         if not self.lines:
-            return "Too few calls to judge."
+            too_few = f"Too few calls to judge: {len(self.calls)} of the {MIN_CALLS_TO_FIT} that it takes."
+            return too_few + self._outliers_in_words()
         errors = self.calls["token_error"]
         if self.route["estimated"]:
             relative_errors = errors / self.calls["input_tokens"].clip(lower=1)
             median_error = share(relative_errors.abs().median())
             if self.is_calibrated:
-                return f"The calibrated estimates have a median error of {median_error}."
+                return f"The calibrated estimates have a median error of {median_error}.{self._outliers_in_words()}"
             return f"Estimates are meant to be high. These have a median error of {median_error}."
         if miscounts := self.faults():
             return " ".join(miscount.in_words() for miscount in miscounts)
-        return f"The predictions were accurate throughout. The median token error is {number(errors.median(), '+')}."
+        median_error = f"The median token error is {number(errors.median(), '+')}."
+        if outliers := self._outliers_in_words():
+            return median_error + outliers
+        return f"The predictions were accurate throughout. {median_error}"
+
+    @property
+    def miscounted(self) -> "pd.Series[float]":
+        """The errors of the calls that were far from their predictions."""
+        errors = self.calls["token_error"]
+        return errors[errors.abs() > (MISCOUNT_SHARE * self.calls["input_tokens"]).clip(lower=MAX_OFFSET)]
+
+    def _outliers_in_words(self) -> str:
+        errors = self.miscounted
+        if errors.empty:
+            return ""
+        worst = number(errors.abs().max())
+        return f" The prediction was off by over {MISCOUNT_SHARE:.0%} on {count(len(errors), 'call')}, by up to {worst} tokens."
 
     def row(self) -> dict[str, Any]:
         """Return the route's row in the result of `token_error`."""

@@ -17,7 +17,9 @@ SELECT
         THEN least(cache_read_tokens, stable_prefix_tokens) END AS prefix_hit_tokens,
     output_cap, protocol_reserve, safety_reserve,
     CAST(output_tokens AS DOUBLE) / nullif(output_cap, 0) AS output_use,
-    CAST(framing_tokens AS DOUBLE) / nullif(protocol_reserve, 0) AS protocol_use,
+    -- The calibrated counter learns the framing, so the protocol reserve has nothing to cover.
+    CASE WHEN framing_tokens IS NOT NULL AND NOT starts_with(coalesce(counter_release, ''), 'calibrated')
+        THEN CAST(greatest(0, framing_tokens) AS DOUBLE) / nullif(protocol_reserve, 0) END AS protocol_use,
     CASE WHEN framing_tokens IS NOT NULL
         THEN CAST(greatest(0, framing_tokens - protocol_reserve) AS DOUBLE) / nullif(safety_reserve, 0) END AS safety_use,
     cost_usd, cache_savings_usd, input_price, cache_read_price, provider_miss_reason, error, simulated, weight,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lanescope_collector.analysis.agents import AGENT_TITLES
 from lanescope_collector.analysis.findings.finding import (
     FaultyPeriod,
     Finding,
@@ -12,9 +13,11 @@ from lanescope_collector.analysis.findings.finding import (
 from lanescope_collector.analysis.findings.kinds import Chart, Kind
 from lanescope_collector.analysis.findings.misses import (
     CACHE_CHART,
-    miss_periods,
+    affected_calls,
+    cause_periods,
     report_misses,
     share_of_calls,
+    subject_of,
 )
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.subsets import CONDITIONS, SubsetDefinition
@@ -24,6 +27,7 @@ from lanescope_collector.wording import count, usd
 
 CACHE_UNUSED = Kind(
     name="cache_unused",
+    dollars="lost",
     severity="warning",
     subject="model",
     when="Long prompts repeat, but nothing is read from the cache. Usage alone is enough to detect this",
@@ -34,14 +38,16 @@ CACHE_UNUSED = Kind(
 )
 CACHE_UNSTABLE = Kind(
     name="cache_unstable",
+    dollars="lost",
     severity="warning",
-    subject="model",
+    subject="model, or agent",
     when="Unexplained misses are frequent or expensive, as happens behind a load balancer",
     subset="model_miss:{}:unexplained",
     chart=CACHE_CHART,
 )
 BREAKPOINT_BEHIND = Kind(
     name="breakpoint_behind",
+    dollars="lost",
     severity="warning",
     subject="model",
     when="The last breakpoint often stays in place as the prompt grows, or is further back than the provider looks",
@@ -50,6 +56,7 @@ BREAKPOINT_BEHIND = Kind(
 )
 CACHE_WRITE_RACE = Kind(
     name="cache_write_race",
+    dollars="lost",
     severity="warning",
     subject="model",
     when="Calls often start while the call that writes their prefix to the cache is still running",
@@ -58,6 +65,7 @@ CACHE_WRITE_RACE = Kind(
 )
 PREFIX_TOO_SHORT = Kind(
     name="prefix_too_short",
+    dollars="lost",
     severity="info",
     subject="model",
     when="The prefix that calls share is shorter than the provider's minimum for caching",
@@ -84,22 +92,23 @@ def check(traffic: Traffic) -> Iterator[Finding]:
             unused_caches.append(period.key)
             yield finding
 
-    for period in _periods_with_cause(traffic, "not_requested"):
+    for period in _avoidable_periods(traffic, "not_requested"):
         if period.key not in unused_caches:
             yield _not_requested(traffic, period)
-    for period in _periods_with_cause(traffic, "unexplained"):
-        if period.key not in unused_caches:
+    for period in cause_periods(traffic, "unexplained"):
+        if not any(period.key.items() <= key.items() for key in unused_caches):
             yield _unstable(traffic, period)
-    for period in _periods_with_cause(traffic, "breakpoint_behind"):
+    for period in _avoidable_periods(traffic, "breakpoint_behind"):
         yield _breakpoint_behind(traffic, period)
-    for period in _periods_with_cause(traffic, "write_pending"):
+    for period in _avoidable_periods(traffic, "write_pending"):
         yield _write_race(traffic, period)
-    for period in _periods_with_cause(traffic, "below_minimum"):
+    for period in _avoidable_periods(traffic, "below_minimum"):
         yield _too_short(traffic, period)
 
 
-def _periods_with_cause(traffic: Traffic, cause: str) -> Iterator[FaultyPeriod]:
-    return miss_periods(traffic, traffic.cache["cause"] == cause, by=["model"])
+def _avoidable_periods(traffic: Traffic, cause: str) -> Iterator[FaultyPeriod]:
+    """Yield the periods of a cause that only a change to the requests can mend, which an agent's user cannot make."""
+    return (period for period in cause_periods(traffic, cause) if "model" in period.key)
 
 
 def _unused(traffic: Traffic, period: FaultyPeriod) -> Finding | None:
@@ -173,9 +182,11 @@ def _not_requested(traffic: Traffic, period: FaultyPeriod) -> Finding:
 
 
 def _unstable(traffic: Traffic, period: FaultyPeriod) -> Finding:
-    model = period.key["model"]
+    subject = subject_of(period)
     rows = period.rows
-    message = f"{share_of_calls(period)} to {model} missed the cache, although it had not expired and no item had changed."
+    message = (
+        f"{affected_calls(period)} missed the cache, although it had not expired and no item had changed."
+    )
     remedy = (
         "Send all calls of a conversation to the same deployment, API key and region: turn on sticky routing in the "
         "gateway, or set prompt_cache_key. If you already do, the provider is evicting cache entries early."
@@ -189,7 +200,12 @@ def _unstable(traffic: Traffic, period: FaultyPeriod) -> Finding:
             "Something that is not recorded probably changes between turns, such as a timestamp or a mode in the "
             "system prompt, or the list of tools. Keep those fixed for a whole conversation, or update the agent."
         )
-    return report_misses(traffic, period, CACHE_UNSTABLE, model, message=message, remedy=remedy)
+    if subject not in AGENT_TITLES:
+        return report_misses(traffic, period, CACHE_UNSTABLE, subject, message=message, remedy=remedy)
+    remedy = f"None that you can apply. No setting of {AGENT_TITLES[subject]} changes this."
+    finding = report_misses(traffic, period, CACHE_UNSTABLE, subject, message=message, remedy=remedy)
+    finding.severity = "info"
+    return finding
 
 
 def _breakpoint_behind(traffic: Traffic, period: FaultyPeriod) -> Finding:

@@ -21,7 +21,7 @@ from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.subsets import Subset
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 from lanescope_collector.store.views import literal
-from lanescope_collector.wording import count
+from lanescope_collector.wording import count, share
 
 _STARVATION_CHART = Chart("Lane starvation", ("lane_starved",), by="lane")
 LANE_STARVATION = Kind(
@@ -163,7 +163,7 @@ def _starved(traffic: Traffic, period: FaultyPeriod, usage: dict[str, Any]) -> _
     lane = period.key["lane"]
     reason = _main_drop_reason(traffic, period)
     message = (
-        f"The {lane} lane is starved in {period.share:.0%} of requests: it keeps {usage['mean_selected']:,.0f} of the "
+        f"The {lane} lane is starved in {share(period.share)} of requests: it keeps {usage['mean_selected']:,.0f} of the "
         f"{count(round(usage['mean_offered']), 'token')} offered, mostly because {_LIMITS[reason]} ({reason}). "
         "Duplicates and oversized items are not the cause."
     )

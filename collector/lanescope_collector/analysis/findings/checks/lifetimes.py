@@ -6,14 +6,16 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope_collector.analysis.agents import AGENT_TITLES
 from lanescope_collector.analysis.findings.finding import FaultyPeriod, Finding, report
 from lanescope_collector.analysis.findings.kinds import Kind
 from lanescope_collector.analysis.findings.misses import (
     CACHE_CHART,
+    affected_calls,
+    cause_periods,
     input_cost,
-    miss_periods,
     report_misses,
-    share_of_calls,
+    subject_of,
 )
 from lanescope_collector.analysis.subsets import SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
@@ -21,20 +23,22 @@ from lanescope_collector.wording import count, duration, usd
 
 CACHE_EXPIRY = Kind(
     name="cache_expiry",
+    dollars="lost",
     severity="info",
-    subject="model",
+    subject="model, or agent",
     when="The pauses between calls are longer than the cache lifetime",
     subset="model_miss:{}:expired",
     chart=CACHE_CHART,
 )
 CACHE_LIFETIME = Kind(
     name="cache_lifetime",
+    dollars="saved",
     severity="warning",
-    subject="model",
+    subject="model, or agent",
     when="The model's other cache lifetime would have cut the input cost by at least 5%, including the price of writes",
     subset=SubsetDefinition(
         "cache_reuse",
-        "model = {0} AND other_lifetime_saving_usd > 0",
+        "{0} IN (model, service) AND other_lifetime_saving_usd > 0",
         "the other cache lifetime of {0} costs less",
     ),
     chart=CACHE_CHART,
@@ -67,14 +71,16 @@ _AGENT_SETTINGS = {
 def check(traffic: Traffic) -> Iterator[Finding]:
     advised_longer = set()
     comparable = traffic.cache[traffic.cache["other_lifetime_saving_usd"].notna()]
-    for (service, model), rows in comparable.groupby(["service", "model"]):
-        if finding := _cheaper_lifetime(traffic, str(service), str(model), rows):
+    # An agent has one setting for all its models. Any other service can choose a lifetime for each model.
+    subjects = comparable["model"].mask(comparable["service"].isin(list(AGENT_TITLES)), comparable["service"])
+    for (service, subject), rows in comparable.groupby([comparable["service"], subjects]):
+        if finding := _cheaper_lifetime(traffic, str(service), str(subject), rows):
             if finding.evidence["longer"]:
                 advised_longer.add((finding.service, finding.subject))
             yield finding
 
-    for period in miss_periods(traffic, traffic.cache["cause"] == "expired", by=["model"]):
-        longer_pays = (period.key["service"], period.key["model"]) in advised_longer
+    for period in cause_periods(traffic, "expired"):
+        longer_pays = (period.key["service"], subject_of(period)) in advised_longer
         if longer_pays and period.share < 0.1:
             # For such rare expiries, the `cache_lifetime` finding already says all that this one would.
             continue
@@ -83,12 +89,11 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 
 def _expiry(traffic: Traffic, period: FaultyPeriod, *, longer_pays: bool) -> Finding:
     if longer_pays:
-        remedy = "Ask the provider for a longer cache lifetime, or send related calls closer together."
+        remedy = _how_to_switch(period.key["service"], subject_of(period), longer=True)
     else:
-        remedy = "Send related calls closer together. After a long pause, compact the history or start a new conversation."
+        remedy = "Compact the history before a long pause, or start a new conversation after it."
         if period.rows["other_lifetime_saving_usd"].notna().any():
             remedy += " A longer lifetime would save little or nothing, since its writes cost more."
-    model = period.key["model"]
     missed = period.rows[period.rows["misses"] > 0]
     lifetimes = missed["lifetime"].dropna().astype(int)
     lifetime = duration(lifetimes.min()) if len(lifetimes) else "the cache lifetime"
@@ -96,14 +101,15 @@ def _expiry(traffic: Traffic, period: FaultyPeriod, *, longer_pays: bool) -> Fin
         traffic,
         period,
         CACHE_EXPIRY,
-        model,
-        message=f"{share_of_calls(period)} to {model} came after a pause longer than {lifetime}, so the cache had expired.",
+        subject_of(period),
+        message=f"{affected_calls(period)} came after a pause longer than {lifetime}, so the cache had expired.",
         remedy=remedy,
     )
 
 
-def _cheaper_lifetime(traffic: Traffic, service: str, model: str, rows: pd.DataFrame) -> Finding | None:
-    """Report that the model's other cache lifetime would cost less, if the saving is worth the change."""
+def _cheaper_lifetime(traffic: Traffic, service: str, subject: str, rows: pd.DataFrame) -> Finding | None:
+    """Report that the other cache lifetime would cost a model or an agent less, if the saving is worth the change."""
+    model = str(rows.groupby("model")["calls"].sum().idxmax())
     rule = traffic.reader.store.models().cache_of(None, model)
     long_seconds = rule.long_lifetime_seconds or 0
     uses_short = rows["lifetime"].astype(int) < long_seconds
@@ -113,10 +119,10 @@ def _cheaper_lifetime(traffic: Traffic, service: str, model: str, rows: pd.DataF
     saving = float(savings.max())
     affected = rows[uses_short == longer]
     calls = int(affected["calls"].sum())
-    bill = input_cost(traffic, {"service": service, "model": model})
+    bill = input_cost(
+        traffic, {"service": service} if service in AGENT_TITLES else {"service": service, "model": model}
+    )
     if calls < MIN_CALLS or saving < max(MIN_SAVING_USD, MIN_SAVING_SHARE * bill):
-        return None
-    if not _pays_for_the_whole_agent(traffic, service, affected):
         return None
 
     if longer:
@@ -135,27 +141,13 @@ def _cheaper_lifetime(traffic: Traffic, service: str, model: str, rows: pd.DataF
         traffic,
         replace(traffic.scope, services=(service,)),
         CACHE_LIFETIME,
-        model,
-        message=f"Caching for {advised} instead of {current} would have saved {usd(saving)} on {model}, "
+        subject,
+        message=f"Caching for {advised} instead of {current} would have saved {usd(saving)} on {subject}, "
         f"{saving / bill:.0%} of its input cost. {reason}",
         remedy=_how_to_switch(service, model, longer=longer),
         evidence={"longer": longer, "calls": calls, "input_cost_usd": round(bill, 2)},
         cost_usd=saving,
     )
-
-
-def _pays_for_the_whole_agent(traffic: Traffic, service: str, affected: pd.DataFrame) -> bool:
-    """Return whether at least half of one model's saving remains when the agent's other models switch too.
-
-    An agent has one setting for all its models. Any other service can choose a lifetime for each model.
-    """
-    if service not in _AGENT_SETTINGS:
-        return True
-    cache = traffic.cache
-    switched = cache[(cache["service"] == service) & cache["lifetime"].isin(affected["lifetime"])]
-    agent_saving = switched["other_lifetime_saving_usd"].sum()
-    model_saving = affected["other_lifetime_saving_usd"].sum()
-    return bool(agent_saving >= model_saving / 2)
 
 
 def _how_to_switch(service: str, model: str, *, longer: bool) -> str:

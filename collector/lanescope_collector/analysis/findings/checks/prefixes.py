@@ -22,6 +22,7 @@ from lanescope_collector.analysis.whatif.tally import ReplaySettings
 
 PREFIX_BREAK = Kind(
     name="prefix_break",
+    dollars="lost",
     severity="warning",
     subject="item",
     when="A system prompt, tool schema or earlier part of the history changes, moves or is dropped",

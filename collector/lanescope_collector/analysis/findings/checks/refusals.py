@@ -90,7 +90,9 @@ def _overflows(traffic: Traffic) -> Iterator[Finding]:
         if service_failures["subject"].nunique() > MAX_SUBJECTS:
             yield _overflow(traffic, service_failures)
         else:
-            for _, subject_failures in service_failures.groupby("subject", sort=False):
+            # A message's id is only its place in a history, so all messages that do not fit are one problem.
+            subjects = service_failures["subject"].str.replace(r"^turn:\d+$", "turn", regex=True)
+            for _, subject_failures in service_failures.groupby(subjects, sort=False):
                 yield _overflow(traffic, subject_failures)
 
 

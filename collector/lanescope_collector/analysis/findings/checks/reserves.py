@@ -40,6 +40,8 @@ KINDS = (
 # An advised reserve covers all but this share of the calls, and is then multiplied by HEADROOM.
 RISK = 0.02
 HEADROOM = 1.25
+# An output cap counts as raised once this many calls in a row have had a higher one.
+RECENT_CALLS = 10
 
 
 def check(traffic: Traffic) -> Iterator[Finding]:
@@ -53,7 +55,18 @@ def check(traffic: Traffic) -> Iterator[Finding]:
 
 
 def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
-    advice = output_advice(_sampled_calls(traffic, period), RISK)
+    calls = _sampled_calls(traffic, period)
+    cut_calls = calls[calls["output_truncated"].eq(True) & calls["output_cap"].notna()]
+    was_raised = False
+    if len(cut_calls):
+        # The cap can change within one release, and only the one at which answers were last cut is at fault.
+        last_cut = cut_calls.iloc[-1]
+        calls = calls[calls["output_cap"] == last_cut["output_cap"]]
+        sample = traffic.sample
+        is_same_route = (sample["service"] == last_cut["service"]) & (sample["model"] == last_cut["model"])
+        later_caps = sample.loc[is_same_route & (sample["start_ns"] > last_cut["start_ns"]), "output_cap"]
+        was_raised = bool((later_caps.tail(RECENT_CALLS) > last_cut["output_cap"]).sum() == RECENT_CALLS)
+    advice = output_advice(calls, RISK)
     cap = "the output cap"
     action = "Raise the output cap"
     fix = {}
@@ -66,14 +79,19 @@ def _output_exhausted(traffic: Traffic, period: FaultyPeriod) -> Finding:
         action = f"Raise the output reserve to {size:,}"
         if period.rows["allocated"].any():
             fix = {"reserves": {"output": size}}
+    remedy = f"{action} and check again, since a truncated answer does not show its full length. Or ask for shorter answers."
+    if was_raised:
+        remedy = (
+            "None is needed: the cap has been raised since, and no answer has been cut off at the new one."
+        )
+        fix = {}
     return report(
         traffic,
         period.scope,
         RESERVE_EXHAUSTED,
         "output",
         message=f"{period.share:.0%} of answers were cut off at {cap}.",
-        remedy=f"{action} and check again, since a truncated answer does not show its full length. "
-        "Or ask for shorter answers.",
+        remedy=remedy,
         evidence={"current": advice.current, "at_least": advice.advised, "calls": advice.calls},
         fix=fix,
         share=period.share,

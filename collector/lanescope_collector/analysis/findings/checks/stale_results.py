@@ -16,6 +16,7 @@ from lanescope_collector.wording import count, usd
 
 STALE_RESULTS = Kind(
     name="stale_results",
+    dollars="saved",
     severity="warning",
     subject="service",
     when="Clearing old tool results saves at least 10% of the input cost in a replay of the service's calls, "

@@ -23,6 +23,7 @@ HEAVY_TOOL = Kind(
 )
 UNUSED_TOOLS = Kind(
     name="unused_tools",
+    dollars="lost",
     severity="info",
     subject="service",
     when="The schemas of tools that are never called take at least 2% of a service's bill",
