@@ -16,7 +16,7 @@ from tests.servers import LANESCOPE, free_port, need, running, serving
 
 SPANS_A_SECOND = 500
 # The link to click, and the heading that it leads to.
-MENU = "Cost,Conversations,Cache,Lanes,Token error,Reserves,Budgets,What if,Releases,Requests,SQL,Overview"
+MENU = "Cost,Conversations,Cache,Lanes,Token error,Reserves,Budgets,What if,Rollout,Requests,SQL,Overview"
 WALK = {name: name for name in MENU.split(",")}
 WALK |= {
     "Cause and fix": "Finding",

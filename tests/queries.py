@@ -8,6 +8,7 @@ from lanescope_collector.analysis import Scope
 from lanescope_collector.analysis.inspection import explanation, requests
 from lanescope_collector.analysis.queries import Sql, render
 from lanescope_collector.analysis.recorded import latest_policy
+from lanescope_collector.analysis.rollouts import status
 from lanescope_collector.analysis.spending import budgets, conversations, costs
 from lanescope_collector.analysis.traffic import Traffic, label_values
 from lanescope_collector.analysis.trends import figures
@@ -95,6 +96,8 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     recorded = Scope(**day)
     analysis.compare(reader, "support-v1", "support-v2", recorded)
     analysis.scores_by_drops(reader, recorded)
+    status.status(reader, status.trials(reader)[0])
+    reader.rows(render("shadow_totals", Scope()))
     analysis.replay(reader, found.policy, Scope(releases=("support-v2",)))
     monkeypatch.undo()
     assert findings

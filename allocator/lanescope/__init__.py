@@ -7,6 +7,7 @@ from lanescope.errors import LanescopeError, RequiredOverflow
 from lanescope.providers.usage import Usage
 from lanescope.request.call import Call
 from lanescope.request.context import Context
+from lanescope.rollouts.following import Rollout
 from lanescope.selection.allocation import allocate, verify
 from lanescope.selection.candidate import Candidate, Form, SourceRange, TokenCount, load_candidates
 from lanescope.selection.exact import solve_exact
@@ -25,6 +26,7 @@ __all__ = [
     "Manifest",
     "Policy",
     "RequiredOverflow",
+    "Rollout",
     "SourceRange",
     "TokenCount",
     "Usage",

@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lanescope.content.chunks import read_chunks
 from lanescope.content.selected import FitArguments, Summarise
 from lanescope.counters import Counter
-from lanescope.errors import InvalidInput, LanescopeError
+from lanescope.errors import InvalidInput
 from lanescope.intercept.attempts import Attempts
 from lanescope.intercept.clients import wrap_client
 from lanescope.intercept.interceptor import Interceptor
 from lanescope.prompts.digests import Digester
 from lanescope.providers.render import ADAPTER_RELEASE
+from lanescope.request.arms import Arms
 from lanescope.request.context import Context, prepared_request_of
-from lanescope.request.fitting import MAX_DETAIL_BYTES, Fitter
-from lanescope.request.prepared import PreparedRequest, Sinks
+from lanescope.request.fitting import MAX_DETAIL_BYTES, FitSettings
+from lanescope.request.prepared import Sinks
 from lanescope.request.scope import CallScope
-from lanescope.selection.allocation import by_position
+from lanescope.rollouts.following import Rollout
+from lanescope.rollouts.stage import Stage
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
 from lanescope.spend import Ledger, RunBudget
@@ -41,6 +43,7 @@ _scopes: ContextVar["Mapping[Budgeter, CallScope]"] = ContextVar("lanescope_scop
 class Budgeter:
     """Fits requests to a policy, and records each decision. Share one: it is safe across threads and tasks.
 
+    Given a `Rollout`, it follows that file, and fits each conversation to the policy of its arm.
     With no `counter`, it estimates and learns from the provider's counts.
     Spans go to `tracer_provider` and metrics to `registry`; both default to the global ones. `ledger` holds
     the tenants' limits. The decision on each candidate is sent for the share `detail_rate` of requests, and only
@@ -52,7 +55,7 @@ class Budgeter:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: Policy | Rollout,
         *,
         counter: Counter | None = None,
         tracer_provider: "TracerProvider | None" = None,
@@ -63,36 +66,34 @@ class Budgeter:
         shadow: bool = False,
         fail_open: bool = False,
     ) -> None:
-        if not isinstance(policy, Policy):
-            raise InvalidInput("invalid_policy", "Budgeter takes a Policy. Read one with Policy.load(path).")
+        if not isinstance(policy, Policy | Rollout):
+            message = (
+                "Budgeter takes a Policy or a Rollout. Read one with Policy.load(path) or Rollout(path)."
+            )
+            raise InvalidInput("invalid_policy", message)
         if not 0 <= detail_rate <= 1:
             raise InvalidInput("invalid_request", f"detail_rate must be from 0 to 1, not {detail_rate}.")
-        self._fitter = Fitter(
-            policy,
-            Sinks(
-                emitter=Emitter(tracer_provider, registry),
-                digester=Digester.from_environment(),
-                ledger=ledger,
-            ),
-            shadow=shadow,
-            fail_open=fail_open,
-            counter=counter,
-            detail_rate=detail_rate,
-            max_detail_bytes=max_detail_bytes,
+        self._sinks = Sinks(
+            emitter=Emitter(tracer_provider, registry), digester=Digester.from_environment(), ledger=ledger
         )
-        self._shared = self._fitter.shared
+        settings = FitSettings(
+            fail_open=fail_open, counter=counter, detail_rate=detail_rate, max_detail_bytes=max_detail_bytes
+        )
+        source = policy if isinstance(policy, Rollout) else Stage(live=policy)
+        self._arms = Arms(source, self._sinks, settings, shadow=shadow)
 
     @property
     def policy(self) -> Policy:
-        return self._fitter.policy
+        """The policy or, under a rollout, the live one or else the candidate."""
+        return self._arms.policy
 
     @property
     def ledger(self) -> Ledger | None:
-        return self._shared.ledger
+        return self._sinks.ledger
 
     @ledger.setter
     def ledger(self, ledger: Ledger | None) -> None:
-        self._shared.ledger = ledger
+        self._arms.set_ledger(ledger)
 
     def wrap(self, client: Client) -> Client:
         """Return a copy of an OpenAI or Anthropic client whose calls are all fitted, recorded and charged.
@@ -117,7 +118,7 @@ class Budgeter:
         """Give these to every call in the block, and in the tasks that it starts. They mean what they do in `fit`.
 
         A nested scope replaces the conversation, tenant and task that it names. It adds its evidence, memory and pins,
-        and its calls are charged to its own run and to the outer ones.
+        and its calls are charged to its own run and to the outer ones. In a rollout, it keeps the outer conversation's arm.
         """
         if run is not None and not isinstance(run, RunBudget):
             raise InvalidInput("invalid_request", f"run must be a RunBudget, not {type(run).__name__}.")
@@ -147,32 +148,15 @@ class Budgeter:
         tenant: str | None = None,
     ) -> Context:
         """Select from candidates that the application has counted itself."""
-        shared = self._shared
         scope = self._current_scope()
         origin = Origin(
             conversation=_label(conversation) or scope.conversation,
             task=_label(task) or scope.task,
             tenant=_label(tenant) or scope.tenant,
-            shadow=self._fitter.shadow,
         )
-        policy = shared.learning.policy_for(origin)
-        try:
-            ordered = by_position(candidates)
-        except LanescopeError as error:
-            shared.recorder.fail(origin, policy, (), error)
-            raise
-        manifest, span = shared.recorder.allocate(origin, policy, ordered)
-        return Context(
-            PreparedRequest(
-                shared=shared,
-                origin=origin,
-                policy=policy,
-                candidates=ordered,
-                manifest=manifest,
-                span=span,
-                runs=scope.runs,
-            )
-        )
+        context = self._arms.choose(origin, scope.root_conversation).allocate(list(candidates))
+        prepared_request_of(context).runs = scope.runs
+        return context
 
     def fit(
         self,
@@ -208,7 +192,6 @@ class Budgeter:
             task=_label(task) or scope.task,
             tenant=_label(tenant) or scope.tenant,
             adapter_release=ADAPTER_RELEASE,
-            shadow=self._fitter.shadow,
             model=_label(model),
             output_cap=max_output_tokens,
         )
@@ -225,17 +208,17 @@ class Budgeter:
             media_tokens=media_tokens or {},
             pin=pin or (),
         )
-        context = self._fitter.fit(origin, scope.add_to(given), summarise)
+        context = self._arms.choose(origin, scope.root_conversation).fit(scope.add_to(given), summarise)
         prepared_request_of(context).runs = scope.runs
         return context
 
     def score(self, call_id: str | None, value: float, *, name: str = "quality") -> None:
         """Rate a call, at any later time and from any process. `call_id` is its `Call.id`. Higher is better."""
-        self._shared.score(call_id, value, name)
+        self._sinks.score(call_id, value, name)
 
     @cached_property
     def _attempts(self) -> Attempts:
-        return Attempts(Interceptor(self._shared, self._fitter), self._current_scope)
+        return Attempts(Interceptor(self._sinks, self._arms), self._current_scope)
 
     def _current_scope(self) -> CallScope:
         return _scopes.get({}).get(self, _NO_SCOPE)

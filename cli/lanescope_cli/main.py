@@ -7,11 +7,13 @@ import click
 
 from lanescope_cli.commands import (
     budget,
+    compare,
     doctor,
     explain,
     policies,
     proxying,
     reports,
+    rollout,
     serving,
     store,
     watch,
@@ -44,6 +46,19 @@ def main() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
-for module in (budget, doctor, explain, policies, proxying, reports, serving, store, watch, what_if):
+for module in (
+    budget,
+    compare,
+    doctor,
+    explain,
+    policies,
+    proxying,
+    reports,
+    rollout,
+    serving,
+    store,
+    watch,
+    what_if,
+):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -8,10 +8,10 @@ from datetime import datetime
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from lanescope import LanescopeError, Policy
 from lanescope.telemetry.records import CallRecord
 from lanescope_cli.output import say, show
 from lanescope_collector import analysis, connect, wording
+from lanescope_collector.analysis.queries import render
 from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import Traffic
 
@@ -37,8 +37,8 @@ class Delivered:
                 self.services.add(str(span.resource.attributes["service.name"]))
 
 
-def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: Policy | None) -> None:
-    """Print the run's cost by kind and by tool, what the shadow policy would have done, and the findings."""
+def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
+    """Print the run's cost by kind and by tool, what each policy saved, and the findings."""
     reader = connect(store)
     scope = analysis.Scope(
         since=since, services=tuple(sorted(delivered.services)), traces=tuple(delivered.traces)
@@ -61,8 +61,10 @@ def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: P
         say()
         for line in costs.caveats(traffic):
             say(line)
-        if shadowed:
-            say(_describe_shadow(traffic, shadowed))
+        if traffic.inventory["shadow"].any():
+            say(_describe_shadow(traffic))
+        for saving in analysis.savings(reader, scope):
+            say(saving.in_words())
         findings = analysis.doctor(reader, scope)
         for finding in findings:
             say(f"{finding.severity.upper()} {finding.kind}: {finding.message} {finding.remedy}")
@@ -70,14 +72,14 @@ def print_summary(store: str, delivered: Delivered, since: datetime, shadowed: P
         say(f"{wording.count(len(findings), 'finding')}. For more, run: {command}")
 
 
-def _describe_shadow(traffic: Traffic, policy: Policy) -> str:
-    opening = f"{policy.release} was in shadow, so every request was sent unchanged."
-    try:
-        result = analysis.replay(traffic.reader, policy, traffic.scope)
-    except LanescopeError:
-        return f"{opening} It applies to none of them."
-    if not result.changed:
+def _describe_shadow(traffic: Traffic) -> str:
+    (totals,) = traffic.reader.rows(render("shadow_totals", traffic.scope))
+    opening = f"{totals['release']} was in shadow, so it changed no request."
+    if not totals["changed"] and not totals["failures"]:
         return f"{opening} It would have cleared and dropped nothing."
-    changes = f"It would have changed {result.changed:,} of {wording.count(result.replayed, 'request')}"
-    cleared = wording.count(result.after["cleared"] or 0, "item")
-    return " ".join([opening, f"{changes}, and cleared {cleared}.", *result.warnings(), *result.outcome()])
+    sentence = f"{opening} It would have changed {totals['changed']:,} of {wording.count(totals['requests'], 'request')}."
+    if totals["dropping"]:
+        sentence += f" It would have dropped content from {totals['dropping']:,}."
+    if totals["failures"]:
+        sentence += f" It could not have fitted {totals['failures']:,}."
+    return sentence

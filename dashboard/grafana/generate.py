@@ -62,6 +62,12 @@ def quantile(share: float, metric: str, where: str, by: str = "") -> str:
     return f"histogram_quantile({share}, {buckets})"
 
 
+def error_share(by: str) -> str:
+    calls = rate("calls_total", ROUTE, by)
+    errors = rate("calls_total", f'{ROUTE}, outcome!="ok"', by)
+    return f"({errors} or 0 * {calls}) / {calls}"
+
+
 def proxy_requests(outcome: str) -> str:
     return or_zero(rate("proxy_requests_total", f'outcome="{outcome}"'))
 
@@ -186,6 +192,50 @@ ROWS = {
             page="cache",
             query=ratio("stable_prefix_tokens_sum", "stable_prefix_tokens_count", RELEASE, "policy_release"),
             legend="{{policy_release}}",
+        ),
+    ],
+    "By release": [
+        PanelSpec(
+            title="Starved lanes a request, by release",
+            unit="percentunit",
+            page="rollout",
+            query=ratio("lane_starved_total", "allocations_total", RELEASE, "policy_release"),
+            legend="{{policy_release}}",
+        ),
+        PanelSpec(
+            title="Failed allocations, by release",
+            unit="percentunit",
+            page="rollout",
+            query=ratio("allocation_errors_total", "allocations_total", RELEASE, "policy_release"),
+            legend="{{policy_release}}",
+        ),
+        PanelSpec(
+            title="Provider errors, by release",
+            unit="percentunit",
+            page="rollout",
+            query=error_share("policy_release"),
+            legend="{{policy_release}}",
+        ),
+        PanelSpec(
+            title="Token hit rate, by release",
+            unit="percentunit",
+            page="rollout",
+            query=ratio("cache_read_tokens_total", "cacheable_input_tokens_total", ROUTE, "policy_release"),
+            legend="{{policy_release}}",
+        ),
+        PanelSpec(
+            title="Prefix hit rate, by release",
+            unit="percentunit",
+            page="rollout",
+            query=ratio("prefix_hit_tokens_total", "prefix_sent_tokens_total", ROUTE, "policy_release"),
+            legend="{{policy_release}}",
+        ),
+        PanelSpec(
+            title="Dollars an hour, by release",
+            unit="currencyUSD",
+            page="rollout",
+            query=per_hour("observed_release_cost_usd_total", OBSERVED, "service, policy_release"),
+            legend="{{service}}: {{policy_release}}",
         ),
     ],
     "Requests and budgets": [

@@ -36,7 +36,7 @@ MENU = {
     },
     "Changes": {
         "what_if": PageLabel("What if", "science"),
-        "releases": PageLabel("Releases", "compare_arrows"),
+        "rollout": PageLabel("Rollout", "compare_arrows"),
     },
     "Data": {
         "requests": PageLabel("Requests", "list"),

@@ -20,6 +20,11 @@ def with_code(content: str) -> None:
     st.html(f'<p class="ls-text">{marked}</p>')
 
 
+def plain_markdown(content: str) -> str:
+    """Return stored text with its punctuation escaped, for the few places that take only Markdown."""
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(content.split()))
+
+
 def lead(sentence: str) -> None:
     """Draw the prominent sentence that sums up a page."""
     text(sentence, "lead")

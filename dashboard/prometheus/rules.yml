@@ -22,6 +22,10 @@ groups:
         expr: |
           sum by (job, policy_release, reserve) (rate(lanescope_reserve_exhausted_total[10m]))
           / on (job, policy_release) group_left job_release:lanescope_calls:rate10m
+      - record: job_candidate_arm:lanescope_failures:ratio30m
+        expr: |
+          sum by (job, candidate_release, arm) (rate(lanescope_rollout_failures_total[30m]))
+          / sum by (job, candidate_release, arm) (rate(lanescope_rollout_requests_total[30m]))
       - record: job_service:lanescope_cost_usd:increase1h
         expr: sum by (job, service) (increase(lanescope_observed_cost_usd_total[1h]))
 
@@ -130,6 +134,23 @@ groups:
         annotations:
           summary: Over 1% of calls go out without the policy that the proxy should enforce.
           runbook: Run `lanescope doctor --since 1h` for the cause. Most often the tools or the task are too large for their lane.
+      - alert: LanescopeCandidateFailing
+        # It needs 10 failures, so that a few among a small share of the traffic are not taken for a trend.
+        expr: |
+          job_candidate_arm:lanescope_failures:ratio30m{arm="candidate"}
+            > ignoring (arm) 2 * job_candidate_arm:lanescope_failures:ratio30m{arm="live"} + 0.01
+          and sum by (job, candidate_release) (increase(lanescope_rollout_failures_total{arm="candidate"}[30m])) >= 10
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Requests fail over twice as often under the candidate {{ $labels.candidate_release }} as in the live arm.
+          runbook: Run `lanescope rollout stop` to withdraw it, and `lanescope doctor --since 1h` for the cause.
+      - alert: LanescopeEditNotTakenUp
+        expr: sum by (job) (increase(lanescope_reload_errors_total[30m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A rollout or policy file was broken by an edit, so the last good state stayed in force.
+          runbook: The process's log names the file and the fault. Correct it before a restart, which would fail.
       - alert: LanescopeCollectorFailing
         expr: |
           up{job="lanescope-collector"} == 0

@@ -11,6 +11,7 @@ import msgspec
 
 from lanescope.models import rules
 from lanescope.models.prices import Price
+from lanescope.rollouts.file import RolloutFile
 from lanescope.selection import candidate, policy
 from lanescope.telemetry import metrics, records, tenants
 from lanescope_cli.main import main
@@ -64,6 +65,7 @@ def files() -> Iterator[str]:
         "Candidate: `step`": candidate.Step,
         "Candidate: `source_range`": candidate.SourceRange,
         "STORE/models.toml": rules.Models,
+        "Rollout": RolloutFile,
         "models.toml: `prices.MODEL`": Price,
         "models.toml: `[[cache]]`": rules.CacheRule,
         "models.toml: `[[limits]]`": rules.Limits,
@@ -121,6 +123,7 @@ def telemetry() -> Iterator[str]:
         for name, (text, labels, buckets) in metrics.FAMILIES.items()
     ]
     families.append((f"`lanescope_{tenants.NAME}`", "gauge", "state", tenants.HELP))
+    families.append((f"`{metrics.RELOAD_ERRORS}`", "counter", "", metrics.RELOAD_ERRORS_HELP))
     cap = f"`policy_release`, `provider` and `model` keep their first {metrics.MAX_LABEL_VALUES} values; the rest are `other`."
     yield f"## Metrics\n\n{cap}\n\n{table('Name | Type | Labels | Meaning', families)}"
     rows = (

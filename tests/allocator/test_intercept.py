@@ -18,8 +18,10 @@ from lanescope.intercept.exchange import Reply
 from lanescope.intercept.interceptor import Interceptor
 from lanescope.intercept.requests import Caller, WireRequest
 from lanescope.prompts.digests import Digester
-from lanescope.request.fitting import Fitter
+from lanescope.request.arms import Arms
+from lanescope.request.fitting import FitSettings
 from lanescope.request.prepared import Sinks
+from lanescope.rollouts.stage import Stage
 from lanescope.selection.policy import AdaptiveOutput
 from lanescope.telemetry.emitter import Emitter
 from tests import strict, wire
@@ -39,7 +41,7 @@ PDF = {"type": "document", "source": {"type": "file", "file_id": "file_1"}}
 class Enforcer:
     def __init__(self, rules):
         sinks = Sinks(emitter=Emitter(None, CollectorRegistry()), digester=Digester(), ledger=None)
-        self.interceptor = Interceptor(sinks, Fitter(rules, sinks, shadow=False, fail_open=True))
+        self.interceptor = Interceptor(sinks, Arms(Stage(live=rules), sinks, FitSettings(fail_open=True)))
 
     def open(self, api, body, **caller):
         endpoint = endpoint_of("POST", wire.PATHS[api])

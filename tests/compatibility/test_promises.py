@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lanescope import Manifest, Policy, load_candidates, verify
+from lanescope import Manifest, Policy, Rollout, load_candidates, verify
 from lanescope.spend import Ledger, RunBudget
 from lanescope_collector import analysis
 from lanescope_collector.store import health
@@ -66,3 +66,21 @@ def test_a_history_and_a_store_of_format_2_still_verify_and_open(tmp_path):
     assert analysis.explain(filled.reader, manifest.manifest_sha256).verified
     assert filled.send(span(1)).stored == 1
     filled.check_sums()
+
+
+def test_a_rollout_a_saved_run_and_a_store_of_format_3_still_open(tmp_path):
+    stored = HERE / "format-3"
+    assert RunBudget.from_dict(json.loads((stored / "run.json").read_text())).balance.available == 987_168
+    filled = Filled(shutil.copytree(stored / "store", tmp_path / "store"))
+    assert health.check(filled.store) == []
+    assert filled.send(span(1)).stored == 1
+    assert filled.rows("SELECT shadow, count(*) FROM savings GROUP BY 1 ORDER BY 1") == [
+        (False, 5),
+        (True, 1),
+    ]
+    # A rollout that is under way keeps its id, and each conversation its arm.
+    stage = Rollout(stored / "rollout.toml").stage
+    for conversation, *recorded in filled.rows(
+        "SELECT conversation, arm, rollout_id FROM calls WHERE arm IS NOT NULL"
+    ):
+        assert [stage.assign(conversation).arm, stage.rollout_id] == recorded

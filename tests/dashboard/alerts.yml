@@ -73,3 +73,28 @@ tests:
           - { labels: '{alertname="LanescopeUpstreamUnreachable"}', value: 1 }
           - { labels: '{alertname="LanescopeCallsUnrecorded"}', value: 1 }
           - { labels: '{alertname="LanescopeRequestsUnfitted"}', value: 1 }
+  # After an hour, `bad` fails six times as often as the live arm. `even` fails as often, and `rare` only a few times.
+  - interval: 1m
+    input_series:
+      - { series: 'lanescope_rollout_requests_total{job="a",candidate_release="bad",arm="live"}', values: 0+900x100 }
+      - { series: 'lanescope_rollout_failures_total{job="a",candidate_release="bad",arm="live"}', values: 0+9x100 }
+      - { series: 'lanescope_rollout_requests_total{job="a",candidate_release="bad",arm="candidate"}', values: 0+100x100 }
+      - { series: 'lanescope_rollout_failures_total{job="a",candidate_release="bad",arm="candidate"}', values: 0+1x60 66+6x39 }
+      - { series: 'lanescope_rollout_requests_total{job="a",candidate_release="even",arm="live"}', values: 0+900x100 }
+      - { series: 'lanescope_rollout_failures_total{job="a",candidate_release="even",arm="live"}', values: 0+90x100 }
+      - { series: 'lanescope_rollout_requests_total{job="a",candidate_release="even",arm="candidate"}', values: 0+100x100 }
+      - { series: 'lanescope_rollout_failures_total{job="a",candidate_release="even",arm="candidate"}', values: 0+10x100 }
+      - { series: 'lanescope_rollout_requests_total{job="a",candidate_release="rare",arm="live"}', values: 0+90x100 }
+      - { series: 'lanescope_rollout_failures_total{job="a",candidate_release="rare",arm="live"}', values: 0+0x100 }
+      - { series: 'lanescope_rollout_requests_total{job="a",candidate_release="rare",arm="candidate"}', values: 0+1x100 }
+      - { series: 'lanescope_rollout_failures_total{job="a",candidate_release="rare",arm="candidate"}', values: 0+0x80 2+0x19 }
+      - { series: 'lanescope_reload_errors_total{job="a"}', values: 0+0x90 1+0x9 }
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 59m
+        exp_samples: []
+      - expr: count by (alertname, candidate_release) (ALERTS{alertstate="firing"})
+        eval_time: 95m
+        exp_samples:
+          - { labels: '{alertname="LanescopeCandidateFailing",candidate_release="bad"}', value: 1 }
+          - { labels: '{alertname="LanescopeEditNotTakenUp"}', value: 1 }

@@ -24,7 +24,7 @@ PAGES = [
     "budgets",
     "requests",
     "what_if",
-    "releases",
+    "rollout",
     "sql",
     "add_data",
 ]

@@ -131,7 +131,7 @@ def test_releases_are_compared_within_a_service(site, filled):
     rows = [row for row in analysis.compare(filled.reader, "v1", "v2") if row["figure"] == "selected_tokens"]
     assert [row["service"] for row in rows] == ["large", "small"]
     assert all(abs(row["difference"]) < 0.15 * row["first"] for row in rows)
-    assert "In small" in site(filled.path).open("releases", of="small")
+    assert "In small" in site(filled.path).open("rollout", of="small")
 
 
 def test_a_cut_answer_shows_only_a_lower_bound(site, filled, app):

@@ -8,6 +8,7 @@ import anthropic
 import openai
 import pytest
 
+from lanescope.rollouts.following import PolicyFile
 from lanescope.spend import Ledger
 from lanescope_collector import analysis
 from lanescope_collector.analysis.whatif.policy_text import to_toml
@@ -125,14 +126,16 @@ def test_a_burst_of_long_requests_is_all_fitted(filled, tmp_path):
     assert filled.one("SELECT count(*), count(allocation_id) FROM calls") == (30, 30)
 
 
-def test_past_the_length_of_its_queue_the_proxy_answers_what_sdks_retry(filled, monkeypatch):
+def test_past_the_length_of_its_queue_the_proxy_answers_what_sdks_retry(filled, monkeypatch, tmp_path):
+    policy_file = tmp_path / "policy.json"
+    policy_file.write_text(json.dumps(starter("gpt-5-mini").to_dict()))
     monkeypatch.setattr(recorder, "MAX_QUEUED_FITS", 0)
     monkeypatch.setattr(running, "SWITCH_SECONDS", sys.getswitchinterval())
     with upstream() as server:
         server.answer = lambda handler: handler.send(chat("c", None, 10, 0))
         ports = Ports({"openai": server.url})
         client = openai.OpenAI(base_url=f"{ports.to_either(0)}/v1", api_key=KEY, max_retries=1)
-        rules = Rules(starter("gpt-5-mini"), enforce=True)
+        rules = Rules(PolicyFile(policy_file, shadow=False))
         with (
             running.running(ports, rules, Naming(default_service="app"), store=str(filled.path)) as relay,
             pytest.raises(openai.InternalServerError, match="too many requests are waiting"),

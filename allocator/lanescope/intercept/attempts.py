@@ -46,7 +46,12 @@ class Attempts:
         request = WireRequest(
             endpoint=endpoint,
             body=body,
-            caller=Caller(tenant=scope.tenant, task=scope.task, conversation=scope.conversation),
+            caller=Caller(
+                tenant=scope.tenant,
+                task=scope.task,
+                conversation=scope.conversation,
+                root_conversation=scope.root_conversation,
+            ),
             scope=scope,
             start_ns=time.time_ns(),
             betas=headers.get("anthropic-beta", ""),

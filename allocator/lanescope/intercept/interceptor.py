@@ -13,9 +13,9 @@ from lanescope.prompts.parts import Api
 from lanescope.prompts.requests import read_request, split_attribution
 from lanescope.providers.render import WIRE_RELEASE
 from lanescope.providers.settings import content_keys, requested_output_cap
+from lanescope.request.arms import Arms
 from lanescope.request.context import Context, prepared_request_of, render_for
-from lanescope.request.fitting import Fitter
-from lanescope.request.prepared import Sinks
+from lanescope.request.prepared import PreparedRequest, Sinks
 from lanescope.request.sizes import BillingSettings
 from lanescope.telemetry.allocations import Origin
 
@@ -23,59 +23,63 @@ _log = logging.getLogger("lanescope")
 
 
 class Interceptor:
-    """Fits intercepted requests or, with no `fitter`, only observes them.
+    """Fits intercepted requests or, with no `arms`, only observes them.
 
     If the fitter fails open, a request that cannot be fitted goes out as it came, and the reason is recorded.
     """
 
-    def __init__(self, sinks: Sinks, fitter: Fitter | None = None) -> None:
+    def __init__(self, sinks: Sinks, arms: Arms | None = None) -> None:
         self._sinks = sinks
-        self._fitter = fitter
+        self._arms = arms
         self._logged_codes: set[str] = set()
 
     def open(self, request: WireRequest) -> Exchange:
-        """Return the exchange for a request, with the policy applied where that is possible."""
+        """Return the exchange for a request, with its arm's policy applied where that is possible."""
         given = request.parse()
-        fitter = self._fitter
+        origin = _origin(request, given)
+        if self._arms is None:
+            return self._observed(request, given, origin)
+        choice = self._arms.choose(origin, request.caller.root_conversation)
+        origin = choice.origin
         api = request.endpoint.api
-        if fitter is None or api is None or not request.endpoint.fits:
-            return self._observed(request, given)
-        origin = _origin(request, request.model(given), requested_output_cap(given), shadow=fitter.shadow)
+        has_nothing_to_apply = choice.is_standby and not request.scope.has_content
+        if api is None or not request.endpoint.fits or has_nothing_to_apply:
+            return self._observed(request, given, origin)
         if problem := _why_it_cannot_be_fitted(given, api):
-            self._record_failure(fitter, origin, problem)
+            choice.fitter.record_failure(origin, problem)
             if request.scope.has_content:
                 raise LanescopeError(
                     problem.code, f"the scope's evidence and memory cannot be added: {problem}"
                 )
-            return self._observed(request, given, problem)
+            return self._observed(request, given, origin, problem)
         try:
-            context = fitter.fit(origin, request.scope.add_to(_content_of(given, api)))
+            context = choice.fit(request.scope.add_to(_content_of(given, api)))
             return self._fitted(request, given, api, context)
         except Exception as failure:
             # The client's own request lacks the scope's content, so it cannot be sent in place of the fitted one.
-            if not fitter.shared.fail_open or request.scope.has_content:
+            if not choice.fitter.shared.fails_open(origin) or request.scope.has_content:
                 raise typed(failure) from failure.__cause__
-            self._record_failure(fitter, origin, typed(failure))
-            return self._observed(request, given, typed(failure))
+            choice.fitter.record_failure(origin, typed(failure))
+            return self._observed(request, given, origin, typed(failure))
 
-    def observe(self, request: WireRequest) -> Exchange:
-        """Return an exchange that ignores the policy, for a request that is sent again as it came."""
-        return self._observed(request, request.parse())
+    def observe(self, request: WireRequest, refused: Exchange) -> Exchange:
+        """Return an exchange that ignores the policy, for a request that is sent again as it came. It keeps its arm."""
+        return self._observed(request, request.parse(), refused.outgoing.origin)
 
     def record_refused_edit(self, refused: Exchange) -> None:
         """Record that the provider refused the fitted request, but accepted the client's original."""
-        assert self._fitter
+        prepared = refused.outgoing
+        assert isinstance(prepared, PreparedRequest)
         error = LanescopeError("edit_refused", "the provider refused the fitted request.")
-        origin = _origin(refused.request, refused.model, output_cap=None, shadow=False)
-        policy = self._fitter.shared.learning.policy_for(origin)
-        self._fitter.shared.recorder.fail(origin, policy, (), error, supersedes=refused.outgoing.span)
+        prepared.shared.recorder.fail(prepared.origin, prepared.policy, (), error, supersedes=prepared.span)
         self._log_once(error.code)
 
-    def _observed(self, request: WireRequest, given: Json, error: LanescopeError | None = None) -> Exchange:
-        model = request.model(given)
+    def _observed(
+        self, request: WireRequest, given: Json, origin: Origin, error: LanescopeError | None = None
+    ) -> Exchange:
         observed = ObservedRequest(
             shared=self._sinks,
-            origin=_origin(request, model, output_cap=None, shadow=False),
+            origin=origin,
             endpoint=request.endpoint,
             prompt=read_request(given, self._sinks.digester) if request.endpoint.api else None,
             text_bytes=len(request.body) if given else 0,
@@ -83,10 +87,10 @@ class Interceptor:
         )
         return Exchange(
             request,
-            model,
+            request.model(given),
             observed,
             is_streamed=bool(given.get("stream")),
-            unfitted=self._report_unfitted(error),
+            unfitted=self._report_unfitted(origin, error),
         )
 
     def _fitted(self, request: WireRequest, given: Json, api: Api, context: Context) -> Exchange:
@@ -113,15 +117,12 @@ class Interceptor:
             prepared,
             is_streamed=bool(given.get("stream")),
             edit=edit,
-            unfitted=self._report_unfitted(context.error),
+            unfitted=self._report_unfitted(prepared.origin, context.error),
         )
 
-    def _record_failure(self, fitter: Fitter, origin: Origin, error: LanescopeError) -> None:
-        fitter.shared.recorder.fail(origin, fitter.shared.learning.policy_for(origin), (), error)
-
-    def _report_unfitted(self, error: LanescopeError | None) -> str | None:
+    def _report_unfitted(self, origin: Origin, error: LanescopeError | None) -> str | None:
         """Log the error that kept an enforced policy from applying, and return its code. Otherwise return None."""
-        if error is None or self._fitter is None or self._fitter.shadow:
+        if error is None or origin.shadow:
             return None
         self._log_once(error.code)
         return error.code
@@ -133,15 +134,14 @@ class Interceptor:
             _log.warning("a request went out unfitted (%s). `lanescope doctor` says how many, and why", code)
 
 
-def _origin(request: WireRequest, model: str, output_cap: int | None, *, shadow: bool) -> Origin:
+def _origin(request: WireRequest, given: Json) -> Origin:
     return Origin(
         conversation=request.caller.conversation,
         task=request.caller.task,
         tenant=request.caller.tenant,
         adapter_release=WIRE_RELEASE,
-        shadow=shadow,
-        model=model or None,
-        output_cap=output_cap,
+        model=request.model(given) or None,
+        output_cap=requested_output_cap(given),
     )
 
 

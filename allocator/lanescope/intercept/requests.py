@@ -34,6 +34,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     conversation: str | None = None
     agent: str | None = None
     parent_conversation: str | None = None
+    root_conversation: str | None = None  # For a subagent at any depth, the conversation that began the work.
 
 
 class WireRequest(Struct, frozen=True, kw_only=True):

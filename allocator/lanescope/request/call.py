@@ -75,6 +75,7 @@ class Call:
             agent=self._relayed.agent,
             parent_conversation=self._relayed.parent_conversation,
         )
+        outgoing.origin.describe_arm(self._record)
         self._open = OpenCall(provider=provider, model=model, on_render=self._renew_hold)
         self._is_async = False
         self._charges = None

@@ -13,6 +13,7 @@ from lanescope.content.unchanged import unchanged
 from lanescope.content.wire import Json, to_text
 from lanescope.errors import LanescopeError, typed
 from lanescope.models.routes import for_route
+from lanescope.prompts.items import Prompt
 from lanescope.prompts.parts import ANTHROPIC, CHAT, RESPONSES, Api
 from lanescope.prompts.requests import CACHE_SETTINGS, read_request
 from lanescope.providers import settings as request_settings
@@ -68,6 +69,7 @@ class Context:
         self.superseded = None
         self._preflight_tokens = 0
         self._checked_model: str | None = None
+        self._beside: Context | None = None
 
     @property
     def preflight(self) -> TokenCount | None:
@@ -117,7 +119,7 @@ class Context:
             outgoing.settings_sha256 = _settings_digest(settings)
         if tenant is None and outgoing.shared.ledger:
             tenant = outgoing.origin.tenant
-        enforces_limits = not self._as_given and not outgoing.shared.fail_open
+        enforces_limits = not self._as_given and not outgoing.shared.fails_open(outgoing.origin)
         if enforces_limits and outgoing.size and model != self._checked_model:
             self._check_route(outgoing.size, str(provider), str(model))
         runs = outgoing.runs
@@ -171,18 +173,45 @@ class Context:
                 rendered = self._render_fitted(target, settings, limits)
         except Exception as failure:
             error = typed(failure)
-            if error.code == "preflight_failed" or outgoing.shared.fail_open:
+            if error.code == "preflight_failed" or outgoing.shared.fails_open(outgoing.origin):
                 outgoing.shared.recorder.fail(
                     outgoing.origin, self.policy, self.candidates, error, outgoing.span
                 )
-            if not outgoing.shared.fail_open or self._as_given:
+            if not outgoing.shared.fails_open(outgoing.origin) or self._as_given:
                 raise
             self.error = error
             outgoing.failed = True
             rendered = self._render_as_given(target, settings)
         self._checked_model = model
         self._remember_rendering(api, rendered, settings)
+        if outgoing.span.get_span_context().is_valid:
+            with guard:
+                outgoing.unsent_prompt = self._unsent_prompt(target, settings)
+                if beside := self._beside:
+                    beside._outgoing.unsent_prompt = beside._unsent_prompt(target, settings)
         return rendered.request
+
+    def _unsent_prompt(self, target: Target, settings: Json) -> Prompt | None:
+        """Return the prompt on the other side of the policy: as it was given or, in shadow, as it would be fitted."""
+        content = self._content
+        assert content
+        if content.offer is None or self.error:
+            # It goes out as it was given, with the policy or without.
+            return self._outgoing.prompt
+        if self._outgoing.origin.shadow:
+            selected = content.offer.resolve(self.manifest, content.stand_in)
+            target = replace(target, cache_lifetime=self.policy.cache_lifetime)
+        else:
+            selected = content.offer.resolve(None, None)
+        return self._prompt_of(render(selected, target, settings))
+
+    def _prompt_of(self, rendered: Rendered) -> Prompt | None:
+        # The items found while counting can be reused, unless the message carries a cache marker.
+        memos = {}
+        for body_id, counted in rendered.counted.items():
+            if not counted.marked and body_id not in rendered.marked:
+                memos[body_id] = counted.items
+        return read_request(rendered.request, self._outgoing.shared.digester, memos=memos)
 
     def _render_fitted(self, target: Target, settings: Json, limits: Policy) -> Rendered:
         """Render the selection. If it exceeds `limits`, remove optional candidates once and render it again."""
@@ -252,12 +281,7 @@ class Context:
         outgoing.billing = BillingSettings.of(rendered.request)
         with guard:  # Read now, since the application may change the request that it is given.
             outgoing.settings_sha256 = _settings_digest(settings) or outgoing.settings_sha256
-            # The items found while counting can be reused, unless the message carries a cache marker.
-            memos = {}
-            for body_id, counted in rendered.counted.items():
-                if not counted.marked and body_id not in rendered.marked:
-                    memos[body_id] = counted.items
-            outgoing.prompt = read_request(rendered.request, outgoing.shared.digester, memos=memos)
+            outgoing.prompt = self._prompt_of(rendered)
         for call in outgoing.open_calls[:]:
             call.on_render()
 
@@ -265,6 +289,12 @@ class Context:
 def render_for(context: Context, api: Api, provider: str, settings: Json) -> Json:
     """Render a context for an adapter that knows the API and the provider before it makes the Call."""
     return context._render(api, settings, provider)
+
+
+def put_beside(context: Context, shadowed: Context) -> None:
+    """Have a context's calls also record the same request under a policy that is in shadow."""
+    context._beside = shadowed
+    context._outgoing.beside = shadowed._outgoing
 
 
 def prepared_request_of(context: Context) -> PreparedRequest:
@@ -278,8 +308,9 @@ def sent_content(context: Context) -> Selected:
     assert content
     if content.offer is None or context.error:
         return unchanged(content.given)
-    manifest = None if context._as_given else context.manifest
-    return content.offer.resolve(manifest, content.stand_in)
+    if context._as_given:
+        return content.offer.resolve(None, None)
+    return content.offer.resolve(context.manifest, content.stand_in)
 
 
 def _settings_digest(settings: Json) -> str | None:

@@ -1,8 +1,9 @@
 """From what an application gave to a selection: count it, apply what has been learned, allocate, and record."""
 
 import logging
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 
+from msgspec import Struct
 from opentelemetry.trace import Span
 
 from lanescope.content import stand_ins
@@ -10,53 +11,74 @@ from lanescope.content.offer import Offer
 from lanescope.content.receipts import Receipts
 from lanescope.content.selected import FitArguments, Piece, Summarise
 from lanescope.counters import Counter
-from lanescope.counters.calibrated import Calibrated
-from lanescope.errors import typed
+from lanescope.errors import LanescopeError, typed
 from lanescope.learning.learner import ConversationState, Learner
 from lanescope.prompts.itemizer import Itemizer
 from lanescope.request.context import Context, ContextContent
 from lanescope.request.prepared import FitServices, PreparedRequest, Sinks
-from lanescope.selection.allocation import allocate
+from lanescope.selection.allocation import allocate, by_position
+from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
 from lanescope.telemetry.allocations import AllocationRecorder, Origin
-from lanescope.telemetry.emitter import guard
 
 MAX_DETAIL_BYTES = 2 * 2**20
 _log = logging.getLogger("lanescope")
 
 
+class FitSettings(Struct, frozen=True, kw_only=True):
+    """How requests are fitted, whatever the policy. See `Budgeter` for the fields."""
+
+    fail_open: bool
+    counter: Counter | None = None
+    detail_rate: float = 1.0
+    max_detail_bytes: int = MAX_DETAIL_BYTES
+
+
 class Fitter:
-    """Applies one policy to requests, for `Budgeter.fit` and for the proxy. See `Budgeter` for the arguments."""
+    """Applies one policy to requests. `receipts_for` gives a model's counts, which all policies share."""
 
     def __init__(
         self,
         policy: Policy,
         sinks: Sinks,
-        *,
-        shadow: bool,
-        fail_open: bool,
-        counter: Counter | None = None,
-        detail_rate: float = 1.0,
-        max_detail_bytes: int = MAX_DETAIL_BYTES,
+        settings: FitSettings,
+        receipts_for: Callable[[str | None], Receipts],
     ) -> None:
         self.policy = policy
-        self.shadow = shadow
         self.shared = FitServices(
             emitter=sinks.emitter,
             digester=sinks.digester,
             ledger=sinks.ledger,
             read_prices=sinks.read_prices,
-            recorder=AllocationRecorder(sinks.emitter, policy, max_detail_bytes, detail_rate),
-            learning=Learner(policy, calibrated=counter is None),
-            fail_open=fail_open or shadow,
+            recorder=AllocationRecorder(
+                sinks.emitter, policy, settings.max_detail_bytes, settings.detail_rate
+            ),
+            learning=Learner(policy, calibrated=settings.counter is None),
+            fail_open=settings.fail_open,
         )
-        self._given_counter_receipts = None if counter is None else Receipts(counter)
-        self._receipts_for = lru_cache(maxsize=16)(self._make_receipts)
+        self._receipts_for = receipts_for
         self._summaries = stand_ins.Summaries()
-        with guard:
-            if sinks.emitter.metrics:
-                sinks.emitter.metrics.release_label(policy.release, shadow=shadow)
+
+    def allocate(self, origin: Origin, candidates: Sequence[Candidate]) -> Context:
+        """Select from candidates that are already counted, and record the allocation."""
+        shared = self.shared
+        policy = shared.learning.policy_for(origin)
+        try:
+            ordered = by_position(candidates)
+        except LanescopeError as error:
+            self.record_failure(origin, error)
+            raise
+        manifest, span = shared.recorder.allocate(origin, policy, ordered)
+        return Context(
+            PreparedRequest(
+                shared=shared, origin=origin, policy=policy, candidates=ordered, manifest=manifest, span=span
+            )
+        )
+
+    def record_failure(self, origin: Origin, error: LanescopeError, supersedes: Span | None = None) -> None:
+        policy = self.shared.learning.policy_for(origin)
+        self.shared.recorder.fail(origin, policy, (), error, supersedes)
 
     def fit(self, origin: Origin, given: FitArguments, summarise: Summarise | None = None) -> Context:
         """Count the content, apply what earlier calls taught, allocate, and record the allocation."""
@@ -73,7 +95,8 @@ class Fitter:
         outcome, span = shared.recorder.attempt(origin, policy, offer.candidates)
         if not isinstance(outcome, Manifest):
             return self._failed(origin, policy, ContextContent(given, offer), outcome, span, state)
-        stand_in = None if self.shadow else self._stand_in(origin, given, offer, outcome, summarise)
+        # A summary can cost a model call, which a policy in shadow must not cause.
+        stand_in = self._stand_in(origin, given, offer, outcome, None if origin.shadow else summarise)
         outgoing = PreparedRequest(
             shared=shared,
             origin=origin,
@@ -82,14 +105,10 @@ class Fitter:
             manifest=outcome,
             span=span,
             conversation_state=state,
-            needs_rendering=not self.shadow,
-            stand_in_tokens=stand_ins.tokens_of(stand_in) if stand_in else 0,
+            needs_rendering=not origin.shadow,
+            stand_in_tokens=stand_ins.tokens_of(stand_in) if stand_in and not origin.shadow else 0,
         )
         return Context(outgoing, ContextContent(given, offer, stand_in))
-
-    def _make_receipts(self, model: str | None) -> Receipts:
-        """Return the given counter's receipts, which serve every model, or else new calibrated ones."""
-        return self._given_counter_receipts or Receipts(Calibrated(model))
 
     def _failed(
         self,
@@ -101,7 +120,7 @@ class Fitter:
         state: ConversationState | None = None,
     ) -> Context:
         """Raise `failure` or, under `fail_open`, return a context that sends the request as it was given."""
-        if not self.shared.fail_open:
+        if not self.shared.fails_open(origin):
             raise failure
         outgoing = PreparedRequest(
             shared=self.shared,
@@ -134,7 +153,7 @@ class Fitter:
                 text = self._summaries.text_for(owner, offer.dropped(manifest), given.messages, summarise)
                 piece = stand_ins.summary_within(offer.receipts, text, room)
         except Exception as failure:
-            if not self.shared.fail_open:
+            if not self.shared.fails_open(origin):
                 raise
             _log.warning("summarise raised %s, so a marker stands in for the cut", type(failure).__name__)
         return piece if stand_ins.tokens_of(piece) <= room else None

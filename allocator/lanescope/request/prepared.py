@@ -27,7 +27,7 @@ from lanescope.selection.policy import Policy
 from lanescope.spend.pricing import CallSize, ReadPrices
 from lanescope.telemetry.allocations import AllocationRecorder, Origin
 from lanescope.telemetry.emitter import Emitter, span_id
-from lanescope.telemetry.records import CallRecord, ScoreRecord
+from lanescope.telemetry.records import SAME_ITEMS, CallRecord, ScoreRecord
 from lanescope.telemetry.summaries import describe_call
 
 if TYPE_CHECKING:
@@ -55,11 +55,15 @@ class Sinks(Struct, kw_only=True):
 
 
 class FitServices(Sinks, kw_only=True):
-    """What all of a Budgeter's requests use."""
+    """What all requests under one policy use."""
 
     recorder: AllocationRecorder
     learning: Learner
     fail_open: bool
+
+    def fails_open(self, origin: Origin) -> bool:
+        """Return whether a request that cannot be fitted goes out as it was given. A policy in shadow never stops one."""
+        return self.fail_open or origin.shadow
 
 
 class OpenCall(Struct, eq=False):
@@ -112,6 +116,9 @@ class PreparedRequest(Struct, kw_only=True):
     settings_sha256: str | None = None
     billing: BillingSettings = BillingSettings()
     stand_in_tokens: int = 0
+    # The prompt on the other side of the policy: as it was given or, in shadow, as it would have been fitted.
+    unsent_prompt: Prompt | None = None
+    beside: "PreparedRequest | None" = None  # The same request under a candidate that is in shadow.
 
     @property
     def release(self) -> str:
@@ -197,6 +204,7 @@ class PreparedRequest(Struct, kw_only=True):
         record.policy_release = self.policy.release
         record.allocation_id = span_id(self.span)
         record.shadow = self.origin.shadow
+        record.source_sha256 = self.shared.recorder.source.source_sha256
         if not self.failed:
             describe_call(record, self.policy, self.candidates, self.manifest)
             record.selected_tokens = self.sent_tokens
@@ -208,14 +216,34 @@ class PreparedRequest(Struct, kw_only=True):
             record.output_cap = self.billing.output_cap
         if self.prompt and self.span.get_span_context().is_valid:
             record.items = pack(self.prompt)
+            self._describe_unsent(record)
         record.settings_sha256 = self.settings_sha256
         if self.size:
             record.preflight_tokens = self.calibrated_tokens(record.model) or self.size.counted_tokens
 
+    def _describe_unsent(self, record: CallRecord) -> None:
+        """Add the prompts that were not sent, from which the collector prices what each policy saves."""
+
+        def packed(prompt: Prompt) -> str:
+            return SAME_ITEMS if prompt == self.prompt else pack(prompt)
+
+        if self.unsent_prompt and not self.origin.shadow:
+            record.given_items = packed(self.unsent_prompt)
+        shadowed = self if self.origin.shadow else self.beside
+        if shadowed and shadowed.unsent_prompt:
+            record.shadow_items = packed(shadowed.unsent_prompt)
+            record.shadow_release = shadowed.policy.release
+            record.shadow_sha256 = shadowed.shared.recorder.source.source_sha256
+
     def learn(self, model: str | None, usage: Usage, *, final: bool) -> None:
-        """Pass a call's usage to the learner. `final` is false for a stream that did not finish."""
+        """Pass a call's usage to the learners. `final` is false for a stream that did not finish."""
+        self._learn(self, model, usage, final=final)
+        if self.beside:
+            self.beside._learn(self, model, usage, final=final)
+
+    def _learn(self, sent: "PreparedRequest", model: str | None, usage: Usage, *, final: bool) -> None:
         if final:
             self.shared.learning.learn_length(self.origin, self.policy, usage)
         if self.conversation_state:
             history = None if self.failed else self.manifest.history
-            self.shared.learning.learn_count(self.conversation_state, self.prompt_size(model), history, usage)
+            self.shared.learning.learn_count(self.conversation_state, sent.prompt_size(model), history, usage)

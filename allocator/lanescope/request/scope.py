@@ -14,6 +14,8 @@ class CallScope(Struct, frozen=True, kw_only=True):
     """The labels, budgets and content of one scope, with those of the scopes around it."""
 
     conversation: str | None = None
+    # The outermost conversation that was named. An agent's subagents take its arm in a rollout.
+    root_conversation: str | None = None
     tenant: str | None = None
     task: str | None = None
     runs: tuple[RunBudget, ...] = ()
@@ -32,6 +34,7 @@ class CallScope(Struct, frozen=True, kw_only=True):
         new_runs = [run for run in inner.runs if run not in self.runs]
         return CallScope(
             conversation=inner.conversation or self.conversation,
+            root_conversation=self.root_conversation or inner.conversation,
             tenant=inner.tenant or self.tenant,
             task=inner.task or self.task,
             runs=(*self.runs, *new_runs),

@@ -246,6 +246,11 @@ class Policy(_Section, frozen=True, dict=True):
             policy = replace(policy, keep_first_user=None)
         return digest(policy)
 
+    @cached_property
+    def source_sha256(self) -> str:
+        """The digest of the whole policy as it was loaded. It tells apart two policies with one release name."""
+        return digest(self)
+
     def __post_init__(self) -> None:
         _require(self.format == 1, f"format {self.format} needs a newer lanescope")
         unknown = [name for name in self.lanes if name not in LANES]

@@ -10,13 +10,14 @@ from msgspec import Struct
 from opentelemetry.trace import Span
 
 from lanescope.errors import LanescopeError, RequiredOverflow
+from lanescope.rollouts.stage import Assignment
 from lanescope.selection.allocation import allocate
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.manifest import ALLOCATOR_RELEASE, HISTORY_RELEASE, Manifest
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import detail
 from lanescope.telemetry.emitter import Emitter, guard, span_id
-from lanescope.telemetry.records import AllocationRecord
+from lanescope.telemetry.records import AllocationRecord, CallRecord
 from lanescope.telemetry.summaries import describe_allocation
 
 MAX_SOURCE_BYTES = 32 * 1024
@@ -33,6 +34,8 @@ class Origin(Struct, frozen=True):
     shadow: Whether the selection is only recorded, and the request is sent unchanged.
     model: The model that `fit` was given.
     output_cap: The output limit that `fit` was given.
+    assignment: The request's arm, in a rollout.
+    beside_live: Whether it is in shadow while another allocation of the same request is enforced.
     """
 
     conversation: str | None
@@ -42,6 +45,16 @@ class Origin(Struct, frozen=True):
     shadow: bool = False
     model: str | None = None
     output_cap: int | None = None
+    assignment: Assignment | None = None
+    beside_live: bool = False
+
+    def describe_arm(self, record: AllocationRecord | CallRecord) -> None:
+        if assignment := self.assignment:
+            record.arm = assignment.arm
+            record.arm_unit = assignment.arm_unit
+            record.arm_share = assignment.arm_share
+            record.rollout_id = assignment.rollout_id
+            record.candidate_release = assignment.candidate_release
 
 
 class AllocationRecorder:
@@ -52,6 +65,7 @@ class AllocationRecorder:
     """
 
     def __init__(self, emitter: Emitter, source: Policy, max_detail_bytes: int, detail_rate: float) -> None:
+        self.source = source
         source_json = msgspec.json.encode(source).decode()
         self._source_json = source_json if len(source_json) <= MAX_SOURCE_BYTES else None
         self._varies_by_request = bool(source.profiles or source.adaptive_output or source.clear)
@@ -129,7 +143,10 @@ class AllocationRecorder:
             tenant=origin.tenant,
             context_window=policy.context_window,
             input_capacity=policy.input_capacity,
+            source_sha256=self.source.source_sha256,
+            beside_live=origin.beside_live,
         )
+        origin.describe_arm(record)
         with guard:
             record.policy_sha256 = policy.sha256
             if supersedes is not None:

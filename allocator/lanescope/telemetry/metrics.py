@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from lanescope.host import forks
 from lanescope.telemetry.records import (
+    UNCHANGED,
     AllocationRecord,
     CallRecord,
     Record,
@@ -28,8 +29,11 @@ SECOND_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.2
 BY_RELEASE = ("policy_release",)
 BY_LANE = (*BY_RELEASE, "lane")
 BY_ROUTE = (*BY_RELEASE, "provider", "model")
+BY_ARM = ("candidate_release", "arm")
 RESERVES = ("output", "protocol", "safety")
 HOLD_OUTCOMES = ("settled", "refused", "unmetered")
+RELOAD_ERRORS = "lanescope_reload_errors_total"
+RELOAD_ERRORS_HELP = "Broken edits of a rollout or policy file, which left the last good state in force."
 SHADOW_PREFIX = "shadow_"
 Exemplar = dict[str, str]
 # A series is looked up by its metric's name, and then by a tuple of label values.
@@ -88,6 +92,8 @@ FAMILIES: dict[str, Family] = {
         "Share of a reserve that a call used.", (*BY_RELEASE, "reserve"), RATIO_BUCKETS
     ),
     "reserve_exhausted_total": Family("Calls in which a reserve ran out.", (*BY_RELEASE, "reserve")),
+    "rollout_requests_total": Family("Requests in each arm of a rollout.", BY_ARM),
+    "rollout_failures_total": Family("Those that could not be fitted, or whose call failed.", BY_ARM),
     "budget_holds_total": Family("Holds on a budget: settled, refused or unmetered.", ("scope", "outcome")),
     "budget_overshoots_total": Family("Holds that were charged more than they held.", ("scope",)),
 }
@@ -147,11 +153,16 @@ class Metrics:
         self._series = {name: _Series(_register(name, family, registry)) for name, family in FAMILIES.items()}
         self._label_values: dict[str, set[str]] = {label: set() for label in BY_ROUTE}
         self._tenants = TenantGauge(registry)
+        self._reload_errors = Counter(RELOAD_ERRORS, RELOAD_ERRORS_HELP, registry=registry)
         self._started_releases: set[tuple[str, bool]] = set()
         for scope in ("run", "tenant"):
             self._series["budget_overshoots_total"].start(scope)
             for outcome in HOLD_OUTCOMES:
                 self._series["budget_holds_total"].start(scope, outcome)
+
+    def count_reload_error(self) -> None:
+        with _UPDATE_LOCK:
+            self._reload_errors.inc()
 
     def release_label(self, name: str | None, *, shadow: bool) -> str:
         """Return the label value for a policy release, and start its series if it is new."""
@@ -222,6 +233,8 @@ class Metrics:
 
     def _observe(self, series: SeriesByMetric, record: Record, seconds: float, trace_id: str | None) -> None:
         exemplar = {"trace_id": trace_id} if trace_id else None
+        if isinstance(record, AllocationRecord | CallRecord) and record.arm:
+            self._observe_arm(series, record)
         if isinstance(record, AllocationRecord):
             if record.shadow:
                 series = _shadow_series(series)
@@ -231,6 +244,17 @@ class Metrics:
         elif isinstance(record, SpendRecord):
             self._tenants.observe(record)
             _observe_hold(series, record, exemplar)
+
+    def _observe_arm(self, series: SeriesByMetric, record: AllocationRecord | CallRecord) -> None:
+        arm = (self._label_value("policy_release", record.candidate_release), str(record.arm))
+        if isinstance(record, CallRecord):
+            has_failed = record.error not in (None, "cancelled")
+        else:
+            has_failed = record.error is not None and not record.shadow
+            is_new_request = not record.supersedes and not record.beside_live
+            series["rollout_requests_total"][arm].inc(int(is_new_request))
+        # Adding zero exports the series, so that increase() sees its first failure.
+        series["rollout_failures_total"][arm].inc(int(has_failed))
 
     def _observe_allocation(
         self, series: SeriesByMetric, record: AllocationRecord, seconds: float, exemplar: Exemplar | None
@@ -272,7 +296,11 @@ class Metrics:
         series["stable_prefix_tokens"][release,].observe(record.stable_prefix_tokens or 0)
 
     def _observe_call(self, series: SeriesByMetric, call: CallRecord, exemplar: Exemplar | None) -> None:
-        release = self.release_label(call.policy_release, shadow=call.shadow)
+        if call.shadow and call.arm:
+            # Under the candidate's name, these calls would be mixed up with those that it was applied to.
+            release = self._label_value("policy_release", UNCHANGED)
+        else:
+            release = self.release_label(call.policy_release, shadow=call.shadow)
         most_values = label_room(call.error)
         route = (
             release,

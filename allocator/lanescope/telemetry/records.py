@@ -8,11 +8,16 @@ SCHEMA_VERSION = 1
 PREFIX = "lanescope."
 # This resource attribute marks simulated traffic.
 SIMULATED = "lanescope.simulated"
+# This stands in for a packed prompt that equals the one that was sent.
+SAME_ITEMS = "same"
+# Figures by release use this name for requests that a rollout sent as they were given.
+UNCHANGED = "unchanged"
 
 Tokens = Annotated[int, Meta(ge=0, lt=2**48)]
 Signed = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
 ByLane = Annotated[list[Tokens], Meta(min_length=6, max_length=6)]
 Name = Annotated[str, Meta(max_length=512)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 def printable(text: str) -> str:
@@ -61,6 +66,13 @@ class AllocationRecord(Record):
     cleared_candidates: Messages whose results or arguments were replaced by a note.
     cleared_tokens: The tokens that this saved.
     shadow: The selection was only recorded, and the request went out as it was given.
+    source_sha256: Digest of the policy as it was loaded, before any change for one request.
+    arm: In a rollout, `live` or `candidate`.
+    arm_unit: The conversation whose id chose the arm. For a subagent, it is the one that began the work.
+    arm_share: The candidate's share at the time.
+    rollout_id: Identifies the rollout's two policies by their content.
+    candidate_release: The `release` of the rollout's candidate.
+    beside_live: It was in shadow, and the request went out under the live policy's allocation.
     """
 
     span_name = "lanescope.allocate"
@@ -96,6 +108,13 @@ class AllocationRecord(Record):
     cleared_candidates: Tokens = 0
     cleared_tokens: Tokens = 0
     shadow: bool = False
+    source_sha256: Name | None = None
+    arm: Literal["live", "candidate"] | None = None
+    arm_unit: Name | None = None
+    arm_share: Share | None = None
+    rollout_id: Name | None = None
+    candidate_release: Name | None = None
+    beside_live: bool = False
 
 
 class CallRecord(Record):
@@ -151,6 +170,16 @@ class CallRecord(Record):
     cache_write_12h_tokens: The part of the writes that is kept for twelve hours.
     output_audio_tokens: The part of the output that is audio.
     output_image_tokens: The part of the output that is images.
+    source_sha256: Digest of the policy as it was loaded, before any change for one request.
+    arm: In a rollout, `live` or `candidate`.
+    arm_unit: The conversation whose id chose the arm. For a subagent, it is the one that began the work.
+    arm_share: The candidate's share at the time.
+    rollout_id: Identifies the rollout's two policies by their content.
+    candidate_release: The `release` of the rollout's candidate.
+    given_items: Under an enforced policy, the prompt as it was given, packed as `items` is, or `same`.
+    shadow_items: The prompt as a policy in shadow would have fitted it, in the same form.
+    shadow_release: That policy's `release`.
+    shadow_sha256: Its digest as it was loaded.
     """
 
     span_name = "lanescope.call"
@@ -205,6 +234,16 @@ class CallRecord(Record):
     cache_write_12h_tokens: Tokens | None = None
     output_audio_tokens: Tokens | None = None
     output_image_tokens: Tokens | None = None
+    source_sha256: Name | None = None
+    arm: Literal["live", "candidate"] | None = None
+    arm_unit: Name | None = None
+    arm_share: Share | None = None
+    rollout_id: Name | None = None
+    candidate_release: Name | None = None
+    given_items: str | None = None
+    shadow_items: str | None = None
+    shadow_release: Name | None = None
+    shadow_sha256: Name | None = None
 
 
 class SpendRecord(Record):

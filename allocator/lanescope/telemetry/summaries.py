@@ -115,6 +115,10 @@ def describe_pass(call: CallRecord, usage: Usage) -> CallRecord:
         tenant=call.tenant,
         task=call.task,
         agent=call.agent,
+        arm=call.arm,
+        arm_unit=call.arm_unit,
+        arm_share=call.arm_share,
+        rollout_id=call.rollout_id,
     )
     describe_usage(record, usage)
     record.response_model = usage.model or call.response_model

@@ -48,7 +48,13 @@ def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
         click.option(
             "--policy",
             type=options.INPUT_FILE,
-            help="Record what this policy would do. Requests are sent unchanged unless you add --enforce.",
+            help="Record what this policy would do. Requests are sent unchanged unless you add --enforce. "
+            "Changes to the file are followed.",
+        ),
+        click.option(
+            "--rollout",
+            type=options.INPUT_FILE,
+            help="Follow this rollout file, and apply each conversation's policy. See `lanescope rollout`.",
         ),
         click.option("--enforce", is_flag=True, help="Apply --policy to each request before sending it."),
         click.option(
@@ -109,7 +115,9 @@ def proxy(**flags: Any) -> None:
     server = _server(flags, ports, "proxy")
     stopping = threading.Event()
     with handling_termination(lambda number: stopping.set()), server:
-        if flags["enforce"]:
+        if flags["rollout"]:
+            mode = f"following {flags['rollout']}"
+        elif flags["enforce"]:
             mode = "enforcing"
         elif flags["policy"]:
             mode = "shadowing"
@@ -167,6 +175,8 @@ def _ports(flags: Flags) -> "Ports":
     """Check that the flags are consistent, and return the proxy's ports, none of which is open yet."""
     from lanescope_collector.proxy.routes import Ports
 
+    if flags["rollout"] and (flags["policy"] or flags["enforce"]):
+        raise click.UsageError("--rollout names its own policies, so leave out --policy and --enforce.")
     if flags["enforce"] and not flags["policy"]:
         raise click.UsageError("--enforce needs --policy.")
     if flags["fail_open"] and not flags["ledger"]:
@@ -185,16 +195,20 @@ def _server(
     stays_up: bool = True,
 ) -> AbstractContextManager["Relay"]:
     """Return a context manager that runs the proxy."""
-    from lanescope import Policy
+    from lanescope.rollouts.following import PolicyFile, Rollout
     from lanescope.spend import Ledger
     from lanescope_collector.proxy.callers import Naming
     from lanescope_collector.proxy.conversations import ConversationLimits
     from lanescope_collector.proxy.running import running
     from lanescope_collector.proxy.services import Rules
 
+    rollout = None
+    if flags["rollout"]:
+        rollout = Rollout(flags["rollout"])
+    elif flags["policy"]:
+        rollout = PolicyFile(flags["policy"], shadow=not flags["enforce"])
     rules = Rules(
-        policy=Policy.load(flags["policy"]) if flags["policy"] else None,
-        enforce=flags["enforce"],
+        rollout=rollout,
         ledger=Ledger.open(flags["ledger"], fail_open=flags["fail_open"], timeout=LEDGER_SECONDS)
         if flags["ledger"]
         else None,
@@ -238,7 +252,7 @@ def _report(relay: "Relay", delivered: "Delivered", flags: Flags, started: datet
         say(f"lanescope sent {sent} to {destination}. Its dashboard shows what they cost.", err=True)
     else:
         try:
-            print_summary(flags["store"], delivered, started, relay.policy_in_shadow)
+            print_summary(flags["store"], delivered, started)
         except Exception as error:
             say(f"warning: the summary could not be computed: {error}", err=True)
     if 0 < delivered.calls < calls:

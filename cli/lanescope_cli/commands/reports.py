@@ -91,22 +91,6 @@ def cache(reader: "Reader", scope: "Scope", form: str) -> None:
 
 
 @click.command()
-@click.argument("first")
-@click.argument("second")
-@options.output()
-@options.scope
-@options.reader
-def compare(reader: "Reader", scope: "Scope", first: str, second: str, form: str) -> None:
-    """Compare the policy releases FIRST and SECOND.
-
-    It shows scores and every other figure under both releases, with 95% confidence intervals.
-    """
-    from lanescope_collector import analysis
-
-    show(analysis.compare(reader, first, second, scope), form)
-
-
-@click.command()
 @options.output()
 @options.scope
 @options.reader
@@ -121,4 +105,4 @@ def scores(reader: "Reader", scope: "Scope", form: str) -> None:
     say("This is association, not cause: requests with drops differ in other ways too.", err=True)
 
 
-COMMANDS = (cost, token_error, reserves, cache, compare, scores)
+COMMANDS = (cost, token_error, reserves, cache, scores)

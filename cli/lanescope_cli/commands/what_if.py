@@ -1,15 +1,15 @@
 """Commands that try a policy on recorded traffic."""
 
 import json
-import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lanescope_cli import options
+from lanescope_cli.gates import Gate, parse_gate
 from lanescope_cli.output import GATE_FAILED, cell, progress, say, show, show_record
 
 if TYPE_CHECKING:
@@ -23,30 +23,14 @@ MAX_EXAMPLE_ROWS = 5
 MAX_NAMES_IN_CELL = 3
 
 
-class Gate(NamedTuple):
-    """A limit on one figure of a replay. The command fails if the figure crosses it."""
-
-    figure: str
-    is_ceiling: bool
-    limit: float | None  # None means that the limit is the figure's value before the change.
-
-
-def parse_gate(text: str) -> Gate:
-    """Parse FIGURE>LIMIT or FIGURE<LIMIT, where the limit is a number or `before`."""
+def replay_gate(text: str) -> Gate:
     from lanescope_collector.analysis.whatif.tally import Tally
 
-    sign = ">" if ">" in text else "<"
-    figure, _, limit = text.replace(" ", "").partition(sign)
-    try:
-        number = None if limit == "before" else float(limit)
-    except ValueError:
-        number = math.nan
-    if number is not None and math.isnan(number):
-        raise ValueError(f"{text!r} is not like 'starved_rate>0.05' or 'utility<before'.")
+    gate = parse_gate(text)
     known = [*Tally().figures(), "new_failures", "changed", "coverage"]
-    if figure not in known:
-        raise ValueError(f"{figure!r} is not one of {', '.join(known)}.")
-    return Gate(figure=figure, is_ceiling=sign == ">", limit=number)
+    if gate.figure not in known:
+        raise ValueError(f"{gate.figure!r} is not one of {', '.join(known)}.")
+    return gate
 
 
 @click.command()
@@ -54,7 +38,7 @@ def parse_gate(text: str) -> Gate:
 @click.option(
     "--fail-if",
     "gates",
-    type=parse_gate,
+    type=replay_gate,
     multiple=True,
     metavar="RULE",
     help="Exit with status 3 if this rule is true, such as 'new_failures>0', 'revisits>50' or "
@@ -126,7 +110,7 @@ def _check_gate(gate: Gate, result: "Replay") -> bool:
     limit = result.before.get(gate.figure, 0) if gate.limit is None else gate.limit
     passed = False  # A gate on a figure that is not known must not pass.
     if value is not None and limit is not None:
-        passed = value <= limit if gate.is_ceiling else value >= limit
+        passed = not gate.is_crossed(value, limit)
     if not passed:
         say(f"failed: {gate.figure} is {cell(value)}; the limit is {cell(limit)}.", err=True)
     return passed

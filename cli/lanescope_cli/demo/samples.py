@@ -2,6 +2,7 @@
 
 from lanescope_cli.assets import asset
 from lanescope_cli.demo.agent import simulate_agent
+from lanescope_cli.demo.rollouts import simulate_rollouts
 from lanescope_cli.demo.simulator import simulate
 from lanescope_cli.demo.workloads import Fault, Workload
 from lanescope_collector.derived.deriver import Deriver
@@ -60,6 +61,8 @@ def fill(store: Store) -> None:
         for span in simulate(workload, seed=1, start=week_start, seconds=WEEK - HOUR):
             importer.add(span)
     for span in simulate_agent(seed=1, start=week_start, seconds=WEEK - DAY, lengths=AGENT_CALLS):
+        importer.add(span)
+    for span in simulate_rollouts(seed=1, start=week_start + 5 * DAY, seconds=2 * DAY - HOUR):
         importer.add(span)
     importer.finish()
     Deriver(store).catch_up()

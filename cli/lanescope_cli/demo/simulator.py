@@ -5,60 +5,21 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, Context, LanescopeError, Usage
 from lanescope.models.rules import Models
 from lanescope.spend import Ledger, RunBudget
-from lanescope.telemetry.records import SIMULATED
+from lanescope_cli.demo.recorder import Recorder
 from lanescope_cli.demo.workloads import Fault, Workload, offer
 from lanescope_collector.ingest.spans import Span
 
 MISHAPS = ("lane_starvation", "oversized_item", "reserve_exhausted", "cancelled", "evicted")
 BURSTS = 28  # A small run could not keep a cache warm for a week, so it comes in this many bursts.
-CALL_DURATION_NS = 1_500_000_000
-OTHER_DURATION_NS = 200_000
 MAX_CACHE_ENTRIES = 100_000
 TENANT_LIMITS_USD = {"acme": 40, "globex": 15, "initech": 8}
 TENANT_WEIGHTS = (5, 3, 2)
 SCORED_SHARE = 0.25
-
-
-class _Recorder(SpanProcessor, IdGenerator):
-    """Collects finished spans, and gives them seeded ids and the simulated time."""
-
-    def __init__(self, rng: Random, resource: dict[str, str | bool]) -> None:
-        self._rng = rng
-        self._resource = resource
-        self.now = 0.0
-        self.spans: list[Span] = []
-
-    def generate_span_id(self) -> int:
-        return self._rng.getrandbits(64)
-
-    def generate_trace_id(self) -> int:
-        return self._rng.getrandbits(128)
-
-    def on_end(self, span: ReadableSpan) -> None:
-        start = round(self.now * 1e9)
-        duration = CALL_DURATION_NS if span.name == "lanescope.call" else OTHER_DURATION_NS
-        self.now += 0.002
-        self.spans.append(
-            Span(
-                trace_id=f"{span.context.trace_id:032x}",
-                span_id=f"{span.context.span_id:016x}",
-                parent_span_id=f"{span.parent.span_id:016x}" if span.parent else None,
-                name=span.name,
-                start_ns=start,
-                end_ns=start + duration,
-                attributes=dict(span.attributes or {}),
-                resource=self._resource,
-            )
-        )
 
 
 class _Provider:
@@ -121,14 +82,10 @@ class _Simulation:
         self._workload = workload
         self._seed = seed
         self._rng = Random(f"{seed}/{workload.service}")
-        resource: dict[str, str | bool] = {"service.name": workload.service, SIMULATED: True}
-        self._recorder = _Recorder(self._rng, resource)
+        self._recorder = Recorder(self._rng, workload.service)
         self._provider = _Provider(workload, self._rng)
         registry = CollectorRegistry()
-        tracing = TracerProvider(
-            ALWAYS_ON, Resource(resource), shutdown_on_exit=False, id_generator=self._recorder
-        )
-        tracing.add_span_processor(self._recorder)
+        tracing = self._recorder.tracing
         ledger = Ledger.open("sqlite:///:memory:", clock=lambda: self._recorder.now, registry=registry)
         if workload.run_tokens:
             for tenant, dollars in TENANT_LIMITS_USD.items():

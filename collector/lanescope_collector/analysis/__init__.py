@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.findings.run import doctor
     from lanescope_collector.analysis.inspection.explanation import explain
     from lanescope_collector.analysis.queries import Scope
+    from lanescope_collector.analysis.rollouts.savings import savings
     from lanescope_collector.analysis.spending.caches import cache_summary
     from lanescope_collector.analysis.spending.costs import cost
     from lanescope_collector.analysis.tokens.report import reserve_advice, token_error
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Scope", "cache_summary", "compare", "cost", "doctor", "explain",
-    "replay", "reserve_advice", "scores_by_drops", "token_error", "tune",
+    "replay", "reserve_advice", "savings", "scores_by_drops", "token_error", "tune",
 ]  # fmt: skip
 _MODULES = {
     "Scope": "queries",
@@ -30,6 +31,7 @@ _MODULES = {
     "explain": "inspection.explanation",
     "replay": "whatif.replay",
     "reserve_advice": "tokens.report",
+    "savings": "rollouts.savings",
     "scores_by_drops": "trends.releases",
     "token_error": "tokens.report",
     "tune": "whatif.search",

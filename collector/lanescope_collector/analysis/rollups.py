@@ -32,7 +32,7 @@ ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
 SAMPLE = "sample_calls"
 NAMES = (
     "inventory", "series_requests", "series_lanes", "series_drops", "series_calls", "series_cache", "series_spend",
-    "series_parts", "release_figures", SAMPLE,
+    "series_parts", SAMPLE,
 )  # fmt: skip
 PIECE_SPANS = 200_000  # A long range is read in pieces of about this size, to bound memory.
 END_MS = ALL_TIME_NS // NS_PER_MS

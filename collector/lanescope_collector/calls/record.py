@@ -17,6 +17,14 @@ from lanescope.prompts.tree import Node
 from lanescope_collector.store.schema import CALLS, PRICES
 
 
+class UnsentPrompt(Struct, eq=False):
+    """A prompt that a call would have had without its policy, or under one that was in shadow."""
+
+    node: int
+    caching: Caching
+    tip: Node | None = None  # Its last item, once that has been loaded.
+
+
 class StoredCall(Struct, eq=False):
     """One model call. Each field before `caching` is the column of that name, or None if it was not read."""
 
@@ -53,6 +61,7 @@ class StoredCall(Struct, eq=False):
     caching: Caching = Caching()
     rates: Rates | None = None
     tip: Node | None = None  # The prompt's last item, once that has been loaded.
+    unsent: dict[str, UnsentPrompt] = {}  # By the names in UNSENT_SIDES.
 
     @property
     def key(self) -> str:
@@ -100,6 +109,8 @@ STORED_COLUMNS = [
     "settings_sha256",
     *PRICES,
 ]
+UNSENT_SIDES = ("given", "shadow")
+UNSENT_COLUMNS = [f"{side}_{part}" for side in UNSENT_SIDES for part in ("node", "caching")]
 
 
 def read_calls(rows: pa.Table, models: Models) -> list[StoredCall]:
@@ -110,6 +121,11 @@ def read_calls(rows: pa.Table, models: Models) -> list[StoredCall]:
             call.price_model = call.response_model
         call.rates = rates_of(models, call.price_model or call.model, call.price_factor, tuple(listed))
         call.caching = _read_caching(caching, None if caching else settings)
+    for side in UNSENT_SIDES:
+        prompts = _tuples(rows, (f"{side}_node", f"{side}_caching"))
+        for call, (node, caching) in zip(calls, prompts, strict=True):
+            if node is not None:
+                call.unsent[side] = UnsentPrompt(node, _read_caching(caching, None))
     return calls
 
 

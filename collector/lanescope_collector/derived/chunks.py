@@ -13,16 +13,18 @@ from msgspec import Struct
 from lanescope.models.cost import bands
 from lanescope.models.rules import Models
 from lanescope.prompts.window import KindUsage, Window
-from lanescope_collector.calls.record import STORED_COLUMNS, StoredCall, read_calls
+from lanescope_collector.calls.record import STORED_COLUMNS, UNSENT_COLUMNS, StoredCall, read_calls
 from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder
 from lanescope_collector.derived.candidates import StoredSelections
 from lanescope_collector.derived.queries import render
+from lanescope_collector.derived.savings import UnsentPricer
 from lanescope_collector.derived.threads import Threads
 from lanescope_collector.store import schema
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms
 
 Row = dict[str, Any]
+_COLUMNS = [*STORED_COLUMNS, *UNSENT_COLUMNS]
 
 
 class Derived(Struct):
@@ -78,7 +80,7 @@ class _Chunk:
         earlier = []
         if calls:
             during = (self._first - MEMORY_MS, self._first)
-            earlier = self._stored(render("earlier", during, STORED_COLUMNS, calls=MEMORY_CALLS))
+            earlier = self._stored(render("earlier", during, _COLUMNS, calls=MEMORY_CALLS))
             earlier.reverse()
         threads = Threads(earlier)
         for call in calls:
@@ -86,6 +88,7 @@ class _Chunk:
         self.threads.update(call.thread for call in calls if call.thread is not None)
         others = {(call.trace_id, call.call_id): call for call in self._rest_of_threads() + earlier}
         own = set(calls)
+        pricers = {call.thread: UnsentPricer(self._models) for call in calls if call.unsent}
         windows: defaultdict[int | None, Window] = defaultdict(Window)
         itemised = {}
         by_thread: dict[int | None, list[StoredCall]] = {}
@@ -94,6 +97,8 @@ class _Chunk:
                 by_thread.setdefault(call.thread, []).append(call)
                 window = windows[call.thread]
                 row = _itemise(window, call)
+                if call.thread in pricers and call.input_tokens is not None:
+                    row |= pricers[call.thread].price(call, window)
                 if call in own:
                     itemised[call] = row
                     if call.input_tokens is not None or not call.error:
@@ -110,7 +115,7 @@ class _Chunk:
         if not self.threads:
             return []
         skipped = {"skip_first": from_ms(self._first), "skip_last": from_ms(self._last)}
-        return self._stored(render("threads", None, STORED_COLUMNS, threads=sorted(self.threads), **skipped))
+        return self._stored(render("threads", None, _COLUMNS, threads=sorted(self.threads), **skipped))
 
     def _stored(self, query: str) -> list[StoredCall]:
         calls = read_calls(self._reader.table(query), self._models)
@@ -119,7 +124,11 @@ class _Chunk:
 
     def _find_prompts(self, calls: Sequence[StoredCall]) -> None:
         wanted = [call.prompt_node for call in calls if call.prompt_node is not None]
+        unsent = [prompt for call in calls for prompt in call.unsent.values()]
+        wanted += [prompt.node for prompt in unsent]
         nodes = self._reader.store.nodes.load(wanted) if wanted else {}
+        for prompt in unsent:
+            prompt.tip = nodes.get(prompt.node)
         self.selections.load(call for call in calls if call.prompt_node is None)
         for call in calls:
             if call.prompt_node is None:

@@ -94,14 +94,23 @@ class Row(Struct, gc=False):
     prices: Prices = _UNPRICED
     input_surcharge_usd: float | None = None
     output_surcharge_usd: float | None = None
+    # The prompts that were not sent: as it was given, and as a policy in shadow would have fitted it.
+    given_tip: Node | None = None
+    given_caching: str | None = None
+    shadow_tip: Node | None = None
+    shadow_caching: str | None = None
     # These are for work that the provider billed on top of the span's call. Each is stored as a call of its own.
     passes: "tuple[Row, ...]" = ()
+
+    @property
+    def tips(self) -> list[Node]:
+        return [tip for tip in (self.tip, self.given_tip, self.shadow_tip) if tip]
 
     @property
     def load(self) -> int:
         """Estimate the memory that the row takes until it is stored, in units of LOAD_BYTES."""
         candidates = len(self.candidates.id) if self.candidates else 0
-        items = self.tip.depth if self.tip else 0
+        items = sum([tip.depth for tip in self.tips])
         text_bytes = len(self.extras or "") + len(self.attributes or "")
         return _EMPTY_ROW_LOAD + candidates + items + text_bytes // LOAD_BYTES
 
@@ -161,6 +170,7 @@ class RowMaker:
                 _read_detail(row, record)
             elif isinstance(record, CallRecord):
                 _describe_call(row, _own_call(record))
+                _read_unsent_prompts(row, record)
         elif call := span.call or self._foreign_call(span):
             row.kind = "model_call"
             _describe_call(row, call)
@@ -208,6 +218,23 @@ def _own_call(record: CallRecord) -> ModelCall:
         _add_prompt(call, unpack(packed))
         call.gap = None if call.tip else "content_cut"
     return call
+
+
+def _read_unsent_prompts(row: Row, record: CallRecord) -> None:
+    """Move a call's other prompts from their packed attributes into the row, which already holds the sent one."""
+
+    def read(packed: str | None) -> tuple[Node | None, str | None]:
+        if packed == records.SAME_ITEMS:
+            return row.tip, row.caching
+        prompt = unpack(packed) if packed else None
+        if prompt is None:
+            return None, None
+        return extend(None, prompt.items), msgspec.json.encode(prompt.caching).decode()
+
+    row.given_tip, row.given_caching = read(record.given_items)
+    row.shadow_tip, row.shadow_caching = read(record.shadow_items)
+    record.given_items = None
+    record.shadow_items = None
 
 
 def _add_prompt(call: ModelCall, prompt: Prompt | None) -> None:
@@ -346,7 +373,7 @@ def store_rows(store: Store, rows: list[Row]) -> list[Row]:
 
 
 def nodes_of(rows: list[Row]) -> pa.Table:
-    return node_rows((row.tip, row.start_ns // 10**6) for row in rows if row.tip)
+    return node_rows((tip, row.start_ns // 10**6) for row in rows for tip in row.tips)
 
 
 def to_arrow(rows: list[Row]) -> pa.Table:
@@ -375,7 +402,8 @@ def _table(rows: list[Row]) -> pa.Table:
     # The time is in microseconds, rounded down to the millisecond.
     columns["time"] = [start_ns // 1_000_000 * 1000 for start_ns in columns["start_ns"]]
     columns |= _columns(_PRICE_COLUMNS, columns["prices"])
-    columns["prompt_node"] = [tip.id if tip else None for tip in columns["tip"]]
+    for node_column, tip_column in zip(schema.PROMPT_NODES, ("tip", "given_tip", "shadow_tip"), strict=True):
+        columns[node_column] = [tip.id if tip else None for tip in columns[tip_column]]
     if rows[0].record is not None:
         columns |= _struct_columns(columns["record"])
     if rows[0].kind == "allocation":

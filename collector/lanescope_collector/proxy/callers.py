@@ -17,6 +17,7 @@ class Session(Struct, frozen=True):
     service: str | None
     conversation: str | None
     parent: str | None = None
+    root: str | None = None  # For a subagent at any depth, the conversation that began the work.
 
 
 class Naming(Struct, frozen=True, kw_only=True):
@@ -44,6 +45,7 @@ class Naming(Struct, frozen=True, kw_only=True):
             conversation=session.conversation,
             agent="subagent" if session.parent else None,
             parent_conversation=session.parent,
+            root_conversation=session.root,
         )
         service = header(OWN_PREFIX + "service") or self.service or session.service or self.default_service
         return service, caller
@@ -63,7 +65,7 @@ def _claude_code_session(header: Header) -> Session | None:
         return Session("claude-code", conversation)
     parent_agent = header("x-claude-code-parent-agent-id")
     parent = f"{conversation}/{parent_agent}" if parent_agent else conversation
-    return Session("claude-code", f"{conversation}/{agent}", parent=parent)
+    return Session("claude-code", f"{conversation}/{agent}", parent=parent, root=conversation)
 
 
 def _pi_session(header: Header) -> Session | None:
@@ -90,9 +92,10 @@ def _codex_session(header: Header) -> Session | None:
         parent = session
     explicit = _explicit_conversation(header)
     if not explicit:
-        return Session("codex", thread or session, parent=parent)
+        root = session if session and session != thread else parent
+        return Session("codex", thread or session, parent=parent, root=root)
     if parent:
-        return Session("codex", f"{explicit}/{thread}", parent=explicit)
+        return Session("codex", f"{explicit}/{thread}", parent=explicit, root=explicit)
     return Session("codex", explicit)
 
 

@@ -65,7 +65,9 @@ class Recorder:
 
     @property
     def governs_calls(self) -> bool:
-        return self.rules.enforce or self.rules.ledger is not None or self.rules.conversation_limits.is_set
+        return (
+            self.rules.may_enforce or self.rules.ledger is not None or self.rules.conversation_limits.is_set
+        )
 
     def must_wait(self, call: Incoming) -> bool:
         """Return whether the request must wait for the policy or for its budgets before it goes out."""
@@ -80,9 +82,9 @@ class Recorder:
             return False
         return sum(self._queued_bytes.values()) + len(call.request.body) <= MAX_QUEUED_BYTES
 
-    def start(self, call: Incoming, *, with_policy: bool = True) -> Recording:
-        """Start reading a call's request in the background."""
-        opened = asyncio.create_task(self._open(call, with_policy, set(self._ending)))
+    def start(self, call: Incoming, refused: Exchange | None = None) -> Recording:
+        """Start reading a call's request in the background. After a `refused` edit, it goes out as it came."""
+        opened = asyncio.create_task(self._open(call, refused, set(self._ending)))
         self._queued_bytes[opened] = len(call.request.body)
         opened.add_done_callback(self._queued_bytes.pop)
         return Recording(opened)
@@ -126,19 +128,19 @@ class Recorder:
         await self._on_finisher(self._background.close)
 
     def _is_enforced(self, call: Incoming) -> bool:
-        return self.rules.enforce and call.request.endpoint.fits
+        return self.rules.may_enforce and call.request.endpoint.fits
 
-    async def _open(self, call: Incoming, with_policy: bool, ending: set[asyncio.Task[None]]) -> Exchange:
-        if ending and self.rules.policy:
+    async def _open(
+        self, call: Incoming, refused: Exchange | None, ending: set[asyncio.Task[None]]
+    ) -> Exchange:
+        if ending and self.rules.rollout:
             # One of them may be this conversation's last call, whose count decides what fits now.
             await asyncio.wait(ending, timeout=USAGE_WAIT_SECONDS)
         loop = asyncio.get_running_loop()
         # A fresh context keeps one request's traceparent from staying on the thread for the next.
-        return await loop.run_in_executor(
-            self._readers, contextvars.Context().run, self._read, call, with_policy
-        )
+        return await loop.run_in_executor(self._readers, contextvars.Context().run, self._read, call, refused)
 
-    def _read(self, call: Incoming, with_policy: bool) -> Exchange:
+    def _read(self, call: Incoming, refused: Exchange | None) -> Exchange:
         if traceparent := call.headers.get("traceparent"):
             otel_context.attach(TraceContextTextMapPropagator().extract({"traceparent": traceparent}))
         request = call.request
@@ -147,7 +149,7 @@ class Recorder:
             with suppress(Malformed):  # The provider says what is wrong with it.
                 request = replace(request, body=decompress(request.body, encoding))
         interceptor = self._services.interceptor(call.service)
-        return interceptor.open(request) if with_policy else interceptor.observe(request)
+        return interceptor.observe(request, refused) if refused else interceptor.open(request)
 
     def _finish(
         self, exchange: Exchange, answer: Answer | None, error: BaseException | None, end_ns: int

@@ -22,7 +22,6 @@ from lanescope.intercept.exchange import EditedRequest
 from lanescope.intercept.requests import WireRequest
 from lanescope.providers.overflows import is_overflow
 from lanescope.request.scope import CallScope
-from lanescope.selection.policy import Policy
 from lanescope_collector.ingest.compression import MAX_BODY_BYTES
 from lanescope_collector.proxy.callers import OWN_PREFIX, Naming, is_codex
 from lanescope_collector.proxy.conversations import ConversationBudgets
@@ -102,11 +101,6 @@ class Relay:
         """Return the number of model calls that were sent upstream."""
         return self.counts["recorded"] + self.counts["unfitted"] + self.counts["unrecorded"]
 
-    @property
-    def policy_in_shadow(self) -> Policy | None:
-        rules = self._recorder.rules
-        return None if rules.enforce else rules.policy
-
     async def close(self, seconds: float) -> None:
         await self._sessions.close()
         await self._recorder.close(seconds)
@@ -181,7 +175,7 @@ class Relay:
         try:
             return await self._attempt(routed, call, recording)
         except _EditRefused:
-            retry = self._recorder.start(call, with_policy=False)
+            retry = self._recorder.start(call, refused=await recording.opened)
             response = await self._attempt(routed, call, retry, counted=False)
             edit_was_at_fault = response.status < 400
             if edit_was_at_fault:

@@ -20,6 +20,7 @@ from lanescope.models.prices import Price
 from lanescope.models.routes import limits_of
 from lanescope.models.rules import load_prices
 from lanescope.spend.pricing import ReadPrices
+from lanescope.telemetry.metrics import Metrics
 from lanescope.telemetry.sender import Sender, otlp_exporter
 from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.proxy.callers import Naming
@@ -76,6 +77,8 @@ def running(
         if models:
             read_prices = partial(load_prices, Path(models))
             read_prices()  # A bad file is reported now, and not at the first call.
+        if rules.rollout:
+            rules.rollout.count_errors_with(Metrics.of(served_registry).count_reload_error)
         services = Services(rules, sender, allocator_registry, read_prices)
         # Build the interceptor and load the table of models now, so that the first call does not wait for them.
         services.interceptor(naming.service or naming.default_service)

@@ -6,12 +6,13 @@ from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from prometheus_client import CollectorRegistry
 
-from lanescope import Policy
 from lanescope.host import forks
 from lanescope.intercept.interceptor import Interceptor
 from lanescope.prompts.digests import Digester
-from lanescope.request.fitting import Fitter
+from lanescope.request.arms import Arms
+from lanescope.request.fitting import FitSettings
 from lanescope.request.prepared import Sinks
+from lanescope.rollouts.following import PolicyFile, Rollout
 from lanescope.spend import Ledger
 from lanescope.spend.pricing import ReadPrices
 from lanescope.telemetry.emitter import Emitter
@@ -26,12 +27,18 @@ _NO_LIMITS = SpanLimits(
 
 
 class Rules(Struct, frozen=True):
-    """What the proxy does with calls: the policy to shadow or enforce, and the budgets to charge."""
+    """What the proxy does with calls: the policies to shadow or enforce, and the budgets to charge."""
 
-    policy: Policy | None = None
-    enforce: bool = False
+    rollout: Rollout | None = None
     ledger: Ledger | None = None
     conversation_limits: ConversationLimits = ConversationLimits()
+
+    @property
+    def may_enforce(self) -> bool:
+        """Whether a request may be changed before it goes out. A rollout's file can begin that at any moment."""
+        if isinstance(self.rollout, PolicyFile):
+            return self.rollout.stage.enforces
+        return self.rollout is not None
 
 
 class Services:
@@ -67,7 +74,6 @@ class Services:
             ledger=rules.ledger,
             read_prices=self._read_prices,
         )
-        if rules.policy is None:
+        if rules.rollout is None:
             return Interceptor(sinks)
-        fitter = Fitter(rules.policy, sinks, shadow=not rules.enforce, fail_open=True)
-        return Interceptor(sinks, fitter)
+        return Interceptor(sinks, Arms(rules.rollout, sinks, FitSettings(fail_open=True)))

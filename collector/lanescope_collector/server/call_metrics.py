@@ -15,6 +15,7 @@ from prometheus_client import CollectorRegistry, Counter
 from lanescope.models.cost import Counts, cost
 from lanescope.models.rules import Models
 from lanescope.telemetry.metrics import label_room
+from lanescope.telemetry.records import UNCHANGED
 from lanescope_collector.calls.record import rates_of
 from lanescope_collector.store.schema import PRICES
 
@@ -31,6 +32,10 @@ FAMILIES = {
     "observed_cache_read_tokens_total": ("Input tokens read from the cache.", ROUTE),
     "observed_cache_write_tokens_total": ("Input tokens written to the cache.", ROUTE),
     "observed_cost_usd_total": ("Cost in US dollars of the calls that have a price.", ROUTE),
+    "observed_release_cost_usd_total": (
+        "The same cost by the policy release that was enforced, or `unchanged` if none was.",
+        (*ROUTE, "policy_release"),
+    ),
     "observed_unpriced_calls_total": (
         "Calls left out of the cost because their price or usage is unknown.",
         ROUTE,
@@ -53,7 +58,17 @@ _ESTIMATES = ("estimated_input_tokens", "estimated_output_tokens")
 _SURCHARGES = ("input_surcharge_usd", "output_surcharge_usd")
 _PRICING = ("response_model", "price_model", "price_factor", *PRICES)
 COLUMNS = {
-    "calls": ["time", *ROUTE, "error", *_PRICING, *_COUNTS, *_ESTIMATES, *_SURCHARGES],
+    "calls": [
+        "time",
+        *ROUTE,
+        "error",
+        "policy_release",
+        "shadow",
+        *_PRICING,
+        *_COUNTS,
+        *_ESTIMATES,
+        *_SURCHARGES,
+    ],
     "cache_calls": ["time", *ROUTE, "cause", "lost_tokens", "saving_per_million"],
 }
 _MAX_LABEL_LENGTH = 200
@@ -76,16 +91,14 @@ class CallMetrics:
             name: Counter(name, text, labels, namespace="lanescope", registry=registry)
             for name, (text, labels) in FAMILIES.items()
         }
-        self._values: dict[str, set[str]] = {label: set() for label in ROUTE}
+        self._values: dict[str, set[str]] = {label: set() for label in (*ROUTE, "policy_release")}
         self._pending: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
 
     def count(self, changes: Iterable[MetricChange]) -> None:
         for name, labels, amount, error in changes:
-            route = tuple(
-                self._capped(label, value, error) for label, value in zip(ROUTE, labels, strict=False)
-            )
-            other_labels = labels[len(ROUTE) :]
-            self._pending[name, route + other_labels] += amount
+            _, label_names = FAMILIES[name]
+            named = zip(label_names, labels, strict=True)
+            self._pending[name, tuple(self._capped(label, value, error) for label, value in named)] += amount
         for (name, labels), amount in self._pending.items():
             if amount >= 0:
                 self._counters[name].labels(*labels).inc(amount)
@@ -93,7 +106,9 @@ class CallMetrics:
 
     def _capped(self, label: str, value: str, error: str | None) -> str:
         """Return the label's value, or "other" if it is new and the label already has too many values."""
-        known = self._values[label]
+        known = self._values.get(label)
+        if known is None:
+            return value  # Its values are a fixed set.
         if len(known) < label_room(error):
             known.add(value)
         return value if value in known else "other"
@@ -129,12 +144,14 @@ def _group_changes(group: dict[str, Any], models: Models) -> Iterator[MetricChan
     yield MetricChange("observed_cache_write_tokens_total", route, counts.written)
     dollars = _cost_usd(group, counts, models)
     yield MetricChange("observed_cost_usd_total", route, dollars or 0)
+    release = UNCHANGED if group["shadow"] else group["policy_release"] or UNCHANGED
+    yield MetricChange("observed_release_cost_usd_total", (*route, release[:_MAX_LABEL_LENGTH]), dollars or 0)
     yield MetricChange("observed_unpriced_calls_total", route, calls if dollars is None else 0)
 
 
 def _sum_by_price(rows: pa.Table) -> list[dict[str, Any]]:
     """Add up the calls that share labels and prices. Cost is linear in the counts, so each group is priced once."""
-    keys = [*ROUTE, "error", *_PRICING]
+    keys = [*ROUTE, "error", "policy_release", "shadow", *_PRICING]
     columns = {name: rows[name] for name in (*keys, *_COUNTS, *_SURCHARGES)}
     for name in ("input_tokens", "output_tokens"):
         columns[name] = pc.coalesce(rows[name], rows[f"estimated_{name}"])

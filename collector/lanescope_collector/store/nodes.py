@@ -14,7 +14,7 @@ from lanescope.prompts.items import Item
 from lanescope.prompts.tree import Node
 from lanescope_collector.store import rewrite
 from lanescope_collector.store.datafiles import DataFile
-from lanescope_collector.store.schema import NODES
+from lanescope_collector.store.schema import NODES, PROMPT_NODES
 from lanescope_collector.store.table import Conflict, Table
 
 Ids = NDArray[np.int64]
@@ -204,8 +204,8 @@ def _read_columns(table: Table, files: Iterable[DataFile], names: list[str]) -> 
 def _prompt_nodes(spans: Table) -> tuple[int, Ids]:
     """Return the version of the spans, and the last node of every prompt in them."""
     version, files = spans.snapshot()
-    tips = _read_columns(spans, files, ["prompt_node"])["prompt_node"]
-    return version, tips.drop_null().to_numpy()
+    tips = [_read_columns(spans, files, [name])[name].drop_null().to_numpy() for name in PROMPT_NODES]
+    return version, np.concatenate(tips)
 
 
 def _is_in_sorted(ids: Ids, sorted_ids: Ids) -> NDArray[np.bool_]:

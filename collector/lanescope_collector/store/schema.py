@@ -29,6 +29,14 @@ _REAL = pa.float64()
 _FLAG = pa.bool_()
 # Whole milliseconds, as in Delta's statistics and in Trino. start_ns has the full precision.
 _TIME = pa.field("time", pa.timestamp("us", "UTC"))
+# A request's policy and arm, and a call's prompts that were not sent. Each is a node with its settings, as the sent one is.
+_ROLLOUT_FIELDS = [
+    *_fields(_TEXT, "source_sha256 arm arm_unit rollout_id candidate_release"),
+    *_fields(_REAL, "arm_share"),
+    *_fields(_TEXT, "given_caching shadow_caching shadow_release shadow_sha256"),
+    *_fields(_NUMBER, "given_node shadow_node"),
+]
+PROMPT_NODES = ("prompt_node", "given_node", "shadow_node")
 
 SPANS = pa.schema(
     [
@@ -89,6 +97,9 @@ SPANS = pa.schema(
         *_fields(_REAL, "input_surcharge_usd output_surcharge_usd"),
         *_fields(_TEXT, "period"),
         *_fields(_FLAG, "limit_is_default"),
+        # Allocations and calls, from format 3
+        *_ROLLOUT_FIELDS,
+        *_fields(_FLAG, "beside_live"),
     ]
 )
 
@@ -125,6 +136,7 @@ RESOLVED = pa.schema(
         # From format 3
         *_fields(_NUMBER, "estimated_input_tokens estimated_output_tokens"),
         *_fields(_REAL, "input_surcharge_usd output_surcharge_usd"),
+        *_ROLLOUT_FIELDS,
     ]
 )
 # What a call's items add to that. A `thread` is a conversation, named by the sender or not.
@@ -137,6 +149,9 @@ ITEMISED = pa.schema(
         *_lists(_TEXT, "part_kind part_tool"),
         *_lists(_NUMBER, "part_tokens"),
         *_lists(_REAL, "part_cost_usd"),
+        # From format 3: how much more than the sent prompt each unsent one would have taken and cost.
+        *_fields(_NUMBER, "given_extra_tokens shadow_extra_tokens"),
+        *_fields(_REAL, "given_extra_usd shadow_extra_usd"),
     ]
 )
 CALLS = pa.schema([*RESOLVED, *ITEMISED])

@@ -40,6 +40,7 @@ _NO_VERSION = -1
 # The values of these columns do not repeat, so dictionary encoding would only make them larger.
 _UNIQUE = {"time", "start_ns", "duration_ns", "trace_id", "span_id", "parent_span_id", "manifest_sha256"}
 _UNIQUE |= {"allocation_id", "call_id", "response_id", "prompt_node", "node", "parent", "digest"}
+_UNIQUE |= {"given_node", "shadow_node", "given_extra_usd", "shadow_extra_usd"}
 _UNIQUE |= {"cost_usd", "items_cost_usd", "part_cost_usd.list.element"}
 # What lets a query skip a row group: the range of some columns, and a Bloom filter of the ids that people look up.
 _RANGED = {"time", "start_ns", "kind", "supersedes"}

@@ -14,7 +14,7 @@ from lanescope_collector.store import formulas, schema
 PUBLIC = (
     "spans", "allocations", "lane_usage", "drop_totals", "decisions", "drops",
     "calls", "cache_reuse", "cache_misses", "items", "conversations", "spend", "scores",
-    "shadow_drops", "shadow_lane_usage",
+    "savings", "shadow_drops", "shadow_lane_usage",
 )  # fmt: skip
 SUPERSEDED = "span_id IN (SELECT supersedes FROM _spans WHERE kind = 'allocation' AND supersedes IS NOT NULL) AS superseded"
 # A filter on `calls` cannot reach the joins that resolve them, so a reader bounds those with these variables.

@@ -23,7 +23,7 @@ FROM (
     FULL JOIN (
         SELECT *, coalesce(adapter_release LIKE 'wire-%', FALSE) AS is_on_wire
         FROM allocations
-        WHERE $any_requests AND $included
+        WHERE $any_requests AND $included AND NOT beside_live
     ) AS a ON a.allocation_id = c.own_allocation_id
     -- A request that the proxy could not even read went out all the same, as a call of its own.
     WHERE c.call_key IS NOT NULL OR NOT (a.is_on_wire AND a.error IS NOT NULL)

@@ -1,85 +1,80 @@
-"""Compares figures between two releases, and scores between requests with and without drops.
+"""Compares figures between two releases, and scores between requests with and without drops."""
 
-The confidence intervals are 95%, and assume that calls are independent.
-"""
-
-import math
-from collections import defaultdict
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.analysis import rollups
-from lanescope_collector.analysis.queries import Scope, render
+from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.trends.intervals import Sample, difference
+from lanescope_collector.analysis.trends.measures import MEASURES, measure_of
 from lanescope_collector.store.reader import Reader
+from lanescope_collector.store.views import literal
+from lanescope_collector.wording import count
 
-Z_95_PERCENT = 1.96
-# A figure with fewer observations than this gets no confidence interval.
-MIN_SAMPLE = 10
-
-
-class _Ratio(Struct):
-    """The running sums for a figure Σa / Σb over `n` observations. The sums of products give its standard error."""
-
-    n: int = 0
-    a: float = 0
-    b: float = 0
-    aa: float = 0
-    ab: float = 0
-    bb: float = 0
-
-    def add(self, row: dict[str, Any]) -> None:
-        self.n += row["n"]
-        self.a += row["a"]
-        self.b += row["b"]
-        self.aa += row["aa"]
-        self.ab += row["ab"]
-        self.bb += row["bb"]
-
-    @property
-    def value(self) -> float:
-        return self.a / self.b
-
-    @property
-    def standard_error(self) -> float:
-        residual = max(0.0, self.aa - 2 * self.value * self.ab + self.value**2 * self.bb)
-        return math.sqrt(residual * self.n / (self.n - 1)) / self.b
+# With fewer conversations than this in a group, an interval that holds zero says nothing.
+MIN_UNITS_FOR_NO_CHANGE = 30
 
 
 def compare(reader: Reader, first: str, second: str, scope: Scope | None = None) -> list[dict[str, Any]]:
-    """Return each figure under both releases, for each service that ran both.
+    """Return each figure under both releases, for each service that ran both. `first_n` counts conversations.
 
-    The releases served different traffic, so this is not a controlled experiment.
+    Of several policies with one release name, only the latest is taken. Outside a rollout the releases served
+    different traffic, so this is not a controlled experiment.
     """
     scope = replace(scope or Scope(), releases=(first, second))
-    rows = rollups.read(reader, "release_figures", scope).to_pylist()
-    if Traffic(reader).holds("score"):
-        rows += reader.rows(render("release_scores", scope))
+    policies = _latest_policies(reader, scope)
+    rows = reader.rows(render("release_figures", scope, policies=policies, shadow=scope.shadow))
     service_pairs = _pair_services(_services_of(reader, rows, first), _services_of(reader, rows, second))
-
-    all_ratios: defaultdict[tuple[str, str, str], _Ratio] = defaultdict(_Ratio)
-    for row in rows:
-        all_ratios[row["figure"], row["service"], row["policy_release"]].add(row)
-    ratios = {key: ratio for key, ratio in all_ratios.items() if ratio.b}
-    figures = {figure for figure, _service, _release in ratios}
-    scores_first = sorted(figures, key=lambda figure: (not figure.startswith("score:"), figure))
+    samples = {(row["figure"], row["service"], row["policy_release"]): Sample.of_row(row) for row in rows}
+    scores = sorted({row["figure"] for row in rows} - MEASURES.keys())
 
     comparisons = []
     for first_service, second_service in service_pairs:
         service = first_service
         if second_service != first_service:
             service += f" and {second_service}"
-        for figure in scores_first:
-            first_ratio = ratios.get((figure, first_service, first))
-            second_ratio = ratios.get((figure, second_service, second))
-            if first_ratio or second_ratio:
-                comparisons.append(
-                    {"figure": figure, **_difference(first_ratio, second_ratio), "service": service}
-                )
+        for figure in (*scores, *MEASURES):
+            first_sample = samples.get((figure, first_service, first), Sample())
+            second_sample = samples.get((figure, second_service, second), Sample())
+            if first_sample.n or second_sample.n:
+                compared = _compared(first_sample, second_sample, is_rate=measure_of(figure).is_rate)
+                comparisons.append({"figure": figure, **compared, "service": service})
     return comparisons
+
+
+def reused_names(reader: Reader, scope: Scope) -> list[str]:
+    """Return a sentence for each release name in the scope that covers more than one policy."""
+    sentences = []
+    for (service, release), (_, *earlier) in _policies_by_name(reader, scope).items():
+        if earlier:
+            left_out = count(sum(row["requests"] for row in earlier), "request")
+            sentences.append(
+                f"In {service}, the release {release} names {len(earlier) + 1} different policies. "
+                f"The figures are of the latest, and leave out {left_out}."
+            )
+    return sentences
+
+
+def _policies_by_name(reader: Reader, scope: Scope) -> dict[tuple[str, str], list[dict[str, Any]]]:
+    """Return the policies of each service and release, the latest first."""
+    by_name: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for row in reader.rows(render("release_policies", scope)):
+        by_name.setdefault((row["service"], row["policy_release"]), []).append(row)
+    return by_name
+
+
+def _latest_policies(reader: Reader, scope: Scope) -> Sql:
+    """Return the condition that keeps only the latest policy under each release name."""
+    terms = []
+    for (service, release), (latest, *earlier) in _policies_by_name(reader, scope).items():
+        if earlier:
+            terms.append(
+                f"NOT (service = {literal(service)} AND policy_release = {literal(release)} "
+                f"AND source_sha256 IS DISTINCT FROM {literal(latest['source_sha256'])})"
+            )
+    return Sql(" AND ".join(terms) or "TRUE")
 
 
 def _services_of(reader: Reader, rows: list[dict[str, Any]], release: str) -> set[str]:
@@ -115,39 +110,41 @@ def scores_by_drops(reader: Reader, scope: Scope | None = None) -> list[dict[str
     with_drops = {}
     without_drops = {}
     for row in reader.rows(render("scores_by_drops", scope)):
-        # A mean is a ratio in which every b is 1.
-        mean = _Ratio(n=row["n"], a=row["a"], b=row["n"], aa=row["aa"], ab=row["a"], bb=row["n"])
         if row["with_drops"]:
-            with_drops[row["name"], row["lane"]] = mean
+            with_drops[row["name"], row["lane"]] = Sample.of_row(row)
         else:
-            without_drops[row["name"], row["lane"]] = mean
+            without_drops[row["name"], row["lane"]] = Sample.of_row(row)
 
     comparisons = []
     for score, lane in sorted(with_drops):
-        difference = _difference(without_drops.get((score, lane)), with_drops[score, lane])
-        comparisons.append({"score": score, "lane": lane, **difference})
+        compared = _compared(
+            without_drops.get((score, lane), Sample()), with_drops[score, lane], is_rate=False
+        )
+        comparisons.append({"score": score, "lane": lane, **compared})
     return comparisons
 
 
-def _difference(first: _Ratio | None, second: _Ratio | None) -> dict[str, Any]:
-    """Return both values, and their difference with its confidence interval. `clear` means that it excludes 0."""
-    row: dict[str, Any] = {
-        "first": first.value if first else None,
-        "second": second.value if second else None,
-        "difference": None,
-        "low": None,
-        "high": None,
-        "clear": None,
-        "first_n": first.n if first else 0,
-        "second_n": second.n if second else 0,
+def _compared(first: Sample, second: Sample, *, is_rate: bool) -> dict[str, Any]:
+    """Return both values, and their difference with its interval. `clear` is None if there is too little data to say."""
+    interval = difference(first, second, is_rate=is_rate)
+    clear = None
+    verdict = "too little data"
+    if interval and interval.excludes_zero:
+        clear = True
+        verdict = "higher" if interval.low > 0 else "lower"
+    elif interval and min(first.n, second.n) >= MIN_UNITS_FOR_NO_CHANGE:
+        clear = False
+        verdict = "no clear change"
+    else:
+        interval = None
+    return {
+        "first": first.value,
+        "second": second.value,
+        "difference": None if first.value is None or second.value is None else second.value - first.value,
+        "low": interval.low if interval else None,
+        "high": interval.high if interval else None,
+        "clear": clear,
+        "verdict": verdict,
+        "first_n": first.n,
+        "second_n": second.n,
     }
-    if first is None or second is None:
-        return row
-    difference = second.value - first.value
-    row["difference"] = difference
-    if min(first.n, second.n) >= MIN_SAMPLE:
-        margin = Z_95_PERCENT * math.hypot(first.standard_error, second.standard_error)
-        row["low"] = difference - margin
-        row["high"] = difference + margin
-        row["clear"] = abs(difference) > margin
-    return row

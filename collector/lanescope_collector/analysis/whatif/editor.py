@@ -11,10 +11,10 @@ from lanescope.prompts.tree import Node
 from lanescope.providers import breakpoints
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.whatif import layout
-from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.edit_plan import EditPlan, WalkMarks
 from lanescope_collector.analysis.whatif.edited_prompt import EditedItem, EditedPrompt
 from lanescope_collector.analysis.whatif.recorded_prompt import Change, RecordedPrompt
+from lanescope_collector.calls.bills import Draft
 
 MIN_SCALE = 0.1
 

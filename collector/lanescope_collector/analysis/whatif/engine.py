@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.prompts.requests import lifetime
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.recorded import RecordedAllocation
 from lanescope_collector.analysis.whatif.audit import audit
-from lanescope_collector.analysis.whatif.bills import Bill, Biller, CacheEvidence
 from lanescope_collector.analysis.whatif.editor import Editor
 from lanescope_collector.analysis.whatif.from_candidates import (
     Candidates,
@@ -22,6 +22,7 @@ from lanescope_collector.analysis.whatif.recorded_prompt import Change
 from lanescope_collector.analysis.whatif.rerun import Decisions
 from lanescope_collector.analysis.whatif.reuse import ReusablePrefixes
 from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally, WindowLimits
+from lanescope_collector.calls.bills import Bill, Biller, CacheEvidence
 from lanescope_collector.calls.record import StoredCall
 
 
@@ -186,7 +187,7 @@ class _Side:
         if self._billed and call and outcome.draft and evidence:
             if evidence.max_read and outcome.edited_offset:
                 evidence = replace(evidence, max_read=outcome.edited_offset(evidence.max_read))
-            measured.bill = self._biller.bill(call, outcome.draft, evidence, outcome.cache_lifetime)
+            measured.bill = self._biller.bill(call, outcome.draft, evidence, lifetime(outcome.cache_lifetime))
         return measured
 
     def _count(self, request: ReplayRequest, measured: _MeasuredOutcome) -> None:

@@ -12,10 +12,10 @@ from lanescope.providers import breakpoints
 from lanescope.selection.candidate import Candidate
 from lanescope.selection.policy import Policy
 from lanescope_collector.analysis.recorded import RecordedAllocation
-from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.rerun import Decisions, Rerun, recorded_decisions
 from lanescope_collector.analysis.whatif.sizes import SentForm, Sizes, estimate_sizes
+from lanescope_collector.calls.bills import Draft
 from lanescope_collector.calls.record import StoredCall
 
 # The target of each tool call, by conversation and tool-call id.

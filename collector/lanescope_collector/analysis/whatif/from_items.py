@@ -9,10 +9,10 @@ from lanescope.models.routes import for_route
 from lanescope.prompts.tree import upwards
 from lanescope.prompts.window import Window
 from lanescope.selection.policy import Policy, effective
-from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.editor import Editor
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.recorded_prompt import Change
+from lanescope_collector.calls.bills import Draft
 from lanescope_collector.calls.record import StoredCall
 
 MakeEditor = Callable[[StoredCall], Editor]

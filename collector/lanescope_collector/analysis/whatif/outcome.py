@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from msgspec import Struct
 
 from lanescope.selection.policy import Policy
-from lanescope_collector.analysis.whatif.bills import Draft
 from lanescope_collector.analysis.whatif.rerun import Decisions
+from lanescope_collector.calls.bills import Draft
 
 
 class Outcome(Struct, kw_only=True):

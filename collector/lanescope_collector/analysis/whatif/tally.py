@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from lanescope.models.rules import Models
 from lanescope.selection.policy import Policy
 from lanescope.vocabulary import LANES, REASONS
-from lanescope_collector.analysis.whatif.bills import Bill
+from lanescope_collector.calls.bills import Bill
 from lanescope_collector.calls.record import StoredCall
 
 # A Counter. Its own type allows only integers, and these hold dollars too.

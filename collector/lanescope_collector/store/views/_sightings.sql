@@ -37,7 +37,9 @@ SELECT
     if(r.prices_it AND o.input_tokens IS NULL, r.price_web_search, o.price_web_search) AS price_web_search,
     o.estimated_input_tokens, o.estimated_output_tokens,
     coalesce(o.input_surcharge_usd, r.input_surcharge_usd) AS input_surcharge_usd,
-    coalesce(o.output_surcharge_usd, r.output_surcharge_usd) AS output_surcharge_usd
+    coalesce(o.output_surcharge_usd, r.output_surcharge_usd) AS output_surcharge_usd,
+    o.source_sha256, o.arm, o.arm_unit, o.rollout_id, o.candidate_release, o.arm_share,
+    o.given_caching, o.shadow_caching, o.shadow_release, o.shadow_sha256, o.given_node, o.shadow_node
 FROM _nearby AS o
 LEFT JOIN (SELECT *, price_input IS NOT NULL AS prices_it FROM _reported_calls WHERE is_owned) AS r
     ON r.trace_id = o.trace_id AND r.owner_id = o.span_id
@@ -57,6 +59,8 @@ SELECT
     web_searches, output_truncated,
     price_model, price_guessed, price_factor, price_input, price_output, price_cache_read,
     price_cache_write, price_cache_write_1h, price_web_search,
-    NULL, NULL, input_surcharge_usd, output_surcharge_usd
+    NULL, NULL, input_surcharge_usd, output_surcharge_usd,
+    NULL, NULL, NULL, NULL, NULL, NULL,
+    NULL, NULL, NULL, NULL, NULL, NULL
 FROM _reported_calls
 WHERE NOT is_owned

@@ -4,6 +4,7 @@
 -- `token_error` is null where the provider added input of its own, as in a server tool loop. Work that it billed separately,
 -- such as a compaction, is a row of its own with `server_pass` set. `gap` says what the telemetry lost on the way.
 -- With `usage_estimated`, the provider left out a count, and the cost goes by `estimated_input_tokens` or `estimated_output_tokens`.
+-- In a rollout, `arm` is `live` or `candidate`, and `arm_unit` is the conversation that chose it. `source_sha256` tells apart two policies with one release name.
 SELECT
     call_id, allocation_id, trace_id, time, start_ns, duration_ns, service, policy_release, provider, model,
     known_conversation AS conversation, tenant, dialect, manifest_sha256, stable_prefix_sha256, settings_sha256,
@@ -29,5 +30,6 @@ SELECT
     coalesce(unseen_tokens, input_tokens) AS unseen_tokens, item_count, coalesce(compacted, FALSE) AS compacted, gap,
     dropped_thinking_blocks, shadow,
     TRY_CAST(regexp_extract(caching, '"thinking_budget":([0-9]+)', 1) AS BIGINT) AS thinking_budget,
-    usage_estimated, estimated_input_tokens, estimated_output_tokens
+    usage_estimated, estimated_input_tokens, estimated_output_tokens,
+    source_sha256, arm, arm_unit, arm_share, rollout_id, candidate_release
 FROM _priced_calls

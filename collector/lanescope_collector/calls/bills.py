@@ -10,7 +10,6 @@ from lanescope.models.prices import write_rates
 from lanescope.models.rules import Cache, Models
 from lanescope.prompts.items import Breakpoint, Caching
 from lanescope.prompts.misses import TOLERANCE
-from lanescope.prompts.requests import lifetime
 from lanescope_collector.calls.caches import Caches, SizedPrompt, route_of
 from lanescope_collector.calls.record import StoredCall
 
@@ -110,13 +109,10 @@ class Biller:
         )
         return evidence, _bill(call, draft, evidence, rule, seconds=seconds, expected_read=expected)
 
-    def bill(
-        self, call: StoredCall, draft: Draft, evidence: CacheEvidence, cache_lifetime: str | None
-    ) -> Bill:
-        """Return the call's bill if it had sent `draft`, and asked for `cache_lifetime`."""
+    def bill(self, call: StoredCall, draft: Draft, evidence: CacheEvidence, asked: int | None) -> Bill:
+        """Return the call's bill if it had sent `draft`, and had `asked` for a cache lifetime of that many seconds."""
         rule = self._caches.rule(call)
         seconds = evidence.lifetime_seconds
-        asked = lifetime(cache_lifetime)
         offered = (rule.lifetime_seconds, rule.long_lifetime_seconds)
         if asked and rule.long_lifetime_seconds and asked in offered:
             seconds = asked

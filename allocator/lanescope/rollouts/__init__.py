@@ -1,0 +1,1 @@
+"""Which policy each conversation gets, and the files that say so."""
