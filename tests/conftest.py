@@ -19,10 +19,15 @@ from lanescope_cli.demo.samples import fill
 from lanescope_cli.main import main
 from lanescope_collector import connect
 from lanescope_collector.garbage import reduce_gc_frequency
+from lanescope_collector.local_time import set_zone
 from lanescope_collector.store.store import Store
 from tests.builders import reference
 from tests.servers import free_port, missing, need, running
 from tests.traces import Filled
+
+# No test may read the logs of the machine that it runs on, or depend on its time zone.
+os.environ |= dict.fromkeys(("CLAUDE_CONFIG_DIR", "CODEX_HOME", "PI_CODING_AGENT_DIR"), os.devnull)
+set_zone("UTC")
 
 settings.register_profile(
     "seeded",

@@ -1,9 +1,10 @@
 """Options that several commands share."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 Command = Callable[..., Any]
 # Click does not check the file, because the loader gives a better error, with the file's name and a code.
 INPUT_FILE = click.Path(path_type=Path, readable=False)
+_DAYS_BACK = {"today": 0, "yesterday": 1}
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -30,16 +32,73 @@ def duration(text: str) -> timedelta:
 
 
 def moment(text: str) -> datetime:
-    """Parse an age such as 7d, or an ISO 8601 time, into a time in UTC."""
+    """Parse an age such as 7d, `today`, `yesterday`, or an ISO 8601 time, which is local unless it names a zone."""
+    from lanescope_collector.local_time import zone
+
+    return _parse_moment(text, zone())
+
+
+def utc_moment(text: str) -> datetime:
+    """Parse the same for a command that deletes, where a script must mean the same time on every machine."""
+    return _parse_moment(text, UTC)
+
+
+def _parse_moment(text: str, zone: tzinfo) -> datetime:
+    word = text.strip().lower()
     try:
-        last_character = text.strip()[-1:].lower()
-        if last_character in _UNITS:
+        if word in _DAYS_BACK:
+            day = datetime.now(zone).date() - timedelta(days=_DAYS_BACK[word])
+            return datetime.combine(day, time.min, zone).astimezone(UTC)
+        if word[-1:] in _UNITS:
             return datetime.now(UTC) - duration(text)
         parsed = datetime.fromisoformat(text.strip())
-        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+        return parsed.replace(tzinfo=parsed.tzinfo or zone).astimezone(UTC)
     except (ValueError, OverflowError):
-        message = f"{text!r} is neither an age such as 7d nor a time such as 2026-01-31T09:00."
+        message = f"{text!r} is neither an age such as 7d, nor `today`, nor a time such as 2026-01-31T09:00."
         raise ValueError(message) from None
+
+
+def collector_url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise ValueError("--collector takes an address like http://127.0.0.1:4318.")
+    return text
+
+
+def without_secrets(url: str) -> str:
+    """Return a URL for use in a message, without credentials or a query string."""
+    return re.sub(r"(?<=://).*@|\?.*", "", url)
+
+
+def _use_timezone(context: click.Context, parameter: click.Parameter, name: str | None) -> None:
+    from zoneinfo import available_timezones
+
+    from lanescope_collector.local_time import set_zone
+
+    if name is None:
+        return
+    known = {zone.lower(): zone for zone in available_timezones()}
+    if name.strip().lower() not in known:
+        raise click.BadParameter(f"{name!r} is not a time zone such as Europe/Paris or UTC.")
+    context.call_on_close(functools.partial(set_zone, os.environ.get("TZ")))
+    set_zone(known[name.strip().lower()])
+
+
+# It is eager, because the other options' times are read in it.
+timezone = click.option(
+    "--timezone",
+    metavar="ZONE",
+    is_eager=True,
+    expose_value=False,
+    callback=_use_timezone,
+    help="The time zone for days and times, such as America/Los_Angeles. Defaults to this machine's.",
+)
+logs = click.option(
+    "--logs",
+    multiple=True,
+    type=click.Path(path_type=Path, exists=True),
+    metavar="PATH",
+    help="Look up titles, files and commands in the agents' logs here. Defaults to their usual folders.",
+)
 
 
 def store(default: str = "lanescope-store") -> Callable[[Command], Command]:
@@ -79,11 +138,15 @@ def intake(command: Command) -> Command:
         metavar="NAME",
         help="The span attribute that holds the tenant, in spans from other instrumentation libraries.",
     )
+    @click.option("--tenant", metavar="NAME", help="The tenant to record for calls that name none.")
     @functools.wraps(command)
-    def with_settings(keep: tuple[str, ...], tenant_attribute: str | None, **arguments: Any) -> Any:
+    def with_settings(
+        keep: tuple[str, ...], tenant_attribute: str | None, tenant: str | None, **arguments: Any
+    ) -> Any:
         from lanescope_collector.ingest.rows import IngestSettings
 
-        return command(settings=IngestSettings(keep=keep, tenant_attribute=tenant_attribute), **arguments)
+        settings = IngestSettings(keep=keep, tenant_attribute=tenant_attribute, tenant=tenant)
+        return command(settings=settings, **arguments)
 
     return with_settings
 
@@ -110,6 +173,7 @@ def reader(command: Command) -> Command:
 
     @store()
     @engine
+    @timezone
     @functools.wraps(command)
     def with_reader(store: str, engine: str | None, **arguments: Any) -> Any:
         from lanescope_collector.analysis.traffic import Traffic
@@ -129,13 +193,13 @@ def scope(command: Command) -> Command:
         "--since",
         type=moment,
         metavar="WHEN",
-        help="Start of the time range: an age such as 7d, or a UTC time.",
+        help="Start of the time range: an age such as 7d, `today`, or a local time.",
     )
     @click.option(
         "--until",
         type=moment,
         metavar="WHEN",
-        help="End of the time range: an age such as 1h, or a UTC time.",
+        help="End of the time range: an age such as 1h, `today`, or a local time.",
     )
     @click.option("--service", "services", multiple=True, help="Only this service. May be repeated.")
     @click.option("--release", "releases", multiple=True, help="Only this policy release. May be repeated.")

@@ -109,7 +109,9 @@ def _readable_cell(name: str, value: Any) -> str:
 def cell(value: Any) -> str:
     """Format a value for a table cell or a sentence."""
     if isinstance(value, datetime):
-        return f"{value:%Y-%m-%d %H:%M:%S}"
+        from lanescope_collector.wording import timestamp
+
+        return timestamp(value)
     if isinstance(value, float):
         return f"{value:.1f}" if abs(value) >= 100 else f"{value:.4g}"
     if isinstance(value, list):

@@ -3,7 +3,10 @@
 import math
 from datetime import datetime
 
+from lanescope_collector.local_time import local, zone_name
+
 UNKNOWN = "–"
+_ZERO_USD = 1e-12  # Less than this is only the rounding of a sum.
 KINDS = {
     "unseen": "Unseen",
     "tool_schema": "Tool schemas",
@@ -55,9 +58,11 @@ def usd(value: float | None) -> str:
     """Format dollars to the cent or, below ten cents, to two significant digits."""
     if value is None or math.isnan(value):
         return UNKNOWN
-    if abs(value) >= 0.1 or abs(value) < 1e-12:
-        return f"${value:,.2f}"
-    magnitude = math.floor(math.log10(abs(value)))
+    if value <= -_ZERO_USD:
+        return f"−{usd(-value)}"
+    if value >= 0.1 or value < _ZERO_USD:
+        return f"${abs(value):,.2f}"
+    magnitude = math.floor(math.log10(value))
     decimals = 1 - magnitude
     return f"${value:.{decimals}f}"
 
@@ -83,7 +88,17 @@ def number(value: float | None, sign: str = "") -> str:
 
 
 def moment(time: datetime) -> str:
-    return f"{time.day} {time:%b %H:%M}"
+    time = local(time)
+    return f"{time.day} {time:%b %H:%M %Z}"
+
+
+def timestamp(time: datetime) -> str:
+    return f"{local(time):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def period(first: datetime, last: datetime) -> str:
+    """Format a range of time to the minute, with its zone."""
+    return f"{local(first):%d %b %Y %H:%M} to {local(last):%d %b %Y %H:%M} {zone_name()}"
 
 
 def count(number: float, noun: str) -> str:
@@ -93,6 +108,8 @@ def count(number: float, noun: str) -> str:
 
 
 def dates(first: datetime, last: datetime) -> str:
+    first = local(first)
+    last = local(last)
     if first.date() == last.date():
         return f"on {first.day} {first:%b %Y}"
     start = f"{first.day} {first:%b}"
@@ -108,3 +125,14 @@ def duration(seconds: int) -> str:
     if seconds % 60 == 0:
         return count(seconds // 60, "minute")
     return count(seconds, "second")
+
+
+def amount(value: float | None, unit: str) -> str:
+    """Format a figure whose unit is `usd`, `share`, `tokens`, or `error`, which is in tokens and has a sign."""
+    if unit == "usd":
+        return usd(value)
+    if unit == "share":
+        return share(value)
+    if value is None:
+        return UNKNOWN
+    return f"{number(value, '+' if unit == 'error' else '')} tokens"

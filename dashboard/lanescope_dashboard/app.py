@@ -7,6 +7,7 @@ import streamlit as st
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
+from lanescope_collector.wording import timestamp
 from lanescope_dashboard import data, filters, links, state, text
 
 
@@ -98,6 +99,6 @@ try:
     chosen.run()
     if oldest := data.oldest_answer():
         with staleness_slot:
-            text.quiet(f"Some figures are as of {oldest:%d %b %H:%M:%S} UTC. Newer ones are being computed.")
+            text.quiet(f"Some figures are as of {timestamp(oldest)}. Newer ones are being computed.")
 except LanescopeError as error:
     text.problem(error)

@@ -10,7 +10,9 @@ import streamlit as st
 
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
+from lanescope_collector.local_time import local
 from lanescope_dashboard import links, state
+from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.palette import LANE_COLOURS
 
 # These colours are for series other than lanes. The dashes tell series apart without colour.
@@ -91,10 +93,11 @@ def mark_releases(figure: go.Figure, traffic: Traffic) -> None:
     """Add a labelled vertical line at the start of each release."""
     middle_ns = sum(traffic.extent) / 2
     for index, release in enumerate(figures.release_marks(traffic).to_dict("records")):
+        began = local(release["time"]).replace(tzinfo=None)
         figure.add_shape(
             type="line",
-            x0=release["time"],
-            x1=release["time"],
+            x0=began,
+            x1=began,
             y0=0,
             y1=1,
             yref="paper",
@@ -102,7 +105,7 @@ def mark_releases(figure: go.Figure, traffic: Traffic) -> None:
         )
         # Labels alternate between two heights and point inwards, so that they neither overlap nor leave the chart.
         figure.add_annotation(
-            x=release["time"],
+            x=began,
             y=1,
             yref="paper",
             yanchor="bottom",
@@ -169,7 +172,7 @@ def _add_lines(figure: go.Figure, traffic: Traffic, name: str, by: str | None) -
             on=series if by == "model" else None,
         )
         figure.add_scatter(
-            x=rows["time"],
+            x=clock(rows["time"]),
             y=rows["value"],
             name=escape_label(series or "no model"),
             mode="lines+markers",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import pandas as pd
@@ -14,6 +15,7 @@ from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.traffic import Traffic, from_ns, label_values, read_inventory
+from lanescope_collector.ingest.logs.lookup import Names
 from lanescope_collector.reading import connect_for_pages
 from lanescope_collector.store import freshness, losses
 from lanescope_collector.store.store import LAST_REMOVAL
@@ -108,6 +110,11 @@ def cached(key: object, work: Callable[[], T], *, may_be_old: bool = True) -> T:
         state.remembered("old_answers").append(answer.began)
     result: T = answer.result.result()
     return result
+
+
+def names() -> Names:
+    """Return the names in this machine's logs. They are looked up for each view, and kept only in memory."""
+    return Names([Path(path) for path in Setup.current().logs])
 
 
 def inventory() -> pd.DataFrame:

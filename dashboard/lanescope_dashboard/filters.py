@@ -8,12 +8,14 @@ import streamlit as st
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic, from_ns
+from lanescope_collector.local_time import local, zone, zone_name
 from lanescope_collector.wording import count
 from lanescope_dashboard import data, state
 from lanescope_dashboard.text import quiet
 
 RANGE_HOURS = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
 REFRESH_SECONDS = 10
+DAY = timedelta(days=1)
 MINUTE = timedelta(minutes=1)
 # Each filter's URL parameter, with the column of the inventory that holds its choices.
 _FILTER_COLUMNS = {"service": "service", "release": "policy_release", "model": "model"}
@@ -128,7 +130,7 @@ def _time_range() -> tuple[datetime | None, datetime | None]:
         options=["All", *RANGE_HOURS, "Custom"],
         default="Custom" if since or until else "All",
         clears=("since", "until", "from", "to", "page"),
-        help="Ranges end at the newest stored span. Times are UTC.",
+        help=f"Ranges end at the newest stored span. Times are in {zone_name()}.",
     )
     if chosen == "Custom":
         until = until or last
@@ -151,17 +153,17 @@ def _time_input(label: str, name: str, value: datetime) -> datetime:
     """Draw an input for the URL parameter `name`, and return the time that it shows, to the minute."""
 
     def on_change(time: datetime | None) -> None:
-        formatted = f"{time:%Y-%m-%dT%H:%M}" if time else None
+        formatted = f"{time.replace(tzinfo=zone()).astimezone(UTC):%Y-%m-%dT%H:%M}" if time else None
         state.update(range="Custom", page=None, **{name: formatted})
 
-    shown = min(value, state.LATEST).replace(second=0, microsecond=0, tzinfo=None)
+    shown = local(min(value, state.LATEST)).replace(second=0, microsecond=0, tzinfo=None)
     st.datetime_input(
         label,
-        min_value=state.EARLIEST.replace(tzinfo=None),
-        max_value=state.LATEST.replace(tzinfo=None),
+        min_value=state.EARLIEST.replace(tzinfo=None) - DAY,
+        max_value=state.LATEST.replace(tzinfo=None) + DAY,
         **state.bind(name, shown, on_change),
     )
-    return shown.replace(tzinfo=UTC)
+    return shown.replace(tzinfo=zone()).astimezone(UTC)
 
 
 @st.fragment(run_every=REFRESH_SECONDS)

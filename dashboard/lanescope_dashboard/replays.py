@@ -7,6 +7,7 @@ import streamlit as st
 from lanescope_collector import wording
 from lanescope_collector.analysis.whatif.results import Replay
 from lanescope_dashboard import charts, links, tables, text
+from lanescope_dashboard.clocks import clock
 
 # Each figure's label, and the function that formats its value.
 _FIGURES = {
@@ -14,6 +15,8 @@ _FIGURES = {
     "selected_tokens": ("Tokens per request", wording.number),
     "token_hit_rate": ("Read from the cache", wording.share),
     "reusable_rate": ("Reusable share of input", wording.share),
+    "added_compactions": ("Compactions added", wording.number),
+    "capped_results": ("Results shortened", wording.number),
     "cleared": ("Results and arguments cleared", wording.number),
     "revisits": ("Revisits of cleared content", wording.number),
     "failures": ("Failed requests", wording.number),
@@ -56,7 +59,7 @@ def timeline(result: Replay, *, by_call: bool) -> None:
 
 
 def _before_and_after(title: str, rows: pd.DataFrame, *, measure: str, unit: str, by_call: bool) -> None:
-    x = rows["calls"].cumsum() if by_call else rows["time"]
+    x = rows["calls"].cumsum() if by_call else clock(rows["time"])
     mode = "lines" if by_call or measure == "usd" else "markers"
     figure = go.Figure()
     if rows[f"{measure}_before"].any():

@@ -18,6 +18,8 @@ class Setup(Struct, frozen=True):
     intake: IngestSettings = field(default_factory=IngestSettings)
     collector: str | None = None  # The address for OTLP over HTTP, if one runs beside the dashboard.
     needs_token: bool = False
+    # Where to look up titles and file names. It is empty unless only this machine can open the dashboard.
+    logs: tuple[str, ...] = ()
 
     def publish(self) -> None:
         """Put these settings in the environment, where `current` finds them."""

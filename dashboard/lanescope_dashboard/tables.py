@@ -8,7 +8,9 @@ import pandas as pd
 import streamlit as st
 
 from lanescope_collector import wording
+from lanescope_collector.local_time import zone_name
 from lanescope_dashboard import links, state
+from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.text import quiet
 
 Row = dict[Any, Any]
@@ -22,7 +24,6 @@ _LABELS = {
     "policy_release": "Release",
     "number": "Call",
     "candidate_id": "Candidate",
-    "time": "Time (UTC)",
     "turn": "Order",
 }
 # These columns hold codes, which are shown in words.
@@ -106,6 +107,8 @@ def requests(rows: pd.DataFrame, height: int = 400) -> None:
 
 def _readable(name: str, values: "pd.Series[Any]") -> "pd.Series[Any]":
     """Return a column's values as they are shown: codes as words, and shares as percentages."""
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        return clock(values)
     if pd.api.types.infer_dtype(values) == "boolean":
         if not values.any():
             # Emptying a column that is false throughout hides it.
@@ -124,7 +127,7 @@ def _column_config(name: str, values: "pd.Series[Any]") -> Any:
     """Return Streamlit's label and format for a column."""
     label = _LABELS.get(name, name.removesuffix("_usd").replace("_", " ").capitalize())
     if pd.api.types.is_datetime64_any_dtype(values):
-        return st.column_config.DatetimeColumn(label, format="YYYY-MM-DD HH:mm:ss", timezone="UTC")
+        return st.column_config.DatetimeColumn(f"{label} ({zone_name()})", format="YYYY-MM-DD HH:mm:ss")
     if not pd.api.types.is_numeric_dtype(values):
         # The grid would size a mostly empty column to its empty cells.
         return st.column_config.Column(label, width="medium" if name in ("error", "cache_miss") else None)

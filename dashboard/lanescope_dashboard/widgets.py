@@ -12,7 +12,7 @@ from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
 from lanescope_collector.analysis.trends import figures
-from lanescope_collector.wording import count, usd
+from lanescope_collector.wording import count
 from lanescope_dashboard import data, links
 from lanescope_dashboard.text import quiet
 
@@ -55,7 +55,7 @@ def heading(title: str, traffic: Traffic) -> None:
         st.info("There is no model traffic for this time range and these filters.")
         return
     first, last = map(from_ns, traffic.extent)
-    notes = [f"{first:%d %b %Y %H:%M} to {last:%d %b %Y %H:%M} UTC."]
+    notes = [f"{wording.period(first, last)}."]
     simulated = sorted(set(inventory.loc[inventory["simulated"], "service"]))
     if simulated:
         notes.append(f"Simulated data: {', '.join(simulated[:MAX_NAMED_SERVICES])}.")
@@ -83,17 +83,6 @@ def explain_no_allocations(traffic: Traffic, *, missing: str) -> None:
         )
 
 
-def _format_amount(value: float | None, unit: str) -> str:
-    if unit == "usd":
-        return usd(value)
-    if unit == "share":
-        return wording.share(value)
-    if value is None:
-        return wording.UNKNOWN
-    sign = "+" if unit == "error" else ""
-    return f"{wording.number(value, sign)} tokens"
-
-
 def metrics(traffic: Traffic, names: Sequence[str]) -> None:
     """Draw a row of tiles, each with the value of one named figure and its change."""
     previous = figures.previous_period(traffic)
@@ -109,7 +98,7 @@ def metrics(traffic: Traffic, names: Sequence[str]) -> None:
             st.metric(
                 label=figure.label,
                 # Markdown would read a dollar sign as the start of a formula.
-                value=_format_amount(reading.value, figure.unit).replace("$", r"\$"),
+                value=wording.amount(reading.value, figure.unit).replace("$", r"\$"),
                 delta=delta,
                 delta_color=_DELTA_COLOURS[figure.better],
                 delta_description=comparison if delta else None,
@@ -168,12 +157,12 @@ def finding_summary(finding: Finding) -> None:
     if finding.release:
         facts.append(f"from {finding.release}")
     if finding.since:
-        facts.append(f"since {finding.since:%d %b %H:%M}")
+        facts.append(f"since {wording.moment(finding.since)}")
     facts.append(count(finding.requests, "request"))
     if finding.dollars_in_words:
         facts.append(finding.dollars_in_words)
     if finding.began:
-        facts.append(f"began earlier, on {finding.began:%d %b %H:%M}")
+        facts.append(f"began earlier, on {wording.moment(finding.began)}")
 
     kind = finding.kind.replace("_", " ").capitalize()
     st.html(

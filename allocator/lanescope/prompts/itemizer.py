@@ -147,7 +147,7 @@ class Itemizer:
     def _call(self, part: Part) -> Item:
         tool = safe_name(part.name)
         call_id = safe_name(part.call_id)
-        path = _path(part.arguments)
+        path = named_file(part.arguments)
         target = self._digest("path", utf8(path)) if path else self._digest(tool or "", utf8(part.text))
         # A target is stored in 32 bits.
         item = self.item("tool_call", part.text, tool, call_id, target=target >> 32)
@@ -180,7 +180,7 @@ def _json(block: Any) -> str:
         return ""
 
 
-def _path(arguments: Any) -> str | None:
+def named_file(arguments: Any) -> str | None:
     """Return the file that a tool call's arguments name, if there is one."""
     # Parsing is slow, so JSON is parsed only if its start mentions a path.
     if isinstance(arguments, str) and re.search("path|filename", arguments[:2000], re.IGNORECASE):

@@ -67,7 +67,7 @@ class Emitter:
         with guard:
             if span.is_recording():
                 trace_id = f"{span.get_span_context().trace_id:032x}"
-                span.set_attributes(_attributes(record))
+                span.set_attributes(span_attributes(record))
                 if error := getattr(record, "error", None):
                     span.set_status(trace.StatusCode.ERROR, error)
             span.end(end_ns)
@@ -80,7 +80,7 @@ class Emitter:
         self.finish(self.start(type(record), after), record)
 
 
-def _attributes(record: Record) -> dict[str, Any]:
+def span_attributes(record: Record) -> dict[str, Any]:
     attributes = {PREFIX + "schema_version": SCHEMA_VERSION, **msgspec.to_builtins(record)}
     for key, value in attributes.items():
         if type(value) is str and not value.isascii():

@@ -180,6 +180,8 @@ class CallRecord(Record):
     shadow_items: The prompt as a policy in shadow would have fitted it, in the same form.
     shadow_release: That policy's `release`.
     shadow_sha256: Its digest as it was loaded.
+    log_dialect: For a call that `watch --collector` read in an agent's log, the kind of log.
+    log_revision: Of that call's spans, which share a trace, the one with the highest revision counts.
     """
 
     span_name = "lanescope.call"
@@ -244,6 +246,8 @@ class CallRecord(Record):
     shadow_items: str | None = None
     shadow_release: Name | None = None
     shadow_sha256: Name | None = None
+    log_dialect: Name | None = None
+    log_revision: Signed | None = None
 
 
 class SpendRecord(Record):

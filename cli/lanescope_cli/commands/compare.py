@@ -1,6 +1,7 @@
-"""`compare`: two policy releases side by side, and gates on their difference."""
+"""`compare`: two releases, versions or periods side by side, and gates on their difference."""
 
 import sys
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -24,8 +25,20 @@ def comparison_gate(text: str) -> Gate:
 
 
 @click.command()
-@click.argument("first")
-@click.argument("second")
+@click.argument("first", required=False)
+@click.argument("second", required=False)
+@click.option(
+    "--by",
+    type=click.Choice(["release", "version"], case_sensitive=False),
+    default="release",
+    help="What FIRST and SECOND name. Versions are an agent's or a service's, and default to the latest two.",
+)
+@click.option(
+    "--at",
+    type=options.moment,
+    metavar="WHEN",
+    help="Compare the conversations before this time, such as the day that you changed a setting, with those after.",
+)
 @click.option(
     "--fail-if",
     "gates",
@@ -39,22 +52,42 @@ def comparison_gate(text: str) -> Gate:
 @options.scope
 @options.reader
 def compare(
-    reader: "Reader", scope: "Scope", first: str, second: str, gates: tuple[Gate, ...], form: str
+    reader: "Reader",
+    scope: "Scope",
+    first: str | None,
+    second: str | None,
+    by: str,
+    at: datetime | None,
+    gates: tuple[Gate, ...],
+    form: str,
 ) -> None:
-    """Compare the policy releases FIRST and SECOND.
+    """Compare the policy releases FIRST and SECOND, two versions of an agent, or two periods.
 
-    It shows scores and every other figure under both releases, with 95% intervals that stay valid however often you
-    look. The unit is the conversation.
+    It shows scores and every other figure under both, with 95% intervals that stay valid however often you look. The
+    unit is the conversation.
     """
     from msgspec.structs import replace
 
     from lanescope import LanescopeError
-    from lanescope_collector.analysis.trends import releases
+    from lanescope_collector.analysis.trends import periods, releases
 
-    rows = releases.compare(reader, first, second, scope)
+    names = (first, second) if first and second else None
+    notes = [periods.NOT_CONTROLLED]
+    if at and not first and by == "release":
+        rows = periods.compare_at(reader, at, scope)
+        notes.insert(
+            0, f"`first` is the conversations that began before {cell(at)}, and `second` those after."
+        )
+    elif by == "version" and not at and (names or not first):
+        rows = periods.compare_versions(reader, names, scope)
+    elif names and not at:
+        rows = releases.compare(reader, *names, scope)
+        notes = [f"warning: {note}" for note in releases.reused_names(reader, replace(scope, releases=names))]
+    else:
+        raise click.UsageError("give FIRST and SECOND, or --at WHEN, or --by version.")
     show(rows, form)
-    for sentence in releases.reused_names(reader, replace(scope, releases=(first, second))):
-        say(f"warning: {sentence}", err=True)
+    for note in notes:
+        say(note, err=True)
     outcomes = {gate: [_is_true(gate, row) for row in rows if row["figure"] == gate.figure] for gate in gates}
     if any(True in results for results in outcomes.values()):
         sys.exit(GATE_FAILED)

@@ -113,7 +113,7 @@ def _print_finding(finding: "Finding") -> None:
         heading += f" in {finding.service}"
     if finding.simulated:
         heading += " (simulated)"
-    start = f"Since {cell(finding.since)} UTC"
+    start = f"Since {cell(finding.since)}"
     release = f" under {finding.release}" if finding.release else ""
     if not finding.began:
         start += release
@@ -123,7 +123,7 @@ def _print_finding(finding: "Finding") -> None:
     say(f"  {finding.message}")
     say(f"  {start}, {end}: {count(finding.requests, 'request')}{money}")
     if finding.began:
-        say(f"  It began before this range, at {cell(finding.began)} UTC{release}.")
+        say(f"  It began before this range, at {cell(finding.began)}{release}.")
     say(f"  Remedy: {finding.remedy}")
     say(f"  Examples: {' '.join(finding.examples)}\n")
 

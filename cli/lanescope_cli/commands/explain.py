@@ -31,6 +31,7 @@ _VERIFIED = {True: "verified", False: "DOES NOT VERIFY", None: "detail lost, so 
     help="Write the request as files for `verify`.",
 )
 @click.option("--all", "list_all", is_flag=True, help="List every item of a long history.")
+@options.logs
 @options.output()
 @options.reader
 def explain(
@@ -40,9 +41,13 @@ def explain(
     other_id: str | None,
     export: Path | None,
     list_all: bool,
+    logs: tuple[Path, ...],
     form: str,
 ) -> None:
-    """Show one request, by any of its ids or an id prefix. A tool-call id shows what became of that result."""
+    """Show one request, by any of its ids or an id prefix.
+
+    A session's id shows its last request, and a tool-call id shows what became of that result.
+    """
     from lanescope.errors import LanescopeError
     from lanescope_collector import analysis
 
@@ -57,12 +62,14 @@ def explain(
         for path in explanation.export(export):
             say(str(path))
     elif candidate:
-        _show_candidate(reader, explanation, candidate, form)
+        _show_candidate(reader, explanation, candidate.strip(), form)
     elif other_id:
         show(explanation.changes_since(analysis.explain(reader, other_id)), form)
     elif form == "json":
         show_record({name: getattr(explanation, name) for name in _JSON_FIELDS})
     else:
+        for line in _look_up_names(explanation, identifier.strip(), logs):
+            say(line, err=form == "csv")
         say(_summary(explanation, identifier) + "\n", err=form == "csv")
         brief = form == "table" and not list_all
         _show_items(explanation, form, brief=brief)
@@ -90,6 +97,23 @@ def _show_candidate(reader: "Reader", explanation: "Explanation", candidate: str
         say(rows[0]["message"])
     else:
         say("\n".join(f"{row['request']}: {row['message']}" for row in rows))
+
+
+def _look_up_names(explanation: "Explanation", identifier: str, logs: tuple[Path, ...]) -> list[str]:
+    """Return lines with the session's title and the tool call's file or command, if the agent's log has them."""
+    from lanescope_collector.naming import local_names
+
+    conversation = explanation.calls[-1]["conversation"] if explanation.calls else None
+    if not conversation:
+        return []
+    names = local_names(logs)
+    session = names.session(conversation)
+    lines = []
+    if session.title:
+        lines.append(session.title + (f" (on {session.branch})" if session.branch else ""))
+    if explanation.tool_result(identifier) and (name := names.tool_call(conversation, identifier)):
+        lines.append(f"{identifier}: {name}")
+    return lines
 
 
 def _summary(explanation: "Explanation", identifier: str) -> str:
@@ -135,7 +159,7 @@ def _describe_request(explanation: "Explanation") -> list[str]:
     request = explanation.request
     if not request:
         return []
-    heading = f"{request['service']}, {request['policy_release']}, {cell(request['time'])} UTC"
+    heading = f"{request['service']}, {request['policy_release']}, {cell(request['time'])}"
     if request["simulated"]:
         heading += " (simulated)"
     if request["shadow"]:
@@ -161,7 +185,7 @@ def _describe_call(call: dict[str, Any]) -> str:
     line = f"{call['model']}: {usage}"
     if not call["allocation_id"]:
         conversation = call["conversation"] or "no conversation"
-        line = f"{call['service']}, {conversation}, {cell(call['time'])} UTC\n{line}"
+        line = f"{call['service']}, {conversation}, {cell(call['time'])}\n{line}"
     if call["miss_cause"]:
         line += f"; cache miss: {call['miss_cause']} {call['miss_candidate'] or ''}"
     if call["error"]:

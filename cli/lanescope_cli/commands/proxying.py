@@ -1,7 +1,6 @@
 """`proxy` and `run`: a program's model calls, recorded on their way to the provider."""
 
 import os
-import re
 import sys
 import tempfile
 import threading
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 Flags = dict[str, Any]  # The values of `proxy_options`, by name.
 LEDGER_SECONDS = 2  # A ledger that takes longer than this is unavailable.
-_CREDENTIALS_OR_QUERY = re.compile(r"(?<=://).*@|\?.*")
 
 
 def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
@@ -90,6 +88,7 @@ def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
         options.store(),
         click.option(
             "--collector",
+            type=options.collector_url,
             metavar="URL",
             help="Send spans to this collector instead of a store. Set LANESCOPE_TOKEN if it needs a token.",
         ),
@@ -181,8 +180,6 @@ def _ports(flags: Flags) -> "Ports":
         raise click.UsageError("--enforce needs --policy.")
     if flags["fail_open"] and not flags["ledger"]:
         raise click.UsageError("--fail-open needs --ledger.")
-    if flags["collector"] and not flags["collector"].startswith(("http://", "https://")):
-        raise click.UsageError("--collector takes an address like http://127.0.0.1:4318.")
     return Ports({"openai": flags["openai"], "anthropic": flags["anthropic"]})
 
 
@@ -230,9 +227,9 @@ def _server(
 
 
 def _destination(flags: Flags) -> str:
-    """Return the collector's URL or the store's path for use in messages, without credentials or a query string."""
+    """Return the collector's URL or the store's path, for use in messages."""
     if flags["collector"]:
-        return _CREDENTIALS_OR_QUERY.sub("", flags["collector"])
+        return options.without_secrets(flags["collector"])
     return str(flags["store"])
 
 

@@ -12,44 +12,6 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.queries import Scope
 
 
-_SPLITS = ("kind", "tool", "conversation", "model", "service", "tenant", "task", "day", "agent", "version")
-
-
-@click.command()
-@click.option(
-    "--by",
-    type=click.Choice(_SPLITS, case_sensitive=False),
-    default="kind",
-    help="What to group the costs by.",
-)
-@options.output()
-@options.scope
-@options.reader
-def cost(reader: "Reader", scope: "Scope", by: str, form: str) -> None:
-    """Show where the tokens and dollars went, largest first.
-
-    With --by kind, `unseen` is input that no item accounts for, and `output` is the model's answers. Every grouping adds
-    up to the total bill.
-    """
-    from lanescope_collector.analysis.spending import costs
-    from lanescope_collector.analysis.traffic import Traffic
-    from lanescope_collector.wording import count, usd
-
-    rows = costs.cost(reader, scope, by=by)
-    traffic = Traffic(reader, scope)
-    show(rows, form, readable=True)
-    if rows:
-        dollars = [row["cost_usd"] for row in rows if row["cost_usd"] is not None]
-        total = f"{usd(sum(dollars))} for" if dollars else "No price is known for"
-        say(f"{total} {count(traffic.calls['calls'].sum(), 'call')}.", err=True)
-    inventory = traffic.inventory
-    simulated = sorted(set(inventory.loc[inventory["simulated"], "service"]))
-    if simulated:
-        say(f"Simulated data: {', '.join(simulated)}.", err=True)
-    for note in costs.caveats(traffic):
-        say(note, err=True)
-
-
 @click.command("token-error")
 @options.output()
 @options.scope
@@ -105,4 +67,4 @@ def scores(reader: "Reader", scope: "Scope", form: str) -> None:
     say("This is association, not cause: requests with drops differ in other ways too.", err=True)
 
 
-COMMANDS = (cost, token_error, reserves, cache, scores)
+COMMANDS = (token_error, reserves, cache, scores)

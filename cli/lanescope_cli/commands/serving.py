@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -94,6 +94,7 @@ def server_options(command: options.Command) -> options.Command:
     for option in (
         access_options,
         options.engine,
+        options.timezone,
         options.intake,
         click.option(
             "--no-span-metrics",
@@ -128,6 +129,7 @@ def run_servers(
     retention: timedelta | None,
     settings: "IngestSettings",
     no_span_metrics: bool,
+    logs: Sequence[Path] = (),
     browser: bool = False,
     follow: Callable[[], object] | None = None,
 ) -> None:
@@ -162,6 +164,7 @@ def run_servers(
                 intake=settings,
                 collector=access.url(http_port),
                 needs_token=bool(access.token),
+                logs=_logs_to_name_from(logs, access),
             )
             stack.enter_context(in_background(setup, access, ui_port))
         run.serve(
@@ -177,8 +180,19 @@ def run_servers(
         )
 
 
+def _logs_to_name_from(logs: Sequence[Path], access: "Access") -> tuple[str, ...]:
+    """Return where the dashboard may look up names: nowhere, if another machine can open it."""
+    from lanescope.host.addresses import is_loopback
+    from lanescope_collector.ingest.logs.following import usual_folders
+
+    if not is_loopback(access.host):
+        return ()
+    return tuple(str(path.absolute()) for path in logs or usual_folders())
+
+
 @click.command()
 @options.store()
+@options.logs
 @server_options
 def serve(**server_flags: Any) -> None:
     """Receive OTLP traces, and serve the dashboard."""
@@ -206,10 +220,17 @@ def demo(no_browser: bool, **server_flags: Any) -> None:
 @click.command()
 @options.store()
 @options.engine
+@options.timezone
+@options.logs
 @options.intake
 @access_options
 def dashboard(
-    store: str, engine: str | None, settings: "IngestSettings", access: "Access", ui_port: int
+    store: str,
+    engine: str | None,
+    logs: Sequence[Path],
+    settings: "IngestSettings",
+    access: "Access",
+    ui_port: int,
 ) -> None:
     """Serve only the dashboard.
 
@@ -225,7 +246,8 @@ def dashboard(
         reader.rows("SELECT 1 FROM spans LIMIT 1")
     listener = listen(access.host, ui_port, "--ui-port")
     say(f"Dashboard  {access.url(ui_port)}", err=True)
-    run(Setup(store=store, engine=engine, intake=settings), access, listener)
+    setup = Setup(store=store, engine=engine, intake=settings, logs=_logs_to_name_from(logs, access))
+    run(setup, access, listener)
 
 
 @click.command()

@@ -77,6 +77,7 @@ def ingest(paths: Sequence[Path], store: str, settings: "IngestSettings") -> Non
 @click.option("--list", "listing", is_flag=True, help="Show the saved queries.")
 @options.store()
 @options.engine
+@options.timezone
 @options.output()
 def sql(query: str | None, listing: bool, store: str, engine: str | None, form: str) -> None:
     """Run a SQL query on the store's views.
@@ -191,13 +192,13 @@ def repair(store: str) -> None:
 @store_group.command()
 @click.option(
     "--before",
-    type=options.moment,
+    type=options.utc_moment,
     metavar="WHEN",
     help="Remove spans from before this point: an age such as 30d, or a UTC time.",
 )
 @click.option(
     "--after",
-    type=options.moment,
+    type=options.utc_moment,
     metavar="WHEN",
     help="Remove spans from after this point, such as those from a machine with a wrong clock.",
 )

@@ -15,12 +15,15 @@ from lanescope_cli.output import GATE_FAILED, cell, progress, say, show, show_re
 if TYPE_CHECKING:
     from lanescope_collector import Reader
     from lanescope_collector.analysis.queries import Scope
+    from lanescope_collector.analysis.whatif.from_settings import AgentSettings
     from lanescope_collector.analysis.whatif.results import Replay
     from lanescope_collector.analysis.whatif.search import Proposal
 
 MAX_PROCESSES = 8
 MAX_EXAMPLE_ROWS = 5
 MAX_NAMES_IN_CELL = 3
+MIN_COMPACT_AT = 1000
+_LIFETIMES = click.Choice(["5m", "30m", "1h", "12h", "24h"], case_sensitive=False)
 
 
 def replay_gate(text: str) -> Gate:
@@ -34,7 +37,29 @@ def replay_gate(text: str) -> Gate:
 
 
 @click.command()
-@click.argument("policy", type=options.INPUT_FILE)
+@click.argument("policy", type=options.INPUT_FILE, required=False)
+@click.option(
+    "--compact-at",
+    type=click.IntRange(MIN_COMPACT_AT),
+    metavar="TOKENS",
+    help="In place of a policy: have the agent compact its history at this many tokens.",
+)
+@click.option(
+    "--cache-lifetime",
+    type=_LIFETIMES,
+    help="In place of a policy: the agent's cache lifetime.",
+)
+@click.option(
+    "--subagent-cache-lifetime",
+    type=_LIFETIMES,
+    help="The lifetime for its subagents. Defaults to --cache-lifetime.",
+)
+@click.option(
+    "--max-result-tokens",
+    type=click.IntRange(1),
+    metavar="TOKENS",
+    help="In place of a policy: cap each tool result at this many tokens. The saving is an upper bound.",
+)
 @click.option(
     "--fail-if",
     "gates",
@@ -58,25 +83,36 @@ def replay_gate(text: str) -> Gate:
 def replay(
     reader: "Reader",
     scope: "Scope",
-    policy: Path,
+    policy: Path | None,
     gates: tuple[Gate, ...],
     must_keep: tuple[str, ...],
     conversation: str | None,
     form: str,
+    **setting_flags: Any,
 ) -> None:
-    """Replay recorded traffic under POLICY.
+    """Replay recorded traffic under POLICY, or under other settings of a coding agent.
 
     It compares the results with what was recorded. No model is called.
     """
     from lanescope import Policy
     from lanescope_collector import analysis
     from lanescope_collector.analysis.traffic import Traffic
+    from lanescope_collector.analysis.whatif.from_settings import AgentSettings
 
-    rules = Policy.load(policy)
-    if not conversation:
-        services = sorted(set(Traffic(reader, scope).inventory["service"]))
-        if len(services) > 1:
-            say(f"This one policy is applied to {', '.join(services)}. Choose one with --service.", err=True)
+    if bool(policy) == any(setting_flags.values()):
+        raise click.UsageError(
+            "give either POLICY, or --compact-at, --cache-lifetime or --max-result-tokens."
+        )
+    if must_keep and not policy:
+        raise click.UsageError("--must-keep needs POLICY.")
+    setting_flags["subagent_cache_lifetime"] = (
+        setting_flags["subagent_cache_lifetime"] or setting_flags["cache_lifetime"]
+    )
+    rules = Policy.load(policy) if policy else AgentSettings(**setting_flags)
+    services = sorted(set(Traffic(reader, scope).inventory["service"]))
+    if len(services) > 1 and not conversation:
+        change = "policy" if policy else "change"
+        say(f"This one {change} is applied to {', '.join(services)}. Choose one with --service.", err=True)
     if must_keep:
         gates += (Gate(figure="must_keep_lost", is_ceiling=True, limit=0),)
     with progress() as bar:
@@ -94,9 +130,21 @@ def replay(
         show_record(result)
     else:
         _print_replay(result, form)
+    if isinstance(rules, AgentSettings):
+        _print_how_to_apply(services, rules, err=form != "table")
     passed = [_check_gate(gate, result) for gate in gates]
     if not all(passed):
         sys.exit(GATE_FAILED)
+
+
+def _print_how_to_apply(services: list[str], settings: "AgentSettings", *, err: bool) -> None:
+    from lanescope_collector.analysis.agents import AGENT_TITLES
+    from lanescope_collector.analysis.whatif.setting_lines import how_to_apply
+
+    for service in services:
+        if service in AGENT_TITLES:
+            instructions = how_to_apply(service, settings) or "It has no setting with that value."
+            say(f"\n{AGENT_TITLES[service]}: {instructions}", err=err)
 
 
 def _check_gate(gate: Gate, result: "Replay") -> bool:
@@ -223,13 +271,15 @@ def tune(
     if form == "json":
         show_record(proposal)
         return
+    # The explanation goes to stderr whenever stdout is meant for the policy or for CSV.
+    prose = sys.stdout if output and form == "table" else sys.stderr
+    with redirect_stdout(prose):
+        _print_settings(proposal)
     if form == "csv":
         show(proposal.changes, form, ["key", "from", "to", "why"])
     elif proposal.improved and not output:
         click.echo(proposal.toml)
-    # The explanation goes to stderr whenever stdout is meant for the policy or for CSV.
-    stdout_is_free = output is not None and form == "table"
-    with redirect_stdout(sys.stdout if stdout_is_free else sys.stderr):
+    with redirect_stdout(prose):
         if output and not proposal.improved:
             say(f"{proposal.message} {output} was not written.")
         else:
@@ -239,6 +289,14 @@ def tune(
             say("\nOn the later traffic:")
             _print_replay(proposal.holdout, "table")
         _print_choices(proposal)
+
+
+def _print_settings(proposal: "Proposal") -> None:
+    if proposal.settings:
+        say("The agent's own settings need no proxy. Each is replayed alone, so the savings do not add up.")
+        for advice in proposal.settings:
+            say(f"\n{advice.in_words()}\n{advice.remedy}")
+        say("\nWith a policy, through the proxy:")
 
 
 def _print_choices(proposal: "Proposal") -> None:

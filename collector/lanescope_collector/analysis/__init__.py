@@ -15,14 +15,16 @@ if TYPE_CHECKING:
     from lanescope_collector.analysis.spending.costs import cost
     from lanescope_collector.analysis.tokens.report import reserve_advice, token_error
     from lanescope_collector.analysis.trends.releases import compare, scores_by_drops
+    from lanescope_collector.analysis.whatif.from_settings import AgentSettings
     from lanescope_collector.analysis.whatif.replay import replay
     from lanescope_collector.analysis.whatif.search import tune
 
 __all__ = [
-    "Scope", "cache_summary", "compare", "cost", "doctor", "explain",
+    "AgentSettings", "Scope", "cache_summary", "compare", "cost", "doctor", "explain",
     "replay", "reserve_advice", "savings", "scores_by_drops", "token_error", "tune",
 ]  # fmt: skip
 _MODULES = {
+    "AgentSettings": "whatif.from_settings",
     "Scope": "queries",
     "cache_summary": "spending.caches",
     "compare": "trends.releases",

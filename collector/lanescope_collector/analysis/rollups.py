@@ -60,12 +60,20 @@ def id_bound(share: float) -> str:
 
 
 def read(
-    reader: Reader, name: str, scope: Scope, width_ns: int = ALL_TIME_NS, bound: str = ABOVE_ALL_HEX_IDS
+    reader: Reader,
+    name: str,
+    scope: Scope,
+    width_ns: int = ALL_TIME_NS,
+    bound: str = ABOVE_ALL_HEX_IDS,
+    shift_ns: int = 0,
 ) -> pa.Table:
-    """Return the rows of sql/NAME.sql in buckets of `width_ns`, from the rollup wherever it is current."""
+    """Return the rows of sql/NAME.sql in buckets of `width_ns`, from the rollup wherever it is current.
+
+    Buckets begin `shift_ns` before the multiples of their width, so that they can follow local days.
+    """
 
     def from_views(part: Scope) -> pa.Table:
-        return reader.table(query(name, part, width_ns, bound))
+        return reader.table(query(name, part, width_ns, bound, shift_ns))
 
     saved = load(reader, name) if _can_use_rollup(reader, name, scope, width_ns) else None
     if saved is None:
@@ -107,7 +115,7 @@ def read(
     rows = pa.concat_tables(tables)
     if name == SAMPLE:
         return rows.sort_by([("start_ns", "ascending"), ("call_id", "ascending")])
-    return _merge_buckets(rows, width_ns)
+    return _merge_buckets(rows, width_ns, shift_ns)
 
 
 def _can_use_rollup(reader: Reader, name: str, scope: Scope, width_ns: int) -> bool:
@@ -121,9 +129,10 @@ def _can_use_rollup(reader: Reader, name: str, scope: Scope, width_ns: int) -> b
     return not reader.damage.faults
 
 
-def query(name: str, scope: Scope, width_ns: int, bound: str) -> str:
+def query(name: str, scope: Scope, width_ns: int, bound: str, shift_ns: int = 0) -> str:
     """Return the SQL that computes a rollup from the views."""
-    return render(name, scope, bucket=Sql(f"start_ns - start_ns % {width_ns}"), bound=bound, **CONDITIONS)
+    bucket = Sql(f"start_ns - (start_ns + {shift_ns}) % {width_ns}")
+    return render(name, scope, bucket=bucket, bound=bound, **CONDITIONS)
 
 
 def definition(reader: Reader, name: str) -> str:
@@ -210,11 +219,12 @@ def _time_filter(name: str, interval: Interval) -> pc.Expression:
     return (time >= start_ns) & (time < end_ns)
 
 
-def _merge_buckets(rows: pa.Table, width_ns: int) -> pa.Table:
+def _merge_buckets(rows: pa.Table, width_ns: int, shift_ns: int) -> pa.Table:
     """Merge the rows into buckets of `width_ns`, aggregating the numbers and grouping by all else."""
     names = rows.schema.names
     # The division is of integers, so this rounds each time down to the start of its bucket.
-    buckets = pc.multiply(pc.divide(rows["bucket"], width_ns), width_ns)
+    whole_widths = pc.divide(pc.add(rows["bucket"], shift_ns), width_ns)
+    buckets = pc.subtract(pc.multiply(whole_widths, width_ns), shift_ns)
     rows = rows.set_column(names.index("bucket"), "bucket", buckets)
 
     aggregates = {}

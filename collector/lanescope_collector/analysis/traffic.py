@@ -13,6 +13,7 @@ from lanescope.errors import LanescopeError
 from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.queries import Scope, Sql, render
 from lanescope_collector.analysis.rollups import NS_PER_MS
+from lanescope_collector.local_time import local
 from lanescope_collector.store import freshness
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms, to_ms
@@ -219,7 +220,10 @@ class Traffic:
         return timedelta(microseconds=self.width_ns // 1000)
 
     def _series(self, name: str) -> pd.DataFrame:
-        table = rollups.read(self.reader, f"series_{name}", self.scope, self.width_ns)
+        # Buckets follow the local clock as it stood at the end of the range.
+        offset = local(from_ns(self.extent[1])).utcoffset() or timedelta()
+        shift_ns = round(1e9 * offset.total_seconds()) % self.width_ns
+        table = rollups.read(self.reader, f"series_{name}", self.scope, self.width_ns, shift_ns=shift_ns)
         frame: pd.DataFrame = table.to_pandas()
         return frame.assign(time=pd.to_datetime(frame["bucket"], utc=True)).sort_values("bucket")
 

@@ -42,6 +42,7 @@ class StoredCall(Struct, eq=False):
     price_factor: float | None
     conversation: str | None
     inferred_conversation: str | None
+    parent_conversation: str | None
     thread: int | None
     task: str | None
     tenant: str | None

@@ -10,6 +10,7 @@ from lanescope.prompts.digests import Digester
 from lanescope_collector.ingest.files import FileContent, may_hold_traces, read_stream
 from lanescope_collector.ingest.logs.calls import NS_PER_MS
 from lanescope_collector.ingest.logs.lines import NOT_KNOWN, Log, LogProgress, recognise
+from lanescope_collector.ingest.logs.projects import Projects
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.logs.spans import ServiceCall, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
@@ -38,6 +39,7 @@ class Importer:
         self.report = Report()
         self.digester = Digester.from_environment()
         self._span_maker = SpanMaker(store, self.digester)
+        self._projects = Projects(store.location, self.digester)
         self._pending_rows: list[Row] = []
         self._pending_calls: list[ServiceCall] = []
         self._pending_load = 0
@@ -163,6 +165,9 @@ class Importer:
             if span is None:
                 self.report.duplicates += 1
             else:
+                if folder := logged.call.folder:
+                    with self._store.storage_errors():
+                        logged.call.record.task = self._projects.name_of(folder)
                 self._queue_row(span, f"a call in a log of {logged.service}")
 
     def _queue_row(self, found: Span | Malformed, place: str) -> Row | None:

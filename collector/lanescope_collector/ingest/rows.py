@@ -25,7 +25,7 @@ from lanescope.selection.candidate import MAX_CANDIDATES
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import records
 from lanescope.telemetry.detail import Columns, Extras, inflate
-from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record
+from lanescope.telemetry.records import RECORDS, AllocationRecord, CallRecord, Record, printable
 from lanescope.telemetry.summaries import describe_pass
 from lanescope.vocabulary import LANES, REASONS
 from lanescope_collector.ingest import checks, contents, names
@@ -64,6 +64,7 @@ class IngestSettings(Struct, frozen=True):
 
     keep: Sequence[str] = ()  # More attributes to store. A name may hold `*`.
     tenant_attribute: str | None = None
+    tenant: str | None = None  # For calls that name none.
 
 
 class Row(Struct, gc=False):
@@ -132,6 +133,7 @@ class RowMaker:
             self._should_keep = re.compile("|".join(patterns)).match
         self._keeps_names = names.KEEP_ALL in settings.keep
         self._tenant_key = settings.tenant_attribute
+        self._tenant = printable(settings.tenant[:_MAX_LABEL_LENGTH]) if settings.tenant else None
         self._digester = Digester.from_environment()
 
     def make(self, span: Span) -> Row | Malformed:
@@ -171,6 +173,8 @@ class RowMaker:
             elif isinstance(record, CallRecord):
                 _describe_call(row, _own_call(record))
                 _read_unsent_prompts(row, record)
+                if row.revision is not None:
+                    row.kind = "model_call"
         elif call := span.call or self._foreign_call(span):
             row.kind = "model_call"
             _describe_call(row, call)
@@ -178,6 +182,8 @@ class RowMaker:
                 row.passes = tuple(_pass_row(row, call, number) for number in range(len(call.passes)))
         else:
             row.record = read_names(span, self._tenant_key)
+        if self._tenant:
+            self._add_tenant(row)
         if problem := checks.record_problem(row.record):
             return Malformed(problem)
         # Dropped attributes do not matter if both the prompt and the usage came through.
@@ -185,6 +191,11 @@ class RowMaker:
         if span.dropped_attributes and row.kind != "other" and not recovered:
             row.gap = "attributes_dropped"
         return row
+
+    def _add_tenant(self, row: Row) -> None:
+        for record in (row.record, *(extra.record for extra in row.passes)):
+            if row.kind != "other" and isinstance(record, AllocationRecord | CallRecord):
+                record.tenant = record.tenant or self._tenant
 
     def _foreign_call(self, span: Span) -> ModelCall | None:
         """Return the call in another instrumentation's span, with its prompt if the span carries one."""
@@ -211,7 +222,7 @@ class RowMaker:
 
 def _own_call(record: CallRecord) -> ModelCall:
     """Return the call in one of lanescope's own spans, with its packed items moved out of the record."""
-    call = ModelCall(dialect=None, record=record)
+    call = ModelCall(dialect=record.log_dialect, record=record, revision=record.log_revision)
     packed = record.items
     record.items = None
     if packed:

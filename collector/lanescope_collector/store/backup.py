@@ -6,10 +6,11 @@ from pathlib import Path
 from lanescope.errors import LanescopeError
 from lanescope_collector.store import health, losses, pruned
 from lanescope_collector.store.datafiles import Damaged, DataFile, is_intact
+from lanescope_collector.store.location import PROJECTS
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table
 
-_SETTINGS = ("models.toml", pruned.NAME, losses.NAME)
+_SETTINGS = ("models.toml", PROJECTS, pruned.NAME, losses.NAME)
 
 
 def back_up(store: Store, folder: Path) -> Store:

@@ -18,6 +18,8 @@ SPARE = ".spare"
 SPARE_BYTES = 4 * 2**20
 _OWNER_ONLY = 0o700
 
+PROJECTS = "projects.json"  # It says which folder each project name belongs to.
+
 
 class Location:
     """File operations on a store. The defaults suit object storage, and `Folder` overrides them."""

@@ -25,7 +25,15 @@ _FOLDER_OF_INIT_FILE = (
     "FROM read_blob('/proc/self/cmdlin[e]')"
 )
 _RESOLVING = ("_reported_calls", "_sightings", "_resolved_calls", "_current_calls")
-_PRIVATE = ("_priced_calls", "_call_parts", "_lane_usage", "_drop_totals", "_drops", "_budget_events")
+_PRIVATE = (
+    "_priced_calls",
+    "_call_parts",
+    "_lane_usage",
+    "_drop_totals",
+    "_drops",
+    "_budget_events",
+    "_sessions",
+)
 
 
 def literal(value: object) -> str:

@@ -4,12 +4,12 @@ import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
-from lanescope_collector import wording
+from lanescope_collector import naming, wording
 from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.spending.conversations import Conversation
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, links, state, tables, text
+from lanescope_dashboard import charts, data, links, state, tables, text
 from lanescope_dashboard.palette import KIND_COLOURS, LANE_COLOURS
 from lanescope_dashboard.screens import conversations as conversations_page
 from lanescope_dashboard.screens.cost import UNINFORMATIVE_KINDS
@@ -50,7 +50,10 @@ def show(traffic: Traffic) -> None:
         st.info("The store has no such conversation.")
         links.link("conversations", "All conversations", "forum")
         return
-    facts = [service, name]
+    session = data.names().session(name)
+    if session.title:
+        text.text(session.title, "title")
+    facts = [service, name, session.branch]
     if conversation:
         facts += [conversation.totals["task"], conversation.totals["model"]]
         if conversation.totals["simulated"]:
@@ -100,13 +103,17 @@ def _summary(conversation: Conversation, service: str) -> None:
 
 def _sentence(conversation: Conversation) -> str:
     totals = conversation.totals
-    sentence = (
-        f"{wording.count(totals['calls'], 'call')} {wording.dates(totals['time'], totals['last_time'])}"
-    )
-    if pd.notna(totals["cost_usd"]):
-        sentence += f" cost {wording.usd(totals['cost_usd'])}."
-    else:
+    subagents = conversation.subagents
+    calls = wording.count(totals["calls"] + subagents["calls"].sum(), "call")
+    sentence = f"{calls} {wording.dates(totals['time'], totals['last_time'])}"
+    subagents_usd = subagents["cost_usd"].sum()
+    if pd.isna(totals["cost_usd"]):
         sentence += ", with no known price."
+    else:
+        sentence += f" cost {wording.usd(totals['cost_usd'] + subagents_usd)}."
+    if len(subagents):
+        helpers = f"{wording.count(len(subagents), 'subagent')} at {wording.usd(subagents_usd)}"
+        sentence += f" That includes {helpers}, which the figures below leave out."
     if pd.notna(totals["peak_input_tokens"]):
         sentence += f" The window peaked at {totals['peak_input_tokens']:,.0f} tokens"
         if totals["compactions"]:
@@ -119,10 +126,6 @@ def _sentence(conversation: Conversation) -> str:
         sentence += f" {wording.KINDS[largest['kind']]} cost {wording.usd(largest['cost_usd'])}."
     if totals["lost_usd"] > 0:
         sentence += f" Cache misses cost {wording.usd(totals['lost_usd'])}."
-    subagents = conversation.subagents
-    if len(subagents):
-        subagent_cost = wording.usd(subagents["cost_usd"].sum(min_count=1))
-        sentence += f" {wording.count(len(subagents), 'subagent')} cost {subagent_cost} more."
     return sentence
 
 
@@ -146,7 +149,8 @@ def _window(conversation: Conversation) -> None:
     """Draw each call's input as a column, stacked by kind."""
     first, last = _choose_calls(len(conversation.calls))
     columns, calls_per_column = conversation.columns(first, last)
-    parts = conversation.parts.merge(columns[["number", "at", "id", "time"]], on="number")
+    by_kind = conversation.parts.groupby(["number", "kind"], as_index=False)[["tokens"]].sum()
+    parts = by_kind.merge(columns[["number", "at", "id", "time"]], on="number")
     figure = go.Figure()
     for kind, colour in KIND_COLOURS.items():
         rows = parts[parts["kind"] == kind]
@@ -319,14 +323,24 @@ def _lanes(lanes: pd.DataFrame) -> None:
 def _tables(conversation: Conversation) -> None:
     items = conversation.items
     if not items.empty:
+        by_tool = conversation.by_tool()
+        if not by_tool.empty:
+            st.markdown(
+                "**By tool**",
+                help="A tool's schema, its calls and their results, on every call that carried them.",
+            )
+            tables.table(by_tool, height=250)
         title = "**Most expensive items**"
         if len(items) == conversations.MAX_LISTED_ITEMS:
             title += f" (the top {conversations.MAX_LISTED_ITEMS})"
         st.markdown(
             title, help="An item's cost covers every call that carried it, at the price paid on that call."
         )
-        shown = items[["cost_usd", "kind", "tool", "tool_call_id", "tokens", "calls", "number"]]
-        shown = shown.assign(kind=items["kind"].map(wording.KINDS))
+        names = pd.Series(naming.tool_call_names(items, data.names()), dtype=object)
+        items = items.assign(
+            kind=items["kind"].map(wording.KINDS), about=names.where(names != items["tool_call_id"])
+        )
+        shown = items[["cost_usd", "kind", "tool", "about", "tokens", "calls", "number", "tool_call_id"]]
         tables.table(shown.rename(columns={"number": "first_sent_in_call"}))
     if not conversation.subagents.empty:
         st.markdown("**Subagents**")

@@ -3,7 +3,7 @@
 import pandas as pd
 import streamlit as st
 
-from lanescope_collector import wording
+from lanescope_collector import naming, wording
 from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import data, links, state, tables, text, widgets
@@ -38,20 +38,25 @@ def show(traffic: Traffic) -> None:
     with summary_slot:
         text.lead(sentence + ".")
         widgets.caveats(traffic)
-    st.caption("Each row's figures cover the whole conversation. Click a row to open it.")
+    st.caption("Each row's figures cover the whole conversation, with its subagents. Click a row to open it.")
     table(rows, height=600)
     state.pager(total_rows=total, page_size=conversations.PAGE_SIZE)
 
 
 def table(rows: pd.DataFrame, *, key: str = "conversations", height: int = 400) -> None:
     """Draw a list of conversations, in which a click opens one."""
+    rows = naming.with_titles(rows, data.names())
+    subagents = rows.get("subagents", pd.Series(dtype=float))
     shown = pd.DataFrame(
         {
             "cost_usd": rows["cost_usd"],
+            "title": rows["title"],
             "service": rows["service"] + rows["simulated"].map({True: " (simulated)", False: ""}),
             "task": rows["task"],
+            "branch": rows["branch"],
             "time": rows["time"],
             "calls": rows["calls"],
+            "subagents": subagents.where(subagents > 0),
             "priced_calls": rows["priced_calls"].where(rows["priced_calls"] < rows["calls"]),
             "peak_input": rows["peak_input_tokens"],
             "compactions": rows["compactions"].where(rows["compactions"] > 0),

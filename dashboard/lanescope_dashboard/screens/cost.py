@@ -6,14 +6,16 @@ import pandas as pd
 import plotly.graph_objects as go
 from msgspec import Struct
 
-from lanescope_collector import wording
+from lanescope_collector import naming, wording
 from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, data, state, tables, text, widgets
+from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.palette import KIND_COLOURS
 
 MAX_SERIES = len(charts.SERIES_COLOURS)
+MAX_LABEL_LENGTH = 40
 # These kinds do not say what filled the prompt, so a summary never names one as the largest.
 UNINFORMATIVE_KINDS = ["unseen", "output", "other"]
 # Plotly draws no treemap if a box's children add up to more than it, even by a rounding error.
@@ -40,12 +42,19 @@ def show(traffic: Traffic) -> None:
     by = state.choice(
         "Split by",
         name="by",
-        options=costs.SPLITS,
+        options=[*costs.SPLITS[:2], "file", *costs.SPLITS[2:]],
         default="tool",
         style="segmented_control",
         format_func=str.capitalize,
+        wrap=True,
     )
-    rows = costs.split(traffic, by)
+    if by == "file":
+        files = data.cached(("files", traffic.scope), lambda: costs.most_expensive_files(traffic))
+        tables.table(naming.named_files(files, data.names()), empty="No file tool was called in this range.")
+        return
+    rows = data.cached(("split", by, traffic.scope), lambda: costs.split(traffic, by)).copy()
+    if by == "conversation":
+        rows.insert(0, "title", naming.with_titles(rows, data.names())["title"])
     if by == "kind":
         rows[by] = rows[by].map(wording.KINDS)
     else:
@@ -105,7 +114,7 @@ def over_time(traffic: Traffic, height: int = 260) -> None:
             **{link_parameter: names},
         )
         figure.add_bar(
-            x=dollars.index,
+            x=clock(dollars.index.to_series()),
             y=dollars,
             name=charts.escape_label(label),
             marker_color=colour,
@@ -172,6 +181,7 @@ def _boxes(traffic: Traffic, measure: str) -> list[_Box]:
     items = data.cached(("items", traffic.scope), lambda: costs.most_expensive_items(traffic))
     # In `parts`, the column `tokens` sums over all calls. The items' columns are renamed to match.
     items = items.rename(columns={"tokens": "size", "sent_tokens": "tokens"})
+    items["name"] = pd.Series(naming.tool_call_names(items, data.names()), dtype=object)
     boxes: list[_Box] = []
 
     def add(box: _Box) -> str:
@@ -200,12 +210,14 @@ def _boxes(traffic: Traffic, measure: str) -> list[_Box]:
 
 def _item_box(item: dict[Any, Any], measure: str, parent_id: str) -> _Box:
     size = f"{item['size']:,} tokens"
+    name = item["name"] or size
     return _Box(
         parent_id=parent_id,
-        label=item["tool_call_id"] if pd.notna(item["tool_call_id"]) else size,
+        # The end of a path says most about it.
+        label=name if len(name) <= MAX_LABEL_LENGTH else f"…{name[-MAX_LABEL_LENGTH:]}",
         value=item[measure] * (1 - _ROUNDING_MARGIN),
         kind=item["kind"],
-        note=f"{size} on {wording.count(item['calls'], 'call')} of {item['conversation']}",
+        note=f"{name}: {size} on {wording.count(item['calls'], 'call')} of {item['conversation']}",
     )
 
 

@@ -11,6 +11,7 @@ from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, data, links, tables, text, widgets
+from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.palette import LANE_COLOURS
 
 # Higher values are more opaque, so that they stand out in both the light and the dark theme.
@@ -132,7 +133,7 @@ def _heat_map(traffic: Traffic) -> go.Figure:
             traffic, subsets=[f"starved:{lane}"], starts=cells["time"], counts=cells["rows"]
         )
         figure.add_bar(
-            x=cells["time"],
+            x=clock(cells["time"]),
             y=[_CELL_HEIGHT] * len(cells),
             base=LANES.index(lane) - _CELL_HEIGHT / 2,
             width=0.94 * bucket_ms,

@@ -71,7 +71,7 @@ def _subtitle(facts: dict[str, Any]) -> str:
     parts = [
         facts["service"],
         facts["policy_release"],
-        f"{facts['time']:%d %b %Y %H:%M:%S} UTC",
+        wording.timestamp(facts["time"]),
         f"trace {facts['trace_id']}",
     ]
     if facts["simulated"]:

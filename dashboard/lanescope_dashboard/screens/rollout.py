@@ -12,6 +12,7 @@ from lanescope_collector.analysis.rollouts.savings import Saving
 from lanescope_collector.analysis.rollouts.status import Trial
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends.measures import measure_of
+from lanescope_collector.wording import moment
 from lanescope_dashboard import charts, comparisons, data, state, tables, text, widgets
 
 CHARTS_IN_ROW = 3
@@ -126,7 +127,7 @@ def _narrowing(figure: str, rows: pd.DataFrame) -> go.Figure:
         y=rows["candidate"] - rows["live"],
         mode="lines",
         line={"color": charts.SERIES_COLOURS[0], "width": 2},
-        text=[f"{time:%d %b %H:%M}" for time in rows["time"]],
+        text=list(map(moment, rows["time"])),
         hovertemplate="%{y} after %{x:,} conversations, on %{text}<extra></extra>",
     )
     chart.update_layout(showlegend=False)

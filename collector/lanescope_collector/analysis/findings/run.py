@@ -5,6 +5,7 @@ from types import ModuleType
 
 import pandas as pd
 
+from lanescope_collector.analysis.agents import AGENT_TITLES
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.findings.kinds import SEVERITIES, check_modules, kinds
 from lanescope_collector.analysis.queries import Scope
@@ -35,6 +36,8 @@ def examine(traffic: Traffic) -> list[Finding]:
         root_causes,
         key=lambda finding: (
             SEVERITIES.index(finding.severity),
+            # An agent's user can change a setting at once, where a policy needs the proxy.
+            bool(finding.fix) and finding.service in AGENT_TITLES,
             -(finding.cost_usd or 0),
             not finding.ongoing,
             -finding.requests,

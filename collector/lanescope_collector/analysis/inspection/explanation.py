@@ -172,12 +172,12 @@ def _moved(old: list[str], new: list[str]) -> set[str]:
 def explain(reader: Reader, identifier: str, *, near: datetime | None = None) -> Explanation:
     """Explain the latest request that matches an identifier.
 
-    The identifier is a trace, allocation, call, response or tool-call id, or a manifest digest. A tool-
-    call id gives the last request of its conversation.
+    The identifier is a trace, allocation, call, response, tool-call or conversation id, or a manifest digest. A
+    tool-call or conversation id gives the conversation's last request.
     """
     matches = find(reader, identifier, near)
     if not matches:
-        kinds = "trace, allocation, call, response or tool-call id, or manifest digest"
+        kinds = "trace, allocation, call, response, tool-call or conversation id, or manifest digest"
         raise LanescopeError("not_found", f"no request has {identifier[:80]!r} as its {kinds}.")
     latest = matches[0]
     request_id = latest["id"]

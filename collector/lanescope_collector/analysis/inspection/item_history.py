@@ -12,6 +12,7 @@ from lanescope.selection.candidate import Candidate
 from lanescope_collector.analysis.inspection.candidate_outcomes import KEPT_OUTCOMES, CandidateOutcome
 from lanescope_collector.analysis.queries import render
 from lanescope_collector.store.reader import Reader
+from lanescope_collector.wording import timestamp
 
 MAX_GROUPS = 12
 LOOK_BACK = timedelta(days=7)  # How far back the allocations of a conversation are looked for.
@@ -50,7 +51,7 @@ class ItemHistory(Struct, frozen=True):
             return f"{subject} was sent whole. The model had it."
         fate = _FATE_PHRASES.get(self.fate, self.fate)
         if self.since:
-            fate += f" at call {self.since_call:,}, {self.since:%Y-%m-%d %H:%M:%S} UTC"
+            fate += f" at call {self.since_call:,}, {timestamp(self.since)}"
         return f"{subject} was {fate}. The model did not have it whole."
 
 

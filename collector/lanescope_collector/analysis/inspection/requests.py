@@ -35,7 +35,7 @@ class _Lookup(Struct, frozen=True):
 
 
 def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[dict[str, Any]]:
-    """Return the requests that an id, or the start of a hexadecimal id, names.
+    """Return the requests that an id, or the start of a hexadecimal id, names. A conversation names its last.
 
     If the request's start time is known, pass it as `near` to narrow the search.
     """
@@ -48,7 +48,8 @@ def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[
         if spans:
             unique = {row["id"]: row for row in _resolve_sightings(reader, spans)}
             return list(unique.values())
-    return reader.rows(render("find_tool_call", id=identifier))
+    by_tool_call = reader.rows(render("find_tool_call", id=identifier))
+    return by_tool_call or reader.rows(render("find_conversation", id=identifier))
 
 
 def _lookups(identifier: str) -> list[_Lookup]:

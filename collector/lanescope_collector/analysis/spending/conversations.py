@@ -41,7 +41,7 @@ class Conversation(Struct, frozen=True):
     totals: "pd.Series"
     # The calls, in time order.
     calls: pd.DataFrame
-    # Each call's tokens and cost by kind.
+    # Each call's tokens and cost by kind and tool.
     parts: pd.DataFrame
     # The subagents. `number` is the last call before each one began.
     subagents: pd.DataFrame
@@ -51,6 +51,12 @@ class Conversation(Struct, frozen=True):
     def by_kind(self) -> pd.DataFrame:
         """Return the tokens and cost of each kind of content, the most expensive first."""
         sums = self.parts.groupby("kind")[["tokens", "cost_usd"]].sum(min_count=1)
+        return sums.sort_values(["cost_usd", "tokens"], ascending=False).reset_index()
+
+    def by_tool(self) -> pd.DataFrame:
+        """Return the same for each tool."""
+        parts = self.parts[self.parts["kind"].isin(["tool_schema", "tool_call", "tool_result", "media"])]
+        sums = parts.groupby("tool")[["cost_usd", "tokens"]].sum(min_count=1)
         return sums.sort_values(["cost_usd", "tokens"], ascending=False).reset_index()
 
     def columns(self, first: int, last: int) -> tuple[pd.DataFrame, int]:

@@ -5,30 +5,38 @@ from typing import Any
 import pandas as pd
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.analysis.queries import Scope, Sql, conditions, render
+from lanescope_collector.analysis.queries import Scope, Sql, conditions
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.local_time import zone
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.views import literal
 from lanescope_collector.wording import count, usd
 
 # For each split that groups whole calls, the SQL expression to group them by.
 _BY_CALL = {
-    "conversation": "conversation",
+    "conversation": "coalesce(session, conversation)",
     "model": "coalesce(response_model, model)",
     "service": "service",
     "tenant": "tenant",
     "task": "task",
-    "day": "CAST(CAST(time AS DATE) AS VARCHAR)",
     "agent": "agent",
     "version": "service_version",
 }
 # How many rows `most_expensive_items` returns.
 MAX_LISTED_ITEMS = 300
-SPLITS = ("kind", "tool", *_BY_CALL)
+PERIODS = ("day", "week", "month")
+SPLITS = ("kind", "tool", *_BY_CALL, *PERIODS)
+# Every zone's midnight falls on a quarter hour, so such sums can be added up into local days.
+_QUARTER_HOUR = Sql(f"start_ns - start_ns % {900 * 10**9}")
+# The tools whose argument is a file, in lower case.
+_FILE_TOOLS = (
+    "read", "edit", "write", "multiedit", "notebookread", "notebookedit", "view", "view_image",
+    "read_file", "edit_file", "write_file", "create_file", "str_replace_editor", "str_replace_based_edit_tool",
+)  # fmt: skip
 
 
 def cost(reader: Reader, scope: Scope | None = None, *, by: str = "kind") -> list[dict[str, Any]]:
-    """Return the tokens and dollars of each group, the most expensive first.
+    """Return the tokens and dollars of each group, the most expensive first. Periods come in order of time.
 
     Every split adds up to the same bill. In the split by kind, answers are in the row `output`.
     """
@@ -47,10 +55,25 @@ def split(traffic: Traffic, by: str) -> pd.DataFrame:
         raise LanescopeError(
             "invalid_query", f"cost cannot be split by {by!r}. Use one of {', '.join(SPLITS)}."
         )
+    if by in PERIODS:
+        return _split_periods(traffic, by)
     if by not in _BY_CALL:
         return split_parts(traffic.parts, by)
     rows = traffic.frame("cost_by_call", key=Sql(_BY_CALL[by]))
     return _ranked(rows.rename(columns={"name": by}), by)
+
+
+def _split_periods(traffic: Traffic, by: str) -> pd.DataFrame:
+    """Split by local day, week or month. A week is named by its Monday."""
+    rows = traffic.frame("cost_by_call", key=_QUARTER_HOUR)
+    times = pd.to_datetime(rows.pop("name"), utc=True).dt.tz_convert(zone()).dt.tz_localize(None)
+    if by == "week":
+        times -= pd.to_timedelta(times.dt.weekday, unit="D")
+    names = times.dt.strftime("%Y-%m" if by == "month" else "%Y-%m-%d").rename(by)
+    sums = (
+        rows.astype(dict.fromkeys(("input_tokens", "output_tokens"), float)).groupby(names).sum(min_count=1)
+    )
+    return _ranked(sums.reset_index(), by).sort_values(by, ignore_index=True)
 
 
 def split_parts(parts: pd.DataFrame, by: str) -> pd.DataFrame:
@@ -82,7 +105,19 @@ def _ranked(rows: pd.DataFrame, by: str) -> pd.DataFrame:
 
 def most_expensive_items(traffic: Traffic) -> pd.DataFrame:
     """Return the most expensive of the items that were sent only within the scope."""
-    scope = traffic.scope
+    return traffic.frame("most_expensive_items", condition=_items_in(traffic.scope), limit=MAX_LISTED_ITEMS)
+
+
+def most_expensive_files(traffic: Traffic) -> pd.DataFrame:
+    """Return the same by file, each with the id of one tool call that used it, and its share of the bill."""
+    rows = traffic.frame(
+        "cost_by_file", condition=_items_in(traffic.scope), tools=_FILE_TOOLS, limit=MAX_LISTED_ITEMS
+    )
+    total_usd = traffic.calls["cost_usd"].sum()
+    return rows.assign(share=rows["cost_usd"] / total_usd if total_usd else float("nan"))
+
+
+def _items_in(scope: Scope) -> Sql:
     terms = ["conversation IS NOT NULL"]
     if scope.models or scope.releases:
         # Items are not stored by model or release, so none can match those filters.
@@ -95,9 +130,7 @@ def most_expensive_items(traffic: Traffic) -> pd.DataFrame:
         terms.append(f"time >= {literal(scope.since)}")
     if scope.until:
         terms.append(f"last_time < {literal(scope.until)}")
-    query = render("most_expensive_items", condition=Sql(" AND ".join(terms)), limit=MAX_LISTED_ITEMS)
-    frame: pd.DataFrame = traffic.reader.table(query).to_pandas()
-    return frame
+    return Sql(" AND ".join(terms))
 
 
 def caveats(traffic: Traffic) -> list[str]:

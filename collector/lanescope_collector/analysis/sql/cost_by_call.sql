@@ -6,5 +6,6 @@ SELECT
     sum(coalesce(output_tokens, estimated_output_tokens)) AS output_tokens,
     sum(input_cost_usd) AS input_cost_usd, sum(cost_usd) AS cost_usd, count(cost_usd) AS priced_calls
 FROM calls
+LEFT JOIN _sessions ON session_service = service AND subagent = conversation
 WHERE $calls
 GROUP BY 1

@@ -45,6 +45,8 @@ MEASURES = {
     "truncated_rate": Measure("Answers cut off", "rate"),
     "calls_per_conversation": Measure("Calls per conversation", "number"),
     "cost_per_conversation_usd": Measure("Cost per conversation", "usd"),
+    "compactions_per_conversation": Measure("Compactions per conversation", "number"),
+    "input_tokens": Measure("Input tokens per call", "number"),
     "cost_usd": Measure("Cost per call", "usd"),
     "latency_ms": Measure("Latency of a call (ms)", "number"),
     "starved_rate": Measure("Requests with a starved lane", "rate"),

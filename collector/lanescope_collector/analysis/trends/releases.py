@@ -27,20 +27,34 @@ def compare(reader: Reader, first: str, second: str, scope: Scope | None = None)
     policies = _latest_policies(reader, scope)
     rows = reader.rows(render("release_figures", scope, policies=policies, shadow=scope.shadow))
     service_pairs = _pair_services(_services_of(reader, rows, first), _services_of(reader, rows, second))
-    samples = {(row["figure"], row["service"], row["policy_release"]): Sample.of_row(row) for row in rows}
-    scores = sorted({row["figure"] for row in rows} - MEASURES.keys())
-
     comparisons = []
     for first_service, second_service in service_pairs:
         service = first_service
         if second_service != first_service:
             service += f" and {second_service}"
-        for figure in (*scores, *MEASURES):
-            first_sample = samples.get((figure, first_service, first), Sample())
-            second_sample = samples.get((figure, second_service, second), Sample())
-            if first_sample.n or second_sample.n:
-                compared = _compared(first_sample, second_sample, is_rate=measure_of(figure).is_rate)
-                comparisons.append({"figure": figure, **compared, "service": service})
+        first_rows = [
+            row for row in rows if (row["service"], row["policy_release"]) == (first_service, first)
+        ]
+        second_rows = [
+            row for row in rows if (row["service"], row["policy_release"]) == (second_service, second)
+        ]
+        comparisons += side_by_side(first_rows, second_rows, service)
+    return comparisons
+
+
+def side_by_side(
+    first_rows: list[dict[str, Any]], second_rows: list[dict[str, Any]], service: str
+) -> list[dict[str, Any]]:
+    """Compare two groups, each given as a row of sums for each figure. Scores come first."""
+    first = {row["figure"]: Sample.of_row(row) for row in first_rows}
+    second = {row["figure"]: Sample.of_row(row) for row in second_rows}
+    known = first.keys() | second.keys()
+    comparisons = []
+    for figure in (*sorted(known - MEASURES.keys()), *(name for name in MEASURES if name in known)):
+        compared = _compared(
+            first.get(figure, Sample()), second.get(figure, Sample()), is_rate=measure_of(figure).is_rate
+        )
+        comparisons.append({"figure": figure, **compared, "service": service})
     return comparisons
 
 

@@ -17,13 +17,18 @@ from lanescope_collector.analysis.whatif.from_candidates import (
     Targets,
 )
 from lanescope_collector.analysis.whatif.from_items import EditedItems, MakeEditor, RecordedItems
+from lanescope_collector.analysis.whatif.from_settings import AdjustedItems, AgentSettings
 from lanescope_collector.analysis.whatif.outcome import Outcome
 from lanescope_collector.analysis.whatif.recorded_prompt import Change
 from lanescope_collector.analysis.whatif.rerun import Decisions
 from lanescope_collector.analysis.whatif.reuse import ReusablePrefixes
 from lanescope_collector.analysis.whatif.tally import ReplaySettings, Tally, WindowLimits
-from lanescope_collector.calls.bills import Bill, Biller, CacheEvidence
+from lanescope_collector.calls.bills import TOKENS_PER_RATE, Bill, Biller, CacheEvidence, Draft
 from lanescope_collector.calls.record import StoredCall
+
+# What traffic can be replayed under.
+Rules = Policy | AgentSettings
+SUMMARY_TOKENS = 3000
 
 
 class ReplayRequest(Struct, frozen=True):
@@ -71,7 +76,7 @@ class Engine:
     def allocations(self) -> list[RecordedAllocation]:
         return [prepared.request.recorded for prepared in self._prepared if prepared.request.recorded]
 
-    def run(self, policy: Policy | None, make_editor: MakeEditor | None = None) -> Tally:
+    def run(self, policy: Rules | None, make_editor: MakeEditor | None = None) -> Tally:
         """Return the tally of the requests under `policy` or, with none, as recorded."""
         side = _Side(policy, self._candidates, self._settings, make_editor)
         for prepared in self._prepared:
@@ -84,7 +89,7 @@ class Engine:
         outcomes = [side.add(prepared) for prepared in self._prepared if prepared.request.recorded]
         return side.tally, [outcome.decisions for outcome in outcomes if outcome.decisions]
 
-    def compare(self, policy: Policy, baseline: Policy | None, solve_every: int) -> tuple[Tally, Tally]:
+    def compare(self, policy: Rules, baseline: Policy | None, solve_every: int) -> tuple[Tally, Tally]:
         """Return the tallies under `baseline` and under `policy`. The second also counts the differences."""
         before = _Side(baseline, self._candidates, self._settings)
         after = _Side(policy, self._candidates, self._settings)
@@ -143,7 +148,7 @@ class _Side:
 
     def __init__(
         self,
-        policy: Policy | None,
+        policy: Rules | None,
         candidates: Candidates,
         settings: ReplaySettings,
         make_editor: MakeEditor | None = None,
@@ -153,9 +158,11 @@ class _Side:
         self.tally = Tally()
         self._settings = settings
         self._billed = billed
-        self._allocations = Reallocated(candidates, policy)
-        self._items = None
-        if policy:
+        self._allocations = Reallocated(candidates, policy if isinstance(policy, Policy) else None)
+        self._items: EditedItems | AdjustedItems | None = None
+        if isinstance(policy, AgentSettings):
+            self._items = AdjustedItems(policy)
+        elif policy:
             make_editor = make_editor or (lambda call: Editor(settings.must_keep, call.answered))
             self._items = EditedItems(policy, make_editor)
         self._biller = Biller(settings.models)
@@ -187,8 +194,22 @@ class _Side:
         if self._billed and call and outcome.draft and evidence:
             if evidence.max_read and outcome.edited_offset:
                 evidence = replace(evidence, max_read=outcome.edited_offset(evidence.max_read))
-            measured.bill = self._biller.bill(call, outcome.draft, evidence, lifetime(outcome.cache_lifetime))
+            asked = lifetime(outcome.cache_lifetime)
+            compaction_usd = 0.0
+            if outcome.summarised and prepared.evidence:
+                compaction_usd = self._compaction_usd(call, outcome.summarised, prepared.evidence, asked)
+            measured.bill = self._biller.bill(call, outcome.draft, evidence, asked)
+            if measured.bill.usd is not None:
+                measured.bill = replace(measured.bill, usd=measured.bill.usd + compaction_usd)
         return measured
+
+    def _compaction_usd(
+        self, call: StoredCall, history: Draft, evidence: CacheEvidence, asked: int | None
+    ) -> float:
+        """Return the cost of the call that reads the whole history and writes its summary."""
+        bill = self._biller.bill(call, history, evidence, asked)
+        output_usd = SUMMARY_TOKENS * call.rates.output / TOKENS_PER_RATE if call.rates else 0
+        return (bill.usd or 0) + output_usd
 
     def _count(self, request: ReplayRequest, measured: _MeasuredOutcome) -> None:
         call = request.call

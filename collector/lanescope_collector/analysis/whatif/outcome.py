@@ -15,6 +15,8 @@ class Outcome(Struct, kw_only=True):
     error: str | None = None
     # None if nothing would be sent.
     draft: Draft | None = None
+    # The prompt of an extra call that comes first, to compact the history.
+    summarised: Draft | None = None
     # Two outcomes of one request send the same prompt if their identities are equal.
     identity: object = None
     # Gives the tokens of the first n items. For candidates these are our own count, as in the allocation.

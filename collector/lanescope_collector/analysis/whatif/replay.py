@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
+from msgspec.structs import replace
+
 from lanescope.errors import LanescopeError
 from lanescope.selection.policy import Policy
 from lanescope_collector import workers
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.whatif.engine import Engine
+from lanescope_collector.analysis.whatif.engine import SUMMARY_TOKENS, Engine, Rules
+from lanescope_collector.analysis.whatif.from_settings import AgentSettings
 from lanescope_collector.analysis.whatif.results import Coverage, Replay, build_replay
 from lanescope_collector.analysis.whatif.source import (
     ReplayBatch,
@@ -26,13 +29,14 @@ from lanescope_collector.store.store import Store
 REGRET_SAMPLE = 50
 # With fewer allocations than this, starting processes costs more than it saves.
 PARALLEL_FROM = 15_000
+MIN_OWN_COMPACTIONS = 3
 Progress = Callable[[int, int], None]
 _open_store = cache(Store)
 
 
 def replay(
     reader: Reader,
-    policy: Policy,
+    policy: Rules,
     scope: Scope | None = None,
     *,
     baseline: Policy | None = None,
@@ -43,7 +47,7 @@ def replay(
     conversation: str | None = None,
     must_keep: Collection[str] = (),
 ) -> Replay:
-    """Compare what was recorded, or `baseline`, with `policy`.
+    """Compare what was recorded, or `baseline`, with `policy`, or with other settings of an agent.
 
     `latest` keeps about that many of the newest requests. `sample` draws about that many at random, and scales the
     result to the whole scope. Both take whole conversations.
@@ -51,7 +55,11 @@ def replay(
     """
     traffic = Traffic(reader, scope)
     is_narrowed = baseline or conversation or traffic.scope.releases
-    left_out = [] if is_narrowed else _other_releases(traffic, policy)
+    left_out = []
+    if isinstance(policy, AgentSettings):
+        policy = with_own_restart(policy, traffic)
+    elif not is_narrowed:
+        left_out = _other_releases(traffic, policy)
     source = Source(traffic, conversation=conversation, left_out=left_out)
     if not source.units:
         subject = f"none of the {source.requests:,} requests"
@@ -82,12 +90,23 @@ def replay(
         left_out_releases=sorted({release.name for release in left_out}),
     )
     if coverage.scaled:
-        _scale_up(before, units, population)
-        _scale_up(after, units, population)
+        scale_up(before, units, population)
+        scale_up(after, units, population)
     return build_replay(before, after, coverage)
 
 
-def _scale_up(tally: Tally, sample: Sequence[ReplayUnit], population: Sequence[ReplayUnit]) -> None:
+def with_own_restart(settings: AgentSettings, traffic: Traffic) -> AgentSettings:
+    """Return the settings with the size of a restart taken from the traffic's own compactions, if it has enough."""
+    if settings.restart_tokens or not settings.compact_at:
+        return settings
+    restarts = traffic.frame("restarts")
+    if len(restarts) < MIN_OWN_COMPACTIONS:
+        return settings
+    added_tokens = (restarts["input_tokens"] - restarts["first_tokens"]).median()
+    return replace(settings, restart_tokens=max(SUMMARY_TOKENS, round(added_tokens)))
+
+
+def scale_up(tally: Tally, sample: Sequence[ReplayUnit], population: Sequence[ReplayUnit]) -> None:
     """Scale counts by the number of requests, and dollars by the recorded bill."""
     count_factor = sum(unit.replayable for unit in population) / sum(unit.replayable for unit in sample)
     sample_usd = sum(unit.replayable_usd for unit in sample)
@@ -101,7 +120,7 @@ def compare(
     units: Sequence[ReplayUnit],
     settings: ReplaySettings,
     *,
-    policy: Policy,
+    policy: Rules,
     baseline: Policy | None,
     processes: int = 1,
     progress: Progress = lambda done, total: None,
@@ -127,7 +146,7 @@ def _compare_batch(
     batch: ReplayBatch,
     store: Store | str,
     settings: ReplaySettings,
-    policy: Policy,
+    policy: Rules,
     baseline: Policy | None,
     solve_every: int,
 ) -> tuple[Tally, Tally]:

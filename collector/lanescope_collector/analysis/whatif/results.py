@@ -120,6 +120,15 @@ class Replay(Struct, frozen=True, kw_only=True):
             lines.append(
                 f"The costs leave out the {self.unpriced_mended_failures:,} of them that had made no call."
             )
+        if compactions := self.after["added_compactions"]:
+            lines.append(
+                f"It takes {count(compactions, 'more compaction')}. Each pauses the agent, and loses detail. "
+                "Their cost is included."
+            )
+        if capped := self.after["capped_results"]:
+            lines.append(
+                f"It shortens {count(capped, 'tool result')}. The saving is an upper bound, since the agent may ask for the rest."
+            )
         dropped_before = self.before["history_drop_rate"] or 0
         dropped_after = self.after["history_drop_rate"] or 0
         if dropped_after > dropped_before + NOTED_SHARE:
@@ -134,11 +143,9 @@ class Replay(Struct, frozen=True, kw_only=True):
         if self.simulated:
             replayed += " (some simulated)"
         if self.scaled:
-            replayed += (
-                f", in conversations drawn at random. Scaled up, the policy changes about {self.changed:,}."
-            )
+            replayed += f", in conversations drawn at random. Scaled up, it changes about {self.changed:,}."
         else:
-            replayed += f". The policy changes {self.changed:,} of them."
+            replayed += f". It changes {self.changed:,} of them."
         lines = [replayed]
         if self.uncovered_usd:
             lines.append(

@@ -23,11 +23,12 @@ from lanescope_collector.analysis.whatif.observed_policy import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import value_at
 from lanescope_collector.analysis.whatif.replay import Progress, compare
 from lanescope_collector.analysis.whatif.results import Coverage, Replay, build_replay
+from lanescope_collector.analysis.whatif.setting_advice import Advice, advise
 from lanescope_collector.analysis.whatif.source import Source, last_active
 from lanescope_collector.analysis.whatif.split import TrafficSplit, split
 from lanescope_collector.analysis.whatif.tally import ReplaySettings, token_cost
 from lanescope_collector.store.reader import Reader
-from lanescope_collector.wording import count
+from lanescope_collector.wording import count, timestamp
 
 # How much of each part is used. An allocation takes far longer to replay than a call that is known by its items.
 SEARCH_REQUESTS = 6_000
@@ -66,6 +67,8 @@ class Proposal(Struct, frozen=True, kw_only=True):
     choices: list[Choice] = []
     # The nearest settings for Anthropic's context editing, and what they save on the later traffic.
     context_editing: dict[str, Any] | None = None
+    # For a coding agent, the settings of its own that would have saved money on all of the traffic.
+    settings: list[Advice] = []
 
 
 class _Limits(Struct, frozen=True, kw_only=True):
@@ -213,7 +216,7 @@ def tune(
     editing = _context_editing(search, earlier, chosen)
     search.finish_stage()
 
-    began = f"{parts.moment:%Y-%m-%d %H:%M:%S} UTC"
+    began = timestamp(parts.moment)
     searched = f"Searched on {count(earlier.requests, 'request')}, of traffic that began before {began}."
     return Proposal(
         improved=bool(chosen.changes),
@@ -226,6 +229,7 @@ def tune(
         choice=chosen.name or None,
         choices=choices,
         context_editing=editing,
+        settings=advise(source.traffic, source.units[0].service),
     )
 
 

@@ -24,7 +24,17 @@ CACHE_DISCOUNT = 0.9
 _DOLLARS = ("usd", "recorded_usd", "reread_usd")
 # These describe the requests that were examined, so they are not scaled up from a sample.
 _NEVER_SCALED = ("same_policy", "reproduced", "solved", "too_large", "regret", "with_regret")
-_COUNTS = ("cleared", "revisits", "failures", "truncated_answers", "over_window", "must_keep_lost", "drops")
+_COUNTS = (
+    "cleared",
+    "revisits",
+    "failures",
+    "truncated_answers",
+    "over_window",
+    "must_keep_lost",
+    "drops",
+    "added_compactions",
+    "capped_results",
+)
 
 
 class ReplaySettings(Struct, frozen=True):

@@ -1,7 +1,6 @@
 """The contract that a log format implements, and helpers that the formats share."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -49,6 +48,7 @@ class LoggedCall(Struct, kw_only=True):
     copy_of: tuple[str, ...] = ()  # If a call with one of these keys is known, this one only repeats it.
     settings: int | None = None  # A hash of the settings that invalidate the cache when they change.
     version: str | None = None  # The agent's version.
+    folder: str | None = None  # The agent's working folder. Only the name of its project is stored.
 
 
 class UnknownLine(Exception):
@@ -90,14 +90,6 @@ def label(value: Any) -> str | None:
     if not isinstance(value, str) or not value:
         return None
     return utf8(value[:MAX_LABEL_LENGTH]).decode(errors="replace")
-
-
-def folder_name(path: Any) -> str | None:
-    """Return the last part of a POSIX or Windows path."""
-    if not isinstance(path, str):
-        return None
-    parts = re.split(r"[/\\]", path.rstrip("/\\"))
-    return parts[-1]
 
 
 def timestamp_ns(value: Any) -> int:

@@ -25,7 +25,7 @@ _is_type_name = re.compile(r"[a-zA-Z_-]{1,40}").fullmatch
 def recognise(head: bytes) -> LogFormat | None:
     """Return the format of the log that starts with these bytes, or None if it is not a known log."""
     for text in head.split(b"\n", FIRST_LINES)[:FIRST_LINES]:
-        if line := _parse(text):
+        if line := parse_line(text):
             for log_format in log_formats():
                 with suppress(*BAD_FIELD_ERRORS):
                     if log_format.recognises(line):
@@ -75,7 +75,7 @@ class Log:
         """Feed each line to the reader, and yield the line number and description of each problem."""
         while text := stream.readline(MAX_LINE_BYTES):
             size = len(text)
-            line = _parse(text)
+            line = parse_line(text)
             if size == MAX_LINE_BYTES:
                 # Skip the rest of a line that is too long.
                 while text and not text.endswith(b"\n"):
@@ -108,7 +108,7 @@ class Log:
             yield f"blocks of {block_type} are {NOT_KNOWN}, and count as `other`"
 
 
-def _parse(text: bytes) -> Line | None:
+def parse_line(text: bytes) -> Line | None:
     try:
         line = json.loads(text.decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import pandas as pd
-from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope_collector.analysis.agents import AGENT_TITLES
@@ -19,6 +18,7 @@ from lanescope_collector.analysis.findings.misses import (
 )
 from lanescope_collector.analysis.subsets import SubsetDefinition
 from lanescope_collector.analysis.traffic import Traffic
+from lanescope_collector.analysis.whatif.setting_advice import advise, agents_in
 from lanescope_collector.wording import count, duration, usd
 
 CACHE_EXPIRY = Kind(
@@ -38,7 +38,7 @@ CACHE_LIFETIME = Kind(
     when="The model's other cache lifetime would have cut the input cost by at least 5%, including the price of writes",
     subset=SubsetDefinition(
         "cache_reuse",
-        "{0} IN (model, service) AND other_lifetime_saving_usd > 0",
+        "model = {0} AND other_lifetime_saving_usd > 0",
         "the other cache lifetime of {0} costs less",
     ),
     chart=CACHE_CHART,
@@ -50,47 +50,34 @@ MIN_SAVING_USD = 0.05
 MIN_CALLS = 8
 
 
-class _LifetimeSetting(Struct, frozen=True, kw_only=True):
-    """The instructions for switching an agent to the longer or the shorter cache lifetime."""
-
-    longer: str
-    shorter: str
-
-
-_AGENT_SETTINGS = {
-    "claude-code": _LifetimeSetting(
-        longer="Set ENABLE_PROMPT_CACHING_1H=1 for Claude Code.",
-        shorter="Set FORCE_PROMPT_CACHING_5M=1 for Claude Code.",
-    ),
-    "pi": _LifetimeSetting(
-        longer="Set PI_CACHE_RETENTION=long for pi.", shorter="Unset PI_CACHE_RETENTION for pi."
-    ),
-}
-
-
 def check(traffic: Traffic) -> Iterator[Finding]:
-    advised_longer = set()
-    comparable = traffic.cache[traffic.cache["other_lifetime_saving_usd"].notna()]
-    # An agent has one setting for all its models. Any other service can choose a lifetime for each model.
-    subjects = comparable["model"].mask(comparable["service"].isin(list(AGENT_TITLES)), comparable["service"])
-    for (service, subject), rows in comparable.groupby([comparable["service"], subjects]):
-        if finding := _cheaper_lifetime(traffic, str(service), str(subject), rows):
+    # For each service and subject that a longer lifetime would save money, this says how to switch.
+    longer_remedies = {}
+    # An agent has settings for all its models, which `settings.py` reports. Any other service can choose for each.
+    for service in agents_in(traffic):
+        for advice in advise(traffic, service):
+            if advice.settings.cache_lifetime == "1h":
+                longer_remedies[service, service] = advice.remedy
+    cache = traffic.cache
+    comparable = cache[
+        cache["other_lifetime_saving_usd"].notna() & ~cache["service"].isin(list(AGENT_TITLES))
+    ]
+    for (service_name, model), rows in comparable.groupby(["service", "model"]):
+        if finding := _cheaper_lifetime(traffic, str(service_name), str(model), rows):
             if finding.evidence["longer"]:
-                advised_longer.add((finding.service, finding.subject))
+                longer_remedies[str(service_name), str(model)] = finding.remedy
             yield finding
 
     for period in cause_periods(traffic, "expired"):
-        longer_pays = (period.key["service"], subject_of(period)) in advised_longer
-        if longer_pays and period.share < 0.1:
+        remedy = longer_remedies.get((period.key["service"], subject_of(period)))
+        if remedy and period.share < 0.1:
             # For such rare expiries, the `cache_lifetime` finding already says all that this one would.
             continue
-        yield _expiry(traffic, period, longer_pays=longer_pays)
+        yield _expiry(traffic, period, remedy)
 
 
-def _expiry(traffic: Traffic, period: FaultyPeriod, *, longer_pays: bool) -> Finding:
-    if longer_pays:
-        remedy = _how_to_switch(period.key["service"], subject_of(period), longer=True)
-    else:
+def _expiry(traffic: Traffic, period: FaultyPeriod, remedy: str | None) -> Finding:
+    if remedy is None:
         remedy = "Compact the history before a long pause, or start a new conversation after it."
         if period.rows["other_lifetime_saving_usd"].notna().any():
             remedy += " A longer lifetime would save little or nothing, since its writes cost more."
@@ -107,21 +94,18 @@ def _expiry(traffic: Traffic, period: FaultyPeriod, *, longer_pays: bool) -> Fin
     )
 
 
-def _cheaper_lifetime(traffic: Traffic, service: str, subject: str, rows: pd.DataFrame) -> Finding | None:
-    """Report that the other cache lifetime would cost a model or an agent less, if the saving is worth the change."""
-    model = str(rows.groupby("model")["calls"].sum().idxmax())
+def _cheaper_lifetime(traffic: Traffic, service: str, model: str, rows: pd.DataFrame) -> Finding | None:
+    """Report that the other cache lifetime would cost a model less, if the saving is worth the change."""
     rule = traffic.reader.store.models().cache_of(None, model)
     long_seconds = rule.long_lifetime_seconds or 0
     uses_short = rows["lifetime"].astype(int) < long_seconds
-    # An agent's calls can use both lifetimes. It has one setting, so only the change that saves more is advised.
+    # The calls can use both lifetimes, and only the change that saves more is advised.
     savings = rows.groupby(uses_short)["other_lifetime_saving_usd"].sum()
     longer = bool(savings.idxmax())
     saving = float(savings.max())
     affected = rows[uses_short == longer]
     calls = int(affected["calls"].sum())
-    bill = input_cost(
-        traffic, {"service": service} if service in AGENT_TITLES else {"service": service, "model": model}
-    )
+    bill = input_cost(traffic, {"service": service, "model": model})
     if calls < MIN_CALLS or saving < max(MIN_SAVING_USD, MIN_SAVING_SHARE * bill):
         return None
 
@@ -141,18 +125,16 @@ def _cheaper_lifetime(traffic: Traffic, service: str, subject: str, rows: pd.Dat
         traffic,
         replace(traffic.scope, services=(service,)),
         CACHE_LIFETIME,
-        subject,
-        message=f"Caching for {advised} instead of {current} would have saved {usd(saving)} on {subject}, "
+        model,
+        message=f"Caching for {advised} instead of {current} would have saved {usd(saving)} on {model}, "
         f"{saving / bill:.0%} of its input cost. {reason}",
-        remedy=_how_to_switch(service, model, longer=longer),
+        remedy=_how_to_switch(model, longer=longer),
         evidence={"longer": longer, "calls": calls, "input_cost_usd": round(bill, 2)},
         cost_usd=saving,
     )
 
 
-def _how_to_switch(service: str, model: str, *, longer: bool) -> str:
-    if setting := _AGENT_SETTINGS.get(service):
-        return setting.longer if longer else setting.shorter
+def _how_to_switch(model: str, *, longer: bool) -> str:
     if "claude" in model:
         if longer:
             return 'Add "ttl": "1h" to each cache_control.'

@@ -24,7 +24,6 @@ from lanescope_collector.ingest.logs.calls import (
     LoggedCall,
     UnknownLine,
     call_record,
-    folder_name,
     label,
     sent_at,
     timestamp_ns,
@@ -160,12 +159,12 @@ class ClaudeCodeReader:
         self._steps: dict[tuple[str | None, int, str], _Step] = {}
         # This dict serves as an ordered set.
         self._changed_steps: dict[_Step, None] = {}
-        self._task: str | None = None
+        self._folder: str | None = None
 
     def read(self, line: Line) -> None:
         kind = line.get("type")
-        if not self._task:
-            self._task = folder_name(line.get("cwd"))
+        if not self._folder:
+            self._folder = label(line.get("cwd"))
         subagent = None
         if line.get("isSidechain"):
             subagent = str(line.get("agentId") or "sidechain")
@@ -216,6 +215,7 @@ class ClaudeCodeReader:
                 tip=step.prompt,
                 revision=step.revision(reported_output),
                 version=step.version,
+                folder=self._folder,
             )
             yield call
             for number, extra_pass in enumerate(step.usage.passes):
@@ -353,12 +353,11 @@ class ClaudeCodeReader:
     def _labels(self, line: Line, subagent: str | None) -> dict[str, str | None]:
         session = str(line.get("sessionId") or "unknown")
         if subagent is None:
-            return {"conversation": session, "task": self._task}
+            return {"conversation": session}
         return {
             "conversation": f"{session}/{subagent}",
             "parent_conversation": session,
             "agent": "subagent",
-            "task": self._task,
         }
 
 

@@ -29,7 +29,6 @@ from lanescope_collector.ingest.logs.calls import (
     LoggedCall,
     UnknownLine,
     call_record,
-    folder_name,
     label,
     sent_at,
     timestamp_ns,
@@ -110,7 +109,6 @@ class _Thread:
             conversation=self.meta.get("id"),
             parent_conversation=parent_id,
             agent="subagent" if parent_id else None,
-            task=folder_name(self.meta.get("cwd")),
         )
 
 
@@ -336,6 +334,7 @@ class CodexReader:
             record=record,
             tip=request.prompt,
             version=label(self._thread.meta.get("cli_version")),
+            folder=label(self._thread.meta.get("cwd")),
         )
         self._calls.append(call)
 
@@ -365,6 +364,7 @@ class CodexReader:
             record=record,
             tip=request.prompt,
             version=label(self._thread.meta.get("cli_version")),
+            folder=label(self._thread.meta.get("cwd")),
         )
         self._calls.append(self._last_call)
         self._history.awaiting_usage = None

@@ -23,7 +23,6 @@ from lanescope_collector.ingest.logs.calls import (
     LoggedCall,
     UnknownLine,
     call_record,
-    folder_name,
     label,
     sent_at,
     timestamp_ns,
@@ -63,6 +62,7 @@ class PiReader:
     def __init__(self, itemizer: Itemizer, path: Path | None) -> None:
         self._itemizer = itemizer
         self._labels: Line = {}
+        self._folder: str | None = None
         self._route: Line = {}  # The provider and the model that are in use.
         self._thinking_level = "off"
         # A change of thinking level takes effect at the next user message.
@@ -76,7 +76,8 @@ class PiReader:
         kind = line.get("type")
         entry = self._add_entry(line)
         if kind == "session":
-            self._labels = {"conversation": line.get("id"), "task": folder_name(line.get("cwd"))}
+            self._labels = {"conversation": line.get("id")}
+            self._folder = label(line.get("cwd"))
             self._next_thinking_level = str(line.get("thinkingLevel", "off"))
         elif kind == "thinking_level_change":
             self._next_thinking_level = str(line.get("thinkingLevel"))
@@ -192,7 +193,13 @@ class PiReader:
         tokens = f"{usage.input_tokens or 0} {at(message, 'usage', 'output')}"
         key = f"{start_ns} {end_ns} {record.model} {tokens} {usage.response_id}"
         call = LoggedCall(
-            key=key, start_ns=start_ns, end_ns=end_ns, record=record, tip=prompt, settings=self._settings
+            key=key,
+            start_ns=start_ns,
+            end_ns=end_ns,
+            record=record,
+            tip=prompt,
+            settings=self._settings,
+            folder=self._folder,
         )
         self._calls.append(call)
 
@@ -209,6 +216,7 @@ class PiReader:
             record=call_record(usage, **route, **self._labels),
             tip=self._latest_prompt if purpose == "cache_warm" else None,
             settings=self._settings,
+            folder=self._folder,
         )
         self._calls.append(call)
 

@@ -1,0 +1,1 @@
+"""One HTML file that sums up a period, and opens with no server and no network."""
