@@ -7,8 +7,8 @@ import streamlit as st
 from msgspec import Struct
 
 from lanescope.errors import LanescopeError
-from lanescope_collector.wording import timestamp
-from lanescope_dashboard import data, filters, links, state, text
+from lanescope_collector.analysis.queries import Scope
+from lanescope_dashboard import data, filters, freshness, links, state, text, widgets
 
 
 class PageLabel(Struct, frozen=True):
@@ -51,26 +51,38 @@ LINKED = {
     "request": PageLabel("Request", "receipt_long"),
     "conversation": PageLabel("Conversation", "forum"),
 }
+# These pages do not depend on what the filters match.
+UNFILTERED = ("sql", "add_data", "request", "conversation")
+# These narrow the traffic further, and draw their own headings.
+OWN_HEADING = ("requests", "what_if", "finding")
 
 
-def _page(name: str, title: str) -> links.Page:
-    def show() -> None:
-        module_name = name
-        if data.is_empty() and name != "sql":
-            module_name = "add_data"
-        screen = import_module(f"lanescope_dashboard.screens.{module_name}")
-        # The script sets `scope` below, before it runs the chosen page.
-        screen.show(filters.checked_traffic(scope))
-
-    return st.Page(show, title=title, url_path=name, default=name == "overview")
+def _labels() -> dict[str, PageLabel]:
+    return {name: label for group in (*MENU.values(), LINKED) for name, label in group.items()}
 
 
 def _all_pages() -> dict[str, links.Page]:
-    pages = {}
-    for group in (*MENU.values(), LINKED):
-        for name, label in group.items():
-            pages[name] = _page(name, label.title)
-    return pages
+    # Streamlit only routes. It drops the pending edits of widgets that a page of its own has drawn, so `_show` draws them.
+    return {
+        name: st.Page(lambda: None, title=label.title, url_path=name, default=name == "overview")
+        for name, label in _labels().items()
+    }
+
+
+def _show(name: str, scope: Scope) -> None:
+    """Draw a page or, if there is no traffic for it, one sentence that says so."""
+    # The report of an upload stays on its page, although the store is then no longer empty.
+    has_uploaded = state.remembered(state.visit_key("upload"))
+    if has_uploaded or (data.is_empty() and name != "sql"):
+        name = "add_data"
+    traffic = filters.checked_traffic(scope)
+    if name not in UNFILTERED and traffic.dates is None:
+        st.header(_labels()[name].title, anchor=False)
+        text.lead(widgets.EMPTY)
+        return
+    if name not in (*UNFILTERED, *OWN_HEADING):
+        widgets.heading(_labels()[name].title, traffic)
+    import_module(f"lanescope_dashboard.screens.{name}").show(traffic)
 
 
 def _menu() -> None:
@@ -86,19 +98,18 @@ def _menu() -> None:
 st.set_page_config(page_title="lanescope", page_icon=ICON, layout="wide")
 pages = _all_pages()
 chosen = st.navigation(list(pages.values()), position="hidden")
-state.begin(chosen.url_path or "overview")
+page_name = chosen.url_path or "overview"
+state.begin(page_name)
 state.remember("pages", pages)
-st.html(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), unsafe_allow_javascript=True)
+st.html(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 _menu()
 try:
     data.refresh()
     for warning in data.warnings():
         text.warn(warning)
-    staleness_slot = st.empty()
     scope = filters.sidebar()
     chosen.run()
-    if oldest := data.oldest_answer():
-        with staleness_slot:
-            text.quiet(f"Some figures are as of {timestamp(oldest)}. Newer ones are being computed.")
+    _show(page_name, scope)
+    freshness.show()
 except LanescopeError as error:
     text.problem(error)

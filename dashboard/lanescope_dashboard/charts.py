@@ -23,7 +23,7 @@ MINUTE = pd.Timedelta(minutes=1)
 NS_PER_MS = 1_000_000
 # A point's `customdata` is the list [destination of a click, number of requests there]. Plotly reads it by index.
 ClickData = list[Any]
-HOVER_REQUESTS = "%{customdata[1]:,} requests"
+HOVER_REQUESTS = "requests: %{customdata[1]:,}"
 _TICK_FORMATS = {"share": ".2~%", "error": "+,.2~f", "tokens": ",.2~f", "usd": "$,.6~f"}
 
 
@@ -70,6 +70,9 @@ def draw(
     figure.update_layout(
         height=height, margin={"l": 0, "r": 8, "t": top_margin, "b": 0}, legend=legend, dragmode=False
     )
+    # Plotly would write 0.0002 as 200μ.
+    figure.update_xaxes(exponentformat="none", separatethousands=True)
+    figure.update_yaxes(exponentformat="none", separatethousands=True)
     if not clickable:
         st.plotly_chart(figure, key=title, config={"displayModeBar": False})
         return
@@ -219,7 +222,7 @@ def histogram(bins: pd.DataFrame, clicks: Sequence[ClickData], x_title: str) -> 
             width=0.95 * (bins["high"] - bins["low"]),
             marker_color=SERIES_COLOURS[0],
             customdata=clicks,
-            hovertemplate="Around %{x}: %{y:,} calls<extra></extra>",
+            hovertemplate="Calls around %{x}: %{y:,}<extra></extra>",
         )
     figure.update_xaxes(title=x_title, tickformat=",")
     figure.update_yaxes(title="calls")

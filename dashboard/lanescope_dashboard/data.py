@@ -153,6 +153,7 @@ def conversation_list(traffic: Traffic, search: str = "", page: int = 1) -> pd.D
     return cached(key, partial(conversations.list_conversations, traffic, search, page))
 
 
-def findings(scope: Scope) -> list[Finding]:
+def findings(scope: Scope, kinds: tuple[str, ...] = ()) -> list[Finding]:
+    """Return the findings of these kinds, or of all."""
     with st.spinner("Looking for causes"):
-        return cached(("findings", scope), partial(examine, traffic(scope)))
+        return cached(("findings", scope, kinds), partial(examine, traffic(scope), kinds))

@@ -14,7 +14,6 @@ from lanescope_dashboard import data, state
 from lanescope_dashboard.text import quiet
 
 RANGE_HOURS = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
-REFRESH_SECONDS = 10
 DAY = timedelta(days=1)
 MINUTE = timedelta(minutes=1)
 # Each filter's URL parameter, with the column of the inventory that holds its choices.
@@ -24,7 +23,6 @@ _FILTER_COLUMNS = {"service": "service", "release": "policy_release", "model": "
 def sidebar() -> Scope:
     """Draw the filters in the sidebar, and return the scope that they select."""
     if data.is_empty():
-        _rerun_on_change()
         return Scope()
     with st.sidebar:
         since, until = _time_range()
@@ -44,8 +42,6 @@ def sidebar() -> Scope:
             )
         live = state.get("live") == "true"
         st.toggle("Live refresh", **state.bind("live", live, lambda on: state.update(live=_flag(on))))
-        if live:
-            _rerun_on_change()
     return Scope(
         since=since,
         until=until,
@@ -164,9 +160,3 @@ def _time_input(label: str, name: str, value: datetime) -> datetime:
         **state.bind(name, shown, on_change),
     )
     return shown.replace(tzinfo=zone()).astimezone(UTC)
-
-
-@st.fragment(run_every=REFRESH_SECONDS)
-def _rerun_on_change() -> None:
-    if data.has_changed():
-        st.rerun()

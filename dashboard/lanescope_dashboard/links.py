@@ -1,6 +1,8 @@
-"""Links between pages. A link carries the filters and all that its view needs, so it also works in a new tab."""
+"""Links between pages, and downloads. A link carries the filters and all that its view needs, so it also works in a new tab."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 from urllib.parse import parse_qs, urlencode
@@ -13,10 +15,10 @@ from lanescope_collector.store.table import to_ms
 from lanescope_dashboard import state
 
 Page = StreamlitPage
-# This script clicks the link that `go` draws. It waits up to five seconds for the link to appear.
-_FOLLOW = """<script>(function follow(tries) {
-  const link = document.querySelector('.st-key-go a');
-  link ? link.click() : tries && setTimeout(follow, 20, tries - 1);
+# This script clicks the link or button in a container. It waits up to five seconds for that to appear.
+_CLICK = """<script>(function click(tries) {
+  const element = document.querySelector('.st-key-%s :is(a, button)');
+  element ? element.click() : tries && setTimeout(click, 20, tries - 1);
 })(250)</script>"""
 
 
@@ -25,11 +27,11 @@ def target(page: str, /, **values: Any) -> str:
     return f"{page}?{urlencode(_query(values), doseq=True)}"
 
 
-def request_target(request_id: Any, time: Any) -> str | None:
+def request_target(request_id: Any, time: Any, candidate: Any = None) -> str | None:
     """Return the target for one request's page, or None if the id is missing."""
     if pd.isna(request_id):
         return None
-    return target("request", id=request_id, at=time)
+    return target("request", id=request_id, at=time, candidate=candidate if pd.notna(candidate) else None)
 
 
 def link(page: str, label: str, icon: str, /, **values: Any) -> None:
@@ -44,10 +46,28 @@ def go(destination: str) -> NoReturn:
     `st.switch_page` would leave an incomplete URL in the browser's history, which breaks the Back button.
     """
     page, _, query = destination.partition("?")
-    with st.container(key="go"):
+    with _clicked_at_once():
         link(page, "Opening", "arrow_forward", **parse_qs(query, keep_blank_values=True))
-        st.html(_FOLLOW, unsafe_allow_javascript=True)
     st.stop()
+
+
+def download(label: str, file_name: str, make_content: Callable[[], str | bytes]) -> None:
+    """Draw a button whose file is made in the run that its click starts, and so follows an edit made just before.
+
+    Streamlit's own button, even a deferred one, gives what was on the page when it was drawn.
+    """
+    if state.button(label):
+        with _clicked_at_once():
+            st.download_button("Saving", make_content(), file_name=file_name, on_click="ignore")
+
+
+@contextmanager
+def _clicked_at_once() -> Iterator[None]:
+    # A new key makes the browser run the script again, and keeps it from clicking an earlier run's element.
+    key = f"click-{secrets.token_hex(4)}"
+    with st.container(key=key):
+        yield
+        st.html(_CLICK % key, unsafe_allow_javascript=True)
 
 
 def _query(values: dict[str, Any]) -> state.Query:

@@ -99,4 +99,6 @@ def details(result: Replay, opens_conversation: tables.Opener) -> None:
         )
     if solved := result.regret["solved"]:
         share = result.regret["share_with_regret"]
-        text.quiet(f"An exact solver found a better selection for {share:.0%} of {solved} sampled requests.")
+        text.quiet(
+            f"An exact solver found a better selection for {wording.share(share)} of {solved} sampled requests."
+        )

@@ -1,15 +1,17 @@
 """Reads and writes the URL's parameters and Streamlit's session state. No other module touches them.
 
-The URL describes the whole view. A widget takes its value from the URL, and writes each change back to it. The
-browser's URL can lag behind two quick changes. So the session keeps a copy, which wins after any interaction.
+The session holds the one copy of each page's parameters, and the browser's URL shows the current page's. A widget
+takes its value from that copy, and writes each change to it. The URL is read only when the user navigates.
+
+A link is drawn before the user's last edit has reached the server, so what it carries may be out of date. On a change of
+page, the session's filters and drafts therefore win over the link's, which are there for a new tab.
 
 The session holds these keys:
 
-    url             the parameters of the current view
+    urls            the parameters of each page that has been shown
     page            the name of the current page
     interacted      whether a widget started this run of the script
     visit           a counter that rises whenever the user navigates
-    last_urls       the parameters that each page had when it was last shown
     remembered/...  the values given to `remember`
     widget-...      the values of the widgets made with `bind`
 """
@@ -56,19 +58,30 @@ _MAX_PAGE_DIGITS = 5
 def begin(page: str) -> None:
     """Bring the session and the browser's URL into agreement. Call this first in each run of the script."""
     session = st.session_state
+    urls = session.setdefault("urls", {})
     browser_url = {name: st.query_params.get_all(name) for name in st.query_params}
     interacted = session.pop("interacted", False)
-    page_changed = session.get("page") != page
-    url_differs = browser_url != session.get("url")
-    if page_changed or not interacted:
-        session["url"] = browser_url
-        if page_changed or url_differs:
-            session["visit"] = session.get("visit", 0) + 1
-    elif url_differs:
-        st.query_params.from_dict(session["url"])
+    if "page" not in session:
+        _navigate(page, browser_url)
+    elif session["page"] != page:
+        own_parameters = {name: value for name, value in browser_url.items() if name not in FILTERS}
+        _navigate(page, own_parameters | filters() | drafts(page, exclude="target"))
+    elif not interacted and browser_url != urls[page]:
+        _navigate(page, browser_url)
+    if urls[page] != browser_url:
+        st.query_params.from_dict(urls[page])
+
+
+def _navigate(page: str, url: Query) -> None:
+    session = st.session_state
     session["page"] = page
-    last_urls = session.setdefault("last_urls", {})
-    last_urls[page] = session["url"]
+    session["urls"][page] = url
+    session["visit"] = session.get("visit", 0) + 1
+
+
+def _url() -> Query:
+    url: Query = st.session_state["urls"][st.session_state["page"]]
+    return url
 
 
 def get(name: str, default: str = "") -> str:
@@ -79,7 +92,7 @@ def get(name: str, default: str = "") -> str:
 
 def get_all(name: str) -> list[str]:
     """Return every value of a URL parameter."""
-    return list(st.session_state["url"].get(name, ()))
+    return list(_url().get(name, ()))
 
 
 def update(**values: str | Sequence[str] | None) -> None:
@@ -87,15 +100,14 @@ def update(**values: str | Sequence[str] | None) -> None:
 
     With no arguments, it only records that the user interacted with the page.
     """
-    url = dict(st.session_state["url"])
+    url = _url()
     for name, value in values.items():
-        if value is None:
-            url.pop(name, None)
-        elif isinstance(value, str):
+        if isinstance(value, str):
             url[name] = [value]
-        else:
+        elif value:
             url[name] = list(value)
-    st.session_state["url"] = {name: value for name, value in url.items() if value}
+        else:
+            url.pop(name, None)
     st.session_state["interacted"] = True
 
 
@@ -106,7 +118,7 @@ def filters() -> Query:
 
 def drafts(page: str, exclude: str = "") -> Query:
     """Return what the user last typed on a page, so that a link to the page can restore it."""
-    last_url: Query = st.session_state["last_urls"].get(page, {})
+    last_url: Query = st.session_state["urls"].get(page, {})
     return {
         name: value
         for name, value in last_url.items()
@@ -195,6 +207,11 @@ def bind(name: str, value: Any, on_change: Callable[[Any], None]) -> dict[str, A
     if key not in st.session_state or st.session_state[key] != value:
         st.session_state[key] = value
     return {"key": key, "on_change": lambda: on_change(st.session_state[key])}
+
+
+def widget_value(name: str) -> Any:
+    """Return the value of the widget whose key is `widget-NAME`, for use in a callback."""
+    return st.session_state.get(f"widget-{name}")
 
 
 def choice(

@@ -93,13 +93,13 @@ def _draw_clickable(shown: pd.DataFrame, key: str, options: dict[str, Any]) -> N
             links.go(destination)
 
 
-def requests(rows: pd.DataFrame, height: int = 400) -> None:
-    """Draw a list of requests, in which a click opens one."""
+def requests(rows: pd.DataFrame, height: int = 400, candidate: str | None = None) -> None:
+    """Draw a list of requests, in which a click opens one. That page answers for the row's own candidate, or else this one."""
     table(
         rows.rename(columns=lambda name: name.removesuffix("_tokens").removesuffix("_candidates")),
         key="requests",
-        opens=lambda row: links.request_target(row["id"], row["time"]),
-        hide=["id"],
+        opens=lambda row: links.request_target(row["id"], row["time"], row.get("candidate") or candidate),
+        hide=["id", "candidate"],
         height=height,
         empty="No requests match.",
     )
@@ -118,6 +118,9 @@ def _readable(name: str, values: "pd.Series[Any]") -> "pd.Series[Any]":
         return values.map(lambda code: code.replace("_", " "), na_action="ignore")
     if name in _WORDS:
         return values.map(lambda code: _WORDS[name].get(code, code.capitalize()), na_action="ignore")
+    if name.endswith("_usd") and pd.api.types.is_numeric_dtype(values) and (values < 0).any():
+        # A column's format would put the minus sign after the dollar sign.
+        return values.map(wording.usd, na_action="ignore")
     if name in _SHARES and pd.api.types.is_numeric_dtype(values):
         return 100 * values
     return values
@@ -137,8 +140,8 @@ def _column_config(name: str, values: "pd.Series[Any]") -> Any:
 def _number_format(name: str, values: "pd.Series[Any]") -> str:
     decimals = _decimals_needed(values)
     if name.endswith("_usd"):
-        # Amounts under ten cents get a second significant digit.
-        return f"$%,.{max(2, decimals + 1)}f"
+        # In a column of small amounts, those under ten cents get a second significant digit.
+        return "$%,.2f" if values.max() >= 1 else f"$%,.{max(2, decimals + 1)}f"
     if name in _SHARES:
         return f"%.{max(1, decimals)}f%%"
     all_whole = (values.dropna() % 1 == 0).all()

@@ -42,4 +42,4 @@ def warn(content: str) -> None:
 def problem(error: LanescopeError) -> None:
     """Draw an error: its code as a title, and then its message."""
     st.error(error.code.replace("_", " ").capitalize())
-    text(str(error))
+    with_code(str(error))

@@ -1,6 +1,7 @@
 """Headings, metrics and findings, drawn the same way on every page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from html import escape
 from typing import Literal
@@ -10,24 +11,22 @@ import streamlit as st
 from lanescope_collector import wording
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.spending import costs
-from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic, from_ns
+from lanescope_collector.analysis.traffic import DETAIL_REQUESTS, Traffic
 from lanescope_collector.analysis.trends import figures
 from lanescope_collector.wording import count
 from lanescope_dashboard import data, links
-from lanescope_dashboard.text import quiet
+from lanescope_dashboard.text import lead, quiet
 
+EMPTY = "There is no model traffic for this time range and these filters."
 MAX_NAMED_SERVICES = 6
 _UNIT_SECONDS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 # Streamlit's colouring of a change, for each value of `Figure.better`.
 _DELTA_COLOURS: dict[int, Literal["normal", "inverse", "off"]] = {1: "normal", -1: "inverse", 0: "off"}
-# Coverage is capped at this, so that incomplete coverage never rounds to 100.0%.
-_MAX_PARTIAL_COVERAGE = 0.999
 
 
 def date_range(traffic: Traffic) -> str:
     """Return the traffic's dates as a phrase for a sentence, such as "on 3 May 2026"."""
-    first_ns, last_ns = traffic.extent
-    return wording.dates(from_ns(first_ns), from_ns(last_ns))
+    return wording.dates(*traffic.dates) if traffic.dates else "in this range"
 
 
 def caveats(traffic: Traffic) -> None:
@@ -50,12 +49,10 @@ def describe_duration(duration: timedelta) -> str:
 def heading(title: str, traffic: Traffic) -> None:
     """Draw a page's title, and what the reader must know about the data on the page."""
     st.header(title, anchor=False)
-    inventory = traffic.inventory
-    if inventory.empty:
-        st.info("There is no model traffic for this time range and these filters.")
+    if traffic.dates is None:
         return
-    first, last = map(from_ns, traffic.extent)
-    notes = [f"{wording.period(first, last)}."]
+    inventory = traffic.inventory
+    notes = [f"{wording.period(*traffic.dates)}."]
     simulated = sorted(set(inventory.loc[inventory["simulated"], "service"]))
     if simulated:
         notes.append(f"Simulated data: {', '.join(simulated[:MAX_NAMED_SERVICES])}.")
@@ -70,7 +67,13 @@ def heading(title: str, traffic: Traffic) -> None:
 
 
 def has_allocations(traffic: Traffic) -> bool:
-    return bool((traffic.inventory["kind"] == "allocation").any())
+    return not traffic.requests.empty
+
+
+def explain_no_calls(traffic: Traffic) -> None:
+    """Say that there were requests, but that none led to a call."""
+    requests = count(traffic.requests["requests"].sum(), "request")
+    lead(f"{requests} and no model call {date_range(traffic)}.")
 
 
 def explain_no_allocations(traffic: Traffic, *, missing: str) -> None:
@@ -123,7 +126,7 @@ def _metric_caveat(traffic: Traffic, name: str, reading: figures.FigureValue) ->
         return "Based on estimated counts"
     if reading.coverage is not None and reading.coverage < 1:
         basis = "lost tokens" if name == "lost_usd" else "calls"
-        return f"Based on {min(reading.coverage, _MAX_PARTIAL_COVERAGE):.1%} of {basis}"
+        return f"Based on {wording.share(reading.coverage)} of {basis}"
     return None
 
 
@@ -155,7 +158,7 @@ def finding_summary(finding: Finding) -> None:
     if finding.service:
         facts.append(finding.service)
     if finding.release:
-        facts.append(f"from {finding.release}")
+        facts.append(f"under {finding.release}")
     if finding.since:
         facts.append(f"since {wording.moment(finding.since)}")
     facts.append(count(finding.requests, "request"))
@@ -173,8 +176,8 @@ def finding_summary(finding: Finding) -> None:
 
 
 def finding_card(finding: Finding) -> None:
-    with st.container(border=True, horizontal=True, vertical_alignment="center", wrap=False):
-        with st.container():
+    with st.container(border=True, horizontal=True, vertical_alignment="center"):
+        with st.container(gap=None):
             finding_summary(finding)
         links.link(
             "finding",
@@ -184,6 +187,26 @@ def finding_card(finding: Finding) -> None:
             subject=finding.subject,
             of=finding.service,
         )
+
+
+@contextmanager
+def worst_findings(traffic: Traffic, kinds: tuple[str, ...]) -> Iterator[None]:
+    """Keep a place for the worst findings of these kinds, and fill it after the block, since they are slow."""
+    slot = st.container(gap="small")
+    yield
+    with slot:
+        findings = data.findings(traffic.scope, kinds)
+        for finding in findings[:1]:
+            finding_card(finding)
+        more_findings(findings[1:])
+
+
+def more_findings(findings: list[Finding]) -> None:
+    if findings:
+        kinds = dict.fromkeys(finding.kind.replace("_", " ") for finding in findings)
+        with st.expander(f"{len(findings)} more: {', '.join(kinds)}"):
+            for finding in findings:
+                finding_card(finding)
 
 
 def _badge(label: str, style: str = "") -> str:

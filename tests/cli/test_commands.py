@@ -215,7 +215,7 @@ def test_the_examples_run_against_a_real_server(base_url, tmp_path, filled):
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
-        (["doctor", "--service", "sim-serach"], "It has: sim-agent, sim-coder, sim-copilot, sim-search"),
+        (["doctor", "--service", "sim-serach"], "It has: sim-agent, sim-coder, sim-copilot, sim-fixer"),
         (["doctor", "--since", "1h", "--until", "2h"], "ends before it starts"),
         (["doctor", "--until", "2001-01-01", "--fail-on", "warning"], "no traffic to judge"),
         (["compare", "support-v1", "v2"], "support-v1, support-v2"),

@@ -372,7 +372,7 @@ def test_releases_are_compared_on_scores_that_come_later(filled, app):
     assert row["first"] == 0.5
     assert row["second"] == 0.975
     assert row["clear"] is True
-    assert row["high"] - row["difference"] == pytest.approx(0.1644, abs=1e-3)
+    assert row["high"] - row["difference"] == pytest.approx(0.307, abs=1e-3)
     assert {(row["lane"], row["second"]) for row in analysis.scores_by_drops(filled.reader)} == {
         ("conversation", 0.5),
         ("evidence", 0.5),

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack, suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -65,11 +65,7 @@ def test_a_search_finds_failed_requests_parts_of_ids_and_conversations(site, dem
 
 
 def test_an_incident_keeps_its_start_and_stays_ongoing_in_a_range_inside_it(demo):
-    whole = next(
-        each
-        for each in analysis.doctor(demo)
-        if each.kind == "lane_starvation" and each.simulated and each.ongoing
-    )
+    whole = next(each for each in analysis.doctor(demo) if each.kind == "lane_starvation" and each.simulated)
     for hours in (1, 3, 5):
         scope = Scope(
             since=whole.since + timedelta(hours=10),
@@ -78,7 +74,7 @@ def test_an_incident_keeps_its_start_and_stays_ongoing_in_a_range_inside_it(demo
         )
         (part,) = [each for each in analysis.doctor(demo, scope) if each.kind == whole.kind]
         assert part.ongoing
-        assert abs(part.since - whole.since) < timedelta(minutes=30)
+        assert abs(part.began - whole.since) < timedelta(minutes=30)
 
 
 def test_failed_requests_stay_under_the_model_filter(demo):
@@ -102,7 +98,8 @@ def test_each_stretch_of_miscounting_is_told_with_its_dates(site, filled):
     assert "1.20 tokens for each one" in text
     assert "Since 26 Sep" in text
     assert "more than predicted" in text
-    found = {each.kind: each.ongoing for each in analysis.doctor(filled.reader)}
+    last_day = Scope(until=datetime.fromtimestamp(1.79e9 + 7 * 86_400, UTC))
+    found = {each.kind: each.ongoing for each in analysis.doctor(filled.reader, last_day)}
     assert found["counter_drift"] is False
     assert found["framing_offset"] is True
 

@@ -8,14 +8,14 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from lanescope_collector import analysis
 from tests.builders import candidates, policy
-from tests.servers import LANESCOPE, certificate, need, serving
+from tests.dashboard.browsing import click_first_row, download, pick, settled, visit
+from tests.servers import LANESCOPE, certificate, serving
 from tests.traces import chat, request, span
 
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
 SEND = """
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider, export
@@ -23,59 +23,6 @@ provider = TracerProvider()
 provider.add_span_processor(export.SimpleSpanProcessor(OTLPSpanExporter()))
 provider.get_tracer("app").start_span("hello").end()
 """
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need("chromium"), args=FLAGS)
-
-
-@pytest.fixture
-def page(browser):
-    context = browser.new_context(viewport={"width": 1280, "height": 1400})
-    hosts = set()
-    context.on("request", lambda sent: hosts.add(urlsplit(sent.url).hostname))
-    yield context.new_page()
-    context.close()
-    assert hosts <= {"127.0.0.1", None}  # Nothing phones home.
-
-
-@pytest.fixture(scope="module")
-def url(demo):
-    with serving(demo.store.location.uri, ui=True) as server:
-        yield server.ui
-
-
-def settled(page, heading=None):
-    expect(page.get_by_role("heading", name=heading, exact=True, level=2).first).to_be_visible()
-    page.wait_for_timeout(150)
-    page.wait_for_selector("[data-test-script-state=notRunning]", timeout=60_000)
-    expect(page.locator("[data-testid=stSkeleton]")).to_have_count(0)
-    assert page.locator("[data-testid=stException]").all_inner_texts() == [], page.url
-    return page.locator("[data-testid=stMain]")
-
-
-def download(page, label):
-    with page.expect_download() as started:
-        page.get_by_role("button", name=label).click()
-    return started.value.path().read_text(encoding="utf-8-sig")
-
-
-def pick(page, label, option):
-    page.get_by_role("combobox", name=re.compile(f"{label}$")).first.click()
-    page.get_by_role("option", name=option, exact=True).click()
-    page.keyboard.press("Escape")
-
-
-def click_first_row(table):
-    table.click(position={"x": 60, "y": 55})
-
-
-def visit(page, address):
-    page.goto(address)
-    return settled(page)
 
 
 def test_an_incident_is_three_clicks_from_its_cause_and_an_example(page, url, demo):
@@ -149,6 +96,7 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     editor = page.get_by_label("Policy (TOML)")
     edit = editor.input_value().replace("max_tokens = 1100", "max_tokens = 5000")
     editor.fill(edit)
+    edit = edit.replace("sim-search-v2", "sim-search-v2-edited")
     assert download(page, "Download the TOML") == edit
     assert "5000" in edit
     expect(main).to_contain_text("of 520 requests")
@@ -180,7 +128,7 @@ def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
     main = visit(page, f"{url}/requests")
     page.get_by_role("textbox", name="Search").fill("warranty")
     page.keyboard.press("Enter")
-    expect(main).to_contain_text("contains 'warranty'")
+    expect(main).to_contain_text("matches 'warranty'")
     click_first_row(settled(page).locator("[data-testid=stDataFrame]"))
     settled(page, "Request")
     page.get_by_role("combobox", name="Candidate id").click()
@@ -193,7 +141,7 @@ def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
     expect(settled(page, "Request")).to_contain_text("'system' was sent whole")
     page.go_back()
     page.go_back()
-    expect(settled(page, "Requests")).to_contain_text("contains 'warranty'")
+    expect(settled(page, "Requests")).to_contain_text("matches 'warranty'")
     expect(page.get_by_role("textbox", name="Search")).to_have_value("warranty")
 
 

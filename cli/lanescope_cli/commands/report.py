@@ -41,7 +41,7 @@ def report(reader: "Reader", scope: "Scope", output: Path, with_names: bool, log
             "file_exists", f"{output} exists, and is not a report. Name another file with --output."
         )
     traffic = Traffic(reader, scope)
-    if traffic.calls.empty and traffic.requests.empty:
+    if traffic.dates is None:
         raise LanescopeError(
             "too_little_data", "there is no traffic to report. Widen the range or the filters."
         )

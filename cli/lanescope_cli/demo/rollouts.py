@@ -18,6 +18,7 @@ MODEL = "gpt-4.1"
 WINDOW_TOKENS = 128_000
 CHARACTERS_PER_TOKEN = 4
 MIN_CACHED_TOKENS = 1024
+CACHE_BLOCK_TOKENS = 128
 CACHE_SECONDS = 1800
 MAX_STEPS = 14
 # The agent needs the result from this many steps back. Without it, it usually reads that file again.
@@ -47,7 +48,7 @@ class _Service:
         self.name = name
         self.rng = Random(f"{seed}/{name}")
         self.recorder = Recorder(self.rng, name)
-        self.instructions = self.text(1200)
+        self.instructions = self.text(1280)
         self._cache: dict[int, float] = {}  # When each prefix was last used, by its hash.
 
     def budgeter(self, *, live: Policy | None, candidate: Policy, share: float) -> Budgeter:
@@ -97,10 +98,11 @@ class _Service:
             if prefix in self._cache and now - self._cache[prefix] <= CACHE_SECONDS:
                 shared_tokens += _tokens([message])
             self._cache[prefix] = now
+        read_tokens = shared_tokens - shared_tokens % CACHE_BLOCK_TOKENS
         return Usage(
             input_tokens=_tokens(sent),
             output_tokens=self.rng.randint(60, 240),
-            cache_read_tokens=shared_tokens if shared_tokens >= MIN_CACHED_TOKENS else 0,
+            cache_read_tokens=read_tokens if read_tokens >= MIN_CACHED_TOKENS else 0,
             output_truncated=False,
         )
 
@@ -112,9 +114,9 @@ def simulate_rollouts(*, seed: object, start: float, seconds: float) -> Iterator
 
 
 def _fewer_passages(service: _Service, start: float, seconds: float) -> Iterator[Span]:
-    """A help desk sends half of the passages that it retrieves, and its answers are rated the same."""
+    """A help desk leaves out the last of the passages that it retrieves, and its answers are rated the same."""
     candidate = _policy("sim-helpdesk-v2").override(
-        {"lanes": {"evidence": {"max_tokens": 1300, "overflow_expected": True}}}
+        {"lanes": {"evidence": {"max_tokens": 1950, "overflow_expected": True}}}
     )
     budgeter = service.budgeter(live=None, candidate=candidate, share=0.5)
     conversations = 240
@@ -123,7 +125,7 @@ def _fewer_passages(service: _Service, start: float, seconds: float) -> Iterator
         messages: list[Message] = []
         for _ in range(service.rng.randint(2, 3)):
             messages.append({"role": "user", "content": service.text(40)})
-            passages = [service.text(500) for _ in range(4)]
+            passages = [service.text(400) for _ in range(6)]
             _, call_id = service.call(budgeter, f"{service.name}-{number}", messages, passages)
             messages.append({"role": "assistant", "content": service.text(120)})
         budgeter.score(call_id, min(1, service.rng.gauss(0.8, 0.1)), name="rating")

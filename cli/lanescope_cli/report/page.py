@@ -10,7 +10,7 @@ from lanescope_collector import naming, wording
 from lanescope_collector.analysis.findings.run import examine
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.spending import costs
-from lanescope_collector.analysis.traffic import Traffic, from_ns
+from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
 from lanescope_collector.ingest.logs.lookup import Names
 
@@ -30,10 +30,11 @@ def render(traffic: Traffic, names: Names | None) -> str:
         "count": wording.count,
     }
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    assert traffic.dates
     inventory = traffic.inventory
     period_name, trend = _trend(traffic)
     return template.render(
-        period=wording.period(*map(from_ns, traffic.extent)),
+        period=wording.period(*traffic.dates),
         filters=_filters(traffic.scope),
         simulated=sorted(set(inventory.loc[inventory["simulated"], "service"])),
         calls=traffic.calls["calls"].sum(),

@@ -193,7 +193,7 @@ class Traffic:
 
     @cached_property
     def extent(self) -> tuple[int, int]:
-        """Return the first and last time of the scope's traffic, in nanoseconds."""
+        """Return times, in nanoseconds, between which the scope's traffic lies. `dates` has the exact ones."""
         if self.inventory.empty:
             return 0, 0
         first = int(self.inventory["first_ns"].min())
@@ -203,6 +203,19 @@ class Traffic:
         if self.scope.until:
             last = min(last, to_ms(self.scope.until) * NS_PER_MS)
         return first, last
+
+    @cached_property
+    def dates(self) -> tuple[datetime, datetime] | None:
+        """Return the times of the first and last request or call that the filters match, or None if none does."""
+        series = [rows for rows in (self.requests, self.calls) if not rows.empty]
+        if not series and self.holds("spend") and not self.spend.empty:
+            # A budget can refuse every call before anything else is recorded.
+            series = [self.spend]
+        if not series:
+            return None
+        first_ns = min(rows["first_ns"].min() for rows in series)
+        last_ns = max(rows["last_ns"].max() for rows in series)
+        return from_ns(first_ns), from_ns(last_ns)
 
     @cached_property
     def width_ns(self) -> int:

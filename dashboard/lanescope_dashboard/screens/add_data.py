@@ -1,7 +1,8 @@
 """The Add data page shows how to send traffic to the store, and accepts uploads of logs and traces."""
 
+import io
 import shlex
-from typing import IO
+from concurrent.futures import ThreadPoolExecutor
 
 import streamlit as st
 from msgspec import Struct
@@ -17,6 +18,7 @@ from lanescope_collector.wording import count
 from lanescope_dashboard import data, links, state, text
 from lanescope_dashboard.setup import Setup
 
+_IMPORTS = ThreadPoolExecutor(1)
 _APPLICATION = """\
 # First: lanescope init --model gpt-5-mini
 {imports}from openai import OpenAI
@@ -26,9 +28,8 @@ from lanescope import Budgeter, Policy, export_to_collector
 export_to_collector("{collector}", service="my-app"{token})
 budgeter = Budgeter(Policy.load("policy.toml"))
 
-context = budgeter.fit([{{"role": "user", "content": "Say hello."}}])
-with context.call(provider="openai", model="gpt-5-mini") as call:
-    call.record(OpenAI().chat.completions.create(model="gpt-5-mini", **context.openai_chat()))
+client = budgeter.wrap(OpenAI())
+client.chat.completions.create(model="gpt-5-mini", messages=[{{"role": "user", "content": "Say hello."}}])
 """
 
 
@@ -37,21 +38,14 @@ class _Upload(Struct, frozen=True):
 
     file_name: str
     model_calls: int
+    is_known: bool  # The store already had all of it.
     summary: str
     problems: str
 
 
 def show(traffic: Traffic) -> None:
     st.header("Add data", anchor=False)
-    if data.is_empty():
-        text.lead(
-            "The store is empty. Send it traffic in one of these ways, or run lanescope demo to look at samples."
-        )
-    else:
-        inventory = data.inventory()
-        spans = count(inventory["spans"].sum(), "span")
-        services = count(inventory["service"].nunique(), "service")
-        text.lead(f"The store holds {spans} from {services}.")
+    summary_slot = st.container()
     setup = Setup.current()
     _snippets(setup)
     with st.form("upload", clear_on_submit=True, border=False):
@@ -60,19 +54,42 @@ def show(traffic: Traffic) -> None:
             "Upload agents' logs, or traces in OTLP, Jaeger, Tempo or console format. "
             "Files may be compressed with gzip or zstd. No prompt text is stored."
         )
-        files = st.file_uploader(label, accept_multiple_files=True)
-        submitted = st.form_submit_button("Add to the store", on_click=state.update)
-    if submitted and files:
+        st.file_uploader(label, accept_multiple_files=True, key="widget-files")
+        st.form_submit_button("Add to the store", on_click=_start_import, args=(traffic.reader.store, setup))
+    if uploading := state.remembered(state.visit_key("upload")):
         with st.spinner("Reading"):
-            uploads = [_import_file(traffic.reader.store, setup, file) for file in files]
-            derive_all(traffic.reader.store)
+            uploads = uploading.result()
         data.refresh()
         _report(uploads)
+    with summary_slot:
+        _summary()
+
+
+def _start_import(store: Store, setup: Setup) -> None:
+    """Import the chosen files on a thread, where a second click, which restarts the script, cannot cut it short."""
+    state.update()
+    if files := state.widget_value("files"):
+        contents = [(file.name, file.getvalue()) for file in files]
+        state.remember(state.visit_key("upload"), _IMPORTS.submit(_import_files, store, setup, contents))
+
+
+def _summary() -> None:
+    if data.is_empty():
+        text.lead(
+            "The store is empty. Send it traffic in one of these ways, or run lanescope demo to look at samples."
+        )
+        return
+    inventory = data.inventory()
+    spans = count(inventory["spans"].sum(), "span")
+    services = count(inventory["service"].nunique(), "service")
+    text.lead(f"The store holds {spans} from {services}.")
 
 
 def _report(uploads: list[_Upload]) -> None:
-    calls = count(sum(upload.model_calls for upload in uploads), "model call")
+    calls = count(sum(upload.model_calls for upload in uploads if not upload.is_known), "model call")
     message = f"Found {calls} in {count(len(uploads), 'file')}."
+    if known := sum(upload.is_known for upload in uploads):
+        message += f" That leaves out {count(known, 'file')} that the store already had."
     if all(upload.model_calls and not upload.problems for upload in uploads):
         st.success(message)
     else:
@@ -89,7 +106,10 @@ def _snippets(setup: Setup) -> None:
     collector = setup.collector or "http://127.0.0.1:4318"
     # A client cannot connect to a wildcard address, so the snippets use the loopback address.
     collector = collector.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    exports = [f"export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={collector}/v1/traces"]
+    exports = [
+        f"export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={collector}/v1/traces",
+        "export OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf",
+    ]
     imports = ""
     token_argument = ""
     if setup.needs_token:
@@ -115,9 +135,15 @@ def _snippets(setup: Setup) -> None:
         )
 
 
-def _import_file(store: Store, setup: Setup, file: IO[bytes]) -> _Upload:
+def _import_files(store: Store, setup: Setup, contents: list[tuple[str, bytes]]) -> list[_Upload]:
+    uploads = [_import_file(store, setup, name, content) for name, content in contents]
+    derive_all(store)
+    return uploads
+
+
+def _import_file(store: Store, setup: Setup, name: str, content: bytes) -> _Upload:
     importer = Importer(store, setup.intake)
-    importer.add_stream(file, file.name)
+    importer.add_stream(io.BytesIO(content), name)
     report = importer.finish()
     Deriver(store).catch_up()
     importer.correct_call_count(DuckDbReader(store, partial=True))
@@ -125,8 +151,9 @@ def _import_file(store: Store, setup: Setup, file: IO[bytes]) -> _Upload:
     if report.without_spans:
         problems.append("The file has no spans.")
     return _Upload(
-        file_name=file.name,
+        file_name=name,
         model_calls=report.calls.total(),
+        is_known=not report.stored and bool(report.duplicates),
         summary=report.summary(),
         problems=" ".join(problems),
     )

@@ -10,6 +10,7 @@ from lanescope_collector import wording
 from lanescope_collector.analysis.spending import budgets
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_dashboard import charts, links, state, tables, text, widgets
+from lanescope_dashboard.clocks import clock
 
 _AMOUNTS = ("spent", "budget", "left")
 _ACCOUNT_COLUMNS = ["account", "state", "use", *_AMOUNTS, "refused", "holds", "found"]
@@ -20,7 +21,6 @@ _UNITS = {"usd": "dollars", "tokens": "tokens"}
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Budgets", traffic)
     if traffic.spend.empty:
         st.info(
             "No budgets in this range. Pass `run=` or `tenant=` to `budgeter.scope`, "
@@ -129,7 +129,7 @@ def _format_amount(value: float, unit: str) -> str | None:
         return None
     if unit == "usd":
         return wording.usd(value)
-    return f"{value:,.0f} tokens"
+    return wording.count(value, "token")
 
 
 def _open_request(row: tables.Row) -> str | None:
@@ -142,14 +142,9 @@ def _run_steps(traffic: Traffic, run: str, started_ns: int | None) -> None:
         state.warn_unusable("run", "is not in the store")
         return
     text.text(f"Run {run}: {wording.count(steps['found'][0], 'step')}.")
-    left, right = st.columns(2, gap="medium")
-    with left:
-        charts.draw("Budget used by each step", _steps_chart(steps))
-    with right:
-        shown = _in_units(steps, ("held", "used", "left"))
-        tables.table(
-            shown[_STEP_COLUMNS], key="steps", opens=_open_request, hide=["allocation_id"], height=320
-        )
+    charts.draw("Budget used by each step", _steps_chart(steps))
+    shown = _in_units(steps, ("held", "used", "left"))
+    tables.table(shown[_STEP_COLUMNS], key="steps", opens=_open_request, hide=["allocation_id"], height=320)
 
 
 def _steps_chart(steps: pd.DataFrame) -> go.Figure:
@@ -181,6 +176,8 @@ def _steps_chart(steps: pd.DataFrame) -> go.Figure:
 
 def _held_and_used(traffic: Traffic) -> None:
     groups = list(budgets.held_and_used(traffic).groupby(["scope", "unit"]))
+    if not groups:
+        return
     columns = st.columns(len(groups), gap="medium")
     for column, ((scope, unit), rows) in zip(columns, groups, strict=True):
         unit_name = _UNITS[str(unit)]
@@ -189,7 +186,9 @@ def _held_and_used(traffic: Traffic) -> None:
         )
         figure = go.Figure()
         for name, colour in (("held", charts.GREY), ("used", charts.SERIES_COLOURS[0])):
-            figure.add_bar(x=rows["time"], y=rows[name], name=name, marker_color=colour, customdata=clicks)
+            figure.add_bar(
+                x=clock(rows["time"]), y=rows[name], name=name, marker_color=colour, customdata=clicks
+            )
         figure.update_layout(barmode="overlay")
         figure.update_yaxes(title=unit_name)
         with column:

@@ -6,17 +6,25 @@ import pandas as pd
 import streamlit as st
 
 from lanescope_collector import wording
+from lanescope_collector.analysis.findings.checks import cache_use, lifetimes, prefixes
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, links, tables, text, widgets
 
+FINDINGS = tuple(kind.name for check in (cache_use, lifetimes, prefixes) for kind in check.KINDS)
+
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Cache", traffic)
     if traffic.calls.empty:
+        widgets.explain_no_calls(traffic)
         return
     lost = figures.lost_by_cause(traffic)
     text.lead(_sentence(traffic, lost))
+    with widgets.worst_findings(traffic, FINDINGS):
+        _details(traffic, lost)
+
+
+def _details(traffic: Traffic, lost: pd.DataFrame) -> None:
     if traffic.cache.empty:
         widgets.metrics(traffic, ["token_hit_rate", "savings", "cost"])
         charts.over_time(traffic, "Token hit rate", ["token_hit_rate"], by="model")
@@ -62,7 +70,7 @@ def _sentence(traffic: Traffic, lost: pd.DataFrame) -> str:
     rate = figures.reading(traffic, "token_hit_rate").value
     if rate is None:
         return f"No call reported its cache reads {dates}."
-    served = f"The cache served {rate:.0%} of the input {dates}"
+    served = f"The cache served {wording.share(rate)} of the input {dates}"
     if traffic.cache.empty:
         return f"{served}. The spans carry no messages, so the causes of misses are not known."
     if lost.empty:
@@ -71,7 +79,7 @@ def _sentence(traffic: Traffic, lost: pd.DataFrame) -> str:
     cause = wording.CAUSES[worst["cause"]].lower()
     sentence = (
         f"The most expensive cause of cache misses {dates}: {cause}, in {wording.count(worst['calls'], 'call')}. "
-        f"These misses lost {worst['lost_tokens']:,.0f} tokens"
+        f"These misses lost {wording.count(worst['lost_tokens'], 'token')}"
     )
     if pd.notna(worst["lost_usd"]):
         total = lost.sum(numeric_only=True)
@@ -87,13 +95,15 @@ def _lost_dollars(row: "pd.Series[Any]") -> str:
 
 
 def _causes(lost: pd.DataFrame) -> None:
+    # Dollars size and label the bars only if every lost token has a price.
+    all_priced = not lost["unpriced_tokens"].sum()
     texts = []
     clicks = []
     for _, row in lost.iterrows():
-        texts.append(_lost_dollars(row) if pd.notna(row["lost_usd"]) else "no price")
+        texts.append(
+            wording.usd(row["lost_usd"]) if all_priced else wording.count(row["lost_tokens"], "token")
+        )
         clicks.append(charts.click_to_list([f"miss:{row['cause']}"], row["calls"]))
-    # Dollars set the bars' lengths only if every lost token has a price.
-    all_priced = not lost["unpriced_tokens"].sum()
     chart = charts.bars(
         names=list(lost["cause"].map(wording.CAUSES)),
         values=list(lost["lost_usd" if all_priced else "lost_tokens"]),

@@ -12,7 +12,6 @@ MAX_PAGE = 99_999
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Conversations", traffic)
     summary_slot = st.container()
     search = state.search_box("Part of an id or a task")
     page = state.get_int("page", default=1, maximum=MAX_PAGE)

@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
+import streamlit as st
 from msgspec import Struct
 
 from lanescope_collector import naming, wording
@@ -33,12 +34,14 @@ class _Box(Struct, frozen=True, kw_only=True):
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Cost", traffic)
     if traffic.calls.empty:
+        widgets.explain_no_calls(traffic)
         return
     summary(traffic)
     over_time(traffic)
     treemap(traffic, height=460)
+    if widgets.has_allocations(traffic):
+        _lanes(traffic)
     by = state.choice(
         "Split by",
         name="by",
@@ -63,6 +66,12 @@ def show(traffic: Traffic) -> None:
     tables.table(rows, hide=["priced_calls"] if all_priced else [])
 
 
+def _lanes(traffic: Traffic) -> None:
+    st.markdown("**Input by lane**", help="The tokens that the allocator selected, by its own count.")
+    tokens = traffic.lanes.groupby("lane")["selected_tokens"].sum().sort_values(ascending=False)
+    tables.table(pd.DataFrame({"selected_tokens": tokens, "share": tokens / tokens.sum()}).reset_index())
+
+
 def summary(traffic: Traffic) -> None:
     """Draw the bill as a sentence, with notes on what it leaves out."""
     calls = traffic.calls
@@ -71,7 +80,7 @@ def summary(traffic: Traffic) -> None:
     if measure == "cost_usd":
         total = f"cost {wording.usd(calls['cost_usd'].sum())}"
     else:
-        total = f"sent {calls['input_tokens'].sum():,.0f} input tokens"
+        total = f"sent {wording.count(calls['input_tokens'].sum(), 'input token')}"
     sentence = f"{wording.count(calls['calls'].sum(), 'call')} {total} {widgets.date_range(traffic)}."
     known = parts[~parts["kind"].isin(UNINFORMATIVE_KINDS)]
     overall = parts[measure].sum()
@@ -86,10 +95,12 @@ def summary(traffic: Traffic) -> None:
 def _largest_kind_sentence(parts: pd.DataFrame, measure: str, overall: float) -> str:
     by_kind = parts.groupby("kind")[measure].sum()
     kind = str(by_kind.idxmax())
-    sentence = f"{wording.KINDS[kind]} made up {by_kind.max() / overall:.0%} of the total"
+    sentence = f"{wording.KINDS[kind]} made up {wording.share(by_kind.max() / overall)} of the total"
     by_tool = parts[parts["kind"] == kind].groupby("tool")[measure].sum()
     if len(by_tool) > 1:
-        sentence += f", and those of {by_tool.idxmax()} alone made up {by_tool.max() / overall:.0%}"
+        sentence += (
+            f", and those of {by_tool.idxmax()} alone made up {wording.share(by_tool.max() / overall)}"
+        )
     return sentence + "."
 
 
@@ -146,7 +157,7 @@ def treemap(traffic: Traffic, height: int) -> None:
         amounts = [wording.usd(box.value) for box in boxes]
     else:
         title = "Tokens by kind, tool and item"
-        amounts = [f"{box.value:,.0f} tokens" for box in boxes]
+        amounts = [wording.count(box.value, "token") for box in boxes]
     figure = go.Figure()
     if boxes:
         figure.add_treemap(

@@ -43,7 +43,9 @@ def _linked_finding(traffic: Traffic) -> Finding | None:
     kind = state.get("kind") or None
     subject = state.get("subject") or None
     service = state.get("of") or None
-    for finding in data.findings(traffic.scope):
+    if kind not in kinds():
+        return None
+    for finding in data.findings(traffic.scope, (kind,)):
         if finding.kind == kind and finding.subject == subject and finding.service == service:
             return finding
     return None
@@ -61,7 +63,10 @@ def _links(affected: Traffic, finding: Finding) -> None:
         )
         if finding.fix:
             fix = json.dumps(finding.fix)
-            links.link("what_if", "Edit the fix", "science", fix=fix, target=finding.service, **period)
+            drafts = state.drafts("what_if", exclude="target")
+            links.link(
+                "what_if", "Edit the fix", "science", fix=fix, target=finding.service, **period, **drafts
+            )
 
 
 def _evidence(traffic: Traffic, finding: Finding) -> None:
@@ -100,8 +105,6 @@ def _tested_fix(affected: Traffic, finding: Finding) -> None:
         )
         replays.summary(result)
         replays.figures(result)
-        st.download_button(
-            "Download the TOML", data=to_toml(policy), file_name="policy.toml", on_click="ignore"
-        )
+        links.download("Download the TOML", "policy.toml", lambda: to_toml(policy))
     except LanescopeError as error:
         text.problem(error)

@@ -1,44 +1,57 @@
 """The Lanes page shows which lanes starve, and where their tokens go."""
 
+from functools import partial
+
 import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
 from lanescope.vocabulary import LANES
 from lanescope_collector import wording
-from lanescope_collector.analysis.findings.checks.lanes import LANE_STARVATION
-from lanescope_collector.analysis.findings.finding import Finding
+from lanescope_collector.analysis.findings.checks import lanes as lane_checks
+from lanescope_collector.analysis.findings.finding import faulty_periods
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
 from lanescope_dashboard import charts, data, links, tables, text, widgets
 from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.palette import LANE_COLOURS
 
+# An oversized reserve is shown in place of the starvation that it causes.
+FINDINGS = (*(kind.name for kind in lane_checks.KINDS), "reserve_oversized")
 # Higher values are more opaque, so that they stand out in both the light and the dark theme.
 _HEAT_SCALE = [[0, "rgba(138,148,166,0.12)"], [0.25, "rgba(108,99,240,0.5)"], [1, "rgba(108,99,240,1)"]]
 _CELL_HEIGHT = 0.9
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Lanes", traffic)
     if not widgets.has_allocations(traffic):
         widgets.explain_no_allocations(
             traffic, missing="what each lane was offered, what it dropped, and why"
         )
         return
-    findings = [finding for finding in data.findings(traffic.scope) if finding.kind == LANE_STARVATION.name]
-    starved = _starved_lanes(traffic, findings)
-    dropped = figures.most_dropped(traffic)
+    starved = _starved_lanes(traffic)
+    dropped = data.cached(("dropped", traffic.scope), partial(figures.most_dropped, traffic))
+    if not starved.empty:
+        # The candidates of the lane that starved most come first.
+        worst = starved.iloc[0]
+        is_other = (dropped["service"] != worst["service"]) | (dropped["lane"] != worst["lane"])
+        dropped = pd.concat([dropped[~is_other], dropped[is_other]])
     text.lead(_sentence(traffic, starved, dropped))
-    for finding in findings:
-        widgets.finding_card(finding)
+    with widgets.worst_findings(traffic, FINDINGS):
+        _details(traffic, starved, dropped)
+
+
+def _details(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) -> None:
     widgets.metrics(traffic, ["starved", "stranded", "failed"])
     left, right = st.columns([3, 2], gap="medium")
     with left:
         charts.draw("Starvation by lane", _heat_map(traffic), help=figures.FIGURES["starved"].definition)
         charts.draw("Where offered tokens went", _flow(traffic), height=340, clickable=False)
     with right:
-        st.markdown("**Starved lanes, by service**")
+        st.markdown(
+            "**Starved lanes, by service**",
+            help="A share is of the requests that used the lane while it starved.",
+        )
         tables.table(
             starved,
             key="starved",
@@ -66,43 +79,33 @@ def show(traffic: Traffic) -> None:
             subset=[f"candidate_dropped:{row['candidate_id']}", f"in_lane:{row['lane']}"],
             of=row["service"],
             start=traffic.recent.since,
+            candidate=row["candidate_id"],
         ),
         hide=["first_reason", "last_reason"],
     )
 
 
-def _starved_lanes(traffic: Traffic, findings: list[Finding]) -> pd.DataFrame:
-    """Return the starved lanes. One that has a finding takes its figures, which are for the time that it starved."""
-    rows = figures.starved_by_service(traffic).assign(since=None)
-    for finding in findings:
-        is_its_lane = (rows["service"] == finding.service) & (rows["lane"] == finding.subject)
-        rows.loc[is_its_lane, ["requests", "share", "since"]] = [
-            finding.requests,
-            finding.share,
-            finding.since,
-        ]
-    return rows.assign(since=pd.to_datetime(rows["since"], utc=True))
+def _starved_lanes(traffic: Traffic) -> pd.DataFrame:
+    """Return the starved lanes. As in a finding, a lane's share is of the time in which it starved."""
+    rows = figures.starved_by_service(traffic)
+    for period in faulty_periods(traffic, traffic.lanes, hits="starved", total="requests", by=["lane"]):
+        is_its_lane = (rows["service"] == period.key["service"]) & (rows["lane"] == period.key["lane"])
+        rows.loc[is_its_lane, "share"] = period.share
+    return rows
 
 
 def _sentence(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) -> str:
-    dates = widgets.date_range(traffic)
     if starved.empty:
         requests = wording.count(traffic.requests["requests"].sum(), "request")
-        sentence = f"No lane starved in {requests} {dates}."
+        sentence = f"No lane starved in {requests} {widgets.date_range(traffic)}."
     else:
         lane = starved.iloc[0]
         requests = wording.count(lane["requests"], "request")
-        if pd.notna(lane["since"]):
-            dates = f"since {wording.moment(lane['since'])}"
-        sentence = (
-            f"The {lane['lane']} lane of {lane['service']} starved most often: "
-            f"in {requests} {dates}, or {wording.share(lane['share'])} of those that used the lane."
-        )
-        dropped = dropped[(dropped["service"] == lane["service"]) & (dropped["lane"] == lane["lane"])]
+        sentence = f"The {lane['lane']} lane of {lane['service']} starved most often, in {requests}."
     if not dropped.empty:
         candidate = dropped.iloc[0]
         times = wording.count(candidate["drops"], "time")
-        sentence += f" The {candidate['lane']} lane dropped {candidate['candidate_id']} most, {times}."
+        sentence += f" The {candidate['lane']} lane of {candidate['service']} dropped {candidate['candidate_id']!r} {times}."
     return sentence
 
 

@@ -5,35 +5,34 @@ import streamlit as st
 from lanescope_collector.analysis.findings.finding import Finding
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
-from lanescope_dashboard import charts, data, text, widgets
+from lanescope_dashboard import charts, data, widgets
 from lanescope_dashboard.screens import conversations, cost
 
-FIRST_FINDINGS = 3
+FIRST_FINDINGS = 2
 FIRST_CONVERSATIONS = 5
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Overview", traffic)
-    if traffic.inventory.empty:
-        return
     if traffic.calls.empty:
-        requests = count(traffic.requests["requests"].sum(), "request")
-        text.lead(f"{requests} and no model call {widgets.date_range(traffic)}.")
+        widgets.explain_no_calls(traffic)
     else:
         cost.summary(traffic)
     allocated = widgets.has_allocations(traffic)
-    if not allocated:
-        _spending(traffic)
+    if allocated:
+        widgets.metrics(traffic, ["starved", "token_error", "prefix_hit_rate", "output_use"])
+    else:
+        widgets.metrics(traffic, ["cost", "token_hit_rate", "savings", "lost_usd"])
     # The findings are drawn last, because they are the slowest part.
     findings_slot = st.container(gap="small")
     if allocated:
         _allocator(traffic)
+    else:
+        _spending(traffic)
     with findings_slot:
         _findings(data.findings(traffic.scope), traffic)
 
 
 def _spending(traffic: Traffic) -> None:
-    widgets.metrics(traffic, ["cost", "token_hit_rate", "savings", "lost_usd"])
     left, right = st.columns([2, 3], gap="medium")
     with left:
         cost.over_time(traffic, height=300)
@@ -46,7 +45,6 @@ def _spending(traffic: Traffic) -> None:
 
 
 def _allocator(traffic: Traffic) -> None:
-    widgets.metrics(traffic, ["starved", "token_error", "prefix_hit_rate", "output_use"])
     left, right = st.columns(2, gap="medium")
     with left:
         charts.over_time(traffic, "Lane starvation", ["lane_starved"], by="lane")
@@ -58,13 +56,10 @@ def _allocator(traffic: Traffic) -> None:
 
 def _findings(findings: list[Finding], traffic: Traffic) -> None:
     if not findings:
-        requests = traffic.requests["requests"].sum()
-        calls = traffic.calls["calls"].sum()
-        st.success(f"No findings in {requests:,} requests and {calls:,} calls.")
+        examined = count(traffic.calls["calls"].sum(), "call")
+        if widgets.has_allocations(traffic):
+            examined = f"{count(traffic.requests['requests'].sum(), 'request')} and {examined}"
+        st.success(f"No findings in {examined}.")
     for finding in findings[:FIRST_FINDINGS]:
         widgets.finding_card(finding)
-    if rest := findings[FIRST_FINDINGS:]:
-        kinds = dict.fromkeys(finding.kind.replace("_", " ") for finding in rest)
-        with st.expander(f"{len(rest)} more: {', '.join(kinds)}"):
-            for finding in rest:
-                widgets.finding_card(finding)
+    widgets.more_findings(findings[FIRST_FINDINGS:])

@@ -13,7 +13,7 @@ from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.inspection.explanation import Explanation, explain, previous_in_conversation
 from lanescope_collector.analysis.inspection.item_history import summarise_by_call
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, links, state, tables, text
+from lanescope_dashboard import charts, data, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
 
 _CALL_COLUMNS = (
@@ -35,7 +35,7 @@ _PART_COLOURS = LANE_COLOURS | {"free": "rgba(138,148,166,0.15)", "reserve": cha
 
 def show(traffic: Traffic) -> None:
     st.header("Request", anchor=False)
-    identifier = state.get("id")
+    identifier = state.get("id").strip()
     if not identifier:
         links.link("requests", "Choose a request", "list")
         return
@@ -48,8 +48,7 @@ def show(traffic: Traffic) -> None:
         return
     text.quiet(_subtitle(facts))
     text.lead(_sentence(explanation))
-    if item := explanation.tool_result(identifier):
-        text.lead(item.sentence(applied=not explanation.unapplied))
+    _answer_question(explanation, state.get("candidate").strip() or identifier, facts["conversation"])
     if explanation.other_matches:
         _other_matches(traffic, identifier)
     _status(explanation)
@@ -58,13 +57,23 @@ def show(traffic: Traffic) -> None:
         charts.draw(
             "The window, to scale", chart, height=170, help="The stable prefix is hatched.", clickable=False
         )
+    _contents(explanation)
     if explanation.calls:
         _usage(explanation)
-    _contents(explanation)
     if explanation.policy:
         _explore(traffic, explanation)
     else:
         _conversation_link(facts)
+
+
+def _answer_question(explanation: Explanation, asked: str, conversation: str | None) -> None:
+    """Say what became of the candidate or tool call that the user came here for, if this request had it."""
+    is_candidate = any(candidate.id == asked for candidate in explanation.candidates)
+    if is_candidate or explanation.tool_result(asked):
+        _fate, sentence = explanation.why(asked)
+        text.lead(sentence)
+        if conversation and (name := data.names().tool_call(conversation, asked)):
+            text.quiet(f"{asked}: {name}")
 
 
 def _subtitle(facts: dict[str, Any]) -> str:
@@ -98,7 +107,9 @@ def _sentence(explanation: Explanation) -> str:
         )
     if explanation.calls:
         call = explanation.calls[-1]
-        usage = "no usage" if call["input_tokens"] is None else f"{call['input_tokens']:,} input tokens"
+        usage = (
+            "no usage" if call["input_tokens"] is None else wording.count(call["input_tokens"], "input token")
+        )
         sentence = f"{call['model'] or 'The model'} reported {usage}"
         if call["cost_usd"] is not None:
             sentence += f", and the call cost {wording.usd(call['cost_usd'])}"
@@ -165,7 +176,7 @@ def _contents(explanation: Explanation) -> None:
 
 def _decisions(explanation: Explanation) -> None:
     st.markdown(
-        "**Each candidate, in the order considered**",
+        "**Each candidate, with the drops first**",
         help="The room left is what remained when the allocator tried that candidate.",
     )
     items = {item.id: item for item in explanation.items}
@@ -175,7 +186,8 @@ def _decisions(explanation: Explanation) -> None:
         row["tool"] = item.tool
         row["lost_since_call"] = item.since_call
         row["shortfall"] = row["shortfall"] or None
-    tables.table(rows, height=700)
+    rows.sort(key=lambda row: row["outcome"] == "sent")
+    tables.table([{"id": row["id"], "outcome": row["outcome"], **row} for row in rows], height=700)
 
 
 def _items(explanation: Explanation) -> None:
@@ -209,11 +221,10 @@ def _explore(traffic: Traffic, explanation: Explanation) -> None:
         tables.table(changes, empty="None." if previous else "There is no earlier call.")
     with st.container(horizontal=True, vertical_alignment="center"):
         _conversation_link(explanation.request)
-        st.download_button(
+        links.download(
             "Download as a regression test",
-            data=_regression_test_zip(explanation),
-            file_name=f"request-{explanation.id}.zip",
-            on_click="ignore",
+            f"request-{explanation.id}.zip",
+            lambda: _regression_test_zip(explanation),
         )
 
 
@@ -221,7 +232,7 @@ def _explain_candidate(explanation: Explanation) -> None:
     st.markdown("**Why was a candidate kept or dropped?**")
     unsent_first = sorted(explanation.steps, key=lambda step: step.outcome == "sent")
     ids = [step.id for step in unsent_first]
-    chosen = state.get("candidate", ids[0] if ids else "")
+    chosen = state.get("candidate", ids[0] if ids else "").strip()
     st.selectbox(
         "Candidate id",
         list(dict.fromkeys([*ids, chosen])),

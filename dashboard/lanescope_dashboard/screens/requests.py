@@ -30,7 +30,10 @@ def show(traffic: Traffic) -> None:
         text.lead(_sentence(narrowed, listing, subsets, search))
     if listing.found and listing.rows.empty:
         state.warn_unusable("page", "is past the last page")
-    tables.requests(listing.rows, height=600)
+    # An id that was searched for may be a tool call's.
+    tables.requests(
+        listing.rows, height=600, candidate=search if listing.by_id else state.get("candidate") or None
+    )
     max_rows = MAX_PAGE * requests.PAGE_SIZE
     state.pager(total_rows=min(listing.found, max_rows), page_size=requests.PAGE_SIZE)
     if listing.found > max_rows:
@@ -54,12 +57,12 @@ def _sentence(traffic: Traffic, listing: requests.RequestPage, subsets: list[str
     if models := state.get_all("on"):
         names = [model or "an unnamed model" for model in models]
         sentence += f" to {', '.join(names)}"
-    if not traffic.inventory.empty:
+    if traffic.dates:
         sentence += f" {widgets.date_range(traffic)}"
     conditions = [subset_named(name).description for name in subsets]
     if search:
         conditions.append(
-            f"a candidate id or the conversation id contains {search!r}{widgets.recent_note(traffic)}"
+            f"a candidate id or the conversation id matches {search!r}{widgets.recent_note(traffic)}"
         )
     if conditions:
         sentence += f", where {', and '.join(conditions)}"

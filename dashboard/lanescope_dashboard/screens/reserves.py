@@ -9,6 +9,8 @@ from lanescope_collector.analysis.trends import figures
 from lanescope_collector.wording import count
 from lanescope_dashboard import charts, state, tables, text, widgets
 
+# A miscount is shown in place of the safety reserve that it used up.
+FINDINGS = ("reserve_exhausted", "reserve_oversized", "counter_drift", "framing_offset")
 RISKS = {"5%": 0.05, "1%": 0.01, "0.1%": 0.001}
 # The histograms are in percent of the reserve. Their last bin holds all use from MAX_PERCENT up.
 BIN_PERCENT = 10
@@ -16,7 +18,9 @@ MAX_PERCENT = 200
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Reserves", traffic)
+    if traffic.calls.empty:
+        widgets.explain_no_calls(traffic)
+        return
     if widgets.has_allocations(traffic):
         reserves = ["output", "safety"]
         if traffic.calls["protocol_calls"].any():
@@ -27,9 +31,10 @@ def show(traffic: Traffic) -> None:
         )
         reserves = ["output"]
     text.lead(_sentence(traffic, reserves))
-    if any(traffic.calls[f"{reserve}_calls"].any() for reserve in reserves):
-        _use(traffic, reserves)
-    _advice(traffic)
+    with widgets.worst_findings(traffic, FINDINGS):
+        if any(traffic.calls[f"{reserve}_calls"].any() for reserve in reserves):
+            _use(traffic, reserves)
+        _advice(traffic)
 
 
 def _sentence(traffic: Traffic, reserves: list[str]) -> str:
@@ -42,11 +47,11 @@ def _sentence(traffic: Traffic, reserves: list[str]) -> str:
             f"{cut_by_service.max():,} of them in {cut_by_service.idxmax()}."
         )
     else:
-        sentence = f"No answer was cut short in {total}."
+        sentence = f"No answer was reported as cut short in {total}."
     if "safety" in reserves:
         if exceeded := calls["safety_out"].sum():
             sentence += f" The input exceeded the safety reserve on {count(exceeded, 'call')}."
-        else:
+        elif calls["safety_calls"].any():
             sentence += " No call exceeded the safety reserve."
     return sentence
 
@@ -96,5 +101,6 @@ def _advice(traffic: Traffic) -> None:
             advised = f"More than {row['advised']:,}"
         else:
             advised = f"{row['advised']:,}"
-        rows.append(row | {"advised": advised})
-    tables.table(rows, hide=["lower_bound"], empty="No call in this range reports usage.")
+        first_columns = {name: row[name] for name in ("service", "model", "reserve", "current")}
+        rows.append(first_columns | {"advised": advised, "calls": row["calls"], "note": row["note"]})
+    tables.table(rows, empty="No call in this range reports usage.")

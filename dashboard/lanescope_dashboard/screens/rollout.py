@@ -23,7 +23,6 @@ _MARGIN_COLOUR = "#D55E00"
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Rollout", traffic)
     if not widgets.has_allocations(traffic):
         widgets.explain_no_allocations(traffic, missing="what a policy saved, and whether it did harm")
         return

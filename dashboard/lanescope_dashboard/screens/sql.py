@@ -1,5 +1,6 @@
 """The SQL page runs a saved or typed query, and offers its result as a table, a chart and a download."""
 
+from datetime import timedelta
 from itertools import takewhile
 
 import pandas as pd
@@ -14,7 +15,7 @@ from lanescope_collector.store import sandbox
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.views import PUBLIC, source
 from lanescope_collector.wording import UNKNOWN, count
-from lanescope_dashboard import charts, data, state, tables, text
+from lanescope_dashboard import charts, data, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
 
 MAX_BARS = 200
@@ -36,12 +37,14 @@ def show(traffic: Traffic) -> None:
         query = _editor(traffic)
     with right:
         _views(traffic)
-    with summary_slot:
-        try:
-            result, truncated = sandbox.run_untrusted(traffic.reader, query)
-        except LanescopeError as error:
+    try:
+        result, truncated = sandbox.run_untrusted(traffic.reader, query)
+    except LanescopeError as error:
+        # Under the editor, an error is in view of whoever has just run the query.
+        with left:
             text.problem(error)
-            return
+        return
+    with summary_slot:
         _summary(result.num_rows, truncated=truncated)
     with left:
         _result(result.rename_columns(_unique_names(result.schema.names)))
@@ -92,17 +95,25 @@ def _unique_names(names: list[str]) -> list[str]:
 
 def _result(result: pa.Table) -> None:
     rows = result.to_pandas()
+    for column in result.schema:
+        if pa.types.is_interval(column.type):
+            rows[column.name] = list(map(_interval_in_words, result[column.name].to_pylist()))
     float_formats = dict.fromkeys(rows.select_dtypes("float"), st.column_config.NumberColumn(format="plain"))
     st.dataframe(rows, hide_index=True, placeholder=UNKNOWN, column_config=float_formats)
-    lines = csv_lines(result.schema.names, (list(row.values()) for row in result.to_pylist()))
-    st.download_button(
-        "Download CSV",
-        data="".join(lines).encode("utf-8-sig"),
-        file_name="lanescope.csv",
-        mime="text/csv",
-        on_click="ignore",
-    )
+    links.download("Download CSV", "lanescope.csv", lambda: _csv(result))
     _chart(rows)
+
+
+def _csv(result: pa.Table) -> bytes:
+    lines = csv_lines(result.schema.names, (list(row.values()) for row in result.to_pylist()))
+    return "".join(lines).encode("utf-8-sig")
+
+
+def _interval_in_words(interval: pa.MonthDayNano | None) -> str | None:
+    if interval is None:
+        return None
+    rest = timedelta(days=interval.days, microseconds=interval.nanoseconds // 1000)
+    return f"{count(interval.months, 'month')}, {rest}" if interval.months else str(rest)
 
 
 def _views(traffic: Traffic) -> None:
@@ -134,6 +145,10 @@ def _chart(rows: pd.DataFrame) -> None:
     x_values = shown[x]
     if x not in numeric_columns and not pd.api.types.is_datetime64_any_dtype(x_values):
         x_values = x_values.map(charts.escape_label)
+    if x_values.duplicated().any():
+        # Bars with one label would be stacked, as if their values added up.
+        text.quiet("Rows that share a label each have a bar of their own, with the row's number.")
+        x_values = pd.Series([f"{label} ({number})" for number, label in enumerate(x_values, start=1)])
     colours: str | list[str] = charts.SERIES_COLOURS[0]
     if "lane" in shown:
         colours = [LANE_COLOURS.get(str(lane), charts.GREY) for lane in shown["lane"]]

@@ -5,19 +5,19 @@ from typing import Any
 import plotly.graph_objects as go
 import streamlit as st
 
+from lanescope_collector.analysis.findings.checks import counting
 from lanescope_collector.analysis.tokens import report
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
 from lanescope_dashboard import charts, state, text, widgets
 
+FINDINGS = tuple(kind.name for kind in counting.KINDS)
 MAX_POINTS = 1500
-MAX_NAMED_MODELS = 3
 # A route is one combination of provider, model, counter and adapter. This maps subsets of requests to its fields.
 _ROUTE_SUBSETS = {"provider": "provider", "counter": "counter_release", "adapter": "adapter_release"}
 
 
 def show(traffic: Traffic) -> None:
-    widgets.heading("Token error", traffic)
     if not widgets.has_allocations(traffic):
         widgets.explain_no_allocations(
             traffic, missing="each call's predicted input beside the provider's count"
@@ -25,14 +25,18 @@ def show(traffic: Traffic) -> None:
         return
     fits = report.fits(traffic)
     text.lead(_sentence(traffic, fits))
-    if not fits:
-        return
+    if fits:
+        with widgets.worst_findings(traffic, FINDINGS):
+            _details(traffic, fits)
+
+
+def _details(traffic: Traffic, fits: list[report.RouteFit]) -> None:
     fit = _choose_route(traffic, fits)
     if not fit.lines:
         return
     if fit.suspected_truncations:
         st.warning(
-            f"The server seems to have truncated the input of {fit.suspected_truncations:,} calls, "
+            f"The server seems to have truncated the input of {count(fit.suspected_truncations, 'call')}, "
             "so the fitted line leaves them out."
         )
     left, right = st.columns(2, gap="medium")
@@ -54,10 +58,9 @@ def _sentence(traffic: Traffic, fits: list[report.RouteFit]) -> str:
         return "No call in this range has a token count from the provider."
     faulty = [fit for fit in fits if fit.faults()]
     if faulty:
-        return " ".join(
-            f"Tokens for {fit.route['model']} were miscounted. {fit.in_words()}"
-            for fit in faulty[:MAX_NAMED_MODELS]
-        )
+        worst, *others = faulty
+        sentence = f"Tokens for {worst.route['model']} were miscounted. {worst.in_words()}"
+        return f"{sentence} So were those of {count(len(others), 'other route')}." if others else sentence
     calls = count(sum(len(fit.calls) for fit in fits), "call")
     dates = widgets.date_range(traffic)
     if len(fits) == 1:

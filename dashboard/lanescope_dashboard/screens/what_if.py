@@ -1,22 +1,26 @@
 """The What if page lets the user edit a policy, and replays recorded traffic under it."""
 
 import json
+import shlex
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import streamlit as st
+import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from lanescope import LanescopeError, Policy
 from lanescope.selection.policy import Clear
 from lanescope_collector import analysis
+from lanescope_collector.analysis.agents import AGENT_TITLES
 from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import policy_text, trials
 from lanescope_collector.analysis.whatif.observed_policy import observed_policy
 from lanescope_collector.analysis.whatif.search import choice_rows
-from lanescope_dashboard import data, filters, links, replays, state, tables, text, widgets
+from lanescope_dashboard import agent_settings, data, filters, links, replays, state, tables, text, widgets
+from lanescope_dashboard.setup import Setup
 
 WHOLE_SERVICE = "The whole service"
 # The label for each value of the policy's `clear.when`.
@@ -38,24 +42,43 @@ class _Draft:
         self.text = self._read()
 
     def _read(self) -> str:
-        """Return the edited text, or else the original with the fix from a finding's link applied."""
+        """Return the edited text or else the original, with the fix from a finding's link applied."""
         typed = state.get_packed(self._parameter)
-        if typed is not None:
-            return typed
+        toml = self._original if typed is None else typed
         try:
-            fix = dict(json.loads(state.get("fix", "{}")))
-            if fix:
-                fixed = policy_text.from_toml(self._original).override(fix)
-                return policy_text.to_toml(fixed)
+            if fix := dict(json.loads(state.get("fix", "{}"))):
+                return self._renamed(policy_text.to_toml(policy_text.from_toml(toml).override(fix)))
         except (ValueError, TypeError, RecursionError, LanescopeError):
             state.warn_unusable("fix", "cannot be applied to this policy, so it is ignored")
-        return self._original
+        return toml
+
+    def _renamed(self, toml: str) -> str:
+        """Return the text with a release name of its own, if it is another policy under the original's name."""
+        original = policy_text.from_toml(self._original)
+        with suppress(LanescopeError):
+            policy = policy_text.from_toml(toml)
+            if policy != original and policy.release == original.release:
+                return policy_text.edited(toml, {"release": policy_text.suffixed_release(original, "edited")})
+        return toml
 
     def save(self, toml: str) -> None:
-        state.update(**{self._parameter: state.packed(toml)}, propose=None)
+        state.update(**{self._parameter: state.packed(self._renamed(toml))}, propose=None, fix=None)
 
     def discard(self) -> None:
-        state.update(**{self._parameter: None}, propose=None)
+        state.update(**{self._parameter: None}, propose=None, fix=None)
+
+    def set_clearing(self, when: str | None) -> None:
+        """Switch clearing on or off. Its other settings are put aside while it is off."""
+        kept_name = f"clear:{self._parameter}"
+        with suppress(TOMLKitError):
+            present = tomlkit.parse(self._read()).unwrap().get("clear")
+            if when is None:
+                state.remember(kept_name, present)
+                self.set("clear", None)
+            elif present is None:
+                self.set("clear", {**(state.remembered(kept_name) or {}), "when": when})
+            else:
+                self.set("clear.when", when)
 
     def set(self, key: str, value: Any) -> None:
         """Change one dotted key of the policy. A value of None removes the key."""
@@ -67,18 +90,27 @@ class _Draft:
 def show(traffic: Traffic) -> None:
     traffic = filters.narrow_to_link(traffic) or traffic
     widgets.heading("What if", traffic)
-    if traffic.inventory.empty:
+    if traffic.dates is None:
+        text.lead(widgets.EMPTY)
         return
+    service = state.choice(
+        "Service to replay",
+        name="target",
+        options=trials.services_by_cost(traffic),
+        clears=("conversation", "fix", "propose", "start", "end", "of"),
+        width=360,
+    )
+    traffic = data.traffic(traffic.narrowed(services=(service,)).scope)
+    if service in AGENT_TITLES:
+        agent_settings.show(traffic, service)
+        st.subheader("A policy, through the proxy", anchor=False)
+    _policy_trial(traffic, service)
+
+
+def _policy_trial(traffic: Traffic, service: str) -> None:
     summary_slot = st.container(gap="small")
     left, right = st.columns(2, gap="medium")
     with left:
-        service = state.choice(
-            "Service to replay",
-            name="target",
-            options=trials.services_by_cost(traffic),
-            clears=("conversation", "fix", "propose", "start", "end", "of"),
-        )
-        traffic = data.traffic(traffic.narrowed(services=(service,)).scope)
         recorded = data.cached(("policy", traffic.scope), lambda: latest_policy(traffic))
         if recorded:
             original = policy_text.to_toml(recorded)
@@ -113,6 +145,8 @@ def show(traffic: Traffic) -> None:
     with right:
         replays.timeline(result, by_call=bool(conversation))
         replays.figures(result)
+        conversation_flags = ["--conversation", conversation] if conversation else []
+        _command(["replay", "policy.toml", *conversation_flags], traffic)
     parameters = {name: state.get_all(name) for name in ("start", "end", "fix")}
     parameters |= state.drafts("what_if", exclude="target")
     replays.details(
@@ -128,10 +162,9 @@ def _editor(draft: _Draft) -> None:
         state.button(
             "Propose a policy",
             partial(state.update, propose="true"),
-            help="Runs `lanescope tune` from this policy.",
+            help="Runs `lanescope tune` from what was recorded, and not from your edits.",
         )
-        # A script in page.html handles this button, so that the download has the text exactly as it is typed.
-        state.button("Download the TOML", key="download-editor")
+        links.download("Download the TOML", "policy.toml", lambda: draft.text)
         if draft.is_edited:
             state.button("Discard edits", draft.discard)
 
@@ -140,10 +173,7 @@ def _controls(traffic: Traffic, policy: Policy, draft: _Draft) -> None:
     """Draw a widget for each common setting. A change is written into the draft's text."""
 
     def set_clearing(label: str) -> None:
-        if when := _CLEARING_BY_LABEL[label]:
-            draft.set("clear.when", when)
-        else:
-            draft.set("clear", None)
+        draft.set_clearing(_CLEARING_BY_LABEL[label])
 
     def set_lifetime(label: str) -> None:
         draft.set("cache_lifetime", None if label == _AS_RECORDED else label)
@@ -203,21 +233,44 @@ def _choose_conversation(traffic: Traffic) -> str | None:
     return None if chosen == WHOLE_SERVICE else chosen
 
 
+def _command(words: list[str], traffic: Traffic) -> None:
+    """Draw the command that gives the same figures."""
+    scope = traffic.scope
+    filters_by_flag = {
+        "--since": [scope.since.isoformat()] if scope.since else [],
+        "--until": [scope.until.isoformat()] if scope.until else [],
+        "--service": scope.services,
+        "--release": scope.releases,
+        "--model": scope.models,
+        "--tenant": scope.tenants,
+        "--task": scope.tasks,
+    }
+    flags = [word for flag, values in filters_by_flag.items() for value in values for word in (flag, value)]
+    if scope.shadow:
+        flags.append("--shadow")
+    command = ["lanescope", *words, "--store", Setup.current().store, *flags]
+    st.code(shlex.join(command), language=None, wrap_lines=True)
+
+
 def _proposal(traffic: Traffic, draft: _Draft) -> None:
-    """Run `tune`, and draw its proposals with a button to adopt each."""
-    # Traffic that was only observed has no policy, so `tune` picks its own start unless the user has written one.
-    has_policy = traffic.requests["replayable"].any() or draft.is_edited
-    start = draft.text if has_policy else None
+    """Run `tune`, and draw its proposals with a button to adopt each.
+
+    It always starts from what was recorded, so that every saving on the page has the same baseline.
+    """
     try:
         with st.spinner("Searching"):
             proposal = data.cached(
-                ("tune", traffic.scope, start),
-                lambda: analysis.tune(traffic.reader, traffic.scope, text=start),
+                ("tune", traffic.scope), partial(analysis.tune, traffic.reader, traffic.scope)
             )
     except LanescopeError as error:
         text.problem(error)
         return
-    text.text(proposal.message)
+    text.with_code(proposal.message)
+    if proposal.choices:
+        text.quiet(
+            "These savings are on the later traffic, held out from the search. The replay on this page is of all of it."
+        )
+    _command(["tune"], traffic)
     toml_by_label = {}
     if proposal.choices:
         rows = [row | {"choice": row["choice"].removesuffix(" (written)")} for row in choice_rows(proposal)]

@@ -1,5 +1,6 @@
 """Runs every check, leaves out the findings that another one explains, and puts the worst first."""
 
+from collections.abc import Collection
 from datetime import datetime
 from types import ModuleType
 
@@ -18,11 +19,12 @@ def doctor(reader: Reader, scope: Scope | None = None) -> list[Finding]:
     return examine(Traffic(reader, scope))
 
 
-def examine(traffic: Traffic) -> list[Finding]:
-    """Do the work of `doctor` for a caller that already has the traffic."""
+def examine(traffic: Traffic, wanted: Collection[str] = ()) -> list[Finding]:
+    """Do the work of `doctor` for a caller that already has the traffic. It may name the kinds that it wants."""
     findings = []
     for module in check_modules():
-        findings += _run_check(traffic, module)
+        if not wanted or any(kind.name in wanted for kind in module.KINDS):
+            findings += _run_check(traffic, module)
 
     root_causes = []
     for finding in findings:
@@ -33,7 +35,7 @@ def examine(traffic: Traffic) -> list[Finding]:
             finding.severity = "warning"
         root_causes.append(finding)
     return sorted(
-        root_causes,
+        (finding for finding in root_causes if not wanted or finding.kind in wanted),
         key=lambda finding: (
             SEVERITIES.index(finding.severity),
             # An agent's user can change a setting at once, where a policy needs the proxy.

@@ -175,7 +175,9 @@ def explain(reader: Reader, identifier: str, *, near: datetime | None = None) ->
     The identifier is a trace, allocation, call, response, tool-call or conversation id, or a manifest digest. A
     tool-call or conversation id gives the conversation's last request.
     """
-    matches = find(reader, identifier, near)
+    matches = find(reader, identifier, near) or reader.rows(
+        render("find_conversation", id=identifier.strip())
+    )
     if not matches:
         kinds = "trace, allocation, call, response, tool-call or conversation id, or manifest digest"
         raise LanescopeError("not_found", f"no request has {identifier[:80]!r} as its {kinds}.")

@@ -35,7 +35,7 @@ class _Lookup(Struct, frozen=True):
 
 
 def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[dict[str, Any]]:
-    """Return the requests that an id, or the start of a hexadecimal id, names. A conversation names its last.
+    """Return the requests that an id, or the start of a hexadecimal id, names.
 
     If the request's start time is known, pass it as `near` to narrow the search.
     """
@@ -48,8 +48,7 @@ def find(reader: Reader, identifier: str, near: datetime | None = None) -> list[
         if spans:
             unique = {row["id"]: row for row in _resolve_sightings(reader, spans)}
             return list(unique.values())
-    by_tool_call = reader.rows(render("find_tool_call", id=identifier))
-    return by_tool_call or reader.rows(render("find_conversation", id=identifier))
+    return reader.rows(render("find_tool_call", id=identifier))
 
 
 def _lookups(identifier: str) -> list[_Lookup]:
@@ -152,6 +151,7 @@ def search(traffic: Traffic, text: str, names: Sequence[str] = (), page: int = 1
     rows = _request_table(traffic, shown)
     rows.insert(2, "item", [_describe_match(row) for row in shown])
     rows.insert(3, "its_fate", [_describe_fate(row["reason"], row["form"]) for row in shown])
+    rows["candidate"] = pd.Series([row["name"] for row in shown], dtype=object)
     return RequestPage(rows=rows, found=matches[0]["found"] if matches else 0)
 
 

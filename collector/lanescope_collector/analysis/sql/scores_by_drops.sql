@@ -6,7 +6,8 @@ FROM (
         sum(s.score) AS a, CAST(count(*) AS DOUBLE) AS b
     FROM (SELECT * FROM scores WHERE $calls) AS s
     JOIN lane_usage AS u ON u.allocation_id = s.allocation_id
+    JOIN allocations AS a ON a.allocation_id = s.allocation_id
     WHERE u.offered_tokens > 0
-    GROUP BY 1, 2, 3, s.service, coalesce(u.conversation, s.call_id)
+    GROUP BY 1, 2, 3, s.service, coalesce(a.conversation, s.call_id)
 ) AS by_conversation
 GROUP BY 1, 2, 3

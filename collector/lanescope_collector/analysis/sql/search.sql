@@ -8,13 +8,13 @@ WITH offered AS (
     WHERE kind = 'allocation'
 ),
 matches AS (
-    SELECT allocation_id AS id, time, start_ns, service, name, reason, form
+    SELECT allocation_id AS id, time, start_ns, service, name, reason, form, lower(name) = $text AS is_exact
     FROM offered WHERE $requests AND strpos(lower(name), $text) > 0
     UNION ALL
-    SELECT allocation_id, time, start_ns, service, NULL, NULL, NULL
+    SELECT allocation_id, time, start_ns, service, NULL, NULL, NULL, lower(conversation) = $text
     FROM allocations WHERE $requests AND strpos(lower(conversation), $text) > 0
     UNION ALL
-    SELECT call_id, time, start_ns, service, NULL, NULL, NULL
+    SELECT call_id, time, start_ns, service, NULL, NULL, NULL, lower(conversation) = $text
     FROM $shown_calls WHERE $calls AND allocation_id IS NULL AND strpos(lower(conversation), $text) > 0
 ),
 ranked AS (
@@ -22,7 +22,8 @@ ranked AS (
         *, count(name) OVER (PARTITION BY id) AS matches,
         row_number() OVER (PARTITION BY id ORDER BY reason DESC NULLS LAST, form DESC, name) AS place
     FROM matches
-    WHERE $among
+    -- An exact id leaves out the longer ones that hold it.
+    WHERE $among AND (is_exact OR NOT EXISTS (SELECT 1 FROM matches WHERE is_exact))
 )
 SELECT id, CAST(NULL AS VARCHAR) AS call_id, time, start_ns, service, name, reason, form, matches, count(*) OVER () AS found
 FROM ranked

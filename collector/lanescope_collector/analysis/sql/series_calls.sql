@@ -2,7 +2,7 @@
 -- Each figure comes with the number of calls that it rests on. Estimates are kept apart: they are meant to be high.
 SELECT
     $bucket AS bucket, service, policy_release, provider, model, estimated,
-    count(*) AS calls,
+    count(*) AS calls, min(start_ns) AS first_ns, max(start_ns) AS last_ns,
     count(allocation_id) AS allocated,
     count(*) FILTER (WHERE error = 'context_overflow') AS overflows,
     count(*) FILTER (WHERE suspected_truncation) AS suspected_truncations,

@@ -1,7 +1,7 @@
 -- Reads only rows near its range.
 SELECT
     $bucket AS bucket, service, policy_release,
-    count(*) AS requests,
+    count(*) AS requests, min(start_ns) AS first_ns, max(start_ns) AS last_ns,
     count(error) AS failed,
     count(*) FILTER (WHERE starved) AS starved,
     count(*) FILTER (WHERE replayable) AS replayable,

@@ -1,7 +1,7 @@
 -- Reads only rows near its range.
 SELECT
     $bucket AS bucket, service, policy_release, scope, unit,
-    count(*) AS holds,
+    count(*) AS holds, min(start_ns) AS first_ns, max(start_ns) AS last_ns,
     count(*) FILTER (WHERE outcome = 'refused') AS refused,
     count(*) FILTER (WHERE outcome = 'settled') AS settled,
     count(*) FILTER (WHERE estimated) AS estimated,

@@ -44,4 +44,5 @@ def tested_fix(during: Traffic, finding: Finding) -> tuple[Policy, Replay]:
 def services_by_cost(traffic: Traffic) -> list[str]:
     """Return the names of the services, with the most expensive first."""
     bills = traffic.calls.groupby("service")["cost_usd"].sum()
-    return sorted(set(traffic.inventory["service"]), key=lambda name: (-bills.get(name, 0), name))
+    services = {*traffic.calls["service"], *traffic.requests["service"], *traffic.spend["service"]}
+    return sorted(services, key=lambda name: (-bills.get(name, 0), name))

@@ -32,7 +32,7 @@ LONG_RESULTS = Kind(
     subset=_RECORDED_PROMPTS,
     chart=Chart("Cost", ("cost",)),
 )
-KINDS = (LATE_COMPACTION, LONG_RESULTS)
+KINDS = (LATE_COMPACTION, LONG_RESULTS, CACHE_LIFETIME)
 _KIND_OF_LEVER = {"compaction": LATE_COMPACTION, "result_cap": LONG_RESULTS, "cache_lifetime": CACHE_LIFETIME}
 
 
