@@ -11,7 +11,7 @@ from lanescope_collector.analysis.recorded import latest_policy
 from lanescope_collector.analysis.rollouts import status
 from lanescope_collector.analysis.spending import budgets, conversations, costs
 from lanescope_collector.analysis.traffic import Traffic, label_values
-from lanescope_collector.analysis.trends import figures
+from lanescope_collector.analysis.trends import figures, periods
 
 
 class Near(float):
@@ -65,6 +65,9 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     conversations.list_conversations(traffic, "sim-")
     for by in ("kind", "day"):
         costs.split(traffic, by)
+    costs.most_expensive_files(traffic)
+    traffic.frame("restarts")
+    reader.rows(render("find_conversation", id="sim-coder-1"))
     latest_policy(traffic)
     requests.search(traffic, "article:1", ["any_starved"])
     coder = Scope(
@@ -95,6 +98,7 @@ def dashboard_queries(reader, monkeypatch, scope=None):
     (day,) = reader.rows("SELECT min(time) AS since, max(time) AS until FROM calls WHERE NOT simulated")
     recorded = Scope(**day)
     analysis.compare(reader, "support-v1", "support-v2", recorded)
+    periods.compare_at(reader, recorded.since + (recorded.until - recorded.since) / 2, recorded)
     analysis.scores_by_drops(reader, recorded)
     status.status(reader, status.trials(reader)[0])
     reader.rows(render("shadow_totals", Scope()))
