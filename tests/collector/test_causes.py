@@ -172,6 +172,7 @@ def test_a_gap_in_the_telemetry_is_a_finding(filled, attributes, fields, says):
 
 def test_real_logs_findings_are_ranked_and_priced(real_logs):
     found = analysis.doctor(real_logs.reader)
-    ranks = [(SEVERITIES.index(each.severity), -each.cost_usd) for each in found]
+    # An agent's own settings come before the fixes that need a policy.
+    ranks = [(SEVERITIES.index(each.severity), bool(each.fix), -each.cost_usd) for each in found]
     assert ranks == sorted(ranks)
     assert all(each.cost_usd > 0.25 and each.examples for each in found)

@@ -183,6 +183,7 @@ def test_a_valid_history_ends_unfitted_requests(make_filled, app):
 
 def test_every_kind_of_finding_is_tried():
     elsewhere = {"stale_results", "unfitted_requests", "tenant_blocked", "tenant_near_limit"}
+    elsewhere |= {"late_compaction", "long_results", "large_fixed_start"}
     assert {*BY_POLICY, *BY_APPLICATION, *AGENTS, *elsewhere} == set(kinds())
 
 

@@ -212,10 +212,11 @@ def test_a_span_from_the_future_leaves_the_pages_as_they_were(site, filled):
 def test_lanes_names_the_service_and_totals_a_candidates_drops(site, demo):
     shown = site(demo.store.location.uri)
     (service,) = demo.rows(
-        "SELECT service FROM lane_usage WHERE starved GROUP BY service, lane ORDER BY count(*) DESC LIMIT 1"
+        "SELECT service, lane FROM lane_usage WHERE starved GROUP BY 1, 2 ORDER BY count(*) DESC LIMIT 1"
     )
     (top,) = demo.rows(
-        "SELECT candidate_id, count(*) AS n FROM drops GROUP BY 1, service, lane ORDER BY 2 DESC, 1 LIMIT 1"
+        f"SELECT count(*) AS n FROM drops WHERE service = '{service['service']}' AND lane = '{service['lane']}' "
+        "GROUP BY candidate_id ORDER BY 1 DESC LIMIT 1"
     )
     text = shown.open("lanes")
     assert f"lane of {service['service']} starved most" in text

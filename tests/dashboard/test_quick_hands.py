@@ -89,7 +89,7 @@ def test_drafts_outlast_a_findings_fix_and_switching_clearing_off(page, url):
     visit(page, f"{url}/what_if?target=sim-agent")
     editor = page.get_by_label("Policy (TOML)")
     editor.fill(editor.input_value() + '\n[clear]\nexcept_tools = ["kept"]\n')
-    page.get_by_role("button", name="Replay").click()
+    page.get_by_role("button", name="Replay", exact=True).click()
     expect(page.get_by_text("Clear large arguments too")).to_be_visible()
     pick(page, "Clear old tool results", "Never")
     expect(page.get_by_text("Clear large arguments too")).to_be_hidden()

@@ -122,7 +122,7 @@ def test_choosing_a_proposal_leaves_the_proposals_as_they_were(site, demo):
     text = shown.open("what_if", target="sim-coder", propose="true")
     first = shown.table("choice")
     assert "held out" in text
-    assert "lanescope tune --store" in text
+    assert any("lanescope tune --store" in code.value for code in shown.app.code)
     next(button for button in shown.app.button if button.label == "Use the bold policy").click().run()
     next(button for button in shown.app.button if button.label == "Propose a policy").click().run()
     assert shown.table("choice").equals(first)

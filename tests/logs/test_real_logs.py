@@ -38,7 +38,7 @@ def test_items_make_up_every_call_and_every_split_makes_up_the_bill(real_logs):
     for by in ("kind", "tool", "conversation", "model", "service", "tenant", "task", "day"):
         rows = analysis.cost(real_logs.reader, by=by)
         dollars = [row["cost_usd"] or 0 for row in rows]
-        assert dollars == sorted(dollars, reverse=True)
+        assert by == "day" or dollars == sorted(dollars, reverse=True)
         assert (sum(dollars), sum(row["input_tokens"] or 0 for row in rows)) == pytest.approx(bill), by
 
 

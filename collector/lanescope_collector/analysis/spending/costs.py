@@ -68,7 +68,7 @@ def _split_periods(traffic: Traffic, by: str) -> pd.DataFrame:
     rows = traffic.frame("cost_by_call", key=_QUARTER_HOUR)
     times = pd.to_datetime(rows.pop("name"), utc=True).dt.tz_convert(zone()).dt.tz_localize(None)
     if by == "week":
-        times -= pd.to_timedelta(times.dt.weekday, unit="D")
+        times -= pd.to_timedelta(times.dt.day_of_week, unit="D")
     names = times.dt.strftime("%Y-%m" if by == "month" else "%Y-%m-%d").rename(by)
     sums = (
         rows.astype(dict.fromkeys(("input_tokens", "output_tokens"), float)).groupby(names).sum(min_count=1)
