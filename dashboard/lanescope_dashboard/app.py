@@ -113,3 +113,4 @@ try:
     freshness.show()
 except LanescopeError as error:
     text.problem(error)
+state.end()

@@ -10,6 +10,7 @@ The session holds these keys:
 
     urls            the parameters of each page that has been shown
     page            the name of the current page
+    link            the parameters of the link that was just followed, until its page is drawn
     interacted      whether a widget started this run of the script
     visit           a counter that rises whenever the user navigates
     remembered/...  the values given to `remember`
@@ -66,10 +67,16 @@ def begin(page: str) -> None:
     elif session["page"] != page:
         own_parameters = {name: value for name, value in browser_url.items() if name not in FILTERS}
         _navigate(page, own_parameters | filters() | drafts(page, exclude="target"))
-    elif not interacted and browser_url != urls[page]:
+        session["link"] = browser_url
+    elif not interacted and browser_url not in (urls[page], session.get("link")):
         _navigate(page, browser_url)
     if urls[page] != browser_url:
         st.query_params.from_dict(urls[page])
+
+
+def end() -> None:
+    """Record that the page is drawn. Until now, the browser could repeat the URL of the link that led here."""
+    st.session_state.pop("link", None)
 
 
 def _navigate(page: str, url: Query) -> None:
