@@ -99,6 +99,14 @@ def test_doctor_tune_and_replay_give_one_saving_and_the_line_to_paste(filled, ru
     run("replay", status=2)
 
 
+def test_long_results_save_at_most_what_their_replay_does(filled):
+    filled.read(session(steps=25, size=90_000).text())
+    (finding,) = [each for each in analysis.doctor(filled.reader) if each.kind == "long_results"]
+    cap = AgentSettings(max_result_tokens=finding.evidence["max_result_tokens"])
+    assert finding.cost_usd == pytest.approx(analysis.replay(filled.reader, cap).saving_usd, abs=1e-6)
+    assert "at most" in finding.message
+
+
 def test_a_large_fixed_start_is_priced(filled):
     log = ClaudeCode()
     log.user("Task")
