@@ -1,5 +1,6 @@
 """A steady stream of new simulated spans to a collector, and the memory of the processes that take it."""
 
+import os
 import random
 import re
 import threading
@@ -72,3 +73,13 @@ def megabytes(pid: int, field: str = "VmHWM") -> float:
     """Of a process and those that it started. VmHWM is each one's peak, and VmRSS the present."""
     statuses = (Path(f"/proc/{each}/status").read_text() for each in family(pid))
     return sum(int(size) for status in statuses for size in re.findall(rf"{field}:\s+(\d+)", status)) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and those that it started."""
+    ticks = 0
+    for each in family(pid):
+        fields = Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()
+        user, system = fields[11:13]
+        ticks += int(user) + int(system)
+    return ticks / os.sysconf("SC_CLK_TCK")

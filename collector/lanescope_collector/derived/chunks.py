@@ -25,6 +25,11 @@ from lanescope_collector.store.table import from_ms
 
 Row = dict[str, Any]
 _COLUMNS = [*STORED_COLUMNS, *UNSENT_COLUMNS]
+# The columns of the spans that tell of a call.
+_SPAN_COLUMNS = [
+    *(name for name in schema.RESOLVED.names if name in schema.SPANS.names),
+    *("kind", "span_id", "parent_span_id", "revision"),
+]
 
 
 class Derived(Struct):
@@ -37,6 +42,7 @@ class Derived(Struct):
 
 def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
     """Derive the rows for the calls from `first` to `last`, in milliseconds."""
+    reader.table(render("nearby", (first, last), _SPAN_COLUMNS))
     resolved = reader.table(render("resolved", (first, last), schema.RESOLVED.names)).cast(schema.RESOLVED)
     # Only these can have items. The rest, which may be millions, never leave Arrow.
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
@@ -75,24 +81,21 @@ class _Chunk:
 
     def walk(self, calls: list[StoredCall]) -> dict[StoredCall, Row]:
         """Go through every affected thread in order, and return the item columns of each of these calls."""
-        self._find_prompts(calls)
+        earlier = self._earlier_calls() if calls else []
+        self._find_prompts(earlier + calls)
         calls = [call for call in calls if call.tip]
-        earlier = []
-        if calls:
-            during = (self._first - MEMORY_MS, self._first)
-            earlier = self._stored(render("earlier", during, _COLUMNS, calls=MEMORY_CALLS))
-            earlier.reverse()
+        earlier = [call for call in earlier if call.tip]
         threads = Threads(earlier)
         for call in calls:
             threads.assign(call)
         self.threads.update(call.thread for call in calls if call.thread is not None)
-        others = {(call.trace_id, call.call_id): call for call in self._rest_of_threads() + earlier}
+        others = earlier + self._rest_of_threads(earlier)
         own = set(calls)
         pricers = {call.thread: UnsentPricer(self._models) for call in calls if call.unsent}
         windows: defaultdict[int | None, Window] = defaultdict(Window)
         itemised = {}
         by_thread: dict[int | None, list[StoredCall]] = {}
-        for call in sorted([*others.values(), *calls], key=lambda call: (call.start_ns, call.call_id)):
+        for call in sorted(others + calls, key=lambda call: (call.start_ns, call.call_id)):
             if call.thread in self.threads:
                 by_thread.setdefault(call.thread, []).append(call)
                 window = windows[call.thread]
@@ -110,15 +113,22 @@ class _Chunk:
         self.windows = [(window, by_thread[thread]) for thread, window in windows.items()]
         return itemised
 
-    def _rest_of_threads(self) -> list[StoredCall]:
-        """Return the stored calls of the affected threads that are outside this range of time."""
+    def _earlier_calls(self) -> list[StoredCall]:
+        """Return the stored calls that this range's own may share a prefix with, in the order they were sent."""
+        during = (self._first - MEMORY_MS, self._first)
+        rows = self._reader.table(render("earlier", during, _COLUMNS, calls=MEMORY_CALLS))
+        return read_calls(rows, self._models)[::-1]
+
+    def _rest_of_threads(self, earlier: list[StoredCall]) -> list[StoredCall]:
+        """Return the stored calls of the affected threads that are neither in this range nor among `earlier`."""
         if not self.threads:
             return []
-        skipped = {"skip_first": from_ms(self._first), "skip_last": from_ms(self._last)}
-        return self._stored(render("threads", None, _COLUMNS, threads=sorted(self.threads), **skipped))
-
-    def _stored(self, query: str) -> list[StoredCall]:
-        calls = read_calls(self._reader.table(query), self._models)
+        # The limit on earlier calls can fall within a millisecond, so the first of them is asked for again.
+        known_from = min(earlier[0].time_ms + 1, self._first) if earlier else self._first
+        skipped = {"skip_first": from_ms(known_from), "skip_last": from_ms(self._last)}
+        rows = self._reader.table(render("threads", None, _COLUMNS, threads=sorted(self.threads), **skipped))
+        known = {call.key for call in earlier}
+        calls = [call for call in read_calls(rows, self._models) if call.key not in known]
         self._find_prompts(calls)
         return [call for call in calls if call.tip]
 

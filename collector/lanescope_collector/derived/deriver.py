@@ -172,9 +172,7 @@ class Deriver:
                     self._dirty = []  # Another process has emptied the tables, so the plan is void.
                     return
                 self._reader.refresh()
-                (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
-                chunk_is_full = chunk["calls"] == CHUNK_CALLS
-                chunk_end = chunk["last_ns"] // 10**6 if chunk_is_full else last
+                chunk_end = self._end_of_chunk(first, last)
                 derived = derive(self._reader, self._models, first, chunk_end)
                 last = max(last, derived.stale_until)
                 remaining = self._dirty[1:]
@@ -185,6 +183,17 @@ class Deriver:
                     self._dirty = remaining
             if time.monotonic() > deadline:
                 return
+
+    def _end_of_chunk(self, first: int, last: int) -> int:
+        """Return the time up to which the range holds at most CHUNK_CALLS calls."""
+        _, files = self._store.spans.snapshot(refresh=False)
+        spans = sum(file.rows for file in files if file.first_ms <= last and file.last_ms >= first)
+        if spans < CHUNK_CALLS:
+            return last
+        (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
+        if chunk["calls"] < CHUNK_CALLS:
+            return last
+        return int(chunk["last_ns"]) // 10**6
 
     def _commit(
         self, derived: Derived, versions: dict[str, int], first: int, last: int, markers: dict[str, int]

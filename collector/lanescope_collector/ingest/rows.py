@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from fnmatch import translate
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -20,7 +20,7 @@ from lanescope.models.surcharges import INPUT_COUNTS, OUTPUT_COUNTS, SURCHARGED_
 from lanescope.prompts.digests import Digester
 from lanescope.prompts.items import Prompt
 from lanescope.prompts.packing import unpack
-from lanescope.prompts.tree import Node, extend
+from lanescope.prompts.tree import Node
 from lanescope.selection.candidate import MAX_CANDIDATES
 from lanescope.selection.policy import Policy
 from lanescope.telemetry import records
@@ -55,6 +55,8 @@ _HALF_HOUR_NS = _HALF_HOUR_SECONDS * 10**9
 _ARRAY_ATTRIBUTES = ("lanescope.lane_", "lanescope.drops", "lanescope.starved")
 # This holds one value for each of _PRICE_COLUMNS.
 Prices = tuple[str | bool | float | None, ...]
+# Each call of a conversation repeats the prompt before it, whose nodes need not be hashed again.
+_recent_node = lru_cache(maxsize=65_536)(Node)
 _surcharged_counts = attrgetter(*SURCHARGED_COUNTS)
 _UNPRICED: Prices = (None,) * len(_PRICE_COLUMNS)
 
@@ -240,7 +242,7 @@ def _read_unsent_prompts(row: Row, record: CallRecord) -> None:
         prompt = unpack(packed) if packed else None
         if prompt is None:
             return None, None
-        return extend(None, prompt.items), msgspec.json.encode(prompt.caching).decode()
+        return _tip_of(prompt), msgspec.json.encode(prompt.caching).decode()
 
     row.given_tip, row.given_caching = read(record.given_items)
     row.shadow_tip, row.shadow_caching = read(record.shadow_items)
@@ -250,8 +252,12 @@ def _read_unsent_prompts(row: Row, record: CallRecord) -> None:
 
 def _add_prompt(call: ModelCall, prompt: Prompt | None) -> None:
     if prompt:
-        call.tip = extend(None, prompt.items)
+        call.tip = _tip_of(prompt)
         call.caching = prompt.caching
+
+
+def _tip_of(prompt: Prompt) -> Node | None:
+    return reduce(_recent_node, prompt.items, None)
 
 
 def _describe_call(row: Row, call: ModelCall) -> None:

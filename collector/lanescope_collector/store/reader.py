@@ -140,6 +140,8 @@ class DuckDbReader(Reader):
                 live_files = list(chain.from_iterable(files.values()))
                 self._sources = {layout.name: self._source(layout, files[layout.name]) for layout in TABLES}
                 definitions = views.definitions(models, from_spans=from_spans)
+                if self._deriving:
+                    del definitions["_nearby"]  # The deriver makes a table of that name for each chunk.
                 self._drop_stale_footers(live_files)
                 self._define(self._table_queries(damage) | definitions)
                 self._state = state

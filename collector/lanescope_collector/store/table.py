@@ -132,12 +132,27 @@ class Table:
                 self._head = delta_log.read_head(self.location, self.name)
                 if self._opened and self._head and self._head.table_id != self._id:
                     self._opened = None  # A repair has made a new log.
-                self._delta.update_incremental()
+                if not self._is_newest():
+                    self._delta.update_incremental()
             version = self._delta.version()
             listed_version, _ = self._listed
             if version != listed_version:
                 self._listed = version, self._list_files()
             return self._listed
+
+    def _is_newest(self) -> bool:
+        """Return whether the open version is sure to be the last. This is far quicker than to list the log."""
+        version = self._delta.version()
+        if self._head is None or self._head.version != version:
+            return False
+        # The head is written after its commit, so it may be one behind.
+        last, following = self.location.filesystem.get_file_info(
+            [self._entry_path(version), self._entry_path(version + 1)]
+        )
+        return bool(last.is_file and not following.is_file)
+
+    def _entry_path(self, version: int) -> str:
+        return f"{self.location.root}/{self.name}/_delta_log/{version:020}.json"
 
     @contextmanager
     def _reading_log(self) -> Iterator[None]:
@@ -391,8 +406,7 @@ class Table:
 
     def age_of(self, version: int) -> timedelta | None:
         """Return how long ago `version` was committed, or None if the log no longer has it."""
-        path = f"{self.location.root}/{self.name}/_delta_log/{version:020}.json"
-        written: datetime | None = self.location.filesystem.get_file_info(path).mtime
+        written: datetime | None = self.location.filesystem.get_file_info(self._entry_path(version)).mtime
         return datetime.now(UTC) - written if written else None
 
     def trim_log(self, *, needed_from: int | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import cache
 from importlib.resources import files
 from string import Template
 
@@ -65,6 +66,11 @@ def definitions(models: Models, *, from_spans: bool) -> dict[str, str]:
 
     Calls come from the derived table, or else are resolved `from_spans` on each reading, which is far slower.
     """
+    return {"_prices": prices(models), **_fixed_definitions(from_spans)}
+
+
+@cache
+def _fixed_definitions(from_spans: bool) -> dict[str, str]:
     names = {
         "lanes": f"[{literal(LANES)}]",
         "reasons": f"[{literal(REASONS)}]",
@@ -75,7 +81,7 @@ def definitions(models: Models, *, from_spans: bool) -> dict[str, str]:
         "shadow": "coalesce(shadow, FALSE) AS shadow",
         **formulas.FORMULAS,
     }
-    queries = {"_prices": prices(models)}
+    queries = {}
     if from_spans:
         queries["_nearby"] = _NEARBY
         view_names = list(_RESOLVING)

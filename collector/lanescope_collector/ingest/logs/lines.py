@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+import msgspec
 from msgspec import Struct
 
 from lanescope.prompts.digests import Digester
@@ -19,6 +20,7 @@ from lanescope_collector.ingest.report import MAX_PROBLEMS
 MAX_LINE_BYTES = 64 * 2**20
 FIRST_LINES = 50  # A log must be recognisable by one of this many lines at its start.
 NOT_KNOWN = "not known"  # These words are in every problem that is about an unknown type of line or block.
+_decode_strictly = msgspec.json.Decoder(Line).decode
 _is_type_name = re.compile(r"[a-zA-Z_-]{1,40}").fullmatch
 
 
@@ -109,6 +111,9 @@ class Log:
 
 
 def parse_line(text: bytes) -> Line | None:
+    with suppress(ValueError, RecursionError):
+        return _decode_strictly(text)
+    # That decoder is twice as fast, but refuses what real logs can hold, such as half an emoji at the end of a cut result.
     try:
         line = json.loads(text.decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError):
