@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import json
-import re
 import statistics
 import tempfile
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 
 import aiohttp
 
+from benchmarks.load import megabytes
 from lanescope_collector.analysis.whatif.starter import starter_policy
 from tests.claude import asking, history
 from tests.proxy.upstream import event, proxying, upstream
@@ -98,5 +98,5 @@ if __name__ == "__main__":
             with proxying(filled, server.url, *flags) as proxy:
                 figures = added(server, proxy.port), asyncio.run(streams(server, proxy.url))
                 proxy.rows("SELECT 1 FROM cache_reuse", 200 + STREAMS)
-                peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{proxy.process.pid}/status").read_text())
-            print(f"{name}: {'; '.join(figures)}; at most {int(peak[1]) // 1024} MB")
+                peak = megabytes(proxy.process.pid)
+            print(f"{name}: {'; '.join(figures)}; at most {peak:.0f} MB")

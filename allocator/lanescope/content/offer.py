@@ -154,7 +154,7 @@ class Offer:
 
             if entry.index in self._rereads and candidate.step and not form:
                 entry = self._restore_missing(entry, missing_results)
-            piece = Piece(self._copy(entry, candidate.id), entry.counted, entry.index)
+            piece = Piece(self._copy(entry), entry.counted, entry.index)
             if form:
                 smaller = entry.forms[form - 1]
                 selected.edited = True
@@ -193,15 +193,22 @@ class Offer:
             sizes[decision.id] = len(data) - _JSON_DELIMITER_BYTES
         return sizes
 
-    def _copy(self, entry: _Entry, name: str) -> Any:
+    def check_unchanged(self, manifest: Manifest | None) -> None:
+        """Raise if the application has changed any selected content since it was counted."""
+        if self.on_wire:
+            return  # It was parsed for this request alone.
+        for position, entry in enumerate(self._entries):
+            if manifest and manifest.decisions[position].reason:
+                continue
+            name = self.candidates[position].id
+            if to_bytes(entry.value, name) != entry.data:
+                message = f"{name!r} was changed after it was counted. Call fit again."
+                raise LanescopeError("count_content_mismatch", message)
+
+    def _copy(self, entry: _Entry) -> Any:
         """Return a copy of the entry's content as it was counted, which rendering is free to change."""
         if self.on_wire:
-            # It was parsed for this request alone, so it is plain JSON that nothing else can have changed.
-            return msgspec.to_builtins(entry.value)
-        if to_bytes(entry.value, name) != entry.data:
-            raise LanescopeError(
-                "count_content_mismatch", f"{name!r} was changed after it was counted. Call fit again."
-            )
+            return msgspec.to_builtins(entry.value)  # It is plain JSON already, and this shares its strings.
         return _decode(entry.data)
 
     def _tokens_so_far(self) -> int:

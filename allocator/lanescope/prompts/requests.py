@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from lanescope.prompts.blocks import first
 from lanescope.prompts.digests import Digester, as_text, utf8
 from lanescope.prompts.itemizer import Itemizer
@@ -20,6 +22,22 @@ _SECONDS_PER_UNIT = {"m": 60, "h": 3600}
 _match_lifetime = re.compile(r"([1-9]\d{0,3})([mh])").fullmatch
 # An item, and the block that it was read from, which may hold a cache marker.
 _SourcedItem = tuple[Item, Any]
+
+
+class _FoundItems(Struct):
+    """A prompt's items so far. Those from a memo have no block, since a message with a marker has no memo."""
+
+    items: list[Item] = []
+    blocks: dict[int, Any] = {}  # By the item's position, from 1.
+
+    def add(self, sourced_items: list[_SourcedItem]) -> None:
+        for item, block in sourced_items:
+            self.items.append(item)
+            self.blocks[len(self.items)] = block
+
+    def keep_first(self, count: int) -> None:
+        del self.items[count:]
+        self.blocks = {position: block for position, block in self.blocks.items() if position <= count}
 
 
 def read_request(
@@ -42,28 +60,35 @@ def read_request(
         return None
     memos = memos or {}
     itemizer = Itemizer(digester)
-    preamble: list[_SourcedItem] = []
+    found = _FoundItems()
     for tool in _listed(request.get("tools")):
-        preamble += _read_tool(tool, itemizer, memos.get(id(tool)))
+        found.add(_read_tool(tool, itemizer, memos.get(id(tool))))
     _, system = split_attribution(first(request, "system", "instructions"))
     if system:
-        preamble += itemizer.items_with_blocks({"role": "system", "content": system})
+        found.add(itemizer.items_with_blocks({"role": "system", "content": system}))
 
-    history: list[_SourcedItem] = []
+    history_start = len(found.items)
     for message in messages:
-        sourced_items = _read_message(message, itemizer, memos.get(id(message)))
+        memo = memos.get(id(message))
+        # Another thread may refill the memo, so this works on a copy.
+        remembered = memo and memo.copy()
+        # A tool result takes its tool's name from an earlier call, which may be a different one in this request.
+        if remembered and itemizer.can_reuse(remembered):
+            found.items += remembered
+            continue
+        body = {"role": "user", "content": message} if isinstance(message, str) else message
+        sourced_items = itemizer.items_with_blocks(body)
         # Anthropic's compaction is a block in a message with a role, and it ignores the messages before it.
         # OpenAI's is an item with no role, and it reads them.
         if _field(message, "role") and _has_compaction(sourced_items):
-            history = []
-        history += sourced_items
+            found.keep_first(history_start)
+        elif memo is not None:
+            memo[:] = [item for item, _ in sourced_items]
+        found.add(sourced_items)
 
-    found = preamble + history
-    if not 0 < len(found) <= MAX_ITEMS:
+    if not 0 < len(found.items) <= MAX_ITEMS:
         return None
-    items = [item for item, _ in found]
-    blocks = [block for _, block in found]
-    return Prompt(items, _caching(request, blocks, digester, markers_intact=markers_intact))
+    return Prompt(found.items, _caching(request, found, digester, markers_intact=markers_intact))
 
 
 def _read_tool(tool: Any, itemizer: Itemizer, memo: list[Item] | None) -> list[_SourcedItem]:
@@ -75,28 +100,15 @@ def _read_tool(tool: Any, itemizer: Itemizer, memo: list[Item] | None) -> list[_
     return [(item, tool) for item in items]
 
 
-def _read_message(message: Any, itemizer: Itemizer, memo: list[Item] | None) -> list[_SourcedItem]:
-    # Another thread may refill the memo, so this works on a copy.
-    remembered = list(memo or ())
-    # A tool result takes its tool's name from an earlier call, which may be a different one in this request.
-    if remembered and itemizer.can_reuse(remembered):
-        return [(item, None) for item in remembered]
-    body = {"role": "user", "content": message} if isinstance(message, str) else message
-    sourced_items = itemizer.items_with_blocks(body)
-    if memo is not None:
-        memo[:] = [item for item, _ in sourced_items]
-    return sourced_items
-
-
 def _has_compaction(sourced_items: list[_SourcedItem]) -> bool:
     return any(item.kind == "compaction" for item, _ in sourced_items)
 
 
 def _caching(
-    request: dict[str, Any], blocks: list[Any], digester: Digester, *, markers_intact: bool
+    request: dict[str, Any], found: _FoundItems, digester: Digester, *, markers_intact: bool
 ) -> Caching:
-    """Return what the request asks of the cache. `blocks` holds the source block of each item."""
-    breakpoints = _breakpoints(blocks, request)
+    """Return what the request asks of the cache."""
+    breakpoints = _breakpoints(found, request)
     ttl = _field(request.get("prompt_cache_options"), "ttl") or request.get("prompt_cache_retention")
     budget = _field(request.get("thinking"), "budget_tokens")
     is_valid_budget = type(budget) is int and 0 < budget < 2**31
@@ -134,15 +146,13 @@ def lifetime(text: Any) -> int | None:
     return int(amount) * _SECONDS_PER_UNIT[unit]
 
 
-def _breakpoints(blocks: list[Any], request: dict[str, Any]) -> tuple[Breakpoint, ...]:
+def _breakpoints(found: _FoundItems, request: dict[str, Any]) -> tuple[Breakpoint, ...]:
     """Return the last MAX_BREAKPOINTS breakpoints that the blocks and the request ask for."""
-    numbered = list(enumerate(blocks, start=1))
+    numbered = list(found.blocks.items())
     # A marker on the request itself applies to its last item.
-    numbered.append((len(blocks), request))
+    numbered.append((len(found.items), request))
     by_position = {}
     for position, block in numbered:
-        if block is None:
-            continue
         vercel_options = _field(_field(block, "providerOptions"), "anthropic")
         marker = (
             _field(block, "cache_control")

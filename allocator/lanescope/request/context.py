@@ -309,7 +309,9 @@ def sent_content(context: Context) -> Selected:
     if content.offer is None or context.error:
         return unchanged(content.given)
     if context._as_given:
+        content.offer.check_unchanged(None)
         return content.offer.resolve(None, None)
+    content.offer.check_unchanged(context.manifest)
     return content.offer.resolve(context.manifest, content.stand_in)
 
 

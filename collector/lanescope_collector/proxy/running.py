@@ -30,7 +30,7 @@ from lanescope_collector.proxy.routes import Ports
 from lanescope_collector.proxy.services import Rules, Services
 from lanescope_collector.server.intake import Intake
 from lanescope_collector.server.monitoring import Monitoring
-from lanescope_collector.server.upkeep import Upkeep
+from lanescope_collector.server.upkeep_process import UpkeepProcess
 from lanescope_collector.store.store import Store
 
 DRAIN_SECONDS = 10
@@ -157,5 +157,5 @@ def _storing(address: str, stays_up: bool) -> Iterator[_ToStore]:
     intake = Intake(store, monitoring, IngestSettings())
     # Nobody scrapes the proxy of one run, so it leaves the counting of calls to another process.
     counting = monitoring.counting_calls(store, is_collector=False) if stays_up else nullcontext()
-    with counting, closing(Upkeep(store, monitoring.on_upkeep_event)), closing(intake):
+    with counting, closing(UpkeepProcess(store, monitoring.on_upkeep_event, retention=None)), closing(intake):
         yield _ToStore(store, intake, monitoring.registry)

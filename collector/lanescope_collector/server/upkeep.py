@@ -78,14 +78,10 @@ class Upkeep:
         store: Store,
         on_event: Callable[[UpkeepEvent], None],
         retention: timedelta | None = None,
-        *,
-        own_process: bool = False,
     ) -> None:
-        """Start the tasks. With `own_process`, nothing else needs the GIL, so a backlog is derived without pauses."""
         self._store = store
         self._on_event = on_event
         self._retention = retention
-        self._own_process = own_process
         self._deriver = Deriver(store, background=True)
         self._derived_at = time.monotonic()
         self._bursts = _BurstDetector(store)
@@ -110,8 +106,8 @@ class Upkeep:
 
     def close(self) -> None:
         """Stop the tasks, and derive the last spans."""
-        # Rollups can be slow and are safe to interrupt, so a process that is about to exit does not wait for them.
-        self._rollup_task.stop(wait=not self._own_process)
+        # Rollups can be slow and are safe to interrupt, so this process, which is about to exit, does not wait for them.
+        self._rollup_task.stop(wait=False)
         for task in self._tasks:
             task.stop()
         attempt(lambda: self._deriver.catch_up(seconds=5), self._on_event)
@@ -132,7 +128,7 @@ class Upkeep:
             return False
         self._deriver.catch_up(seconds=2)
         self._derived_at = time.monotonic()
-        return self._own_process and self._deriver.is_midway
+        return self._deriver.is_midway
 
     def _update_rollups(self) -> None:
         # A small store needs no rollups, which saves the memory of a second DuckDB.

@@ -1,4 +1,4 @@
-"""Runs upkeep in a process of its own, so that it never competes with ingest for the GIL."""
+"""Runs upkeep in a process of its own, so that it never competes with ingest or the proxy for the GIL."""
 
 import logging
 import os
@@ -61,7 +61,7 @@ def _run_upkeep(channel: Channel, address: str, retention: timedelta | None) -> 
         with suppress(ConnectionError):
             channel.send(event)
 
-    upkeep = Upkeep(Store(address), on_event, retention, own_process=True)
+    upkeep = Upkeep(Store(address), on_event, retention)
     with suppress(ConnectionError):  # If the collector was killed, this process exits at once too.
         channel.receive()
         upkeep.close()
