@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from contextlib import suppress
 import urllib.error
 import urllib.request
 
@@ -131,11 +132,14 @@ class Filled:
 
     def stored_text(self):
         """All that the store's files hold."""
-        files = [path for path in self.path.rglob("*") if path.is_file()]
-        tables = [path for path in files if path.suffix == ".parquet" and path.parent.name != "_replaced"]
-        return str(
-            [pq.read_table(path).to_pylist() if path in tables else path.read_bytes() for path in files]
-        )
+        contents = []
+        for path in self.path.rglob("*"):
+            is_table = path.suffix == ".parquet" and path.parent.name != "_replaced"
+            # A running collector can rename a draft after it has been listed.
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    contents.append(pq.read_table(path).to_pylist() if is_table else path.read_bytes())
+        return str(contents)
 
     def check_sums(self):
         """Items and what is unseen make up each call, and each conversation's items make up its calls."""

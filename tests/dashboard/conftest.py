@@ -8,6 +8,12 @@ from tests.dashboard.site import Site
 from tests.servers import need, serving
 
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
+# With no GPU, each spinner would keep a core busy for as long as a page is waited for.
+NO_ANIMATION = """{
+  const sheet = new CSSStyleSheet();
+  sheet.replaceSync("*, ::before, ::after { animation: none !important; transition: none !important }");
+  document.adoptedStyleSheets.push(sheet);
+}"""
 
 
 @pytest.fixture
@@ -22,13 +28,27 @@ def browser():
         yield playwright.chromium.launch(executable_path=need("chromium"), args=FLAGS)
 
 
-@pytest.fixture
-def page(browser):
+@pytest.fixture(scope="module")
+def context(browser):
+    """One for many tests, which then share the browser's cache of compiled scripts."""
     context = browser.new_context(viewport={"width": 1280, "height": 1400})
+    context.add_init_script(NO_ANIMATION)
+    return context
+
+
+@pytest.fixture
+def page(context):
     hosts = set()
-    context.on("request", lambda sent: hosts.add(urlsplit(sent.url).hostname))
+
+    def note_host(sent):
+        hosts.add(urlsplit(sent.url).hostname)
+
+    context.on("request", note_host)
     yield context.new_page()
-    context.close()
+    for opened in context.pages:
+        opened.close()
+    context.clear_cookies()
+    context.remove_listener("request", note_host)
     assert hosts <= {"127.0.0.1", None}  # Nothing phones home.
 
 

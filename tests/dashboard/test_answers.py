@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 
+import re
 import pytest
 
 from lanescope import LanescopeError, Usage
@@ -220,7 +221,7 @@ def test_lanes_names_the_service_and_totals_a_candidates_drops(site, demo):
     )
     text = shown.open("lanes")
     assert f"lane of {service['service']} starved most" in text
-    assert f"dropped most, {top['n']:,} times" in text
+    assert re.search(rf"lane of {service['service']} dropped '[^']+' {top['n']:,} times", text)
 
 
 def test_a_policy_that_fails_every_request_is_warned_of_first(site, filled, app):
