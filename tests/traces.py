@@ -3,9 +3,9 @@
 import gzip
 import io
 import json
-from contextlib import suppress
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 import pyarrow.parquet as pq
 import pytest

@@ -1,7 +1,6 @@
 from urllib.parse import urlsplit
 
 import pytest
-import streamlit as st
 from playwright.sync_api import sync_playwright
 
 from tests.dashboard.site import Site
@@ -18,8 +17,7 @@ NO_ANIMATION = """{
 
 @pytest.fixture
 def site(monkeypatch):
-    yield lambda store: Site(store, monkeypatch)
-    st.cache_resource.clear()
+    return lambda store: Site(store, monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -33,10 +33,16 @@ manifest_scanner.scan_component_manifests = cache(manifest_scanner.scan_componen
 
 
 class Site:
+    """Tests of one store share the dashboard's cache, as its visitors do."""
+
+    cached = None
+
     def __init__(self, store, monkeypatch, engine=""):
         monkeypatch.setenv("LANESCOPE_ENGINE", engine)
         monkeypatch.setenv("LANESCOPE_STORE", str(store))
-        st.cache_resource.clear()
+        if Site.cached != (store, engine):
+            Site.cached = (store, engine)
+            st.cache_resource.clear()
 
     def open(self, page, /, **query):
         self.app = AppTest.from_file(str(ROOT / "dashboard/lanescope_dashboard/app.py"), default_timeout=120)

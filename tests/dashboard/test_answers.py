@@ -1,10 +1,10 @@
 """What pages say about traffic that was made to mislead them."""
 
+import re
 import time
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 
-import re
 import pytest
 
 from lanescope import LanescopeError, Usage

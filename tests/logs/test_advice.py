@@ -127,13 +127,13 @@ def test_compacting_real_sessions_at_200_000_saves_two_fifths(filled, run):
     assert replayed.share(replayed.saving_usd) == pytest.approx(0.42, abs=0.05)
 
 
-def test_periods_and_versions_are_compared_by_conversation(filled, run):
+def test_periods_and_versions_are_compared_by_conversation(run, tmp_path):
     for number in range(40):
         later = number >= 20
         steps = (6 if later else 2) + number % 2
-        filled.read(
-            session(f"s{number}", steps, start=number * DAY, version="2.1" if later else "2.0").text()
-        )
+        log = session(f"s{number}", steps, start=number * DAY, version="2.1" if later else "2.0")
+        (tmp_path / f"s{number}.jsonl").write_text(log.text())
+    run("ingest", tmp_path)
     for flags in (["--at", "2026-02-21"], ["--by", "version"], ["2.0", "2.1", "--by", "version"]):
         compared = run("compare", *flags, "--format", "json")
         rows = {row["figure"]: row for row in json.loads(compared.stdout)}

@@ -141,7 +141,8 @@ class DuckDbReader(Reader):
                 self._sources = {layout.name: self._source(layout, files[layout.name]) for layout in TABLES}
                 definitions = views.definitions(models, from_spans=from_spans)
                 if self._deriving:
-                    del definitions["_nearby"]  # The deriver makes a table of that name for each chunk.
+                    # It needs no other view, and makes `_nearby` itself, as a table.
+                    definitions = {name: definitions[name] for name in views.RESOLVING}
                 self._drop_stale_footers(live_files)
                 self._define(self._table_queries(damage) | definitions)
                 self._state = state

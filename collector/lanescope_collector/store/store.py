@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cache, cached_property
 
 import pyarrow as pa
 import pyarrow.fs
@@ -24,7 +24,7 @@ from lanescope_collector.store.formats import MARKER, read_format, write_format
 from lanescope_collector.store.location import SPARE, locate
 from lanescope_collector.store.migrations import MIGRATIONS, add_tables_and_columns
 from lanescope_collector.store.nodes import Nodes
-from lanescope_collector.store.schema import FORMAT, TABLES
+from lanescope_collector.store.schema import FORMAT, TABLES, Layout
 from lanescope_collector.store.table import Conflict, Table, to_ms
 
 # On a full disk even deleting rows fails, so ingest stops while there is still room to prune.
@@ -304,9 +304,7 @@ class Store:
         if not self.location.local:
             return
         for table in self.tables.values():
-            sink = io.BytesIO()
-            pq.write_table(table.schema.empty_table(), sink)
-            self._write_if_changed(f"{table.name}.empty.parquet", sink.getvalue())
+            self._write_if_changed(f"{table.name}.empty.parquet", _empty_file(table.layout))
         for table in self.readable_tables():
             self.list_files(table)
         self._write_if_changed("views.sql", views.script(self.location.root, self.models()).encode())
@@ -335,3 +333,11 @@ class Store:
             listing = "\n".join(names or [f"{table.name}.empty.parquet"]) + "\n"
             with suppress(OSError):  # On a full disk, the commit stands without it.
                 self.location.replace(f"{table.name}.files", listing.encode(), durable=False)
+
+
+@cache
+def _empty_file(layout: Layout) -> bytes:
+    """Return a Parquet file that has the table's columns and no rows."""
+    sink = io.BytesIO()
+    pq.write_table(layout.schema.empty_table(), sink)
+    return sink.getvalue()

@@ -25,7 +25,7 @@ _FOLDER_OF_INIT_FILE = (
     r"SELECT nullif(regexp_extract(try(decode(content)), '\x00--?init\x00([^\x00]+)/views\.sql\x00', 1), '') "
     "FROM read_blob('/proc/self/cmdlin[e]')"
 )
-_RESOLVING = ("_reported_calls", "_sightings", "_resolved_calls", "_current_calls")
+RESOLVING = ("_reported_calls", "_sightings", "_resolved_calls", "_current_calls")
 _PRIVATE = (
     "_priced_calls",
     "_call_parts",
@@ -84,7 +84,7 @@ def _fixed_definitions(from_spans: bool) -> dict[str, str]:
     queries = {}
     if from_spans:
         queries["_nearby"] = _NEARBY
-        view_names = list(_RESOLVING)
+        view_names = list(RESOLVING)
     else:
         queries["_current_calls"] = "SELECT * FROM _calls"
         view_names = []
