@@ -1,6 +1,6 @@
 """Runs the benchmarks that need no model server or outside data: python -m benchmarks [--long]
 
-It takes about a quarter of an hour. --long adds the large and slow ones, for about an hour and a half and 10 GB of disk.
+It takes about half an hour. --long adds the large and slow ones, for about an hour and a half and 10 GB of disk.
 """
 
 import subprocess
@@ -26,7 +26,9 @@ if __name__ == "__main__":
         run("long_request"),
         run("peers"),
         run("ingest"),
+        run("sustained"),
         run("long_log"),
+        run("watch"),
         run("wrap"),
         run("proxy"),
         run("limits"),

@@ -1,10 +1,9 @@
-"""Durable OTLP ingest beside the first release's, and bytes on disk: python -m benchmarks.ingest [GIGABYTES]
+"""Durable OTLP ingest beside decoding alone, and bytes on disk: python -m benchmarks.ingest [GIGABYTES]
 
 With GIGABYTES, it ingests one file of that size instead, and reports the peak memory.
 """
 
 import json
-import os
 import random
 import re
 import resource
@@ -31,8 +30,6 @@ from tests.conftest import App
 from tests.servers import LANESCOPE, serving
 from tests.traces import chat, fetch, post
 
-FIRST_RELEASE = "69b10b4"
-
 
 def send(server: SimpleNamespace, prepared: list[bytes]) -> float:
     """The seconds that four senders take."""
@@ -43,14 +40,6 @@ def send(server: SimpleNamespace, prepared: list[bytes]) -> float:
         return time.perf_counter() - started
 
 
-def first_release(folder: str) -> dict[str, str]:
-    """An environment in which Python imports it, and not this checkout."""
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    packages = (f"{folder}/{name}" for name in ("allocator", "collector", "dashboard", "cli"))
-    return os.environ | {"PYTHONPATH": os.pathsep.join(packages)}
-
-
 def over_the_wire(batches: int = 240) -> None:
     prepared = [renewed(body) for body in islice(cycle(bodies(24)), batches)]
     spans = batches * BATCH
@@ -58,16 +47,13 @@ def over_the_wire(batches: int = 240) -> None:
     decoded = sum(1 for body in prepared[:40] for _ in protobuf.read_request(body))
     print(f"{spans:,} spans. Decoding alone: {decoded / (time.perf_counter() - started):,.0f} a second")
     with tempfile.TemporaryDirectory() as folder:
-        with serving(f"{folder}/old", env=first_release(folder)) as server:
-            rate = spans / send(server, prepared)
-            print(f"{FIRST_RELEASE}: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB")
         started = time.perf_counter()
-        with serving(f"{folder}/new") as server:
+        with serving(folder) as server:
             fetch(f"{server.url}/healthz")
             ready = time.perf_counter() - started
             rate = spans / send(server, prepared)
             print(
-                f"now: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB; ready in {ready:.1f} s"
+                f"Stored: {rate:,.0f} a second, in {megabytes(server.process.pid):,.0f} MB; ready in {ready:.1f} s"
             )
 
 

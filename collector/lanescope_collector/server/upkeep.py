@@ -18,29 +18,8 @@ from lanescope_collector.store.table import Table
 
 ROLLUP_SECONDS = 120
 SWEEP_SECONDS = 120
-# Ingest has priority, so deriving waits for a burst of spans to end, up to a limit.
-BURST_SPANS_PER_SECOND = 2000
-MAX_DERIVE_DELAY_SECONDS = 20
 SCRUB_BYTES_PER_ROUND = 64 * 2**20
 SCRUB_INTERVAL_SECONDS = 86_400
-
-
-class _BurstDetector:
-    """Measures how fast spans arrive. It remembers the store's span count and the time of its last check."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._span_count = 0
-        self._checked_at = time.monotonic()
-
-    def is_in_burst(self) -> bool:
-        span_count = _count_spans(self._store)
-        now = time.monotonic()
-        new_spans = span_count - self._span_count
-        seconds = now - self._checked_at
-        self._span_count = span_count
-        self._checked_at = now
-        return new_spans > BURST_SPANS_PER_SECOND * seconds
 
 
 class _Scrubber:
@@ -83,15 +62,13 @@ class Upkeep:
         self._on_event = on_event
         self._retention = retention
         self._deriver = Deriver(store, background=True)
-        self._derived_at = time.monotonic()
-        self._bursts = _BurstDetector(store)
         self._scrubber = _Scrubber(store)
         sweep_interval: float = SWEEP_SECONDS
         if retention:
             sweep_interval = min(SWEEP_SECONDS, retention.total_seconds() / 10)
         self._tasks = [
             PeriodicTask(self._compact, on_event),
-            PeriodicTask(self._derive, on_event, rest_factor=2),
+            PeriodicTask(self._derive, on_event),
             PeriodicTask(self._sweep, on_event, interval=sweep_interval),
             # This rest factor limits the checks to about 5% of a core.
             PeriodicTask(self._check_for_damage, on_event, interval=2, rest_factor=20),
@@ -123,11 +100,7 @@ class Upkeep:
 
     def _derive(self) -> bool:
         """Derive new spans for a short time, and return whether to continue without a pause."""
-        deadline = self._derived_at + MAX_DERIVE_DELAY_SECONDS
-        if self._bursts.is_in_burst() and time.monotonic() < deadline:
-            return False
         self._deriver.catch_up(seconds=2)
-        self._derived_at = time.monotonic()
         return self._deriver.is_midway
 
     def _update_rollups(self) -> None:

@@ -12,6 +12,7 @@ from lanescope_collector.server.periodic import RETRY_SECONDS
 from lanescope_collector.server.upkeep_events import TaskFailed, UpkeepEvent
 from lanescope_collector.store.store import Store
 
+NICENESS = 5  # When the cores are busy, taking in spans and relaying calls come first.
 _log = logging.getLogger("lanescope")
 
 
@@ -61,6 +62,7 @@ def _run_upkeep(channel: Channel, address: str, retention: timedelta | None) -> 
         with suppress(ConnectionError):
             channel.send(event)
 
+    os.nice(NICENESS)
     upkeep = Upkeep(Store(address), on_event, retention)
     with suppress(ConnectionError):  # If the collector was killed, this process exits at once too.
         channel.receive()
