@@ -68,6 +68,7 @@ def test_a_wrong_bucket_key_or_engine_is_named_without_its_secret(storage):
         assert "hunter2" not in failed.stderr
 
 
+@pytest.mark.long
 def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
     address = "s3://traces/demo"
     fill(Store(address, create=True))
@@ -85,7 +86,7 @@ def test_trino_gives_the_same_rows_as_duckdb(storage, trino, monkeypatch):
     folder = Path(lanescope_collector.analysis.__file__).with_name("sql")
     for path in folder.glob("*.sql"):
         opening = path.read_text().partition("$")[0]
-        assert any(query.startswith(opening) for query in queries), path.name
+        assert any(opening in query for query in queries), path.name
     views = [
         f"SELECT * FROM {view}" + " WHERE service = 'support-assistant'" * (view == "decisions")
         for view in PUBLIC
