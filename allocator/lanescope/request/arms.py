@@ -29,7 +29,7 @@ _UNLIMITED_TOKENS = 2**30
 _STANDBY_OUTPUT_TOKENS = 4096
 
 
-class Choice(Struct, frozen=True):
+class ChosenArm(Struct, frozen=True):
     """How one request is to be fitted."""
 
     fitter: Fitter
@@ -93,19 +93,19 @@ class Arms:
         for fitter in _fitters_of(self._in_force):
             fitter.shared.ledger = ledger
 
-    def choose(self, origin: Origin, root_conversation: str | None = None) -> Choice:
+    def choose(self, origin: Origin, root_conversation: str | None = None) -> ChosenArm:
         """Return how to fit a request. A subagent names the `root_conversation` whose arm it takes."""
         now = self._current()
         if self._shadow:
-            return Choice(now.candidate or now.default, replace(origin, shadow=True))
+            return ChosenArm(now.candidate or now.default, replace(origin, shadow=True))
         assignment = now.stage.assign(root_conversation or origin.conversation)
         if assignment:
             origin = replace(origin, assignment=assignment)
         if now.candidate and assignment and assignment.arm == "candidate":
-            return Choice(now.candidate, origin)
+            return ChosenArm(now.candidate, origin)
         if now.live:
-            return Choice(now.live, origin, beside=now.candidate)
-        return Choice(now.default, replace(origin, shadow=True), is_standby=now.candidate is None)
+            return ChosenArm(now.live, origin, beside=now.candidate)
+        return ChosenArm(now.default, replace(origin, shadow=True), is_standby=now.candidate is None)
 
     @property
     def _stage(self) -> Stage:

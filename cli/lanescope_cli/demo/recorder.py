@@ -14,7 +14,7 @@ CALL_DURATION_NS = 1_500_000_000
 OTHER_DURATION_NS = 200_000
 
 
-class Recorder(SpanProcessor, IdGenerator):
+class SimulatedTracing(SpanProcessor, IdGenerator):
     """Collects finished spans, and gives them seeded ids and the simulated time."""
 
     def __init__(self, rng: Random, service: str) -> None:

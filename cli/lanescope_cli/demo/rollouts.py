@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from lanescope import Budgeter, Policy, Rollout, Usage
 from lanescope.vocabulary import LANES
-from lanescope_cli.demo.recorder import Recorder
+from lanescope_cli.demo.recorder import SimulatedTracing
 from lanescope_collector.ingest.spans import Span
 
 MODEL = "gpt-4.1"
@@ -47,7 +47,7 @@ class _Service:
     def __init__(self, name: str, seed: object) -> None:
         self.name = name
         self.rng = Random(f"{seed}/{name}")
-        self.recorder = Recorder(self.rng, name)
+        self.recorder = SimulatedTracing(self.rng, name)
         self.instructions = self.text(1280)
         self._cache: dict[int, float] = {}  # When each prefix was last used, by its hash.
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from lanescope import Budgeter, Context, LanescopeError, Usage
 from lanescope.models.rules import Models
 from lanescope.spend import Ledger, RunBudget
-from lanescope_cli.demo.recorder import Recorder
+from lanescope_cli.demo.recorder import SimulatedTracing
 from lanescope_cli.demo.workloads import Fault, Workload, offer
 from lanescope_collector.ingest.spans import Span
 
@@ -82,7 +82,7 @@ class _Simulation:
         self._workload = workload
         self._seed = seed
         self._rng = Random(f"{seed}/{workload.service}")
-        self._recorder = Recorder(self._rng, workload.service)
+        self._recorder = SimulatedTracing(self._rng, workload.service)
         self._provider = _Provider(workload, self._rng)
         registry = CollectorRegistry()
         tracing = self._recorder.tracing

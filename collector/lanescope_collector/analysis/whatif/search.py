@@ -23,7 +23,7 @@ from lanescope_collector.analysis.whatif.observed_policy import unchanged_policy
 from lanescope_collector.analysis.whatif.policy_text import value_at
 from lanescope_collector.analysis.whatif.replay import Progress, compare
 from lanescope_collector.analysis.whatif.results import Coverage, Replay, build_replay
-from lanescope_collector.analysis.whatif.setting_advice import Advice, advise
+from lanescope_collector.analysis.whatif.setting_advice import SettingAdvice, advise
 from lanescope_collector.analysis.whatif.source import Source, last_active
 from lanescope_collector.analysis.whatif.split import TrafficSplit, split
 from lanescope_collector.analysis.whatif.tally import ReplaySettings, token_cost
@@ -68,7 +68,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
     # The nearest settings for Anthropic's context editing, and what they save on the later traffic.
     context_editing: dict[str, Any] | None = None
     # For a coding agent, the settings of its own that would have saved money on all of the traffic.
-    settings: list[Advice] = []
+    settings: list[SettingAdvice] = []
 
 
 class _Limits(Struct, frozen=True, kw_only=True):

@@ -28,7 +28,7 @@ MIN_SAVING_USD = 0.05
 Lever = Literal["compaction", "cache_lifetime", "result_cap"]
 
 
-class Advice(Struct, frozen=True, kw_only=True):
+class SettingAdvice(Struct, frozen=True, kw_only=True):
     """One setting, and what it would have done if it had been the only change."""
 
     lever: Lever
@@ -53,7 +53,7 @@ class Advice(Struct, frozen=True, kw_only=True):
 
 
 # Several checks and pages ask about the same traffic, and each answer takes a dozen replays.
-_known: "WeakKeyDictionary[Traffic, dict[str, list[Advice]]]" = WeakKeyDictionary()
+_known: "WeakKeyDictionary[Traffic, dict[str, list[SettingAdvice]]]" = WeakKeyDictionary()
 
 
 def agents_in(traffic: Traffic) -> list[str]:
@@ -61,7 +61,7 @@ def agents_in(traffic: Traffic) -> list[str]:
     return sorted(set(traffic.calls["service"]).intersection(AGENT_TITLES))
 
 
-def advise(traffic: Traffic, service: str) -> list[Advice]:
+def advise(traffic: Traffic, service: str) -> list[SettingAdvice]:
     """Return the settings that would have saved this agent money, the largest saving first."""
     known = _known.setdefault(traffic, {})
     if service not in known:
@@ -88,7 +88,7 @@ class _Adviser:
         self._replayed = self._engine.requests
         self._bill_usd = self._run(None).totals["usd"]
 
-    def advise(self) -> list[Advice]:
+    def advise(self) -> list[SettingAdvice]:
         if not self._bill_usd:
             return []
         peak_tokens = self._traffic.calls["peak_input_tokens"].max()
@@ -115,7 +115,7 @@ class _Adviser:
             scale_up(tally, self._units, self._population)
         return tally
 
-    def _choose(self, lever: Lever, options: list[AgentSettings], enough: float) -> Advice | None:
+    def _choose(self, lever: Lever, options: list[AgentSettings], enough: float) -> SettingAdvice | None:
         """Return the first option that saves `enough` of what the best one does, if that is worth a change."""
         tallies = {
             settings: self._run(settings) for settings in options if lines_for(self._service, settings)
@@ -128,7 +128,7 @@ class _Adviser:
         if chosen is None:
             return None
         change, gives_up = _describe(lever, chosen, tallies[chosen])
-        return Advice(
+        return SettingAdvice(
             lever=lever,
             service=self._service,
             settings=chosen,
