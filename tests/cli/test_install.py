@@ -54,7 +54,13 @@ def installed():
 
 @slow
 @pytest.mark.parametrize(
-    ("installer", "source"), [("uv", "wheel"), ("pip", "git"), ("pip", "wheel"), ("uv", "git")]
+    ("installer", "source"),
+    [
+        ("uv", "wheel"),
+        ("pip", "git"),
+        pytest.param("pip", "wheel", marks=pytest.mark.long),
+        pytest.param("uv", "git", marks=pytest.mark.long),
+    ],
 )
 def test_an_installed_package_holds_the_demo_and_the_grafana_files(
     programs, installed, tmp_path, installer, source

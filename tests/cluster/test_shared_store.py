@@ -23,6 +23,7 @@ from tests.traces import post, request, span
 pytestmark = pytest.mark.cluster
 
 
+@pytest.mark.long
 def test_two_collectors_lose_nothing_through_kills_and_a_storage_restart(storage):
     with serving("s3://traces/outage") as bystander:
 

@@ -28,7 +28,9 @@ def scattered(demo, tmp_path_factory):
     return filled
 
 
-@pytest.mark.parametrize("around", ["service = 'support-assistant'", "simulated"])
+@pytest.mark.parametrize(
+    "around", [pytest.param("service = 'support-assistant'", marks=pytest.mark.long), "simulated"]
+)
 def test_the_rows_are_the_same(scattered, around, monkeypatch):
     middle = scattered.one(f"SELECT median(time) FROM calls WHERE {around}")
     reader = scattered.reader

@@ -72,7 +72,7 @@ def altered(rng, original):
     )
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_our_own_spans_with_odd_values_break_nothing(make_filled, app, monkeypatch, seed):
     rng = random.Random(seed)
     filled = make_filled()
