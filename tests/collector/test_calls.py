@@ -8,7 +8,7 @@ from openinference.instrumentation.openai import OpenAIInstrumentor
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanLimits
 
-from lanescope import Usage
+from lanescope import LanescopeError, Usage
 from tests.builders import Words, candidates, policy, triage, triage_policy
 from tests.conftest import App
 from tests.traces import chat, request, span
@@ -257,3 +257,11 @@ def test_of_two_spans_for_one_response_the_one_with_usage_is_kept(filled):
     bare = {"gen_ai.operation.name": "chat", "gen_ai.response.id": "r"}
     filled.send(span(1, bare), span(2, chat(9) | bare, at=0.1))
     assert filled.one("SELECT input_tokens FROM calls") == 9
+
+
+@pytest.mark.parametrize(
+    "statement", ["CREATE TABLE kept AS SELECT 1", "SET threads = 1", "-- Only a comment"]
+)
+def test_a_statement_without_rows_is_an_error(filled, statement):
+    with pytest.raises(LanescopeError, match="returns no rows"):
+        filled.reader.rows(statement)
