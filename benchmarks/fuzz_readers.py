@@ -16,11 +16,12 @@ with atheris.instrument_imports(include=["lanescope_collector.ingest", "lanescop
     from lanescope.prompts.digests import Digester
     from lanescope.prompts.packing import pack, unpack
     from lanescope.prompts.requests import read_request
+    from lanescope_collector.ingest.columns import to_arrow
     from lanescope_collector.ingest.files import FileContent, read_stream
     from lanescope_collector.ingest.logs.formats import log_formats
     from lanescope_collector.ingest.logs.lines import Log
     from lanescope_collector.ingest.logs.spans import span_of
-    from lanescope_collector.ingest.rows import IngestSettings, Row, RowMaker, to_arrow
+    from lanescope_collector.ingest.rows import IngestSettings, Row, RowMaker
     from lanescope_collector.ingest.spans import Span
 
     FORMATS = log_formats()

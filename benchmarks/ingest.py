@@ -22,7 +22,8 @@ from benchmarks.load import BATCH, HEADERS, megabytes, renewed
 from benchmarks.traffic import bodies
 from lanescope_collector import connect
 from lanescope_collector.ingest import protobuf
-from lanescope_collector.ingest.rows import IngestSettings, RowMaker, store_rows
+from lanescope_collector.ingest.columns import store_rows
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker
 from lanescope_collector.store.health import describe
 from lanescope_collector.store.store import Store
 from tests.builders import ROOT

@@ -20,7 +20,8 @@ from lanescope_collector import connect
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.ingest import protobuf
-from lanescope_collector.ingest.rows import IngestSettings, RowMaker, store_rows
+from lanescope_collector.ingest.columns import store_rows
+from lanescope_collector.ingest.rows import IngestSettings, RowMaker
 from lanescope_collector.store import rewrite
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import Table, from_ms

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from lanescope_collector.ingest import documents
+from lanescope_collector.ingest.columns import to_arrow
 from lanescope_collector.ingest.files import FileContent, read_stream
-from lanescope_collector.ingest.rows import IngestSettings, Row, RowMaker, to_arrow
+from lanescope_collector.ingest.rows import IngestSettings, Row, RowMaker
 from lanescope_collector.ingest.spans import Span
 from tests.builders import reference, triage, triage_policy
 from tests.traces import chat, request, span

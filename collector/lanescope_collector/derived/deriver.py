@@ -47,6 +47,9 @@ class _Range(Struct, frozen=True):
     first_ms: int
     last_ms: int
 
+    def overlaps(self, file: DataFile) -> bool:
+        return file.first_ms <= self.last_ms and file.last_ms >= self.first_ms
+
 
 class Deriver:
     """Plans which ranges of time to derive again, and derives them a chunk at a time.
@@ -187,7 +190,7 @@ class Deriver:
     def _end_of_chunk(self, first: int, last: int) -> int:
         """Return the time up to which the range holds at most CHUNK_CALLS calls."""
         _, files = self._store.spans.snapshot(refresh=False)
-        spans = sum(file.rows for file in files if file.first_ms <= last and file.last_ms >= first)
+        spans = sum(file.rows for file in files if _Range(first, last).overlaps(file))
         if spans < CHUNK_CALLS:
             return last
         (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
@@ -211,9 +214,7 @@ class Deriver:
             index = bisect_left(times, file.first_ms)
             return index < len(times) and times[index] <= file.last_ms
 
-        def overlaps(file: DataFile) -> bool:
-            return file.first_ms <= last and file.last_ms >= first
-
+        overlaps = _Range(first, last).overlaps
         of_threads = pc.field("thread").isin(pa.array(derived.threads, pa.int64()))
         moment = pc.field("time").cast(pa.int64())
         in_range = (moment >= first * 1000) & (moment <= last * 1000)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from lanescope.prompts.digests import Digester
+from lanescope_collector.ingest.columns import store_rows
 from lanescope_collector.ingest.files import FileContent, may_hold_traces, read_stream
 from lanescope_collector.ingest.logs.calls import NS_PER_MS
 from lanescope_collector.ingest.logs.lines import NOT_KNOWN, Log, LogProgress, recognise
@@ -14,7 +15,7 @@ from lanescope_collector.ingest.logs.projects import Projects
 from lanescope_collector.ingest.logs.read_ahead import read_ahead
 from lanescope_collector.ingest.logs.spans import ServiceCall, SpanMaker
 from lanescope_collector.ingest.report import MAX_PROBLEMS, TRACES, Report
-from lanescope_collector.ingest.rows import BATCH_LOAD, IngestSettings, Row, RowMaker, store_rows
+from lanescope_collector.ingest.rows import BATCH_LOAD, IngestSettings, Row, RowMaker
 from lanescope_collector.ingest.shapes import UNKNOWN_SHAPE, Unfinished
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.store import pruned

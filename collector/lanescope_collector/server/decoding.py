@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from lanescope.telemetry.records import Record
 from lanescope_collector.ingest import protobuf, shapes
+from lanescope_collector.ingest.columns import nodes_of, to_arrow
 from lanescope_collector.ingest.compression import TooLarge
-from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker, nodes_of, to_arrow
+from lanescope_collector.ingest.rows import BATCH_LOAD, Row, RowMaker
 from lanescope_collector.ingest.spans import Malformed, Span
 from lanescope_collector.store.schema import NODES, SPANS
 
