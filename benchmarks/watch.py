@@ -30,7 +30,7 @@ def measure(calls: int) -> None:
     log = ClaudeCode()
     log.user("Begin.")
     with tempfile.TemporaryDirectory() as home:
-        path = Path(home, ".claude/projects/work/log.jsonl")
+        path = Path(home, ".claude/projects/shop/log.jsonl")
         path.parent.mkdir(parents=True)
         path.write_text(log.steps(calls, size=60).text())
         environment = {"HOME": home, "PATH": os.environ["PATH"]}

@@ -213,13 +213,13 @@ def test_a_session_costs_what_its_subagents_do_too(filled):
 
 def test_folders_with_one_name_stay_apart_and_worktrees_join_their_repository(filled, tmp_path):
     (tmp_path / "fix").mkdir()
-    (tmp_path / "fix/.git").write_text("gitdir: /work/a/api/.git/worktrees/fix\n")
+    (tmp_path / "fix/.git").write_text("gitdir: /srv/a/api/.git/worktrees/fix\n")
     folders = [
-        "/work/a/api",
-        "/work/b/api",
-        "/work/a/api/.claude/worktrees/x",
+        "/srv/a/api",
+        "/srv/b/api",
+        "/srv/a/api/.claude/worktrees/x",
         str(tmp_path / "fix"),
-        "/work/b/api/",
+        "/srv/b/api/",
     ]
     for number, folder in enumerate(folders):
         filled.read(session(f"s{number}", 1, start=100 * number, cwd=folder).text())
@@ -228,7 +228,7 @@ def test_folders_with_one_name_stay_apart_and_worktrees_join_their_repository(fi
     assert second.startswith("api-")
     assert rest == [first, first, second]
     assert repository_of("C:\\code\\api.worktrees\\fix") == "C:/code/api"
-    assert "/work/" not in filled.stored_text()
+    assert "/srv/" not in filled.stored_text()
 
 
 def test_ingest_names_a_tenant(filled, run, tmp_path):
