@@ -259,9 +259,7 @@ def test_of_two_spans_for_one_response_the_one_with_usage_is_kept(filled):
     assert filled.one("SELECT input_tokens FROM calls") == 9
 
 
-@pytest.mark.parametrize(
-    "statement", ["CREATE TABLE kept AS SELECT 1", "SET threads = 1", "-- Only a comment"]
-)
-def test_a_statement_without_rows_is_an_error(filled, statement):
-    with pytest.raises(LanescopeError, match="returns no rows"):
-        filled.reader.rows(statement)
+@pytest.mark.parametrize("query", ["", "-- Only a comment"])
+def test_an_empty_query_is_an_error(filled, query):
+    with pytest.raises(LanescopeError, match="the query is empty"):
+        filled.reader.rows(query)

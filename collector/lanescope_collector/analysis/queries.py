@@ -122,9 +122,9 @@ def render(name: str, scope: Scope | None = None, /, **values: Any) -> str:
     scope = scope or Scope()
     quoted = {key: value if isinstance(value, Sql) else literal(value) for key, value in values.items()}
     text = _template(name).substitute({**conditions(scope), "superseded": SUPERSEDED, **quoted})
-    # Even with no range it is a RangeQuery, which the reader plans once and not twice.
+    if not text.startswith(RANGE_QUERY_MARKER):
+        return text
     query = RangeQuery(text)
-    if text.startswith(RANGE_QUERY_MARKER):
-        query.since = values.get("first", scope.since)
-        query.until = values.get("last", scope.until)
+    query.since = values.get("first", scope.since)
+    query.until = values.get("last", scope.until)
     return query

@@ -277,15 +277,11 @@ class DuckDbReader(Reader):
                 problem += f", and {len(faults) - 1} more"
             raise Damaged(problem)
         with self._cursor(self._database, seconds) as cursor:
-            stream: Any
             if isinstance(sql, RangeQuery):
                 self._narrow(cursor, sql)
-                stream = cursor.execute(sql).to_arrow_reader(size)
-            else:
-                relation = cursor.sql(sql)
-                if relation is None:
-                    raise LanescopeError("invalid_query", "that statement returns no rows. Write a SELECT.")
-                stream = relation.to_arrow_reader(size)
+            if not cursor.execute(sql):
+                raise LanescopeError("invalid_query", "the query is empty. Write a SELECT.")
+            stream: Any = cursor.to_arrow_reader(size)
             empty_batch = pa.RecordBatch.from_pylist([], stream.schema)
             yield without_decimals(next(stream, empty_batch))
             yield from map(without_decimals, stream)
