@@ -102,6 +102,7 @@ page_name = chosen.url_path or "overview"
 state.begin(page_name)
 state.remember("pages", pages)
 st.html(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+links.open_at_top()
 _menu()
 try:
     data.refresh()

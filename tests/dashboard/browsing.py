@@ -22,8 +22,18 @@ def download(page, label):
     return started.value.path().read_text(encoding="utf-8-sig")
 
 
+def open_list(box):
+    """A list closes when the page scrolls, and the browser reports a scroll only with its next frame."""
+    box.evaluate("""async element => {
+        element.scrollIntoView({block: "center", behavior: "instant"});
+        await new Promise(requestAnimationFrame);
+        await new Promise(requestAnimationFrame);
+    }""")
+    box.click()
+
+
 def pick(page, label, option):
-    page.get_by_role("combobox", name=re.compile(f"{label}$")).first.click()
+    open_list(page.get_by_role("combobox", name=re.compile(f"{label}$")).first)
     page.get_by_role("option", name=option, exact=True).click()
     page.keyboard.press("Escape")
 

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from lanescope_collector import analysis
 from tests.builders import candidates, policy
-from tests.dashboard.browsing import click_first_row, download, pick, settled, visit
+from tests.dashboard.browsing import click_first_row, download, open_list, pick, settled, visit
 from tests.servers import LANESCOPE, certificate, serving
 from tests.traces import chat, request, span
 
@@ -103,6 +103,7 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     settled(page)
     click_first_row(page.locator("[data-testid=stDataFrame]").last)
     settled(page, "Request")
+    expect(page.get_by_role("heading", name="Request", exact=True, level=2)).to_be_in_viewport()
     page.go_back()
     settled(page, "What if")
     expect(editor).to_have_value(edit)
@@ -131,7 +132,7 @@ def test_back_returns_to_a_search_and_to_a_chosen_candidate(page, url):
     expect(main).to_contain_text("matches 'warranty'")
     click_first_row(settled(page).locator("[data-testid=stDataFrame]"))
     settled(page, "Request")
-    page.get_by_role("combobox", name="Candidate id").click()
+    open_list(page.get_by_role("combobox", name="Candidate id"))
     page.keyboard.type("system")
     page.get_by_role("option", name="system", exact=True).click()
     expect(main).to_contain_text("'system' was sent whole")
