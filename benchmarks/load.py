@@ -43,30 +43,33 @@ def renewed(body: bytes) -> bytes:
 
 
 @contextmanager
-def sending(url: str, spans_a_second: float) -> Iterator[list[float]]:
+def sending(url: str, spans_a_second: float, senders: int = 1) -> Iterator[list[float]]:
     """Gives a growing list of the seconds that each batch took to be acknowledged."""
     prepared = list(bodies(8, spans=BATCH))
     stop = threading.Event()
     waits = []
 
     def send() -> None:
+        due = time.perf_counter()
         for body in cycle(prepared):
-            began = time.perf_counter()
             body = renewed(body)
             sent = time.perf_counter()
             assert post(f"{url}/v1/traces", body, HEADERS)[0] == 200
             waits.append(time.perf_counter() - sent)
-            if stop.wait(max(0, began + BATCH / spans_a_second - time.perf_counter())):
+            due += senders * BATCH / spans_a_second
+            if stop.wait(max(0, due - time.perf_counter())):
                 return
 
-    sender = threading.Thread(target=send)
-    sender.start()
+    threads = [threading.Thread(target=send) for _ in range(senders)]
+    for thread in threads:
+        thread.start()
     try:
         yield waits
-        assert sender.is_alive(), "a batch was refused"
+        assert all(thread.is_alive() for thread in threads), "a batch was refused"
     finally:
         stop.set()
-        sender.join()
+        for thread in threads:
+            thread.join()
 
 
 def megabytes(pid: int, field: str = "VmHWM") -> float:

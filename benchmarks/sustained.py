@@ -11,13 +11,15 @@ from benchmarks.load import BATCH, megabytes, sending
 from lanescope_collector.store.store import Store
 from tests.servers import serving
 
+SENDERS = 4
+
 
 def main(spans_a_second: int = 4000, seconds: int = 300) -> None:
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
         calls = Store(folder).tables["calls"]
         worst_lag = 0.0
         peak = 0.0
-        with sending(server.url, spans_a_second) as batches:
+        with sending(server.url, spans_a_second, SENDERS) as batches:
             started = time.time()
             while time.time() < started + seconds:
                 time.sleep(1)

@@ -146,17 +146,17 @@ def test_items_and_the_unseen_make_up_every_call_in_tokens_and_dollars(edits, pa
     for items, tokens, random in prompts_of(edits):
         read_to, long_to, written_to = sorted(random.randint(0, tokens) for _ in range(3))
         counts = Counts(tokens, 0, read_to, written_to - read_to, long_to - read_to)
-        window.send(extend(None, items), tokens, 0, partial=partial)
+        sizes = window.send(extend(None, items), tokens, 0, partial=partial)
         parts = window.pay(bands(counts, RATES))
-        assert window.unseen >= 0
-        assert sum(part.tokens for part in parts) + window.unseen == tokens
+        assert sizes.unseen >= 0
+        assert sum(part.tokens for part in parts) + sizes.unseen == tokens
         # The unseen lies in front, so it pays what a prompt of only that length would have.
-        ends = [min(end, window.unseen) for end in (read_to, long_to, written_to)]
-        unseen = input_cost(Counts(window.unseen, 0, ends[0], ends[2] - ends[0], ends[1] - ends[0]), RATES)
+        ends = [min(end, sizes.unseen) for end in (read_to, long_to, written_to)]
+        unseen = input_cost(Counts(sizes.unseen, 0, ends[0], ends[2] - ends[0], ends[1] - ends[0]), RATES)
         assert sum(part.cost_usd for part in parts) + unseen == pytest.approx(input_cost(counts, RATES))
-        sent = sent + tokens - window.unseen
+        sent = sent + tokens - sizes.unseen
         paid = paid + sum(part.cost_usd for part in parts)
-    tallies = window.close()
+    tallies = window.usages()
     assert sum(tally.sent_tokens for tally in tallies) == sent
     assert sum(tally.cost_usd or 0 for tally in tallies) == pytest.approx(paid, abs=1e-12)
 
@@ -166,10 +166,10 @@ def test_new_items_share_the_real_growth_and_pay_the_price_of_their_place():
     window = Window()
     totals = [0, 20_010, 21_510, 21_520]
     for count, (before, tokens) in zip((1, 3, 4), pairwise(totals), strict=True):
-        window.send(extend(None, items[:count]), tokens, 0, partial=True)
+        sizes = window.send(extend(None, items[:count]), tokens, 0, partial=True)
         window.pay(bands(Counts(tokens, 0, before, tokens - before), RATES))
-    result = window.close()[2]
-    assert window.unseen == 20_000
+    result = window.usages()[2]
+    assert sizes.unseen == 20_000
     assert result.most_tokens == 1350
     assert result.calls == 2
     assert result.cost_usd == pytest.approx(1350 * (3.75 + 0.3) / 1e6)

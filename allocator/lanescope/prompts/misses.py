@@ -9,7 +9,7 @@ from lanescope.models.rules import Cache
 from lanescope.prompts.cache import SECOND, SentPrompt, look_back_positions
 from lanescope.prompts.items import STABLE_KINDS, Item
 from lanescope.prompts.tree import Node, common_prefix, upwards
-from lanescope.prompts.window import Window
+from lanescope.prompts.window import PromptSizes
 
 # A loss under this share is not a miss. Items' sizes are only shares of the provider's total, and a prompt's last
 # few tokens are never cached.
@@ -45,20 +45,20 @@ class Suspect(Struct, frozen=True, gc=False):
     was_cut: bool = False  # The allocator dropped it from the other prompt, or sent another form of it there.
 
 
-def overlap(call: SentPrompt, window: Window, baseline: SentPrompt) -> Overlap:
-    """Return what the call shares with its baseline. `call` must be the latest call sent to `window`."""
+def overlap(call: SentPrompt, sizes: PromptSizes, baseline: SentPrompt) -> Overlap:
+    """Return what the call shares with its baseline."""
     limit = min(call.input_tokens, baseline.input_tokens)
     fork = common_prefix(call.tip, baseline.tip)
     items = fork.depth if fork else 0
-    if window.thinking_dropped_at is not None:
-        items = min(items, window.thinking_dropped_at)
+    if sizes.thinking_dropped_at is not None:
+        items = min(items, sizes.thinking_dropped_at)
     if items == baseline.tip.depth:
         # The whole baseline is shared, so the provider's own count of it can be used.
         return Overlap(baseline, items, prefix_tokens=limit, tokens=limit)
 
-    prefix_tokens = min(limit, window.tokens_before(items))
+    prefix_tokens = min(limit, sizes.tokens_before(items))
     later_digests = {node.item.digest for node in _nodes_after(baseline.tip, items)}
-    later_tokens = window.tokens_among(later_digests, start=items)
+    later_tokens = sizes.tokens_among(later_digests, start=items)
     return Overlap(
         baseline, items, prefix_tokens=prefix_tokens, tokens=min(limit, prefix_tokens + later_tokens)
     )
@@ -66,7 +66,7 @@ def overlap(call: SentPrompt, window: Window, baseline: SentPrompt) -> Overlap:
 
 def diagnose(
     call: SentPrompt,
-    window: Window,
+    sizes: PromptSizes,
     shared: Overlap | None,
     expected: int,
     rule: Cache,
@@ -87,7 +87,7 @@ def diagnose(
     if lost < slack:
         return Miss()
 
-    if window.compacted:
+    if sizes.compacted:
         return Miss("compacted", lost)
     if other_model:
         return Miss("model_changed", lost)
@@ -108,7 +108,7 @@ def diagnose(
     tokens_after_change = shared.tokens - shared.prefix_tokens
     change_explains_loss = rule.writes != "everywhere" or 2 * tokens_after_change >= lost
     if tokens_after_change and change_explains_loss:
-        return _blame_changed_item(call, window, shared, lost)
+        return _blame_changed_item(call, sizes, shared, lost)
     if baseline.end_ns > call.start_ns:
         return Miss("write_pending", lost)
     if shared.prefix_tokens < rule.min_tokens:
@@ -164,13 +164,13 @@ def blame(before: Sequence[Suspect], now: Sequence[Suspect]) -> tuple[str, Suspe
     return "item_changed", old
 
 
-def _blame_changed_item(call: SentPrompt, window: Window, shared: Overlap, lost: int) -> Miss:
+def _blame_changed_item(call: SentPrompt, sizes: PromptSizes, shared: Overlap, lost: int) -> Miss:
     """Return the miss for a call that differs from its baseline in front of items that both have."""
     old_items = [node.item for node in _nodes_after(shared.baseline.tip, shared.items)]
     new_items = [node.item for node in _nodes_after(call.tip, shared.items)]
     old_items.reverse()
     new_items.reverse()
-    if window.thinking_dropped_at == shared.items:
+    if sizes.thinking_dropped_at == shared.items:
         return Miss("item_changed", lost, item=new_items[0], role="history")
 
     # What follows the last answer is the question and what was retrieved for it, which is meant to change.

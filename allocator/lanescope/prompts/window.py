@@ -5,11 +5,12 @@ linear time.
 """
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
+from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.prompts.items import Item, Kind
 from lanescope.prompts.tree import Node
@@ -27,6 +28,7 @@ class ItemUsage(Struct, gc=False):
     """How much one item was sent in one conversation, and what that cost."""
 
     item: Item
+    number: int  # Its position among all the conversation's items, in the order that they first came.
     first_ns: int
     last_ns: int = 0
     # Its size now, or None until it is sized. A provider can drop old thinking, which leaves 0.
@@ -59,16 +61,74 @@ class _Meter(Struct, gc=False):
     last_call_ns: int = 0
     exact_unseen: int | None = None  # The unseen tokens of the latest call that had an exact count.
 
+    def credit(self, usage: ItemUsage, slot: "_Slot") -> None:
+        """Add to an item's usage the calls and the cost since it entered the window in this slot."""
+        if self.priced_calls > slot.priced_calls:
+            usd_per_token = self.usd_per_token - slot.usd_per_token
+            usage.cost_usd = (usage.cost_usd or 0) + slot.tokens * usd_per_token
+        calls = self.calls - slot.calls
+        if calls and slot.tokens:
+            usage.calls += calls
+            usage.sent_tokens += calls * slot.tokens
+            usage.last_ns = self.last_call_ns
+            if slot.tokens > usage.most_tokens:
+                usage.most_tokens = slot.tokens
 
-class _Slot(Struct, gc=False):
-    """One item in the window, with the meter's readings from when it entered."""
 
+class _Slot(Struct):
+    """One item in the window, with the meter's readings from when it entered. A slot never changes."""
+
+    below: "_Slot | None"
     node_id: int
     usage: ItemUsage
     tokens: int
+    end: int  # The tokens of the items up to and including this one.
     calls: int
     priced_calls: int
     usd_per_token: float
+
+
+class PromptSizes(Struct, frozen=True):
+    """The sizes of one call's items, which stay as they are when the window moves on.
+
+    The call's input is `unseen` plus those sizes. Unseen tokens are taken to lie in front, where a system prompt does.
+    """
+
+    unseen: int
+    items: int
+    kept: int  # The number of leading items that the call shares with the one before it, at the same sizes.
+    compacted: bool  # The call was the first to hold some compaction summary.
+    user_spoke: bool  # The call was the first to hold some user message.
+    # The index of the first thinking item that the provider dropped from the call, if it dropped any.
+    thinking_dropped_at: int | None
+    last_slot: _Slot
+
+    def tokens_before(self, place: int) -> int:
+        """Return the unseen tokens plus those of the first `place` items."""
+        if place == 0:
+            return self.unseen
+        slot = self.last_slot
+        for _ in range(self.items - place):
+            assert slot.below
+            slot = slot.below
+        return self.unseen + slot.end
+
+    def sizes_from(self, place: int) -> list[int]:
+        """Return the size of each item from index `place` on."""
+        return [slot.tokens for slot in self._slots_down_to(place)][::-1]
+
+    def tokens_among(self, digests: Collection[int], start: int) -> int:
+        """Return the tokens of those items from index `start` on that have one of these digests."""
+        return sum([slot.tokens for slot in self._slots_down_to(start) if slot.usage.item.digest in digests])
+
+    def _slots_down_to(self, place: int) -> list[_Slot]:
+        slots = []
+        slot: _Slot | None = self.last_slot
+        for _ in range(self.items - place):
+            assert slot
+            slots.append(slot)
+            slot = slot.below
+        return slots
 
 
 class _UsageTable:
@@ -78,16 +138,17 @@ class _UsageTable:
     """
 
     def __init__(self) -> None:
-        self.copies = Counter[int]()
+        self.copies: dict[int, int] = {}
         self.by_digest_and_copy: dict[tuple[int, int], ItemUsage] = {}
 
     def enter(self, item: Item, at_ns: int) -> ItemUsage:
         """Count one more copy of the item, and return that copy's usage."""
-        self.copies[item.digest] += 1
-        key = (item.digest, self.copies[item.digest])
+        copies = self.copies.get(item.digest, 0) + 1
+        self.copies[item.digest] = copies
+        key = (item.digest, copies)
         usage = self.by_digest_and_copy.get(key)
         if usage is None:
-            usage = ItemUsage(item, first_ns=at_ns)
+            usage = ItemUsage(item, number=len(self.by_digest_and_copy), first_ns=at_ns)
             self.by_digest_and_copy[key] = usage
         return usage
 
@@ -95,21 +156,22 @@ class _UsageTable:
 class _SlotStack:
     """The items of the current prompt, in order. An item's usage is brought up to date when it is popped.
 
-    Invariant: `ends`, `thinking_indexes` and `tokens_by_group` describe exactly the items in `slots`. The last two
-    leave out items of size 0.
+    Invariant: `thinking_indexes` and `tokens_by_group` describe exactly the items in `slots` whose size is not 0.
     """
 
     def __init__(self, meter: _Meter) -> None:
         self._meter = meter
         self.slots: list[_Slot] = []
-        self.ends: list[int] = []  # For each slot, the tokens up to and including it.
         self.thinking_indexes: list[int] = []
         self.tokens_by_group: dict[Group, int] = {}
         self.untouched = 0  # How many leading slots have not been popped since the latest call began.
 
     @property
     def tokens(self) -> int:
-        return self.ends[-1] if self.ends else 0
+        return self.slots[-1].end if self.slots else 0
+
+    def thinking_tokens(self) -> int:
+        return sum(self.slots[index].tokens for index in self.thinking_indexes)
 
     def push(self, node_id: int, usage: ItemUsage) -> None:
         tokens = usage.tokens or 0
@@ -119,57 +181,48 @@ class _SlotStack:
             self.tokens_by_group[group] = self.tokens_by_group.get(group, 0) + tokens
             if item.kind == "thinking":
                 self.thinking_indexes.append(len(self.slots))
-        self.ends.append(self.tokens + tokens)
+        below = self.slots[-1] if self.slots else None
+        end = below.end + tokens if below else tokens
         meter = self._meter
-        self.slots.append(_Slot(node_id, usage, tokens, meter.calls, meter.priced_calls, meter.usd_per_token))
+        # The arguments go by position, since this runs for every item.
+        slot = _Slot(below, node_id, usage, tokens, end, meter.calls, meter.priced_calls, meter.usd_per_token)
+        self.slots.append(slot)
 
-    def pop(self) -> _Slot:
-        """Remove the last slot, and add to its item's usage the calls and the cost since it was pushed."""
+    def pop_from(self, start: int) -> list[_Slot]:
+        """Remove the slots from index `start` on, bring their items' usage up to date, and return them."""
+        popped = self.slots[start:]
+        del self.slots[start:]
+        self.untouched = min(self.untouched, start)
         meter = self._meter
-        slot = self.slots.pop()
-        self.ends.pop()
-        self.untouched = min(self.untouched, len(self.slots))
-
-        usage = slot.usage
-        usage.unseen = meter.exact_unseen or 0
-        if meter.priced_calls > slot.priced_calls:
-            usd_per_token = meter.usd_per_token - slot.usd_per_token
-            usage.cost_usd = (usage.cost_usd or 0) + slot.tokens * usd_per_token
-        if not slot.tokens:
-            return slot
-
-        calls = meter.calls - slot.calls
-        if calls:
-            usage.calls += calls
-            usage.sent_tokens += calls * slot.tokens
-            usage.last_ns = meter.last_call_ns
-            usage.most_tokens = max(usage.most_tokens, slot.tokens)
-
-        group = (usage.item.kind, usage.item.tool)
-        self.tokens_by_group[group] -= slot.tokens
-        if not self.tokens_by_group[group]:
-            del self.tokens_by_group[group]
-        if usage.item.kind == "thinking":
-            self.thinking_indexes.pop()
-        return slot
+        for slot in popped:
+            usage = slot.usage
+            usage.unseen = meter.exact_unseen or 0
+            meter.credit(usage, slot)
+            if not slot.tokens:
+                continue
+            group = (usage.item.kind, usage.item.tool)
+            self.tokens_by_group[group] -= slot.tokens
+            if not self.tokens_by_group[group]:
+                del self.tokens_by_group[group]
+            if usage.item.kind == "thinking":
+                self.thinking_indexes.pop()
+        return popped
 
     def resize_from(self, start: int, sizes: list[int]) -> None:
         """Give new sizes to all slots from `start` on. Earlier calls stay charged at the old sizes."""
-        popped = [self.pop() for _ in sizes]
-        assert len(self.slots) == start
-        for slot, tokens in zip(reversed(popped), sizes, strict=True):
+        for slot, tokens in zip(self.pop_from(start), sizes, strict=True):
             slot.usage.tokens = tokens
             self.push(slot.node_id, slot.usage)
 
     def surcharge(self, start: int, end: int, usd_per_token: float, costs: dict[Group, float]) -> None:
         """Charge the tokens from `start` to `end` an extra rate, both in their items' usage and in `costs`."""
-        for index in range(bisect_right(self.ends, start), len(self.slots)):
+        first = bisect_right(self.slots, start, key=attrgetter("end"))
+        for index in range(first, len(self.slots)):
             slot = self.slots[index]
-            slot_end = self.ends[index]
-            slot_start = slot_end - slot.tokens
+            slot_start = slot.end - slot.tokens
             if slot_start >= end:
                 return
-            overlap = min(end, slot_end) - max(start, slot_start)
+            overlap = min(end, slot.end) - max(start, slot_start)
             if overlap:
                 usage = slot.usage
                 extra_usd = overlap * usd_per_token
@@ -180,29 +233,26 @@ class _SlotStack:
 class Window:
     """Divides the input tokens and the cost of one conversation's calls among their items.
 
-    For each call in order, use `send` and then `pay`. At the end, `close` returns every item's usage.
+    For each call in order, use `send` and then `pay`. Between calls, `usages` returns every item's usage.
 
-    Invariant: the public attributes describe the latest call, whose input is `unseen` plus the sizes of its items.
+    Invariant: the latest call's input is `_unseen` plus the sizes of the items in the stack.
     """
 
     def __init__(self) -> None:
-        # Unseen tokens are taken to lie in front of the items, where a system prompt does.
-        self.unseen = 0
-        self.compacted = False  # The call was the first to hold some compaction summary.
-        self.user_spoke = False  # The call was the first to hold some user message.
-        # The index of the first thinking item that the provider dropped from the call, if it dropped any.
-        self.thinking_dropped_at: int | None = None
-        self._first_unseen = 0  # The first non-zero `unseen` of a call with an exact count.
+        self._unseen = 0
+        self._first_unseen = 0  # The first non-zero `_unseen` of a call with an exact count.
         self._meter = _Meter()
         self._usages = _UsageTable()
         self._stack = _SlotStack(self._meter)
 
     @property
-    def kept(self) -> int:
-        """The number of leading items that the call shares with the one before it, at the same sizes."""
-        return self._stack.untouched
+    def item_count(self) -> int:
+        """The number of items that the conversation has held."""
+        return len(self._usages.by_digest_and_copy)
 
-    def send(self, tip: Node, input_tokens: int, at_ns: int, *, partial: bool, exact: bool = True) -> None:
+    def send(
+        self, tip: Node, input_tokens: int, at_ns: int, *, partial: bool, exact: bool = True
+    ) -> PromptSizes:
         """Move to the next call, and size its new items so that they fit the provider's count.
 
         A `partial` prompt lacks its start, as in an agent's log. The count is not `exact` if the provider ran a
@@ -217,9 +267,8 @@ class Window:
         returning = [usage for usage in added if usage.tokens is not None]
 
         new_kinds = {usage.item.kind for usage in new}
-        self.compacted = meter.calls > 0 and "compaction" in new_kinds
-        self.user_spoke = "user" in new_kinds
-        self.thinking_dropped_at = None
+        compacted = meter.calls > 0 and "compaction" in new_kinds
+        user_spoke = "user" in new_kinds
 
         expected_unseen = meter.exact_unseen
         if returning and not stack.slots:
@@ -230,8 +279,10 @@ class Window:
 
         sizes = [usage.item.tokens for usage in new]
         estimate = sum(sizes)
-        if exact and self.user_spoke:
-            growth += self._drop_thinking(shortfall=estimate - growth)
+        thinking_dropped_at = None
+        if exact and user_spoke and self._is_thinking_dropped(shortfall=estimate - growth):
+            thinking_dropped_at = stack.thinking_indexes[0]
+            growth += self._drop_thinking()
         if exact and _is_trusted(growth, estimate, knows_unseen=expected_unseen is not None, partial=partial):
             sizes = share(growth, sizes)
         for usage, tokens in zip(new, sizes, strict=True):
@@ -240,12 +291,21 @@ class Window:
             stack.push(node.id, usage)
         self._shrink_to_fit(input_tokens, partial=partial)
 
-        self.unseen = input_tokens - stack.tokens
+        self._unseen = input_tokens - stack.tokens
         if exact:
-            meter.exact_unseen = self.unseen
-            self._first_unseen = self._first_unseen or self.unseen
+            meter.exact_unseen = self._unseen
+            self._first_unseen = self._first_unseen or self._unseen
         meter.calls += 1
         meter.last_call_ns = at_ns
+        return PromptSizes(
+            unseen=self._unseen,
+            items=len(stack.slots),
+            kept=stack.untouched,
+            compacted=compacted,
+            user_spoke=user_spoke,
+            thinking_dropped_at=thinking_dropped_at,
+            last_slot=stack.slots[-1],
+        )
 
     def pay(self, bands: Sequence[tuple[int, float]] | None) -> list[KindUsage]:
         """Charge the latest call to its items, and return its tokens and cost by kind and tool.
@@ -263,7 +323,7 @@ class Window:
         self._meter.usd_per_token += base_rate
         costs = {group: tokens * base_rate for group, tokens in groups.items()}
 
-        start = -self.unseen  # Offsets count from the first item, and the unseen tokens come before it.
+        start = -self._unseen  # Offsets count from the first item, and the unseen tokens come before it.
         for tokens, usd_per_million in bands:
             rate = usd_per_million / 1e6
             if tokens and rate != base_rate:
@@ -271,26 +331,15 @@ class Window:
             start += tokens
         return [KindUsage(*group, tokens, costs[group]) for group, tokens in groups.items()]
 
-    def tokens_before(self, place: int) -> int:
-        """Return the unseen tokens plus those of the first `place` items."""
-        if place == 0:
-            return self.unseen
-        return self.unseen + self._stack.ends[place - 1]
-
-    def sizes_from(self, place: int) -> list[int]:
-        """Return the size of each item from index `place` on."""
-        return [slot.tokens for slot in self._stack.slots[place:]]
-
-    def tokens_among(self, digests: Collection[int], start: int) -> int:
-        """Return the tokens of those items from index `start` on that have one of these digests."""
-        slots = self._stack.slots[start:]
-        return sum([slot.tokens for slot in slots if slot.usage.item.digest in digests])
-
-    def close(self) -> list[ItemUsage]:
-        """End the conversation, and return the usage of every item that it held."""
-        while self._stack.slots:
-            self._stack.pop()
-        return list(self._usages.by_digest_and_copy.values())
+    def usages(self) -> list[ItemUsage]:
+        """Return the usage so far of every item that the conversation has held."""
+        usages = list(self._usages.by_digest_and_copy.values())
+        for slot in self._stack.slots:
+            # A copy is credited, since the item itself will be when it leaves the window.
+            usage = replace(slot.usage)
+            self._meter.credit(usage, slot)
+            usages[usage.number] = usage
+        return usages
 
     def _pop_to_common_prefix(self, tip: Node) -> list[Node]:
         """Keep only the prefix that the new prompt shares, and return the new prompt's nodes after it."""
@@ -304,25 +353,26 @@ class Window:
             node = node.parent
 
         common_items = node.depth if node else 0
-        while len(slots) > common_items:
-            slot = self._stack.pop()
+        for slot in self._stack.pop_from(common_items):
             self._usages.copies[slot.usage.item.digest] -= 1
         return added[::-1]
 
-    def _drop_thinking(self, shortfall: int) -> int:
-        """Set all thinking to size 0 if that explains why the input fell short. Return the tokens freed.
+    def _is_thinking_dropped(self, shortfall: int) -> bool:
+        """Return whether the loss of all thinking explains why the input fell short.
 
         Some models drop earlier thinking when the user speaks, and only the count shows it.
         """
         if shortfall <= 0:
-            return 0
-        stack = self._stack
-        thinking_tokens = sum(stack.slots[index].tokens for index in stack.thinking_indexes)
+            return False
+        thinking_tokens = self._stack.thinking_tokens()
         explains_shortfall = shortfall / 2 < thinking_tokens < 2 * shortfall
-        if not explains_shortfall or thinking_tokens < TRUSTED_TOKENS:
-            return 0
+        return explains_shortfall and thinking_tokens >= TRUSTED_TOKENS
+
+    def _drop_thinking(self) -> int:
+        """Set all thinking to size 0, and return the tokens freed."""
+        stack = self._stack
+        thinking_tokens = stack.thinking_tokens()
         start = stack.thinking_indexes[0]
-        self.thinking_dropped_at = start
         sizes = [0 if slot.usage.item.kind == "thinking" else slot.tokens for slot in stack.slots[start:]]
         stack.resize_from(start, sizes)
         return thinking_tokens
@@ -334,7 +384,7 @@ class Window:
             # An unseen system prompt can shrink. If over half of it seems to have gone, the items shrank instead.
             limit -= min(self._first_unseen, input_tokens) // 2
         if self._stack.tokens > limit:
-            self._stack.resize_from(0, share(limit, self.sizes_from(0)))
+            self._stack.resize_from(0, share(limit, [slot.tokens for slot in self._stack.slots]))
 
 
 def _is_trusted(growth: int, estimate: int, *, knows_unseen: bool, partial: bool) -> bool:

@@ -14,12 +14,12 @@ from lanescope.prompts.items import Item
 from lanescope.prompts.misses import Miss, Overlap, diagnose, overlap
 from lanescope.prompts.prefixes import Prefixes
 from lanescope.prompts.tree import upwards
-from lanescope.prompts.window import Window
+from lanescope.prompts.window import PromptSizes
 from lanescope_collector.calls.caches import Caches, SizedPrompt, route_of
 from lanescope_collector.calls.record import StoredCall
 from lanescope_collector.derived.candidates import StoredSelections
 
-# How far back another conversation's call can be a baseline. A conversation's own previous call always can.
+# How far back a call can be a baseline. A conversation's own previous call always can.
 MEMORY_CALLS = 10_000
 MEMORY_MS = 24 * 3_600_000
 Row = dict[str, Any]
@@ -67,33 +67,33 @@ class MissFinder:
             route, current = self._send(call, tokens_before=lambda items: 0)
             self._keep(route, current)
 
-    def judge(self, call: StoredCall, window: Window) -> None:
-        """Compare a call with its baseline, and make its row. `window` must already hold this call."""
+    def judge(self, call: StoredCall, sizes: PromptSizes | None) -> None:
+        """Compare a call with its baseline, and make its row. A call has no `sizes` if its input was not counted."""
         row = {name: getattr(call, name) for name in _COPIED_COLUMNS}
         row["time"] = call.time_ms * 1000
         row["conversation"] = call.known_conversation
         row["provider_reason"] = call.provider_miss_reason
         self._rows.append(row)
-        if call.input_tokens is None or call.accumulated:
+        if sizes is None or call.accumulated:
             return
-        route, current = self._send(call, window.tokens_before)
+        route, current = self._send(call, sizes.tokens_before)
         rule = self._caches.rule(call)
-        baseline, shared = self._baseline(route, current, window)
+        baseline, shared = self._baseline(route, current, sizes)
         other_model = baseline is not None and baseline.call.model != call.model
         miss = diagnose(
-            current.sent, window, shared, current.expected_read_tokens, rule, other_model=other_model
+            current.sent, sizes, shared, current.expected_read_tokens, rule, other_model=other_model
         )
         row |= _miss_columns(miss)
         row |= _cost_columns(call, current.sent, shared, miss, rule)
         row["expected_read_tokens"] = current.expected_read_tokens
         row["lifetime_seconds"] = current.sent.lifetime_seconds
         row["reusable_tokens"] = 0
-        row["user_spoke"] = window.user_spoke
+        row["user_spoke"] = sizes.user_spoke
         if baseline and shared:
             row["baseline_id"] = baseline.call.call_id
             row["gap_seconds"] = (call.start_ns - baseline.call.start_ns) / 1e9
             if not other_model:
-                row["reusable_tokens"] = self._reusable(route, current, window, shared)
+                row["reusable_tokens"] = self._reusable(route, current, sizes, shared)
             if miss.item:
                 self._blamed.append((row, call, baseline.call))
         self._keep(route, current)
@@ -138,7 +138,7 @@ class MissFinder:
         self._previous[current.call.thread, current.sent.caching.key] = current
 
     def _baseline(
-        self, route: _Route, current: _SentCall, window: Window
+        self, route: _Route, current: _SentCall, sizes: PromptSizes
     ) -> tuple[_SentCall | None, Overlap | None]:
         """Return the earlier call that shares the most tokens with this one, and their overlap."""
         baseline = None
@@ -148,7 +148,7 @@ class MissFinder:
             if past.number in seen:
                 continue
             seen.append(past.number)
-            shared = overlap(current.sent, window, past.sent)
+            shared = overlap(current.sent, sizes, past.sent)
             related = shared.items or shared.tokens > shared.prefix_tokens
             if not related and not current.sent.caching.partial:
                 continue
@@ -176,11 +176,11 @@ class MissFinder:
         """Return the longest prefix of this call that an earlier call began with, and the last such call."""
         tip = current.sent.tip
         for items, past in route.prefixes.users(tip):
-            if past.call.thread == current.call.thread:
+            if past is route.by_thread.get(current.call.thread):
                 return _SharedPrefix(items, past)
             if not self._is_recent(past, current):
                 continue
-            if current.sent.caching.partial:
+            if current.sent.caching.partial and past.call.thread != current.call.thread:
                 # Where the start is unseen, only a shared answer shows that it is the same start.
                 shared_nodes = islice(upwards(tip), tip.depth - items, None)
                 if all(node.item.kind in ("user", "system") for node in shared_nodes):
@@ -188,12 +188,12 @@ class MissFinder:
             return _SharedPrefix(items, past)
         return None
 
-    def _reusable(self, route: _Route, current: _SentCall, window: Window, shared: Overlap) -> int:
+    def _reusable(self, route: _Route, current: _SentCall, sizes: PromptSizes, shared: Overlap) -> int:
         """Return the tokens that the cache could have served. A call other than the baseline may share more."""
         if shared.tokens > shared.prefix_tokens:
             prefix = self._longest_shared_prefix(route, current)
-            if prefix and prefix.items > shared.items and window.thinking_dropped_at is None:
-                return window.tokens_before(prefix.items)
+            if prefix and prefix.items > shared.items and sizes.thinking_dropped_at is None:
+                return sizes.tokens_before(prefix.items)
         return shared.prefix_tokens
 
     def _is_recent(self, past: _SentCall, current: _SentCall) -> bool:

@@ -18,6 +18,9 @@ _CONVERSATION = LANES.index("conversation")
 # A candidate is a whole message of any role, so only some lanes tell its kind.
 _KINDS: dict[str, Kind] = {"tools": "tool_schema", "instructions": "system", "demonstrations": "system"}
 
+# How long before its call an allocation is looked for. Nearly all are found by the first, which reads far less.
+_LEADS_MS = (2_000, 3_600_000)
+
 
 class StoredSelection(Struct, gc=False):
     """One allocation's candidates, by position."""
@@ -65,21 +68,25 @@ class Culprit(Struct, frozen=True):
 class StoredSelections:
     """Loads and keeps the candidates of allocations. `prompt` and `culprit` see only what `load` has read."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(
+        self, reader: Reader, found: dict[str | None, StoredSelection], nodes: dict[int, Node]
+    ) -> None:
+        """It adds what it reads to `found`, by allocation, and the nodes that it makes to `nodes`, by id."""
         self._reader = reader
-        self._found: dict[str | None, StoredSelection] = {}
-        self._nodes: dict[tuple[int, int], Node] = {}
+        self._found = found
+        self._nodes = nodes
 
     def load(self, calls: Iterable[StoredCall]) -> None:
-        wanted = [call for call in calls if call.allocation_id and call.allocation_id not in self._found]
-        if not wanted:
-            return
-        times = [call.time_ms for call in wanted]
-        ids = [call.allocation_id for call in wanted]
-        an_hour_before = min(times) - 3_600_000
-        query = render("candidates", (an_hour_before, max(times)), ids=ids)
-        for batch in self._reader.batches(query, size=2048):
-            self._keep(batch)
+        wanted = [call for call in calls if call.allocation_id]
+        for lead_ms in _LEADS_MS:
+            wanted = [call for call in wanted if call.allocation_id not in self._found]
+            if not wanted:
+                return
+            times = [call.time_ms for call in wanted]
+            ids = [call.allocation_id for call in wanted]
+            query = render("candidates", (min(times) - lead_ms, max(times)), ids=ids)
+            for batch in self._reader.batches(query, size=2048):
+                self._keep(batch)
 
     def prompt(self, call: StoredCall) -> Node | None:
         """Return the last node of a prompt made of the candidates that were sent.
@@ -92,13 +99,13 @@ class StoredSelections:
         tip = None
         for index in selection.sent():
             digest = selection.digests[index]
-            key = (tip.id if tip else 0, digest)
-            node = self._nodes.get(key)
+            node_id = hash((tip.id if tip else 0, digest))
+            node = self._nodes.get(node_id)
             if node is None:
                 kind = _KINDS.get(LANES[selection.lanes[index]], "other")
                 tool = selection.ids[index].removeprefix("tool:") if kind == "tool_schema" else None
-                node = Node(tip, Item(kind, digest, selection.tokens[index], tool), hash(key))
-                self._nodes[key] = node
+                node = Node(tip, Item(kind, digest, selection.tokens[index], tool), node_id)
+                self._nodes[node_id] = node
             tip = node
         return tip
 

@@ -2,28 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from lanescope.models.cost import bands
 from lanescope.models.rules import Models
-from lanescope.prompts.window import KindUsage, Window
 from lanescope_collector.calls.record import STORED_COLUMNS, UNSENT_COLUMNS, StoredCall, read_calls
 from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder
 from lanescope_collector.derived.candidates import StoredSelections
 from lanescope_collector.derived.queries import render
-from lanescope_collector.derived.savings import UnsentPricer
+from lanescope_collector.derived.recent import RecentWork
+from lanescope_collector.derived.thread_walk import Row, ThreadWalk, WalkedCall, item_table
 from lanescope_collector.derived.threads import Threads
 from lanescope_collector.store import schema
 from lanescope_collector.store.reader import Reader
 from lanescope_collector.store.table import from_ms
 
-Row = dict[str, Any]
+ByThread = defaultdict[int | None, list[WalkedCall]]
 _COLUMNS = [*STORED_COLUMNS, *UNSENT_COLUMNS]
 # The columns of the spans that tell of a call.
 _SPAN_COLUMNS = [
@@ -40,25 +36,33 @@ class Derived(Struct):
     stale_until: int  # The last later call that these have changed, in milliseconds, or 0.
 
 
-def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
-    """Derive the rows for the calls from `first` to `last`, in milliseconds."""
+def derive(reader: Reader, models: Models, recent: RecentWork, first: int, last: int) -> Derived:
+    """Derive the rows for the calls from `first` to `last`, in milliseconds.
+
+    `recent` must lead up to `first`. It is moved on to `last`, so it is true again only once the rows are stored.
+    """
     reader.table(render("nearby", (first, last), _SPAN_COLUMNS))
     resolved = reader.table(render("resolved", (first, last), schema.RESOLVED.names)).cast(schema.RESOLVED)
     # Only these can have items. The rest, which may be millions, never leave Arrow.
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
     with_items = resolved.filter(may_have_items)
     without_items = resolved.filter(pc.invert(may_have_items))
-    chunk = _Chunk(reader, models, first, last)
-    calls = read_calls(with_items, models)
-    itemised = chunk.walk(calls)
-    item_columns = _table((itemised.get(call, {}) for call in calls), schema.ITEMISED).columns
+    calls = [WalkedCall(call) for call in read_calls(with_items, models)]
+
+    chunk = _Chunk(reader, models, recent, first, last)
+    chunk.walk(calls)
+    cache_calls = _table(chunk.find_misses(), schema.CACHE_CALLS)
+    items = item_table([recent.walks[thread] for thread in chunk.changed_threads if thread in recent.walks])
+    recent.trim()
+
+    item_columns = _table(map(_item_columns, calls), schema.ITEMISED).columns
     with_items = pa.table([*with_items.columns, *item_columns], schema.CALLS)
     all_calls = pa.concat_tables([with_items, without_items], promote_options="default")
     return Derived(
         calls=all_calls.sort_by("start_ns"),
-        cache_calls=_table(chunk.misses.rows(chunk.selections), schema.CACHE_CALLS),
-        items=_item_table(chunk.windows),
-        threads=sorted(chunk.threads),
+        cache_calls=cache_calls,
+        items=items,
+        threads=sorted(thread for thread in chunk.changed_threads if thread is not None),
         stale_until=chunk.stale_until,
     )
 
@@ -66,142 +70,162 @@ def derive(reader: Reader, models: Models, first: int, last: int) -> Derived:
 class _Chunk:
     """The work on one range of time. Its public fields hold the results once `walk` has run."""
 
-    def __init__(self, reader: Reader, models: Models, first: int, last: int) -> None:
+    def __init__(self, reader: Reader, models: Models, recent: RecentWork, first: int, last: int) -> None:
         self._reader = reader
         self._models = models
+        self._recent = recent
         self._first = first
         self._last = last
-        self.selections = StoredSelections(reader)
-        self.misses = MissFinder(models)
-        self.windows: list[tuple[Window, list[StoredCall]]] = []  # Each thread's, with its calls.
+        self._selections = StoredSelections(reader, recent.selections, recent.nodes)
+        self._own: list[WalkedCall] = []
+        # The calls before the range that its own may share a prefix with.
+        self._earlier: list[StoredCall] = []
+        self.changed_threads: list[int | None] = []
         self.stale_until = 0
-        # A thread that had a call here may have it no longer.
-        before = reader.table(render("stored_threads", (first, last)))
-        self.threads: set[int] = set(before["thread"].to_pylist())
 
-    def walk(self, calls: list[StoredCall]) -> dict[StoredCall, Row]:
-        """Go through every affected thread in order, and return the item columns of each of these calls."""
-        earlier = self._earlier_calls() if calls else []
-        self._find_prompts(earlier + calls)
-        calls = [call for call in calls if call.tip]
-        earlier = [call for call in earlier if call.tip]
-        threads = Threads(earlier)
-        for call in calls:
-            threads.assign(call)
-        self.threads.update(call.thread for call in calls if call.thread is not None)
-        others = earlier + self._rest_of_threads(earlier)
-        own = set(calls)
-        pricers = {call.thread: UnsentPricer(self._models) for call in calls if call.unsent}
-        windows: defaultdict[int | None, Window] = defaultdict(Window)
-        itemised = {}
-        by_thread: dict[int | None, list[StoredCall]] = {}
-        for call in sorted(others + calls, key=lambda call: (call.start_ns, call.call_id)):
-            if call.thread in self.threads:
-                by_thread.setdefault(call.thread, []).append(call)
-                window = windows[call.thread]
-                row = _itemise(window, call)
-                if call.thread in pricers and call.input_tokens is not None:
-                    row |= pricers[call.thread].price(call, window)
-                if call in own:
-                    itemised[call] = row
-                    if call.input_tokens is not None or not call.error:
-                        self.misses.judge(call, window)
-                elif row.get("unseen_tokens") != call.unseen_tokens and call.time_ms > self._last:
-                    self.stale_until = call.time_ms
-            if call.time_ms < self._first:
-                self.misses.remember(call)
-        self.windows = [(window, by_thread[thread]) for thread, window in windows.items()]
-        return itemised
+    def walk(self, calls: list[WalkedCall]) -> None:
+        """Put the range's calls into threads, and bring the walk of each affected thread up to date."""
+        recent = self._recent
+        self._own = self._with_prompts(calls)
+        if self._own:
+            self._earlier = self._earlier_calls()
+        threads = Threads(self._earlier)
+        for walked in self._own:
+            threads.assign(walked.call)
+
+        start = recent.index_at(self._first)
+        before = _by_thread(recent.calls[start : recent.index_at(self._last + 1)])
+        now = _by_thread(self._own)
+        # A thread that had a call here may have it no longer.
+        affected = dict.fromkeys([*now, *before, *self._other_stored_threads()])
+        recent.calls[start:] = self._own
+        recent.last_ms = self._last
+
+        restarted = []
+        for thread in affected:
+            walk = recent.walks.pop(thread, None)
+            if walk and walk.can_go_on(before[thread], now[thread], self._first):
+                self._go_on(walk, before[thread], now[thread])
+                recent.walks[thread] = walk
+            else:
+                restarted.append(thread)
+        if restarted:
+            self._walk_from_start(restarted)
+
+    def find_misses(self) -> list[Row]:
+        """Return the range's rows of cache_calls."""
+        misses = MissFinder(self._models)
+        for call in self._old_baselines() + self._earlier:
+            misses.remember(call)
+        for walked in self._own:
+            if walked.call.input_tokens is not None or not walked.call.error:
+                misses.judge(walked.call, walked.sizes)
+        return misses.rows(self._selections)
+
+    def _go_on(self, walk: ThreadWalk, before: list[WalkedCall], now: list[WalkedCall]) -> None:
+        """Walk only the calls that `now` adds to `before`."""
+        for old, new in zip(before, now, strict=False):
+            new.columns = old.columns
+            new.sizes = old.sizes
+        if added := now[len(before) :]:
+            walk.extend(added)
+            self.changed_threads.append(walk.last.thread)
+
+    def _walk_from_start(self, threads: list[int | None]) -> None:
+        """Walk these threads through all their calls, also those before and after the recent ones."""
+        recent = self._recent
+        self.changed_threads += threads
+        skipped = {"skip_first": from_ms(recent.first_ms), "skip_last": from_ms(self._last)}
+        others = self._with_prompts(self._read(render("threads", None, _COLUMNS, threads=threads, **skipped)))
+        wanted = set(threads)
+        known = [walked for walked in recent.calls if walked.call.thread in wanted]
+        in_order = sorted(others + known, key=lambda walked: _sending_order(walked.call))
+        for thread, calls in _by_thread(in_order).items():
+            recent.walks[thread] = ThreadWalk(self._models, calls)
+        for walked in others:
+            call = walked.call
+            assert walked.columns is not None
+            if call.time_ms < recent.first_ms:
+                recent.walks[call.thread].keep_as_baseline(call)
+            elif walked.columns.get("unseen_tokens") != call.unseen_tokens:
+                self.stale_until = call.time_ms
 
     def _earlier_calls(self) -> list[StoredCall]:
-        """Return the stored calls that this range's own may share a prefix with, in the order they were sent."""
-        during = (self._first - MEMORY_MS, self._first)
-        rows = self._reader.table(render("earlier", during, _COLUMNS, calls=MEMORY_CALLS))
-        return read_calls(rows, self._models)[::-1]
+        """Return the last MEMORY_CALLS calls of the MEMORY_MS before the range. Read those that are not at hand."""
+        recent = self._recent
+        since = self._first - MEMORY_MS
+        missing = MEMORY_CALLS - recent.index_at(self._first)
+        if missing > 0 and since < recent.first_ms:
+            found = self._read(render("earlier", (since, recent.first_ms), _COLUMNS, calls=missing))
+            recent.calls[:0] = self._with_prompts(found)
+            recent.first_ms = since if len(found) < missing else found[0].call.time_ms
+        end = recent.index_at(self._first)
+        start = max(end - MEMORY_CALLS, recent.index_at(since))
+        return [walked.call for walked in recent.calls[start:end]]
 
-    def _rest_of_threads(self, earlier: list[StoredCall]) -> list[StoredCall]:
-        """Return the stored calls of the affected threads that are neither in this range nor among `earlier`."""
-        if not self.threads:
+    def _old_baselines(self) -> list[StoredCall]:
+        """Return the calls of the range's threads that come before the earlier calls, and can still be baselines."""
+        recent = self._recent
+        threads = {walked.call.thread for walked in self._own}
+        count = recent.index_at(self._first) - len(self._earlier)
+        calls = [walked.call for walked in recent.calls[:count] if walked.call.thread in threads]
+        for thread in threads:
+            kept = recent.walks[thread].old_baselines.values()
+            calls += [call for call in kept if call.time_ms < recent.first_ms]
+        return sorted(calls, key=_sending_order)
+
+    def _other_stored_threads(self) -> list[int]:
+        """Return the threads that have a stored call in the part of the range that the recent calls do not cover."""
+        _, files = self._reader.store.tables["calls"].snapshot(refresh=False)
+        if all(file.last_ms <= self._recent.last_ms for file in files):
             return []
-        # The limit on earlier calls can fall within a millisecond, so the first of them is asked for again.
-        known_from = min(earlier[0].time_ms + 1, self._first) if earlier else self._first
-        skipped = {"skip_first": from_ms(known_from), "skip_last": from_ms(self._last)}
-        rows = self._reader.table(render("threads", None, _COLUMNS, threads=sorted(self.threads), **skipped))
-        known = {call.key for call in earlier}
-        calls = [call for call in read_calls(rows, self._models) if call.key not in known]
-        self._find_prompts(calls)
-        return [call for call in calls if call.tip]
+        rows = self._reader.table(render("stored_threads", (self._recent.last_ms + 1, self._last)))
+        return list(rows["thread"].to_pylist())
 
-    def _find_prompts(self, calls: Sequence[StoredCall]) -> None:
+    def _read(self, query: str) -> list[WalkedCall]:
+        return [WalkedCall(call) for call in read_calls(self._reader.table(query), self._models)]
+
+    def _with_prompts(self, walked_calls: Sequence[WalkedCall]) -> list[WalkedCall]:
+        """Load the calls' prompts, and return those calls that have one."""
+        calls = [walked.call for walked in walked_calls]
+        nodes = self._recent.nodes
         wanted = [call.prompt_node for call in calls if call.prompt_node is not None]
         unsent = [prompt for call in calls for prompt in call.unsent.values()]
         wanted += [prompt.node for prompt in unsent]
-        nodes = self._reader.store.nodes.load(wanted) if wanted else {}
+        nodes |= self._reader.store.nodes.load(wanted, known=nodes)
         for prompt in unsent:
             prompt.tip = nodes.get(prompt.node)
-        self.selections.load(call for call in calls if call.prompt_node is None)
+        self._selections.load(call for call in calls if call.prompt_node is None)
         for call in calls:
             if call.prompt_node is None:
-                call.tip = self.selections.prompt(call)
+                call.tip = self._selections.prompt(call)
             else:
                 call.tip = nodes.get(call.prompt_node)
+        return [walked for walked in walked_calls if walked.call.tip]
 
 
-def _itemise(window: Window, call: StoredCall) -> Row:
-    """Add a call to its thread's window, and return the columns that its items give it."""
-    assert call.tip
-    row: Row = {
+def _by_thread(calls: Iterable[WalkedCall]) -> ByThread:
+    grouped: ByThread = defaultdict(list)
+    for walked in calls:
+        grouped[walked.call.thread].append(walked)
+    return grouped
+
+
+def _sending_order(call: StoredCall) -> tuple[int, str]:
+    return call.start_ns, call.call_id
+
+
+def _item_columns(walked: WalkedCall) -> Row:
+    """Return the columns that a call's items give it."""
+    call = walked.call
+    if call.tip is None or walked.columns is None:
+        return {}
+    return {
         "thread": call.thread,
         "inferred_conversation": call.inferred_conversation,
         "item_count": call.tip.depth,
+        **walked.columns,
     }
-    if call.input_tokens is None:
-        return row
-    window.send(
-        call.tip, call.input_tokens, call.start_ns, partial=call.caching.partial, exact=not call.accumulated
-    )
-    parts: list[KindUsage] = window.pay(bands(call.counts(), call.rates) if call.rates else None)
-    costs = [part.cost_usd for part in parts]
-    return row | {
-        "unseen_tokens": window.unseen,
-        "compacted": window.compacted,
-        "items_cost_usd": sum(filter(None, costs)) if call.rates else None,
-        "part_kind": [part.kind for part in parts],
-        "part_tool": [part.tool for part in parts],
-        "part_tokens": [part.tokens for part in parts],
-        "part_cost_usd": costs,
-    }
-
-
-def _item_table(windows: list[tuple[Window, list[StoredCall]]]) -> pa.Table:
-    """Return a row for each item of each thread. It is built by column, since there can be very many items."""
-    tallies_by_thread = [window.close() for window, _ in windows]
-    tallies = [tally for thread_tallies in tallies_by_thread for tally in thread_tallies]
-    threads = [
-        {
-            "time": calls[-1].time_ms * 1000,
-            "service": calls[-1].service,
-            "conversation": calls[-1].known_conversation,
-            "thread": calls[-1].thread,
-            "began_ns": calls[0].start_ns,
-            "simulated": calls[-1].simulated,
-        }
-        for _, calls in windows
-    ]
-    item_counts = [len(thread_tallies) for thread_tallies in tallies_by_thread]
-    thread_of_each_item = np.arange(len(threads)).repeat(item_counts)
-    thread_columns = _table(threads, schema.ITEMS).take(thread_of_each_item)
-    columns = {name: thread_columns[name] for name in schema.ITEMS.names}
-    items = [tally.item for tally in tallies]
-    for name in ("kind", "tool", "tool_call_id", "digest", "target"):
-        columns[name] = list(map(attrgetter(name), items))
-    for name in ("calls", "sent_tokens", "cost_usd"):
-        columns[name] = list(map(attrgetter(name), tallies))
-    columns["tokens"] = [tally.most_tokens for tally in tallies]
-    # Times are stored in microseconds, rounded down to whole milliseconds.
-    columns["first_time"] = [tally.first_ns // 10**6 * 1000 for tally in tallies]
-    columns["last_time"] = [max(tally.first_ns, tally.last_ns) // 10**6 * 1000 for tally in tallies]
-    return pa.table(columns, schema.ITEMS)
 
 
 def _table(rows: Iterable[Row], columns: pa.Schema) -> pa.Table:

@@ -5,6 +5,7 @@ nothing, and several collectors can do this at once: one commit wins, and the re
 """
 
 import logging
+import secrets
 import time
 from bisect import bisect_left
 from collections.abc import Callable
@@ -20,11 +21,12 @@ from lanescope.models.rules import Models
 from lanescope_collector.derived.cache_misses import MEMORY_MS
 from lanescope_collector.derived.chunks import Derived, derive
 from lanescope_collector.derived.queries import render
+from lanescope_collector.derived.recent import RecentWork
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
 from lanescope_collector.store.reader import MAX_SPAN_DISTANCE, DuckDbReader
-from lanescope_collector.store.store import Store
+from lanescope_collector.store.store import LAST_REMOVAL, Store
 from lanescope_collector.store.table import Conflict, from_ms
 from lanescope_collector.workers import cores
 
@@ -55,7 +57,8 @@ class Deriver:
     """Plans which ranges of time to derive again, and derives them a chunk at a time.
 
     `_dirty` holds the ranges of the plan that are still to do. `_markers` says which spans and rules the plan
-    covers, and is committed only with its last chunk, so an interrupted plan is made again.
+    covers, and is committed only with its last chunk, so an interrupted plan is made again. `_recent` is true of the
+    derived tables for as long as `_recent_stamp` is.
     """
 
     def __init__(self, store: Store, *, background: bool = False) -> None:
@@ -67,6 +70,9 @@ class Deriver:
         self._dirty: list[_Range] = []
         self._markers: dict[str, int] = {}
         self._needs_rebuild = False
+        self._id = secrets.randbits(62)  # Each commit names the deriver that made it.
+        self._recent: RecentWork | None = None
+        self._recent_stamp: object = None
 
     @cached_property
     def _reader(self) -> DuckDbReader:
@@ -131,6 +137,7 @@ class Deriver:
         else:
             added = spans.added_since(derived_version, version)
         if added is None:
+            self._recent = None
             changed = [(file.first_ms, file.last_ms) for file in files]
         else:
             changed = added
@@ -176,7 +183,8 @@ class Deriver:
                     return
                 self._reader.refresh()
                 chunk_end = self._end_of_chunk(first, last)
-                derived = derive(self._reader, self._models, first, chunk_end)
+                recent = self._take_recent_work(first)
+                derived = derive(self._reader, self._models, recent, first, chunk_end)
                 last = max(last, derived.stale_until)
                 remaining = self._dirty[1:]
                 if chunk_end < last:
@@ -184,8 +192,22 @@ class Deriver:
                 markers = {} if remaining else self._markers
                 if self._commit(derived, versions, first, chunk_end, markers):
                     self._dirty = remaining
+                    self._recent = recent
             if time.monotonic() > deadline:
                 return
+
+    def _take_recent_work(self, first: int) -> RecentWork:
+        """Return what a chunk that begins at `first` can go on from. It is put back once that chunk is stored."""
+        calls = self._store.tables["calls"]
+        last_removal = self._store.location.read(LAST_REMOVAL)
+        stamp = (calls.identity, self._markers["rules"], self._markers["oldest"], last_removal)
+        is_true = stamp == self._recent_stamp and calls.marker("deriver") == self._id
+        recent = self._recent
+        self._recent = None
+        self._recent_stamp = stamp
+        if recent and is_true and recent.leads_up_to(first):
+            return recent
+        return RecentWork(first)
 
     def _end_of_chunk(self, first: int, last: int) -> int:
         """Return the time up to which the range holds at most CHUNK_CALLS calls."""
@@ -251,8 +273,9 @@ class Deriver:
             kept = (group.filter(~replaced) for group in rewrite.read_rows(table, old))
             # The new rows get a file of their own, so that the next round does not rewrite the older ones.
             written = [table.write(rewrite.row_groups(kept)), table.write([rows])]
+            added = [file for file in written if file]
             try:
-                table.commit([file for file in written if file], old, markers=markers)
+                table.commit(added, old, markers=markers | {"deriver": self._id})
             except Conflict:
                 return False
         self._store.list_files(table)

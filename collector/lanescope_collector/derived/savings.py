@@ -8,7 +8,7 @@ from typing import Any
 
 from lanescope.models.rules import Models
 from lanescope.prompts.tree import Node, common_prefix, upwards
-from lanescope.prompts.window import Window
+from lanescope.prompts.window import PromptSizes
 from lanescope_collector.calls.bills import Biller, CacheEvidence, Draft
 from lanescope_collector.calls.record import UNSENT_SIDES, StoredCall, UnsentPrompt
 
@@ -26,9 +26,9 @@ class _Sizes:
         self._counted_tokens = 0
         self._estimated_tokens = 0
 
-    def learn(self, tip: Node, window: Window) -> None:
-        """Take the sizes of the items that the window's latest call added."""
-        for node, tokens in zip(upwards(tip), reversed(window.sizes_from(window.kept)), strict=False):
+    def learn(self, tip: Node, sizes: PromptSizes) -> None:
+        """Take the sizes of the items that a call added."""
+        for node, tokens in zip(upwards(tip), reversed(sizes.sizes_from(sizes.kept)), strict=False):
             if node.item.digest not in self._by_digest:
                 self._by_digest[node.item.digest] = tokens
                 self._counted_tokens += tokens
@@ -59,15 +59,15 @@ class UnsentPricer:
         self._sent_biller = Biller(models)
         self._billers = {side: Biller(models) for side in UNSENT_SIDES}
 
-    def price(self, call: StoredCall, window: Window) -> dict[str, Any]:
-        """Return the call's columns for what its unsent prompts add. `window` must already hold the call."""
+    def price(self, call: StoredCall, sizes: PromptSizes) -> dict[str, Any]:
+        """Return the call's columns for what its unsent prompts add."""
         assert call.tip
         assert call.input_tokens is not None
-        self._sizes.learn(call.tip, window)
+        self._sizes.learn(call.tip, sizes)
         sent = Draft(
             tip=call.tip,
             tokens=call.input_tokens,
-            tokens_before=window.tokens_before,
+            tokens_before=sizes.tokens_before,
             marks=None,
             unchanged=call.input_tokens,
         )

@@ -1,6 +1,6 @@
 """The tree of prefixes on disk: each item is kept once, however many calls carried it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -36,9 +36,9 @@ class _Links:
 
     def __init__(self, rows: pa.Table) -> None:
         self.rows = rows
-        ids = rows["node"].to_numpy()
-        self._order = np.argsort(ids)
-        self._sorted = ids[self._order]
+        self._ids = rows["node"].to_numpy()
+        self._order = np.argsort(self._ids)
+        self._sorted = self._ids[self._order]
         self._parents = self._find(rows["parent"].fill_null(0).to_numpy())
 
     def _find(self, ids: Ids) -> Ids:
@@ -46,13 +46,13 @@ class _Links:
         places = np.minimum(np.searchsorted(self._sorted, ids), len(self._sorted) - 1)
         return np.where(self._sorted[places] == ids, self._order[places], _NO_ROW)
 
-    def with_ancestors(self, ids: Ids) -> NDArray[np.bool_]:
-        """Return a mask of the rows that hold these nodes or their ancestors."""
+    def with_ancestors(self, ids: Ids, known: Container[int] = ()) -> NDArray[np.bool_]:
+        """Return a mask of the rows that hold these nodes or their ancestors, short of any that is `known`."""
         reached = np.zeros(len(self._order), bool)
         for row in self._find(ids).tolist():
-            while row != _NO_ROW and not reached[row]:
+            while row != _NO_ROW and not reached[row] and self._ids.item(row) not in known:
                 reached[row] = True
-                row = self._parents[row]
+                row = self._parents.item(row)
         return reached
 
 
@@ -79,11 +79,14 @@ class Nodes:
                 if self._commit(rows.take(np.sort(places))):
                     return len(ids)
 
-    def load(self, ids: Iterable[int]) -> dict[int, Node]:
-        """Return these nodes and their ancestors by id, without any node that has a missing ancestor."""
+    def load(self, ids: Iterable[int], known: Mapping[int, Node] = {}) -> dict[int, Node]:
+        """Return these nodes and their ancestors by id, without any node that has a missing ancestor.
+
+        Nodes that are already `known` are linked to, and are neither read nor returned.
+        """
         rows: dict[int, tuple[int | None, Item]] = {}
-        wanted = set(ids)
-        groups = self._groups()[::-1]
+        wanted = {node_id for node_id in ids if node_id not in known}
+        groups = self._groups()[::-1] if wanted else []
         while wanted:
             before = len(rows)
             for group in groups:
@@ -91,15 +94,16 @@ class Nodes:
                 if not _is_in_sorted(asked, group.ids).any():
                     continue
                 links = self._links(group)
-                chosen = links.rows.filter(links.with_ancestors(asked))
+                chosen = links.rows.filter(links.with_ancestors(asked, known))
                 columns = chosen.select(["node", "parent", *_ITEM_FIELDS]).to_pydict()
                 for node_id, parent, *item_fields in zip(*columns.values(), strict=True):
                     rows[node_id] = (parent, Item(*item_fields))
-                    wanted.add(parent)
-                wanted = {node_id for node_id in wanted if node_id is not None and node_id not in rows}
+                    if parent is not None and parent not in known:
+                        wanted.add(parent)
+                wanted = {node_id for node_id in wanted if node_id not in rows}
             if len(rows) == before:
                 break
-        return _build_tree(rows)
+        return _build_tree(rows, known)
 
     def sweep(self, spans: Table) -> None:
         """Remove the nodes that no span leads to."""
@@ -214,13 +218,14 @@ def _is_in_sorted(ids: Ids, sorted_ids: Ids) -> NDArray[np.bool_]:
     return found
 
 
-def _build_tree(rows: dict[int, tuple[int | None, Item]]) -> dict[int, Node]:
-    """Link rows of (parent id, item) into nodes, from the roots down."""
+def _build_tree(rows: dict[int, tuple[int | None, Item]], known: Mapping[int, Node]) -> dict[int, Node]:
+    """Link rows of (parent id, item) into nodes, from the roots and the known nodes down."""
     children: dict[int | None, list[int]] = {}
     for node_id, (parent, _) in rows.items():
         children.setdefault(parent, []).append(node_id)
     nodes: dict[int, Node] = {}
     waiting: list[Node | None] = [None]
+    waiting += [known[parent] for parent in children if parent is not None and parent in known]
     while waiting:
         parent_node = waiting.pop()
         parent_id = parent_node.id if parent_node else None

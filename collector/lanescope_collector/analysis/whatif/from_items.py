@@ -19,11 +19,7 @@ MakeEditor = Callable[[StoredCall], Editor]
 
 
 class RecordedItems:
-    """Follows each conversation as it was sent.
-
-    Invariant: each window holds its conversation's latest call. An outcome reads from that window, so it can be used
-    only until the next call.
-    """
+    """Follows each conversation as it was sent. Each window holds its conversation's latest call."""
 
     def __init__(self) -> None:
         self._windows: dict[int | None, Window] = {}
@@ -36,30 +32,30 @@ class RecordedItems:
         if call.thread not in self._windows:
             self._windows[call.thread] = Window()
         window = self._windows[call.thread]
-        window.send(
+        sizes = window.send(
             tip, call.input_tokens, call.start_ns, partial=call.caching.partial, exact=not call.accumulated
         )
-        changed_nodes = list(islice(upwards(tip), tip.depth - window.kept))
+        changed_nodes = list(islice(upwards(tip), tip.depth - sizes.kept))
         changed_nodes.reverse()
         change = Change(
-            kept=window.kept,
+            kept=sizes.kept,
             nodes=changed_nodes,
-            sizes=window.sizes_from(window.kept),
-            unseen=0 if call.accumulated else window.unseen,
+            sizes=sizes.sizes_from(sizes.kept),
+            unseen=0 if call.accumulated else sizes.unseen,
         )
         draft = Draft(
             tip=tip,
             tokens=call.input_tokens,
-            tokens_before=window.tokens_before,
+            tokens_before=sizes.tokens_before,
             marks=None,
             unchanged=call.input_tokens,
         )
         counts: dict[Hashable, int] = {
             "candidates": tip.depth,
-            "history_tokens": call.input_tokens - window.unseen,
+            "history_tokens": call.input_tokens - sizes.unseen,
         }
         return change, Outcome(
-            draft=draft, identity=tip.id, selected_tokens=window.tokens_before, counts=counts
+            draft=draft, identity=tip.id, selected_tokens=sizes.tokens_before, counts=counts
         )
 
 

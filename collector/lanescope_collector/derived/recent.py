@@ -1,0 +1,60 @@
+"""What the deriver keeps from one chunk for the next, so that a new call costs little however long its thread is.
+
+All of it is a copy of what the store holds, or follows from that. To forget it changes only the time that a chunk takes.
+"""
+
+from bisect import bisect_left
+
+from lanescope.prompts.tree import Node
+from lanescope_collector.derived.candidates import StoredSelection
+from lanescope_collector.derived.thread_walk import ThreadWalk, WalkedCall
+
+# Half of these are what a new call is compared with. The other half lets calls arrive out of order.
+MAX_CALLS = 20_000
+MAX_THREAD_ITEMS = 200_000
+MAX_SELECTIONS = 10_000
+MAX_NODES = 200_000
+
+
+class RecentWork:
+    """The latest calls that have items, the walks of the latest threads, and the nodes of their prompts.
+
+    Invariants: `calls` holds every stored call that has items from `first_ms` to `last_ms`, in the order that they were
+    sent. Each walk has been through all the stored calls of its thread.
+    """
+
+    def __init__(self, first_ms: int) -> None:
+        """Start with nothing known, for a chunk that begins at `first_ms`."""
+        self.first_ms = first_ms
+        self.last_ms = first_ms - 1
+        self.calls: list[WalkedCall] = []
+        self.walks: dict[int | None, ThreadWalk] = {}  # By thread. The least recently used comes first.
+        self.nodes: dict[int, Node] = {}
+        self.selections: dict[str | None, StoredSelection] = {}  # By allocation, the oldest first.
+
+    def leads_up_to(self, first_ms: int) -> bool:
+        """Return whether a chunk that begins at this time can go on from here."""
+        return self.first_ms <= first_ms <= self.last_ms + 1
+
+    def index_at(self, time_ms: int) -> int:
+        """Return the number of calls before this time."""
+        return bisect_left(self.calls, time_ms, key=lambda walked: walked.call.time_ms)
+
+    def trim(self) -> None:
+        """Forget what is over the limits, the oldest first."""
+        if len(self.calls) > MAX_CALLS:
+            self.first_ms = self.calls[-MAX_CALLS].call.time_ms
+            dropped = self.index_at(self.first_ms)
+            for walked in self.calls[:dropped]:
+                if walk := self.walks.get(walked.call.thread):
+                    walk.keep_as_baseline(walked.call)
+            del self.calls[:dropped]
+        excess = sum(walk.size for walk in self.walks.values()) - MAX_THREAD_ITEMS
+        for thread in list(self.walks):
+            if excess <= 0:
+                break
+            excess -= self.walks.pop(thread).size
+        for allocation_id in list(self.selections)[:-MAX_SELECTIONS]:
+            del self.selections[allocation_id]
+        if len(self.nodes) > MAX_NODES:
+            self.nodes.clear()

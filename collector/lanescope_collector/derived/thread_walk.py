@@ -1,0 +1,156 @@
+"""Goes through one thread's calls in order, to find what each call's items add to it and what each item has cost."""
+
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from lanescope.models.cost import bands
+from lanescope.models.rules import Models
+from lanescope.prompts.window import ItemUsage, PromptSizes, Window
+from lanescope_collector.calls.caches import route_of
+from lanescope_collector.calls.record import StoredCall
+from lanescope_collector.derived.savings import UnsentPricer
+from lanescope_collector.store import schema
+
+Row = dict[str, Any]
+
+
+class WalkedCall(Struct, eq=False):
+    """A call that has items, with what the walk of its thread found."""
+
+    call: StoredCall
+    columns: Row | None = None  # None until its thread is walked.
+    sizes: PromptSizes | None = None  # None, too, if its input was not counted.
+
+
+class ThreadWalk:
+    """The state of one thread after its calls so far, from which later calls can go on.
+
+    Invariant: the window holds every call of the thread up to `last`, in the order that they were sent.
+    """
+
+    def __init__(self, models: Models, calls: Sequence[WalkedCall]) -> None:
+        """Walk a thread from its first call."""
+        self._window = Window()
+        has_unsent = any(walked.call.unsent for walked in calls)
+        self._pricer = UnsentPricer(models) if has_unsent else None
+        self._call_count = 0
+        self.began_ns = calls[0].call.start_ns
+        self.last = calls[0].call
+        # Of the calls that are no longer recent, those that a new call's cache miss may still be judged by.
+        self.old_baselines: dict[Hashable, StoredCall] = {}
+        self.extend(calls)
+
+    @property
+    def size(self) -> int:
+        """Return roughly the memory that it holds, in items."""
+        size = 10 + self._window.item_count
+        if self._pricer:
+            size += 3 * self._call_count
+        return size
+
+    def can_go_on(self, before: Sequence[WalkedCall], now: Sequence[WalkedCall], first_ms: int) -> bool:
+        """Return whether `now` only adds calls to `before`. Both are the thread's calls from `first_ms` on."""
+        if not self._pricer and any(walked.call.unsent for walked in now):
+            return False
+        if not before:
+            return self.last.time_ms < first_ms
+        if len(now) < len(before) or before[-1].call.key != self.last.key:
+            return False
+        for old, new in zip(before, now, strict=False):
+            if old.columns is None or self._facts(old.call) != self._facts(new.call):
+                return False
+        return True
+
+    def extend(self, calls: Sequence[WalkedCall]) -> None:
+        """Walk these calls, which follow the last one, and fill in what each has."""
+        for walked in calls:
+            call = walked.call
+            assert call.tip
+            self.last = call
+            self._call_count += 1
+            if call.input_tokens is None:
+                walked.columns = {}
+                continue
+            walked.sizes = self._window.send(
+                call.tip,
+                call.input_tokens,
+                call.start_ns,
+                partial=call.caching.partial,
+                exact=not call.accumulated,
+            )
+            walked.columns = self._item_columns(call, walked.sizes)
+            if self._pricer:
+                walked.columns |= self._pricer.price(call, walked.sizes)
+
+    def usages(self) -> list[ItemUsage]:
+        return self._window.usages()
+
+    def keep_as_baseline(self, call: StoredCall) -> None:
+        """Note a call that is no longer recent. Calls must be given in the order that they were sent."""
+        if call.input_tokens is not None and not call.accumulated:
+            # The last call that wrote to the cache is kept too, since later ones inherit its lifetime.
+            self.old_baselines[route_of(call), bool(call.cache_write_tokens)] = call
+
+    def _item_columns(self, call: StoredCall, sizes: PromptSizes) -> Row:
+        parts = self._window.pay(bands(call.counts(), call.rates) if call.rates else None)
+        costs = [part.cost_usd for part in parts]
+        return {
+            "unseen_tokens": sizes.unseen,
+            "compacted": sizes.compacted,
+            "items_cost_usd": sum(filter(None, costs)) if call.rates else None,
+            "part_kind": [part.kind for part in parts],
+            "part_tool": [part.tool for part in parts],
+            "part_tokens": [part.tokens for part in parts],
+            "part_cost_usd": costs,
+        }
+
+    def _facts(self, call: StoredCall) -> list[object]:
+        """Return all that the walk reads of a call. A log's later account of a call usually changes none of it."""
+        assert call.tip
+        facts: list[object] = [call.key, call.start_ns, call.service, call.known_conversation, call.simulated]
+        facts += [call.tip.id, call.caching, call.accumulated, call.input_tokens, call.counts(), call.rates]
+        if self._pricer:
+            facts += [route_of(call), call.answered, call.duration_ns, call.allocation_id]
+            facts += [call.cache_read_tokens, call.cache_write_tokens]
+            facts += [(side, prompt.node, prompt.caching) for side, prompt in call.unsent.items()]
+        return facts
+
+
+def item_table(walks: Sequence[ThreadWalk]) -> pa.Table:
+    """Return a row for each item of each thread. It is built by column, since there can be very many items."""
+    usages = []
+    item_counts = []
+    threads = []
+    for walk in walks:
+        of_thread = walk.usages()
+        usages += of_thread
+        item_counts.append(len(of_thread))
+        thread = {
+            "time": walk.last.time_ms * 1000,
+            "service": walk.last.service,
+            "conversation": walk.last.known_conversation,
+            "thread": walk.last.thread,
+            "began_ns": walk.began_ns,
+            "simulated": walk.last.simulated,
+        }
+        threads.append(thread)
+    thread_of_each_item = np.arange(len(threads)).repeat(item_counts)
+    thread_columns = pa.Table.from_pylist(threads, schema.ITEMS).take(thread_of_each_item)
+    columns = {name: thread_columns[name] for name in schema.ITEMS.names}
+    items = [usage.item for usage in usages]
+    for name in ("kind", "tool", "tool_call_id", "digest", "target"):
+        columns[name] = list(map(attrgetter(name), items))
+    for name in ("calls", "sent_tokens", "cost_usd"):
+        columns[name] = list(map(attrgetter(name), usages))
+    columns["tokens"] = [usage.most_tokens for usage in usages]
+    first_ns = np.array([usage.first_ns for usage in usages], np.int64)
+    last_ns = np.array([usage.last_ns for usage in usages], np.int64)
+    # Times are stored in microseconds, rounded down to whole milliseconds.
+    columns["first_time"] = first_ns // 10**6 * 1000
+    columns["last_time"] = np.maximum(first_ns, last_ns) // 10**6 * 1000
+    return pa.table(columns, schema.ITEMS)
