@@ -35,7 +35,7 @@ def samples(registry):
 
 
 def test_a_helper_decodes_as_the_collector_does_and_its_death_costs_nothing(monkeypatch):
-    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr(workers, "cores", lambda: 3)
     settings = IngestSettings(["gen_ai.usage.*"])
     (body,) = bodies(1, spans=20)
     messages = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "Hi"}]}])

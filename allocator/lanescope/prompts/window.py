@@ -6,6 +6,7 @@ linear time.
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
+from copy import copy
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
@@ -80,7 +81,8 @@ class _Slot(Struct):
 
     below: "_Slot | None"
     node_id: int
-    usage: ItemUsage
+    item: Item
+    usage_number: int
     tokens: int
     end: int  # The tokens of the items up to and including this one.
     calls: int
@@ -119,7 +121,7 @@ class PromptSizes(Struct, frozen=True):
 
     def tokens_among(self, digests: Collection[int], start: int) -> int:
         """Return the tokens of those items from index `start` on that have one of these digests."""
-        return sum([slot.tokens for slot in self._slots_down_to(start) if slot.usage.item.digest in digests])
+        return sum([slot.tokens for slot in self._slots_down_to(start) if slot.item.digest in digests])
 
     def _slots_down_to(self, place: int) -> list[_Slot]:
         slots = []
@@ -131,40 +133,38 @@ class PromptSizes(Struct, frozen=True):
         return slots
 
 
-class _UsageTable:
+class _UsageTable(Struct):
     """The usage of every item that a conversation has held. Equal items in one prompt each have their own.
 
     Invariant: `copies[digest]` is the number of items with that digest in the current prompt.
     """
 
-    def __init__(self) -> None:
-        self.copies: dict[int, int] = {}
-        self.by_digest_and_copy: dict[tuple[int, int], ItemUsage] = {}
+    usages: list[ItemUsage] = []  # By number.
+    numbers: dict[tuple[int, int], int] = {}  # By an item's digest, and which copy of it this is.
+    copies: dict[int, int] = {}
 
     def enter(self, item: Item, at_ns: int) -> ItemUsage:
         """Count one more copy of the item, and return that copy's usage."""
         copies = self.copies.get(item.digest, 0) + 1
         self.copies[item.digest] = copies
-        key = (item.digest, copies)
-        usage = self.by_digest_and_copy.get(key)
-        if usage is None:
-            usage = ItemUsage(item, number=len(self.by_digest_and_copy), first_ns=at_ns)
-            self.by_digest_and_copy[key] = usage
-        return usage
+        number = self.numbers.setdefault((item.digest, copies), len(self.usages))
+        if number == len(self.usages):
+            self.usages.append(ItemUsage(item, number, first_ns=at_ns))
+        return self.usages[number]
 
 
-class _SlotStack:
+class _SlotStack(Struct):
     """The items of the current prompt, in order. An item's usage is brought up to date when it is popped.
 
     Invariant: `thinking_indexes` and `tokens_by_group` describe exactly the items in `slots` whose size is not 0.
     """
 
-    def __init__(self, meter: _Meter) -> None:
-        self._meter = meter
-        self.slots: list[_Slot] = []
-        self.thinking_indexes: list[int] = []
-        self.tokens_by_group: dict[Group, int] = {}
-        self.untouched = 0  # How many leading slots have not been popped since the latest call began.
+    meter: _Meter
+    usages: list[ItemUsage]  # The list in the conversation's _UsageTable.
+    slots: list[_Slot] = []
+    thinking_indexes: list[int] = []
+    tokens_by_group: dict[Group, int] = {}
+    untouched: int = 0  # How many leading slots have not been popped since the latest call began.
 
     @property
     def tokens(self) -> int:
@@ -183,9 +183,19 @@ class _SlotStack:
                 self.thinking_indexes.append(len(self.slots))
         below = self.slots[-1] if self.slots else None
         end = below.end + tokens if below else tokens
-        meter = self._meter
+        meter = self.meter
         # The arguments go by position, since this runs for every item.
-        slot = _Slot(below, node_id, usage, tokens, end, meter.calls, meter.priced_calls, meter.usd_per_token)
+        slot = _Slot(
+            below,
+            node_id,
+            item,
+            usage.number,
+            tokens,
+            end,
+            meter.calls,
+            meter.priced_calls,
+            meter.usd_per_token,
+        )
         self.slots.append(slot)
 
     def pop_from(self, start: int) -> list[_Slot]:
@@ -193,9 +203,9 @@ class _SlotStack:
         popped = self.slots[start:]
         del self.slots[start:]
         self.untouched = min(self.untouched, start)
-        meter = self._meter
+        meter = self.meter
         for slot in popped:
-            usage = slot.usage
+            usage = self.usages[slot.usage_number]
             usage.unseen = meter.exact_unseen or 0
             meter.credit(usage, slot)
             if not slot.tokens:
@@ -211,8 +221,9 @@ class _SlotStack:
     def resize_from(self, start: int, sizes: list[int]) -> None:
         """Give new sizes to all slots from `start` on. Earlier calls stay charged at the old sizes."""
         for slot, tokens in zip(self.pop_from(start), sizes, strict=True):
-            slot.usage.tokens = tokens
-            self.push(slot.node_id, slot.usage)
+            usage = self.usages[slot.usage_number]
+            usage.tokens = tokens
+            self.push(slot.node_id, usage)
 
     def surcharge(self, start: int, end: int, usd_per_token: float, costs: dict[Group, float]) -> None:
         """Charge the tokens from `start` to `end` an extra rate, both in their items' usage and in `costs`."""
@@ -224,7 +235,7 @@ class _SlotStack:
                 return
             overlap = min(end, slot.end) - max(start, slot_start)
             if overlap:
-                usage = slot.usage
+                usage = self.usages[slot.usage_number]
                 extra_usd = overlap * usd_per_token
                 usage.cost_usd = (usage.cost_usd or 0) + extra_usd
                 costs[usage.item.kind, usage.item.tool] += extra_usd
@@ -243,12 +254,30 @@ class Window:
         self._first_unseen = 0  # The first non-zero `_unseen` of a call with an exact count.
         self._meter = _Meter()
         self._usages = _UsageTable()
-        self._stack = _SlotStack(self._meter)
+        self._stack = _SlotStack(self._meter, self._usages.usages)
 
     @property
     def item_count(self) -> int:
         """The number of items that the conversation has held."""
-        return len(self._usages.by_digest_and_copy)
+        return len(self._usages.usages)
+
+    def copy(self) -> "Window":
+        """Return a window in the same state, which goes on by itself. Only the slots are shared."""
+        table = self._usages
+        stack = self._stack
+        other = copy(self)
+        other._meter = replace(self._meter)
+        other._usages = _UsageTable(
+            list(map(replace, table.usages)), table.numbers.copy(), table.copies.copy()
+        )
+        other._stack = _SlotStack(
+            meter=other._meter,
+            usages=other._usages.usages,
+            slots=stack.slots.copy(),
+            thinking_indexes=stack.thinking_indexes.copy(),
+            tokens_by_group=stack.tokens_by_group.copy(),
+        )
+        return other
 
     def send(
         self, tip: Node, input_tokens: int, at_ns: int, *, partial: bool, exact: bool = True
@@ -333,10 +362,10 @@ class Window:
 
     def usages(self) -> list[ItemUsage]:
         """Return the usage so far of every item that the conversation has held."""
-        usages = list(self._usages.by_digest_and_copy.values())
+        usages = self._usages.usages.copy()
         for slot in self._stack.slots:
             # A copy is credited, since the item itself will be when it leaves the window.
-            usage = replace(slot.usage)
+            usage = replace(usages[slot.usage_number])
             self._meter.credit(usage, slot)
             usages[usage.number] = usage
         return usages
@@ -354,7 +383,7 @@ class Window:
 
         common_items = node.depth if node else 0
         for slot in self._stack.pop_from(common_items):
-            self._usages.copies[slot.usage.item.digest] -= 1
+            self._usages.copies[slot.item.digest] -= 1
         return added[::-1]
 
     def _is_thinking_dropped(self, shortfall: int) -> bool:
@@ -373,7 +402,7 @@ class Window:
         stack = self._stack
         thinking_tokens = stack.thinking_tokens()
         start = stack.thinking_indexes[0]
-        sizes = [0 if slot.usage.item.kind == "thinking" else slot.tokens for slot in stack.slots[start:]]
+        sizes = [0 if slot.item.kind == "thinking" else slot.tokens for slot in stack.slots[start:]]
         stack.resize_from(start, sizes)
         return thinking_tokens
 

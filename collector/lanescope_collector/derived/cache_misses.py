@@ -50,6 +50,19 @@ class _Route:
         self.by_thread: dict[int | None, _SentCall] = {}
 
 
+class OldBaselines:
+    """The calls that can be a baseline for their own thread however long ago they were: the last on each route."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Hashable, StoredCall] = {}
+
+    def add(self, call: StoredCall) -> None:
+        """Calls must be given in the order that they were sent."""
+        if call.input_tokens is not None and not call.accumulated:
+            # The last call that wrote to the cache is kept too, since later ones inherit its lifetime.
+            self.calls[call.thread, route_of(call), bool(call.cache_write_tokens)] = call
+
+
 class MissFinder:
     """Finds the cause and cost of each call's cache miss. Calls must be given in the order they were sent."""
 
@@ -57,7 +70,7 @@ class MissFinder:
         self._caches = Caches(models)
         self._routes: dict[Hashable, _Route] = {}
         self._previous: dict[tuple[int | None, int | None], _SentCall] = {}
-        self._call_count = 0
+        self.call_count = 0
         self._rows: list[Row] = []
         self._blamed: list[tuple[Row, StoredCall, StoredCall]] = []
 
@@ -98,8 +111,8 @@ class MissFinder:
                 self._blamed.append((row, call, baseline.call))
         self._keep(route, current)
 
-    def rows(self, selections: StoredSelections) -> list[Row]:
-        """Return the rows of all the calls that were judged.
+    def take_rows(self, selections: StoredSelections) -> list[Row]:
+        """Return the rows of the calls that were judged since the last time.
 
         Where the allocator chose both prompts, its records say best which candidate differed and why.
         """
@@ -114,7 +127,10 @@ class MissFinder:
                 row["candidate_role"] = culprit.role
             if row["candidate_role"] == "history" and call.thread != baseline.thread:
                 row["candidate_role"] = "variable"  # Another conversation's history is bound to differ.
-        return self._rows
+        rows = self._rows
+        self._rows = []
+        self._blamed = []
+        return rows
 
     def _send(self, call: StoredCall, tokens_before: Callable[[int], int]) -> tuple[_Route, _SentCall]:
         """Run a call through the cache model, and return it with its route."""
@@ -127,8 +143,8 @@ class MissFinder:
             self._routes[key] = route
         prompt = SizedPrompt(call.tip, call.input_tokens, tokens_before)
         sent, expected = self._caches.send(call, prompt, call.caching, self._caches.recorded_lifetime(call))
-        self._call_count += 1
-        return route, _SentCall(call=call, sent=sent, number=self._call_count, expected_read_tokens=expected)
+        self.call_count += 1
+        return route, _SentCall(call=call, sent=sent, number=self.call_count, expected_read_tokens=expected)
 
     def _keep(self, route: _Route, current: _SentCall) -> None:
         """Make a call available as a baseline for later calls."""

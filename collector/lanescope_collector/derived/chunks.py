@@ -9,11 +9,12 @@ from msgspec import Struct
 
 from lanescope.models.rules import Models
 from lanescope_collector.calls.record import STORED_COLUMNS, UNSENT_COLUMNS, StoredCall, read_calls
-from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder
+from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder, OldBaselines
 from lanescope_collector.derived.candidates import StoredSelections
 from lanescope_collector.derived.queries import render
-from lanescope_collector.derived.recent import RecentWork
-from lanescope_collector.derived.thread_walk import Row, ThreadWalk, WalkedCall, item_table
+from lanescope_collector.derived.ranges import TimeRange, resolve_calls
+from lanescope_collector.derived.recent import RecentWork, RunningFinder
+from lanescope_collector.derived.thread_walk import Row, ThreadWalk, WalkedCall, item_table, sending_order
 from lanescope_collector.derived.threads import Threads
 from lanescope_collector.store import schema
 from lanescope_collector.store.reader import Reader
@@ -21,11 +22,6 @@ from lanescope_collector.store.table import from_ms
 
 ByThread = defaultdict[int | None, list[WalkedCall]]
 _COLUMNS = [*STORED_COLUMNS, *UNSENT_COLUMNS]
-# The columns of the spans that tell of a call.
-_SPAN_COLUMNS = [
-    *(name for name in schema.RESOLVED.names if name in schema.SPANS.names),
-    *("kind", "span_id", "parent_span_id", "revision"),
-]
 
 
 class Derived(Struct):
@@ -36,20 +32,19 @@ class Derived(Struct):
     stale_until: int  # The last later call that these have changed, in milliseconds, or 0.
 
 
-def derive(reader: Reader, models: Models, recent: RecentWork, first: int, last: int) -> Derived:
-    """Derive the rows for the calls from `first` to `last`, in milliseconds.
+def derive(reader: Reader, models: Models, recent: RecentWork, during: TimeRange) -> Derived:
+    """Derive the rows for the calls in a range of time.
 
-    `recent` must lead up to `first`. It is moved on to `last`, so it is true again only once the rows are stored.
+    `recent` must lead up to the range. It is moved on to the range's end, so it is true again only once the rows are stored.
     """
-    reader.table(render("nearby", (first, last), _SPAN_COLUMNS))
-    resolved = reader.table(render("resolved", (first, last), schema.RESOLVED.names)).cast(schema.RESOLVED)
+    resolved = resolve_calls(reader, during)
     # Only these can have items. The rest, which may be millions, never leave Arrow.
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
     with_items = resolved.filter(may_have_items)
     without_items = resolved.filter(pc.invert(may_have_items))
     calls = [WalkedCall(call) for call in read_calls(with_items, models)]
 
-    chunk = _Chunk(reader, models, recent, first, last)
+    chunk = _Chunk(reader, models, recent, during.first_ms, during.last_ms)
     chunk.walk(calls)
     cache_calls = _table(chunk.find_misses(), schema.CACHE_CALLS)
     items = item_table([recent.walks[thread] for thread in chunk.changed_threads if thread in recent.walks])
@@ -98,55 +93,67 @@ class _Chunk:
         now = _by_thread(self._own)
         # A thread that had a call here may have it no longer.
         affected = dict.fromkeys([*now, *before, *self._other_stored_threads()])
+        if start < len(recent.calls):
+            recent.misses = None  # It cannot take back the calls that are now replaced.
         recent.calls[start:] = self._own
         recent.last_ms = self._last
 
-        restarted = []
+        known = _by_thread(walked for walked in recent.calls if walked.call.thread in affected)
+        restarted: ByThread = defaultdict(list)
         for thread in affected:
             walk = recent.walks.pop(thread, None)
-            if walk and walk.can_go_on(before[thread], now[thread], self._first):
-                self._go_on(walk, before[thread], now[thread])
+            last_before = walk and walk.last
+            if walk and walk.rewind(before[thread], now[thread], self._first, recent.first_ms):
+                walk.catch_up(known[thread])
                 recent.walks[thread] = walk
+                if walk.last is not last_before:
+                    self.changed_threads.append(thread)
             else:
-                restarted.append(thread)
+                restarted[thread] = known[thread]
         if restarted:
             self._walk_from_start(restarted)
 
     def find_misses(self) -> list[Row]:
         """Return the range's rows of cache_calls."""
-        misses = MissFinder(self._models)
-        for call in self._old_baselines() + self._earlier:
-            misses.remember(call)
+        if not self._own:
+            return []
+        finder = self._miss_finder()
         for walked in self._own:
             if walked.call.input_tokens is not None or not walked.call.error:
-                misses.judge(walked.call, walked.sizes)
-        return misses.rows(self._selections)
+                finder.judge(walked.call, walked.sizes)
+        return finder.take_rows(self._selections)
 
-    def _go_on(self, walk: ThreadWalk, before: list[WalkedCall], now: list[WalkedCall]) -> None:
-        """Walk only the calls that `now` adds to `before`."""
-        for old, new in zip(before, now, strict=False):
-            new.columns = old.columns
-            new.sizes = old.sizes
-        if added := now[len(before) :]:
-            walk.extend(added)
-            self.changed_threads.append(walk.last.thread)
-
-    def _walk_from_start(self, threads: list[int | None]) -> None:
-        """Walk these threads through all their calls, also those before and after the recent ones."""
+    def _miss_finder(self) -> MissFinder:
+        """Return a finder that has been given every call that the range's own are compared with."""
         recent = self._recent
+        threads = {walked.call.thread for walked in self._own}
+        running = recent.misses
+        if running and all(running.knows(recent.walks[thread]) for thread in threads):
+            return running.finder
+        finder = MissFinder(self._models)
+        for call in self._old_baselines(threads) + self._earlier:
+            finder.remember(call)
+        from_ns = self._earlier[0].start_ns if self._earlier else self._first * 10**6 - 1
+        recent.misses = RunningFinder(finder, from_ns, threads)
+        return finder
+
+    def _walk_from_start(self, known: ByThread) -> None:
+        """Walk some threads through their known calls, and through all that the store has before and after those."""
+        recent = self._recent
+        threads = list(known)
         self.changed_threads += threads
         skipped = {"skip_first": from_ms(recent.first_ms), "skip_last": from_ms(self._last)}
         others = self._with_prompts(self._read(render("threads", None, _COLUMNS, threads=threads, **skipped)))
-        wanted = set(threads)
-        known = [walked for walked in recent.calls if walked.call.thread in wanted]
-        in_order = sorted(others + known, key=lambda walked: _sending_order(walked.call))
-        for thread, calls in _by_thread(in_order).items():
-            recent.walks[thread] = ThreadWalk(self._models, calls)
+        stored = _by_thread(others)
+        for thread in threads:
+            calls = sorted(stored[thread] + known[thread], key=lambda walked: sending_order(walked.call))
+            if calls:
+                recent.walks[thread] = ThreadWalk(self._models, calls, self._first)
         for walked in others:
             call = walked.call
             assert walked.columns is not None
             if call.time_ms < recent.first_ms:
-                recent.walks[call.thread].keep_as_baseline(call)
+                recent.walks[call.thread].old_baselines.add(call)
             elif walked.columns.get("unseen_tokens") != call.unseen_tokens:
                 self.stale_until = call.time_ms
 
@@ -163,16 +170,19 @@ class _Chunk:
         start = max(end - MEMORY_CALLS, recent.index_at(since))
         return [walked.call for walked in recent.calls[start:end]]
 
-    def _old_baselines(self) -> list[StoredCall]:
-        """Return the calls of the range's threads that come before the earlier calls, and can still be baselines."""
+    def _old_baselines(self, threads: set[int | None]) -> list[StoredCall]:
+        """Return the calls of these threads that come before the earlier calls, and can still be baselines."""
         recent = self._recent
-        threads = {walked.call.thread for walked in self._own}
-        count = recent.index_at(self._first) - len(self._earlier)
-        calls = [walked.call for walked in recent.calls[:count] if walked.call.thread in threads]
+        calls = []
         for thread in threads:
-            kept = recent.walks[thread].old_baselines.values()
+            kept = recent.walks[thread].old_baselines.calls.values()
             calls += [call for call in kept if call.time_ms < recent.first_ms]
-        return sorted(calls, key=_sending_order)
+        count = recent.index_at(self._first) - len(self._earlier)
+        calls += [walked.call for walked in recent.calls[:count] if walked.call.thread in threads]
+        baselines = OldBaselines()
+        for call in sorted(calls, key=sending_order):
+            baselines.add(call)
+        return sorted(baselines.calls.values(), key=sending_order)
 
     def _other_stored_threads(self) -> list[int]:
         """Return the threads that have a stored call in the part of the range that the recent calls do not cover."""
@@ -209,10 +219,6 @@ def _by_thread(calls: Iterable[WalkedCall]) -> ByThread:
     for walked in calls:
         grouped[walked.call.thread].append(walked)
     return grouped
-
-
-def _sending_order(call: StoredCall) -> tuple[int, str]:
-    return call.start_ns, call.call_id
 
 
 def _item_columns(walked: WalkedCall) -> Row:

@@ -15,19 +15,20 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import Struct
+from msgspec.structs import replace
 
 from lanescope.models.rules import Models
 from lanescope_collector.derived.cache_misses import MEMORY_MS
 from lanescope_collector.derived.chunks import Derived, derive
 from lanescope_collector.derived.queries import render
+from lanescope_collector.derived.ranges import REACH_MS, TimeRange, changed_range
 from lanescope_collector.derived.recent import RecentWork
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
-from lanescope_collector.store.reader import MAX_SPAN_DISTANCE, DuckDbReader
+from lanescope_collector.store.reader import DuckDbReader
 from lanescope_collector.store.store import LAST_REMOVAL, Store
-from lanescope_collector.store.table import Conflict, from_ms
+from lanescope_collector.store.table import Conflict
 from lanescope_collector.workers import cores
 
 # For a DuckDB that shares a process with ingest. Only the joins on other instrumentations' spans come near the limit.
@@ -37,20 +38,8 @@ BACKGROUND: dict[str, Any] = {
     "allocator_bulk_deallocation_flush_threshold": "16MB",
 }
 FOREGROUND: dict[str, Any] = BACKGROUND | {"threads": min(4, cores())}
-CHUNK_CALLS = 20_000
-CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
-_REACH_MS = round(1000 * MAX_SPAN_DISTANCE.total_seconds())
+CHUNK_CALLS = 10_000
 _log = logging.getLogger("lanescope")
-
-
-class _Range(Struct, frozen=True):
-    """A range of time that includes both its ends."""
-
-    first_ms: int
-    last_ms: int
-
-    def overlaps(self, file: DataFile) -> bool:
-        return file.first_ms <= self.last_ms and file.last_ms >= self.first_ms
 
 
 class Deriver:
@@ -67,7 +56,7 @@ class Deriver:
         self._store = store
         self._background = background
         self._models: Models | None = None
-        self._dirty: list[_Range] = []
+        self._dirty: list[TimeRange] = []
         self._markers: dict[str, int] = {}
         self._needs_rebuild = False
         self._id = secrets.randbits(62)  # Each commit names the deriver that made it.
@@ -152,23 +141,14 @@ class Deriver:
         for first, last in sorted(changed):
             # A call can be the baseline of any call in the MEMORY_MS after it.
             end = last + MEMORY_MS
-            if self._dirty and first - _REACH_MS <= self._dirty[-1].last_ms:
+            if self._dirty and first - REACH_MS <= self._dirty[-1].last_ms:
                 previous = self._dirty[-1]
-                self._dirty[-1] = _Range(previous.first_ms, max(previous.last_ms, end))
+                self._dirty[-1] = replace(previous, last_ms=max(previous.last_ms, end))
             elif added is None:
-                self._dirty.append(_Range(first, end))
+                self._dirty.append(TimeRange(first, end))
             else:
-                self._dirty.append(_Range(self._earliest_call(first), end))
-
-    def _earliest_call(self, first: int) -> int:
-        """Return the start of the earliest call that new spans from `first` on may belong to, in milliseconds."""
-        self._reader.refresh()
-        running_ns = (first - CLOCK_SKEW_MS) * 10**6
-        near = (first - _REACH_MS, first + _REACH_MS)
-        (row,) = self._reader.rows(render("reach", near, new_from=from_ms(first), running_ns=running_ns))
-        if row["first_ns"] is None:
-            return first
-        return min(first, int(row["first_ns"]) // 10**6)
+                self._reader.refresh()
+                self._dirty.append(changed_range(self._reader, first, end))
 
     def _work(self, deadline: float) -> None:
         """Derive and commit the dirty ranges, a chunk at a time, until none is left or the deadline passes."""
@@ -184,11 +164,12 @@ class Deriver:
                 self._reader.refresh()
                 chunk_end = self._end_of_chunk(first, last)
                 recent = self._take_recent_work(first)
-                derived = derive(self._reader, self._models, recent, first, chunk_end)
+                chunk = replace(self._dirty[0], last_ms=chunk_end)
+                derived = derive(self._reader, self._models, recent, chunk)
                 last = max(last, derived.stale_until)
                 remaining = self._dirty[1:]
                 if chunk_end < last:
-                    remaining.insert(0, _Range(chunk_end + 1, last))
+                    remaining.insert(0, TimeRange(chunk_end + 1, last))
                 markers = {} if remaining else self._markers
                 if self._commit(derived, versions, first, chunk_end, markers):
                     self._dirty = remaining
@@ -212,7 +193,7 @@ class Deriver:
     def _end_of_chunk(self, first: int, last: int) -> int:
         """Return the time up to which the range holds at most CHUNK_CALLS calls."""
         _, files = self._store.spans.snapshot(refresh=False)
-        spans = sum(file.rows for file in files if _Range(first, last).overlaps(file))
+        spans = sum(file.rows for file in files if TimeRange(first, last).overlaps(file))
         if spans < CHUNK_CALLS:
             return last
         (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
@@ -236,7 +217,7 @@ class Deriver:
             index = bisect_left(times, file.first_ms)
             return index < len(times) and times[index] <= file.last_ms
 
-        overlaps = _Range(first, last).overlaps
+        overlaps = TimeRange(first, last).overlaps
         of_threads = pc.field("thread").isin(pa.array(derived.threads, pa.int64()))
         moment = pc.field("time").cast(pa.int64())
         in_range = (moment >= first * 1000) & (moment <= last * 1000)

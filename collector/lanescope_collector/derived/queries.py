@@ -11,7 +11,7 @@ from lanescope_collector.store.views import id_set, literal
 
 def render(
     name: str, during: tuple[int, int] | None = None, columns: list[str] | None = None, **values: Any
-) -> str:
+) -> RangeQuery:
     """Return the query sql/NAME.sql with its values filled in.
 
     `during` gives $first and $last, in milliseconds, and the query then reads only the files near them.

@@ -5,7 +5,10 @@ All of it is a copy of what the store holds, or follows from that. To forget it 
 
 from bisect import bisect_left
 
+from msgspec import Struct
+
 from lanescope.prompts.tree import Node
+from lanescope_collector.derived.cache_misses import MissFinder
 from lanescope_collector.derived.candidates import StoredSelection
 from lanescope_collector.derived.thread_walk import ThreadWalk, WalkedCall
 
@@ -14,6 +17,18 @@ MAX_CALLS = 20_000
 MAX_THREAD_ITEMS = 200_000
 MAX_SELECTIONS = 10_000
 MAX_NODES = 200_000
+
+
+class RunningFinder(Struct):
+    """A MissFinder that has been given every recent call after `from_ns`, and the old baselines of `threads`."""
+
+    finder: MissFinder
+    from_ns: int
+    threads: set[int | None]
+
+    def knows(self, walk: ThreadWalk) -> bool:
+        """Return whether it has all that it needs of a thread's past."""
+        return walk.last.thread in self.threads or walk.began_ns > self.from_ns
 
 
 class RecentWork:
@@ -29,6 +44,7 @@ class RecentWork:
         self.last_ms = first_ms - 1
         self.calls: list[WalkedCall] = []
         self.walks: dict[int | None, ThreadWalk] = {}  # By thread. The least recently used comes first.
+        self.misses: RunningFinder | None = None
         self.nodes: dict[int, Node] = {}
         self.selections: dict[str | None, StoredSelection] = {}  # By allocation, the oldest first.
 
@@ -47,8 +63,10 @@ class RecentWork:
             dropped = self.index_at(self.first_ms)
             for walked in self.calls[:dropped]:
                 if walk := self.walks.get(walked.call.thread):
-                    walk.keep_as_baseline(walked.call)
+                    walk.old_baselines.add(walked.call)
             del self.calls[:dropped]
+        if self.misses and self.misses.finder.call_count > MAX_CALLS:
+            self.misses = None
         excess = sum(walk.size for walk in self.walks.values()) - MAX_THREAD_ITEMS
         for thread in list(self.walks):
             if excess <= 0:

@@ -1,6 +1,8 @@
 """Goes through one thread's calls in order, to find what each call's items add to it and what each item has cost."""
 
-from collections.abc import Hashable, Sequence
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,9 +15,11 @@ from lanescope.models.rules import Models
 from lanescope.prompts.window import ItemUsage, PromptSizes, Window
 from lanescope_collector.calls.caches import route_of
 from lanescope_collector.calls.record import StoredCall
+from lanescope_collector.derived.cache_misses import OldBaselines
 from lanescope_collector.derived.savings import UnsentPricer
 from lanescope_collector.store import schema
 
+CHECKPOINTS = 2  # A call that comes later than this many rounds of its thread has it walked from the start.
 Row = dict[str, Any]
 
 
@@ -27,23 +31,38 @@ class WalkedCall(Struct, eq=False):
     sizes: PromptSizes | None = None  # None, too, if its input was not counted.
 
 
+def sending_order(call: StoredCall) -> tuple[int, str, str]:
+    """Return a key that sorts calls in the order that they were sent. No two calls have the same."""
+    return call.start_ns, call.call_id, call.trace_id
+
+
+class _Checkpoint(Struct):
+    """A thread's window as it was after the call `last`."""
+
+    window: Window
+    last: StoredCall
+    next_ms: int  # The time of the call that followed.
+
+
 class ThreadWalk:
     """The state of one thread after its calls so far, from which later calls can go on.
 
     Invariant: the window holds every call of the thread up to `last`, in the order that they were sent.
     """
 
-    def __init__(self, models: Models, calls: Sequence[WalkedCall]) -> None:
-        """Walk a thread from its first call."""
+    def __init__(self, models: Models, calls: Sequence[WalkedCall], first_ms: int) -> None:
+        """Walk a thread from its first call. It can later be rewound to `first_ms`."""
         self._window = Window()
+        self._checkpoints = deque[_Checkpoint](maxlen=CHECKPOINTS)
         has_unsent = any(walked.call.unsent for walked in calls)
         self._pricer = UnsentPricer(models) if has_unsent else None
         self._call_count = 0
         self.began_ns = calls[0].call.start_ns
         self.last = calls[0].call
-        # Of the calls that are no longer recent, those that a new call's cache miss may still be judged by.
-        self.old_baselines: dict[Hashable, StoredCall] = {}
-        self.extend(calls)
+        self.old_baselines = OldBaselines()  # Of its calls that are no longer recent.
+        settled = bisect_left(calls, first_ms, key=lambda walked: walked.call.time_ms)
+        self._walk(calls[:settled] or calls)
+        self.catch_up(calls)
 
     @property
     def size(self) -> int:
@@ -53,21 +72,51 @@ class ThreadWalk:
             size += 3 * self._call_count
         return size
 
-    def can_go_on(self, before: Sequence[WalkedCall], now: Sequence[WalkedCall], first_ms: int) -> bool:
-        """Return whether `now` only adds calls to `before`. Both are the thread's calls from `first_ms` on."""
+    def rewind(
+        self, before: Sequence[WalkedCall], now: Sequence[WalkedCall], first_ms: int, known_from_ms: int
+    ) -> bool:
+        """Go back to the latest state that still holds, and return False if there is none.
+
+        The thread's calls from `first_ms` on were `before`, and are `now`. Those that are unchanged keep their results.
+        Only calls from `known_from_ms` on are at hand to be walked again.
+        """
         if not self._pricer and any(walked.call.unsent for walked in now):
             return False
-        if not before:
-            return self.last.time_ms < first_ms
-        if len(now) < len(before) or before[-1].call.key != self.last.key:
+        ends_in_before = bool(before) and before[-1].call.key == self.last.key
+        if self.last.time_ms >= first_ms and not ends_in_before:
             return False
+        unchanged = 0
         for old, new in zip(before, now, strict=False):
             if old.columns is None or self._facts(old.call) != self._facts(new.call):
-                return False
-        return True
+                break
+            new.columns = old.columns
+            new.sizes = old.sizes
+            unchanged += 1
+        if unchanged == len(before):
+            return True
 
-    def extend(self, calls: Sequence[WalkedCall]) -> None:
-        """Walk these calls, which follow the last one, and fill in what each has."""
+        differing = [before[unchanged], *now[unchanged : unchanged + 1]]
+        first_change = min(sending_order(walked.call) for walked in differing)
+        while self._checkpoints:
+            checkpoint = self._checkpoints.pop()
+            if sending_order(checkpoint.last) < first_change and checkpoint.next_ms >= known_from_ms:
+                self._window = checkpoint.window
+                self.last = checkpoint.last
+                return True
+        return False
+
+    def catch_up(self, calls: Sequence[WalkedCall]) -> None:
+        """Walk those of the thread's calls that follow `last`."""
+        start = bisect_right(calls, sending_order(self.last), key=lambda walked: sending_order(walked.call))
+        if start == len(calls):
+            return
+        # A pricer cannot be copied, so its thread is walked from the start if a call comes late.
+        if not self._pricer:
+            self._checkpoints.append(_Checkpoint(self._window.copy(), self.last, calls[start].call.time_ms))
+        self._walk(calls[start:])
+
+    def _walk(self, calls: Sequence[WalkedCall]) -> None:
+        """Add these calls to the window, and fill in what each has."""
         for walked in calls:
             call = walked.call
             assert call.tip
@@ -89,12 +138,6 @@ class ThreadWalk:
 
     def usages(self) -> list[ItemUsage]:
         return self._window.usages()
-
-    def keep_as_baseline(self, call: StoredCall) -> None:
-        """Note a call that is no longer recent. Calls must be given in the order that they were sent."""
-        if call.input_tokens is not None and not call.accumulated:
-            # The last call that wrote to the cache is kept too, since later ones inherit its lifetime.
-            self.old_baselines[route_of(call), bool(call.cache_write_tokens)] = call
 
     def _item_columns(self, call: StoredCall, sizes: PromptSizes) -> Row:
         parts = self._window.pay(bands(call.counts(), call.rates) if call.rates else None)

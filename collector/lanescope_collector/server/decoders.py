@@ -31,7 +31,8 @@ class Decoders:
 
     def __init__(self, settings: IngestSettings) -> None:
         self._settings = IngestSettings(keep=tuple(settings.keep), tenant_attribute=settings.tenant_attribute)
-        count = min(MAX_HELPERS, workers.cores() - 1)
+        # The collector and upkeep need a core each.
+        count = max(0, min(MAX_HELPERS, workers.cores() - 2))
         self._slots = threading.Semaphore(2 * count)  # When all are taken, the collector decodes too.
         self._pool = workers.Pool(count)
 

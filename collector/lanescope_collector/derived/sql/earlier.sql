@@ -4,4 +4,4 @@ WITH latest AS (
 )
 SELECT $columns FROM _calls
 WHERE thread IS NOT NULL AND time >= $first AND time < $last AND time >= (SELECT min(time) FROM latest)
-ORDER BY start_ns, call_id
+ORDER BY start_ns, call_id, trace_id

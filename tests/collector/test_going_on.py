@@ -1,0 +1,125 @@
+"""The deriver goes on from its last chunk. That saves time, and must change no result."""
+
+import io
+import random
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+from lanescope import Usage
+from lanescope.prompts.window import Window
+from lanescope_collector.derived import cache_misses, chunks, deriver, recent
+from lanescope_collector.ingest import protobuf
+from lanescope_collector.ingest.importer import Importer
+from lanescope_collector.store.store import Store
+from tests.builders import candidates, policy, starter
+from tests.logs.writers import START, ClaudeCode
+from tests.traces import T0
+from tests.wire import filler
+
+TABLES = ("_items", "_calls", "_cache_calls")
+
+
+def derived_rows(filled):
+    return [filled.rows(f"SELECT * FROM {table} ORDER BY ALL") for table in TABLES]
+
+
+def assert_as_rebuilt(filled):
+    found = derived_rows(filled)
+    deriver.Deriver(filled.store).catch_up(rebuild=True)
+    assert found == derived_rows(filled)
+    filled.check_sums()
+
+
+def requests_of_several_conversations(app, rng):
+    """The spans of each request, a second apart. Some are fitted and cut, some allocated, and some have no name."""
+    fitting = app.budgeter(
+        starter("claude-sonnet-4-5", lanes={"conversation": {"max_tokens": 2500, "eviction_step": 500}})
+    )
+    allocating = app.budgeter(policy(5000))
+    histories = {"short": [], "cut": [], None: []}
+    requests = []
+    for second in range(36):
+        name = rng.choice([*histories, "allocated"])
+        if name == "allocated":
+            offered = candidates(("s", "instructions", 1500), (f"e{rng.randrange(3)}", "evidence", 300))
+            context = allocating.allocate(offered, conversation=name)
+        else:
+            size = 900 if name == "cut" else 50
+            histories[name].append({"role": "user", "content": filler(size, second)})
+            context = fitting.fit(system=filler(1500), messages=histories[name], conversation=name)
+            context.anthropic_messages()
+            histories[name].append({"role": "assistant", "content": f"Answer {second}"})
+        with context.call(provider="anthropic", model="claude-sonnet-4-5") as call:
+            tokens = context.manifest.selected_tokens + 20
+            read = rng.choice([0, 1000])
+            call.record(
+                Usage(input_tokens=tokens, output_tokens=5, cache_read_tokens=read, cache_write_tokens=300)
+            )
+        spans = list(protobuf.read_request(encode_spans(app.spans()).SerializeToString()))
+        app.exporter.clear()
+        for span in spans:
+            span.start_ns = T0 + second * 10**9
+            span.end_ns = span.start_ns + 10**8
+        requests.append(spans)
+    return requests
+
+
+@pytest.mark.parametrize(("seed", "limit"), [(1, 1000), (2, 12)])
+def test_calls_that_come_late_give_the_tables_of_a_rebuild(app, filled, monkeypatch, seed, limit):
+    monkeypatch.setattr(recent, "MAX_CALLS", limit)
+    monkeypatch.setattr(recent, "MAX_THREAD_ITEMS", 8 * limit)
+    monkeypatch.setattr(recent, "MAX_NODES", limit)
+    monkeypatch.setattr(recent, "MAX_SELECTIONS", limit // 4)
+    rng = random.Random(seed)
+    requests = requests_of_several_conversations(app, rng)
+    arrivals = sorted(range(len(requests)), key=lambda index: index + rng.choice([0, 0, 2, 5, 9]))
+    for start in range(0, len(arrivals), 3):
+        filled.add([span for index in arrivals[start : start + 3] for span in requests[index]])
+    assert filled.one("SELECT count(item_count), count(given_extra_tokens) > 0 FROM _calls") == (36, True)
+    assert_as_rebuilt(filled)
+
+
+def test_a_thread_is_its_own_baseline_however_many_calls_came_between(filled, monkeypatch):
+    monkeypatch.setattr(recent, "MAX_CALLS", 4)
+    monkeypatch.setattr(chunks, "MEMORY_CALLS", 2)
+    monkeypatch.setattr(cache_misses, "MEMORY_CALLS", 2)
+    log = ClaudeCode("resumed").steps(3)
+    filled.read(log.text())
+    filled.read(ClaudeCode("between", start=100).steps(8).text())
+    log.clock = iter(range(200, 10**9))
+    filled.read(log.steps(1, first=3).text())
+    last = "SELECT cause, baseline_id IS NOT NULL FROM _cache_calls ORDER BY start_ns DESC LIMIT 1"
+    assert filled.one(last) == (None, True)
+    assert_as_rebuilt(filled)
+
+
+def test_a_new_or_late_call_is_all_that_is_walked(filled):
+    spans = []
+    with patch.object(Importer, "_queue_row", lambda self, found, place: spans.append(found)):
+        filled.read(ClaudeCode().steps(40).text())
+    filled.add(spans[:37])
+    with patch.object(Window, "send", autospec=True, side_effect=Window.send) as send:
+        filled.add([spans[37]])
+        assert send.call_count == 1
+        filled.add([spans[39]])
+        filled.add([spans[38]])
+        assert send.call_count == 4
+    assert_as_rebuilt(filled)
+
+
+def test_what_another_process_derived_or_pruned_is_not_overlooked(filled):
+    log = ClaudeCode().steps(3)
+    filled.read(log.text())
+    other = Store(filled.path, create=True)
+    importer = Importer(other)
+    importer.add_stream(io.BytesIO(log.steps(2, first=3).text().encode()), "log")
+    importer.finish()
+    deriver.Deriver(other).catch_up()
+    filled.read(log.steps(1, first=5).text())
+    filled.check_sums()
+    assert other.prune(START + timedelta(seconds=3))
+    filled.read(log.steps(1, first=6).text())
+    assert_as_rebuilt(filled)
