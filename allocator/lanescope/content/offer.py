@@ -20,7 +20,7 @@ from lanescope.content.selected import FitArguments, Piece, Section, Selected
 from lanescope.content.shorten import Restored, result_content
 from lanescope.content.steps import Structure, find_structure
 from lanescope.content.unchanged import example_messages
-from lanescope.content.wire import to_bytes
+from lanescope.content.wire import plain_copy, to_bytes
 from lanescope.errors import LanescopeError
 from lanescope.prompts.itemizer import Itemizer, safe_name
 from lanescope.selection.candidate import Candidate, Form, FormKind, Step, StepKind, check_count
@@ -55,6 +55,7 @@ class _Entry(Struct, gc=False):
     section: Section
     value: Any  # The application's own object.
     data: bytes  # Its JSON at the time when it was counted.
+    plain: Any  # The same, as dicts and lists that nothing changes.
     counted: CountedContent
     index: int | None = None  # Its index in the application's list of messages or tools.
     forms: tuple[SmallerForm, ...] = ()
@@ -154,7 +155,8 @@ class Offer:
 
             if entry.index in self._rereads and candidate.step and not form:
                 entry = self._restore_missing(entry, missing_results)
-            piece = Piece(self._copy(entry), entry.counted, entry.index)
+            # Rendering is free to change this copy.
+            piece = Piece(msgspec.to_builtins(entry.plain), entry.counted, entry.index)
             if form:
                 smaller = entry.forms[form - 1]
                 selected.edited = True
@@ -198,18 +200,14 @@ class Offer:
         if self.on_wire:
             return  # It was parsed for this request alone.
         for position, entry in enumerate(self._entries):
-            if manifest and manifest.decisions[position].reason:
+            is_dropped = manifest and manifest.decisions[position].reason
+            if is_dropped or entry.value == entry.plain:
                 continue
+            # An SDK's object never equals its plain copy, so its JSON is compared.
             name = self.candidates[position].id
             if to_bytes(entry.value, name) != entry.data:
                 message = f"{name!r} was changed after it was counted. Call fit again."
                 raise LanescopeError("count_content_mismatch", message)
-
-    def _copy(self, entry: _Entry) -> Any:
-        """Return a copy of the entry's content as it was counted, which rendering is free to change."""
-        if self.on_wire:
-            return msgspec.to_builtins(entry.value)  # It is plain JSON already, and this shares its strings.
-        return _decode(entry.data)
 
     def _tokens_so_far(self) -> int:
         return sum([candidate.token_count.tokens for candidate in self.candidates])
@@ -226,7 +224,9 @@ class Offer:
         """Encode and count `value`. Error messages call it `name`."""
         data = to_bytes(value, name)
         counted = self.receipts.count(kind, data, name, media_tokens, self._itemizer)
-        return _Entry(section, value, data, counted, index)
+        # Content from the wire was parsed for this request alone.
+        plain = value if self.on_wire else plain_copy(value)
+        return _Entry(section, value, data, plain, counted, index)
 
     def _restored(self, index: int, rereads: Sequence[Reread], section: Section = "history") -> _Entry:
         """Return an entry for the message at `index`, with the earlier text of each of `rereads` added."""

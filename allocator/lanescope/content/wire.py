@@ -8,6 +8,7 @@ import msgspec
 from lanescope.errors import InvalidInput
 
 Json = dict[str, Any]
+_MAX_COPY_DEPTH = 8  # Anything deeper is parsed instead, which needs none of Python's own stack.
 
 
 def _from_sdk(value: Any) -> Any:
@@ -42,3 +43,15 @@ def to_bytes(value: Any, name: str) -> bytes:
 def to_text(value: Any) -> str:
     """Return a string as it is, and anything else as JSON text."""
     return value if isinstance(value, str) else _encode(value).decode()
+
+
+def plain_copy(value: Any, depth: int = 0) -> Any:
+    """Return an encodable value as plain JSON. It shares the strings, so this is far quicker than to parse it again."""
+    kind = type(value)
+    if kind is dict and depth < _MAX_COPY_DEPTH:
+        return {
+            key: inner if type(inner) is str else plain_copy(inner, depth + 1) for key, inner in value.items()
+        }
+    if kind is list and depth < _MAX_COPY_DEPTH:
+        return [plain_copy(inner, depth + 1) for inner in value]
+    return msgspec.json.decode(_encode(value))
