@@ -21,12 +21,12 @@ PAGES = [
 ]
 # The old page's elements stay, marked as stale, until the new ones replace them.
 HAS_ANSWER = """heading => document.querySelector('[data-testid=stMain] h2')?.innerText.trim() === heading
-    && document.querySelector('[data-stale=false] .ls-lead, [data-test-script-state=notRunning]')"""
+    && document.querySelector('[data-stale=false] :is(.ls-lead, textarea), [data-test-script-state=notRunning]')"""
 IS_DONE = "document.querySelector('[data-test-script-state=notRunning]')"
 
 
 def seconds_to_open(page: Page, name: str) -> tuple[float, float]:
-    """Until the sentence that answers the page's question, and until the end of its script."""
+    """Until the sentence that answers the page's question, or its editor, and until the end of its script."""
     link = page.get_by_role("link").filter(has_text=name).first.element_handle()
     started = time.perf_counter()
     link.evaluate("link => link.click()")

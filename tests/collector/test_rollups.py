@@ -8,14 +8,17 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
+from lanescope import Usage
 from lanescope_collector import analysis
 from lanescope_collector.analysis import rollups, traffic
 from lanescope_collector.analysis.findings import finding
 from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.queries import Scope
+from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.derived.rollups import update_rollups
 from lanescope_collector.server.upkeep import Upkeep
 from lanescope_collector.store.rewrite import Removal
+from tests.builders import candidates, policy
 from tests.servers import eventually
 from tests.traces import T0, Filled, chat, span
 
@@ -61,6 +64,26 @@ def test_rollups_answer_as_the_views_do_in_any_scope(rolled, monkeypatch):
     assert len(queries_for_the_same_answers(rolled, ragged, monkeypatch)) == 2 * len(rollups.NAMES)
     queries_for_the_same_answers(rolled, Scope(models=(model,)), monkeypatch)
     queries_for_the_same_answers(rolled, Scope(since=start, until=start + timedelta(minutes=2)), monkeypatch)
+
+
+def test_a_model_has_the_same_requests_in_the_rollups_as_in_the_views(rolled):
+    for (model,) in rolled.rows("SELECT DISTINCT model FROM calls WHERE allocation_id IS NOT NULL"):
+        scope = Scope(models=(model,))
+        from_views = rolled.reader.table(rollups.query("series_requests", scope, HOUR_NS, "g")).to_pandas()
+        requests = Traffic(rolled.reader, scope).requests
+        assert requests["requests"].sum() == from_views["requests"].sum() > 0
+
+
+def test_a_request_belongs_to_the_models_it_called_or_else_to_those_of_its_service(app, filled):
+    budgeter = app.budgeter(policy(1000))
+    for models in (["a"], ["a", "b"], ["b"], []):
+        context = budgeter.allocate(candidates(("one", "evidence", 10)))
+        for model in models:
+            with context.call(provider="openai", model=model) as call:
+                call.record(Usage(input_tokens=10, output_tokens=1))
+    filled.take(app)
+    assert Traffic(filled.reader, Scope(models=("a",))).requests["requests"].sum() == 3
+    assert Traffic(filled.reader, Scope(models=("a", "b"))).requests["requests"].sum() == 4
 
 
 def test_late_spans_pruning_and_prices_show_at_once(rolled, monkeypatch):

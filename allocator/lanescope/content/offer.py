@@ -5,13 +5,13 @@ This code runs for every message of every request, so its loops avoid extra call
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.content.candidates import PRIORITY, instruction_candidate, message_candidate
 from lanescope.content.chunks import quoted, read_chunks
 from lanescope.content.forms import FormMaker, SmallerForm
 from lanescope.content.receipts import CountedContent, Kind, Receipts
@@ -22,24 +22,13 @@ from lanescope.content.steps import Structure, find_structure
 from lanescope.content.unchanged import example_messages
 from lanescope.content.wire import plain_copy, to_bytes
 from lanescope.errors import LanescopeError
-from lanescope.prompts.itemizer import Itemizer, safe_name
-from lanescope.selection.candidate import Candidate, Form, FormKind, Step, StepKind, check_count
+from lanescope.prompts.itemizer import Itemizer
+from lanescope.selection.candidate import Candidate, check_count
 from lanescope.selection.digests import digest
 from lanescope.selection.manifest import Manifest
 from lanescope.selection.policy import Policy
 from lanescope.vocabulary import Lane
 
-# The stable prefix ranks first, so that a large retrieval cannot cost the cache.
-PRIORITY = {
-    "instructions": 1000,
-    "tools": 900,
-    "demonstrations": 800,
-    "current": 700,
-    "evidence": 600,
-    "history": 500,
-    "memory": 400,
-}
-DEFAULT_UTILITY = 500_000  # The utility of content that has no score, in millionths.
 # A last step that takes more than this share of its room is also offered as excerpts. The wide margin is for
 # retrieved text, and for the provider counting more than we do.
 _SAFE_SHARE_OF_ROOM = 0.25
@@ -266,7 +255,7 @@ class Offer:
         stable = entry.section in _STABLE_SECTIONS
         position = len(self._entries)
         self.candidates.append(
-            _instruction_candidate(entry.counted, name, lane, stable, required, position, group)
+            instruction_candidate(entry.counted, name, lane, stable, required, position, group)
         )
         self._entries.append(entry)
 
@@ -328,7 +317,7 @@ class Offer:
             answered_tools = tuple([tool_by_call_id[call_id] for call_id in entry.counted.results])
             forms = tuple([(form.counted, form.kind) for form in entry.forms])
             # The arguments are positional because keywords would make the cache's key slower to build.
-            candidate = _message_candidate(
+            candidate = message_candidate(
                 entry.counted,
                 index,
                 position,
@@ -428,107 +417,3 @@ class Offer:
             )
             self._entries.append(entry)
             self.candidates.append(candidate)
-
-
-# A history repeats from one request to the next, and so do its candidates.
-@lru_cache(maxsize=4096)
-def _instruction_candidate(
-    counted: CountedContent,
-    name: str,
-    lane: Lane,
-    stable: bool,
-    required: bool,
-    position: int,
-    group: str | None,
-) -> Candidate:
-    """Return the candidate for a tool, an instruction or a demonstration."""
-    return Candidate(
-        id=name,
-        lane=lane,
-        trust="instruction",
-        placement="stable_prefix" if stable else "variable_body",
-        required=required,
-        priority=PRIORITY[lane],
-        utility_microunits=DEFAULT_UTILITY,
-        original_position=position,
-        content_sha256=counted.receipt.counted_content_sha256,
-        provenance_sha256=digest([lane, name]),
-        token_count=counted.receipt,
-        group=group,
-        modality=counted.modality,
-    )
-
-
-@lru_cache(maxsize=32_768)
-def _message_candidate(
-    counted: CountedContent,
-    index: int,
-    position: int,
-    step_number: int,
-    group_start: int | None,
-    priority: int,
-    required: bool,
-    pinned: bool,
-    ignored: bool,
-    answered_tools: tuple[str, ...],
-    forms: tuple[tuple[CountedContent, FormKind | None], ...],
-) -> Candidate:
-    """Return the candidate for the message at `index` in the history.
-
-    `group_start` is the index of its step's first message, if the step has several. A message that is `ignored`
-    by the provider counts as no tokens.
-    """
-    name = f"turn:{index}"
-    content_sha256 = counted.receipt.counted_content_sha256
-    if counted.calls:
-        call_ids, tools = zip(*counted.calls, strict=True)
-    else:
-        call_ids = counted.results
-        tools = answered_tools
-    kind: StepKind
-    if counted.results:
-        kind = "tool_result"
-    elif counted.calls:
-        kind = "tool_call"
-    elif counted.role == "user":
-        kind = "user"
-    else:
-        kind = "assistant"
-    step = Step(
-        number=step_number,
-        kind=kind,
-        tools=_safe_names(tools),
-        call_ids=_safe_names(call_ids),
-        speaks=bool(counted.results) and counted.speaks,
-        pinned=pinned,
-        when_old=forms[-1][1] if forms else None,
-    )
-    fallbacks = tuple(
-        Form(
-            content_sha256=form.receipt.counted_content_sha256,
-            provenance_sha256=content_sha256,
-            token_count=form.receipt,
-        )
-        for form, _ in forms
-    )
-    return Candidate(
-        id=name,
-        lane="conversation",
-        trust="untrusted" if counted.results else "user",
-        placement="variable_body",
-        required=required,
-        priority=priority,
-        utility_microunits=DEFAULT_UTILITY,
-        original_position=position,
-        content_sha256=content_sha256,
-        provenance_sha256=digest(["conversation", name]),
-        token_count=replace(counted.receipt, tokens=0) if ignored else counted.receipt,
-        group=None if group_start is None else f"turn:{group_start}",
-        fallbacks=fallbacks,
-        modality=counted.modality,
-        step=step,
-    )
-
-
-def _safe_names(values: Sequence[str]) -> tuple[str, ...]:
-    return tuple([safe_name(value) or "?" for value in values])

@@ -171,7 +171,7 @@ class _SlotStack(Struct):
         return self.slots[-1].end if self.slots else 0
 
     def thinking_tokens(self) -> int:
-        return sum(self.slots[index].tokens for index in self.thinking_indexes)
+        return sum(tokens for (kind, _), tokens in self.tokens_by_group.items() if kind == "thinking")
 
     def push(self, node_id: int, usage: ItemUsage) -> None:
         tokens = usage.tokens or 0

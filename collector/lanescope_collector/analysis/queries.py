@@ -95,12 +95,13 @@ def _model_term(models: tuple[str, ...]) -> str:
 
 def _requests_of_models(model_term: str) -> str:
     """Return a condition for the requests that belong to the models in `model_term`."""
-    # A request that failed or was refused made no call. It belongs to the models that its service calls.
+    calls = "FROM _spans WHERE kind IN ('call', 'spend') AND allocation_id IS NOT NULL"
+    of_these = f"{calls} AND {model_term}"
+    of_others = f"{calls} AND NOT ({model_term})"
+    # A request that made no call, as when it failed, belongs to the models that its service calls.
     return (
-        "allocation_id IN ("
-        f"SELECT allocation_id FROM _spans WHERE kind IN ('call', 'spend') AND {model_term} UNION ALL "
-        "SELECT span_id FROM _spans WHERE kind = 'allocation' AND error IS NOT NULL "
-        f"AND service IN (SELECT service FROM _spans WHERE kind = 'call' AND {model_term}))"
+        f"service IN (SELECT service {of_these}) AND "
+        f"(allocation_id IN (SELECT allocation_id {of_these}) OR allocation_id NOT IN (SELECT allocation_id {of_others}))"
     )
 
 

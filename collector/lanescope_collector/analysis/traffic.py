@@ -232,25 +232,44 @@ class Traffic:
     def width(self) -> timedelta:
         return timedelta(microseconds=self.width_ns // 1000)
 
-    def _series(self, name: str) -> pd.DataFrame:
+    @cached_property
+    def _request_scope(self) -> Scope:
+        """Return a scope with the same requests that, where it can, names services in place of models.
+
+        Rollups can answer for that, and it is the same where those services call no other model.
+        """
+        models = self.scope.models
+        rows = self._store_inventory
+        calls = rows[rows["kind"].isin(["call", "spend"]) & rows["model"].notna()]
+        is_chosen = calls["model"].isin(models)
+        services = set(calls.loc[is_chosen, "service"])
+        if self.scope.services:
+            services &= set(self.scope.services)
+        if "" in models or not services or not services.isdisjoint(calls.loc[~is_chosen, "service"]):
+            return self.scope
+        return replace(self.scope, models=(), services=tuple(sorted(services)))
+
+    def _series(self, name: str, scope: Scope | None = None) -> pd.DataFrame:
         # Buckets follow the local clock as it stood at the end of the range.
         offset = local(from_ns(self.extent[1])).utcoffset() or timedelta()
         shift_ns = round(1e9 * offset.total_seconds()) % self.width_ns
-        table = rollups.read(self.reader, f"series_{name}", self.scope, self.width_ns, shift_ns=shift_ns)
+        table = rollups.read(
+            self.reader, f"series_{name}", scope or self.scope, self.width_ns, shift_ns=shift_ns
+        )
         frame: pd.DataFrame = table.to_pandas()
         return frame.assign(time=pd.to_datetime(frame["bucket"], utc=True)).sort_values("bucket")
 
     @cached_property
     def requests(self) -> pd.DataFrame:
-        return self._series("requests")
+        return self._series("requests", self._request_scope)
 
     @cached_property
     def lanes(self) -> pd.DataFrame:
-        return self._series("lanes")
+        return self._series("lanes", self._request_scope)
 
     @cached_property
     def drops(self) -> pd.DataFrame:
-        return self._series("drops")
+        return self._series("drops", self._request_scope)
 
     @cached_property
     def calls(self) -> pd.DataFrame:

@@ -12,10 +12,10 @@ from lanescope_collector.derived.cache_misses import MissFinder
 from lanescope_collector.derived.candidates import StoredSelection
 from lanescope_collector.derived.thread_walk import ThreadWalk, WalkedCall
 
-# Half of these are what a new call is compared with. The other half lets calls arrive out of order.
-MAX_CALLS = 20_000
+# A new call is compared with the last 10,000. The rest let calls arrive out of order.
+MAX_CALLS = 16_000
 MAX_THREAD_ITEMS = 200_000
-MAX_SELECTIONS = 10_000
+MAX_SELECTIONS = 4_000
 MAX_NODES = 200_000
 
 

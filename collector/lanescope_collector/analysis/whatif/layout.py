@@ -6,8 +6,8 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lanescope.content.candidates import DEFAULT_UTILITY, PRIORITY
 from lanescope.content.forms import EXCERPT_CHARACTERS, excerpt_when_old, history_room, is_clearable
-from lanescope.content.offer import DEFAULT_UTILITY, PRIORITY
 from lanescope.content.shorten import CLEARED_NOTE
 from lanescope.content.stand_ins import MARKER
 from lanescope.counters.calibrated import TOOL_FRAMING, Calibrated
