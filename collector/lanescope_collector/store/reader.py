@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -194,14 +193,14 @@ class DuckDbReader(Reader):
 
     def _source(self, layout: Layout, files: list[DataFile]) -> _Source:
         if not files:
-            return _Source(_no_rows(layout))
+            return _Source(self._no_rows(layout))
         if self.store.location.local:
             # `_narrow` sets this variable for a query that needs only some of the files.
             chosen = f"coalesce(getvariable('{layout.name}_files'), {self._path_list(layout, files)})"
             scan = f"SELECT * FROM read_parquet({chosen}, hive_partitioning = false"
             # Files of an older format lack columns. Allowing for that doubles the time to plan a query.
             if any(map(is_of_older_format, files)):
-                return _Source(f"{_no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)")
+                return _Source(f"{self._no_rows(layout)} UNION ALL BY NAME {scan}, union_by_name = true)")
             return _Source(f"{scan})")
         # DuckDB's own S3 support is a download at run time, so PyArrow does the reading.
         import pyarrow.dataset
@@ -209,6 +208,15 @@ class DuckDbReader(Reader):
         paths = list(map(self.store.tables[layout.name].path, files))
         dataset = pyarrow.dataset.dataset(paths, layout.schema, "parquet", self.store.location.filesystem)
         return _Source(f"SELECT * FROM {layout.name}_source", dataset)
+
+    def _no_rows(self, layout: Layout) -> str:
+        """Return a query that has the table's columns and no rows."""
+        with self._database.cursor() as cursor:
+            types = cursor.from_arrow(layout.schema.empty_table()).types
+            columns = [
+                f'NULL::{kind} AS "{name}"' for name, kind in zip(layout.schema.names, types, strict=True)
+            ]
+        return f"SELECT {', '.join(columns)} WHERE FALSE"
 
     def _path_list(self, layout: Layout, files: list[DataFile]) -> str:
         table = self.store.tables[layout.name]
@@ -299,14 +307,6 @@ def _open_database(settings: dict[str, str | int]) -> duckdb.DuckDBPyConnection:
     )
     database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_metadata_cache = true")
     return database.execute("SET GLOBAL python_enable_replacements = false")
-
-
-@cache
-def _no_rows(layout: Layout) -> str:
-    """Return a query that has the table's columns and no rows."""
-    types = duckdb.from_arrow(layout.schema.empty_table(), connection=duckdb.connect()).types
-    columns = (f'NULL::{kind} AS "{name}"' for name, kind in zip(layout.schema.names, types, strict=True))
-    return f"SELECT {', '.join(columns)} WHERE FALSE"
 
 
 def timed_out(seconds: float | None) -> LanescopeError:
