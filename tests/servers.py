@@ -62,7 +62,7 @@ def running(command, *ports, **options):
 
 
 @contextmanager
-def serving(store, *flags, ui=False, command="serve", http=None, **options):
+def serving(store, *flags, ui=False, command="serve", http=None, program=LANESCOPE, **options):
     http = http or free_port()
     grpc = free_port()
     page = free_port()
@@ -74,7 +74,7 @@ def serving(store, *flags, ui=False, command="serve", http=None, **options):
         *(["--ui-port", str(page)] if ui else ["--no-ui"]),
     ]
     with running(
-        [*LANESCOPE, command, "--store", str(store), *ports, *flags], http, *[page] * ui, **options
+        [*program, command, "--store", str(store), *ports, *flags], http, *[page] * ui, **options
     ) as process:
         yield SimpleNamespace(
             process=process,

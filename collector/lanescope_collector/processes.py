@@ -76,11 +76,6 @@ class Child:
         self.process.wait()
 
 
-def do_without_pandas() -> None:
-    """Keep PyArrow from loading pandas, which takes 40 MB and a third of a second, in a child that has no use for it."""
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
-
-
 def _run_as_child() -> None:
     # A service manager signals every process at once, but the parent has work to finish first.
     for number in (signal.SIGTERM, signal.SIGINT):

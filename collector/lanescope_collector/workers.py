@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, TypeVar
 
-from lanescope_collector.processes import Channel, Child, do_without_pandas
+from lanescope_collector.processes import Channel, Child
 
 T = TypeVar("T")
 
@@ -87,7 +87,6 @@ def in_order(
 
 
 def _serve(channel: Channel) -> None:
-    do_without_pandas()
     while True:
         work, arguments = channel.receive()
         try:

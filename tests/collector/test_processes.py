@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -80,7 +81,14 @@ def test_metrics_are_the_same_counted_together_or_singly():
 
 
 def test_a_crowd_of_repeated_requests_is_counted_once_and_a_kill_leaves_no_process(filled):
-    with serving(filled.path) as server, ThreadPoolExecutor(6) as senders:
+    # With fewer than three cores there would be no helper.
+    start = (
+        "from lanescope_collector import workers; workers.cores = lambda: 3; import lanescope_cli.__main__"
+    )
+    with (
+        serving(filled.path, program=[sys.executable, "-c", start]) as server,
+        ThreadPoolExecutor(6) as senders,
+    ):
         sent = senders.map(
             lambda body: post(f"{server.url}/v1/traces", body, PROTOBUF)[0], [*bodies(6, spans=120)] * 2
         )
@@ -88,7 +96,7 @@ def test_a_crowd_of_repeated_requests_is_counted_once_and_a_kill_leaves_no_proce
         assert filled.one("SELECT count(*) FROM spans") == 720
         assert b'lanescope_allocations_total{policy_release="r1"} 180.0' in fetch(f"{server.url}/metrics")[1]
         others = family(server.process.pid)[1:]
-        assert len(others) > 1 or workers.cores() == 1
+        assert len(others) > 1
         server.process.kill()
     eventually(lambda: not any(map(is_running, others)))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
-from lanescope_collector.processes import Channel, Child, do_without_pandas
+from lanescope_collector.processes import Channel, Child
 from lanescope_collector.server.periodic import RETRY_SECONDS
 from lanescope_collector.server.upkeep_events import TaskFailed, UpkeepEvent
 from lanescope_collector.store.store import Store
@@ -56,7 +56,6 @@ class UpkeepProcess:
 
 def _run_upkeep(channel: Channel, address: str, retention: timedelta | None) -> None:
     """Run upkeep until the collector says to stop. This is the child process's entry point."""
-    do_without_pandas()
     from lanescope_collector.server.upkeep import Upkeep
 
     def on_event(event: UpkeepEvent) -> None:
