@@ -82,9 +82,7 @@ def test_metrics_are_the_same_counted_together_or_singly():
 
 def test_a_crowd_of_repeated_requests_is_counted_once_and_a_kill_leaves_no_process(filled):
     # With fewer than three cores there would be no helper.
-    start = (
-        "from lanescope_collector import workers; workers.cores = lambda: 3; import lanescope_cli.__main__"
-    )
+    start = "from lanescope_collector import workers; from lanescope_cli.main import main; workers.cores = lambda: 3; main()"
     with (
         serving(filled.path, program=[sys.executable, "-c", start]) as server,
         ThreadPoolExecutor(6) as senders,
