@@ -123,3 +123,29 @@ def test_what_another_process_derived_or_pruned_is_not_overlooked(filled):
     assert other.prune(START + timedelta(seconds=3))
     filled.read(log.steps(1, first=6).text())
     assert_as_rebuilt(filled)
+
+
+def test_calls_that_arrive_during_a_plan_are_derived_once(filled, monkeypatch):
+    def store(log):
+        importer = Importer(filled.store)
+        importer.add_stream(io.BytesIO(log.text().encode()), "log")
+        importer.finish()
+
+    monkeypatch.setattr(deriver, "CHUNK_CALLS", 4)
+    behind = deriver.Deriver(filled.store)
+    log = ClaudeCode().steps(6)
+    store(log)
+    derive = deriver.derive
+    derived_calls = []
+
+    def derive_while_more_arrive(*arguments):
+        if not derived_calls:
+            store(log.steps(6, first=6))
+        derived = derive(*arguments)
+        derived_calls.append(derived.calls.num_rows)
+        return derived
+
+    monkeypatch.setattr(deriver, "derive", derive_while_more_arrive)
+    behind.catch_up()
+    behind.catch_up()
+    assert sum(derived_calls) == filled.one("SELECT count(*) FROM _calls") == 12

@@ -187,7 +187,7 @@ class _Chunk:
     def _other_stored_threads(self) -> list[int]:
         """Return the threads that have a stored call in the part of the range that the recent calls do not cover."""
         _, files = self._reader.store.tables["calls"].snapshot(refresh=False)
-        if all(file.last_ms <= self._recent.last_ms for file in files):
+        if self._recent.reaches_end_of(files):
             return []
         rows = self._reader.table(render("stored_threads", (self._recent.last_ms + 1, self._last)))
         return list(rows["thread"].to_pylist())

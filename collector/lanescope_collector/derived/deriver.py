@@ -119,6 +119,7 @@ class Deriver:
         version, files = spans.snapshot()
         calls.snapshot()
         oldest = min((file.first_ms for file in files), default=0)
+        newest = max((file.last_ms for file in files), default=0)
         self._markers = {"spans": version, "rules": rules_number(models), "oldest": oldest}
         derived_version = calls.marker("spans")
         if derived_version is None or rebuild or calls.marker("rules") != self._markers["rules"]:
@@ -139,8 +140,9 @@ class Deriver:
         self._dirty = []
         self._planned_table_id = calls.identity
         for first, last in sorted(changed):
-            # A call can be the baseline of any call in the MEMORY_MS after it.
-            end = last + MEMORY_MS
+            # A call can be the baseline of any call in the MEMORY_MS after it. Calls that are still to come are left
+            # to the next plan, which would derive them anyway.
+            end = min(last + MEMORY_MS, max(last, newest))
             if self._dirty and first - REACH_MS <= self._dirty[-1].last_ms:
                 previous = self._dirty[-1]
                 self._dirty[-1] = replace(previous, last_ms=max(previous.last_ms, end))
@@ -186,7 +188,7 @@ class Deriver:
         recent = self._recent
         self._recent = None
         self._recent_stamp = stamp
-        if recent and is_true and recent.leads_up_to(first):
+        if recent and is_true and recent.leads_up_to(first, calls.snapshot(refresh=False)[1]):
             return recent
         return RecentWork(first)
 

@@ -4,6 +4,7 @@ All of it is a copy of what the store holds, or follows from that. To forget it 
 """
 
 from bisect import bisect_left
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -11,6 +12,7 @@ from lanescope.prompts.tree import Node
 from lanescope_collector.derived.cache_misses import MissFinder
 from lanescope_collector.derived.candidates import StoredSelection
 from lanescope_collector.derived.thread_walk import ThreadWalk, WalkedCall
+from lanescope_collector.store.datafiles import DataFile
 
 # A new call is compared with the last 10,000. The rest let calls arrive out of order.
 MAX_CALLS = 16_000
@@ -48,9 +50,14 @@ class RecentWork:
         self.nodes: dict[int, Node] = {}
         self.selections: dict[str | None, StoredSelection] = {}  # By allocation, the oldest first.
 
-    def leads_up_to(self, first_ms: int) -> bool:
+    def reaches_end_of(self, call_files: Iterable[DataFile]) -> bool:
+        """Return whether no stored call is later than the time that this covers."""
+        return all(file.last_ms <= self.last_ms for file in call_files)
+
+    def leads_up_to(self, first_ms: int, call_files: Iterable[DataFile]) -> bool:
         """Return whether a chunk that begins at this time can go on from here."""
-        return self.first_ms <= first_ms <= self.last_ms + 1
+        leaves_no_gap = first_ms <= self.last_ms + 1 or self.reaches_end_of(call_files)
+        return self.first_ms <= first_ms and leaves_no_gap
 
     def index_at(self, time_ms: int) -> int:
         """Return the number of calls before this time."""
