@@ -1,6 +1,7 @@
 """Rollups and short scans, forced on for a small store, against the plain queries."""
 
 import shutil
+import time
 from contextlib import closing
 from datetime import timedelta
 
@@ -84,6 +85,14 @@ def test_a_request_belongs_to_the_models_it_called_or_else_to_those_of_its_servi
     filled.take(app)
     assert Traffic(filled.reader, Scope(models=("a",))).requests["requests"].sum() == 3
     assert Traffic(filled.reader, Scope(models=("a", "b"))).requests["requests"].sum() == 4
+
+
+def test_the_hour_that_is_being_written_is_answered_by_the_views_until_it_is_rolled_up(rolled, monkeypatch):
+    rolled.send(span(1, chat(70), at=time.time() - T0 / 10**9))
+    update_rollups(rolled.reader, is_being_written=True)
+    assert len(queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_calls"])) == 1
+    update_rollups(rolled.reader)
+    assert queries_for_the_same_answers(rolled, Scope(), monkeypatch, ["series_calls"]) == []
 
 
 def test_late_spans_pruning_and_prices_show_at_once(rolled, monkeypatch):

@@ -50,6 +50,7 @@ class RollupSource(Struct):
     definition: str  # A digest of the query, the views and the prices.
     bound: str  # The sample holds the calls whose ids are below it.
     files: list[DataFile]
+    until_ms: int  # It holds nothing from this time on.
 
 
 def id_bound(share: float) -> str:
@@ -87,7 +88,7 @@ def read(
     until_ms = to_ms(scope.until) if scope.until else END_MS
     # The rollup cannot answer for a grain whose files changed, or which the range covers only in part.
     partial_grains = [(edge, edge + 1) for edge in (since_ms, until_ms) if edge % GRAIN_MS]
-    stale = _whole_grains([*_changed_intervals(reader, origin), *partial_grains])
+    stale = _whole_grains([*_stale_intervals(reader, origin), *partial_grains])
 
     wanted = _time_filter(name, (since_ms, until_ms))
     for interval in stale:
@@ -174,8 +175,10 @@ def load(reader: Reader, name: str) -> tuple[RollupSource, pa.BufferReader] | No
     return origin, file
 
 
-def _changed_intervals(reader: Reader, origin: RollupSource) -> Iterator[Interval]:
-    """Yield the time affected by each file that was added or removed since the rollup was made."""
+def _stale_intervals(reader: Reader, origin: RollupSource) -> Iterator[Interval]:
+    """Yield the time that the rollup leaves out, and that affected by each file added or removed since it was made."""
+    if origin.until_ms < END_MS:
+        yield origin.until_ms, END_MS
     for file in set(origin.files) ^ set(source_files(reader)):
         yield file.first_ms - REACH_MS, file.last_ms + REACH_MS
 

@@ -1,6 +1,7 @@
 """Keeps rollups/ in step with the store. A rollup is Parquet, behind four bytes of checksum."""
 
 import io
+import time
 import zlib
 
 import msgspec
@@ -13,13 +14,17 @@ from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import freshness
 from lanescope_collector.store.reader import DuckDbReader, Reader
 from lanescope_collector.store.store import Store
+from lanescope_collector.store.table import from_ms
 
 MAX_SAMPLED = 1 / 16  # The sample holds at most this share of the calls.
 SAMPLED_SPANS = 500_000  # The share is lowered so that the sample covers at most this many spans.
 
 
-def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
-    """Rewrite each rollup whose source files have changed. A small store gets no rollups."""
+def update_rollups(reader: Reader, *, rebuild: bool = False, is_being_written: bool = False) -> None:
+    """Rewrite each rollup whose source files have changed. A small store gets no rollups.
+
+    While spans are arriving, the hour that they can change is left out, since it would be out of date at once.
+    """
     reader.refresh()
     if reader.damage.faults:
         return
@@ -33,22 +38,31 @@ def update_rollups(reader: Reader, *, rebuild: bool = False) -> None:
                 location.delete(f"rollups/{name}")
     if not (freshness.is_large(reader.store) or "inventory.rollup" in present):
         return
+    until_ms = rollups.END_MS
+    if is_being_written:
+        settled_ms = round(1000 * time.time()) - rollups.REACH_MS
+        until_ms = settled_ms - settled_ms % rollups.GRAIN_MS
     for name in rollups.NAMES:
         saved = None if rebuild else rollups.load(reader, name)
-        if saved and saved[0].files == rollups.source_files(reader):
+        if saved and saved[0].files == rollups.source_files(reader) and saved[0].until_ms >= until_ms:
             continue
         sampled_share = min(MAX_SAMPLED, SAMPLED_SPANS / max(1, spans))
         saved_bound = saved[0].bound if saved else rollups.ABOVE_ALL_HEX_IDS
         bound = min(rollups.id_bound(sampled_share), saved_bound)
         width = rollups.GRAIN_MS * 10**6
         if saved:
-            rows = rollups.read(reader, name, Scope(), width, bound)
+            rows = rollups.read(reader, name, Scope(until=from_ms(until_ms)), width, bound)
         else:
-            pieces = rollups.pieces_of(reader, Scope(), (0, rollups.END_MS))
+            pieces = rollups.pieces_of(reader, Scope(), (0, until_ms))
             rows = pa.concat_tables(
                 reader.table(rollups.query(name, piece, width, bound)) for piece in pieces
             )
-        origin = rollups.RollupSource(rollups.definition(reader, name), bound, rollups.source_files(reader))
+        origin = rollups.RollupSource(
+            definition=rollups.definition(reader, name),
+            bound=bound,
+            files=rollups.source_files(reader),
+            until_ms=until_ms,
+        )
         rows = rows.replace_schema_metadata({"origin": msgspec.json.encode(origin)})
         sink = io.BytesIO()
         pq.write_table(rows, sink, compression="zstd")

@@ -105,9 +105,12 @@ class Upkeep:
 
     def _update_rollups(self) -> None:
         # A small store needs no rollups, which saves the memory of a second DuckDB.
-        is_large = _count_spans(self._store) >= freshness.LARGE_SPANS
-        if is_large or self._store.location.listing("rollups"):
-            update_rollups(self._reader)
+        with self._store.storage_errors():
+            version, _ = self._store.spans.snapshot()
+            age = self._store.spans.age_of(version)
+        if freshness.is_large(self._store) or self._store.location.listing("rollups"):
+            is_being_written = age is not None and age.total_seconds() < ROLLUP_SECONDS
+            update_rollups(self._reader, is_being_written=is_being_written)
 
     def _check_for_damage(self) -> None:
         """Read the next few files in full, check all the others quickly, and report the result."""
@@ -121,9 +124,3 @@ class Upkeep:
         if self._retention:
             self._store.prune(datetime.now(UTC) - self._retention, slack=self._retention / 10)
         self._store.vacuum()
-
-
-def _count_spans(store: Store) -> int:
-    with store.storage_errors():
-        _, files = store.spans.snapshot()
-        return sum(file.rows for file in files)
