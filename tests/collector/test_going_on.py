@@ -1,6 +1,7 @@
 """The deriver goes on from its last chunk. That saves time, and must change no result."""
 
 import io
+import json
 import random
 from datetime import timedelta
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.store.store import Store
 from tests.builders import candidates, policy, starter
 from tests.logs.writers import START, ClaudeCode
-from tests.traces import T0
+from tests.traces import T0, chat, span
 from tests.wire import filler
 
 TABLES = ("_items", "_calls", "_cache_calls")
@@ -60,9 +61,9 @@ def requests_of_several_conversations(app, rng):
             )
         spans = list(protobuf.read_request(encode_spans(app.spans()).SerializeToString()))
         app.exporter.clear()
-        for span in spans:
-            span.start_ns = T0 + second * 10**9
-            span.end_ns = span.start_ns + 10**8
+        for each in spans:
+            each.start_ns = T0 + second * 10**9
+            each.end_ns = each.start_ns + 10**8
         requests.append(spans)
     return requests
 
@@ -77,7 +78,7 @@ def test_calls_that_come_late_give_the_tables_of_a_rebuild(app, filled, monkeypa
     requests = requests_of_several_conversations(app, rng)
     arrivals = sorted(range(len(requests)), key=lambda index: index + rng.choice([0, 0, 2, 5, 9]))
     for start in range(0, len(arrivals), 3):
-        filled.add([span for index in arrivals[start : start + 3] for span in requests[index]])
+        filled.add([each for index in arrivals[start : start + 3] for each in requests[index]])
     assert filled.one("SELECT count(item_count), count(given_extra_tokens) > 0 FROM _calls") == (36, True)
     assert_as_rebuilt(filled)
 
@@ -149,3 +150,32 @@ def test_calls_that_arrive_during_a_plan_are_derived_once(filled, monkeypatch):
     behind.catch_up()
     behind.catch_up()
     assert sum(derived_calls) == filled.one("SELECT count(*) FROM _calls") == 12
+
+
+def test_one_content_under_two_counts_has_each_calls_own_size_in_any_order(app, make_filled):
+    budgeter = app.budgeter(policy(5000))
+    for name, tokens in (("first", 100), ("second", 120)):
+        offered = candidates(("s", "instructions", tokens, {"content": "same"}), (name, "evidence", 100))
+        with budgeter.allocate(offered, conversation=name).call(provider="openai", model="gpt-5") as call:
+            call.record(Usage(input_tokens=tokens + 100, output_tokens=5))
+    whole = make_filled()
+    spans = whole.take(app, [0, 10])
+    pieces = make_filled()
+    pieces.add(spans[2:])
+    pieces.add(spans[:2])
+    query = "SELECT conversation, tokens FROM _items WHERE kind = 'system' ORDER BY 1"
+    assert pieces.rows(query) == whole.rows(query) == [("first", 100), ("second", 120)]
+
+
+def test_calls_whose_prompts_share_nothing_are_not_all_kept(filled, monkeypatch):
+    monkeypatch.setattr(recent, "MAX_NODES", 50)
+    spans = []
+    for number in range(20):
+        texts = [f"It is {number} o'clock.", *(f"Line {line}" for line in range(20))]
+        messages = [{"role": "user", "parts": [{"type": "text", "content": text}]} for text in texts]
+        attributes = chat(500, gen_ai__input__messages=json.dumps(messages), gen_ai__conversation__id="c")
+        spans.append(span(number + 1, attributes, trace=number + 1, at=10 * number))
+    filled.send(*spans[:15])
+    assert len(filled._deriver._recent.calls) == 3
+    filled.send(*spans[15:])
+    assert_as_rebuilt(filled)

@@ -145,7 +145,7 @@ class Offer:
             if entry.index in self._rereads and candidate.step and not form:
                 entry = self._restore_missing(entry, missing_results)
             # Rendering is free to change this copy.
-            piece = Piece(msgspec.to_builtins(entry.plain), entry.counted, entry.index)
+            piece = Piece(msgspec.to_builtins(entry.plain, str_keys=True), entry.counted, entry.index)
             if form:
                 smaller = entry.forms[form - 1]
                 selected.edited = True

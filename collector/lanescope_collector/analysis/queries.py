@@ -95,9 +95,9 @@ def _model_term(models: tuple[str, ...]) -> str:
 
 def _requests_of_models(model_term: str) -> str:
     """Return a condition for the requests that belong to the models in `model_term`."""
-    calls = "FROM _spans WHERE kind IN ('call', 'spend') AND allocation_id IS NOT NULL"
+    calls = "FROM _spans WHERE kind IN ('call', 'spend')"
     of_these = f"{calls} AND {model_term}"
-    of_others = f"{calls} AND NOT ({model_term})"
+    of_others = f"{calls} AND NOT ({model_term}) AND allocation_id IS NOT NULL"
     # A request that made no call, as when it failed, belongs to the models that its service calls.
     return (
         f"service IN (SELECT service {of_these}) AND "

@@ -239,13 +239,16 @@ class Traffic:
         Rollups can answer for that, and it is the same where those services call no other model.
         """
         models = self.scope.models
+        # The inventory cannot say which models a service called within a range.
+        if not models or "" in models or self.scope.since or self.scope.until:
+            return self.scope
         rows = self._store_inventory
         calls = rows[rows["kind"].isin(["call", "spend"]) & rows["model"].notna()]
         is_chosen = calls["model"].isin(models)
         services = set(calls.loc[is_chosen, "service"])
         if self.scope.services:
             services &= set(self.scope.services)
-        if "" in models or not services or not services.isdisjoint(calls.loc[~is_chosen, "service"]):
+        if not services or not services.isdisjoint(calls.loc[~is_chosen, "service"]):
             return self.scope
         return replace(self.scope, models=(), services=tuple(sorted(services)))
 

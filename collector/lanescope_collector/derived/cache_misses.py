@@ -59,8 +59,9 @@ class OldBaselines:
     def add(self, call: StoredCall) -> None:
         """Calls must be given in the order that they were sent."""
         if call.input_tokens is not None and not call.accumulated:
-            # The last call that wrote to the cache is kept too, since later ones inherit its lifetime.
-            self.calls[call.thread, route_of(call), bool(call.cache_write_tokens)] = call
+            # The last call that shows a cache lifetime is kept too, since later ones inherit that.
+            shows_lifetime = bool(call.cache_write_tokens or call.caching.seconds or call.caching.breakpoints)
+            self.calls[call.thread, route_of(call), shows_lifetime] = call
 
 
 class MissFinder:

@@ -71,7 +71,7 @@ class StoredSelections:
     def __init__(
         self, reader: Reader, found: dict[str | None, StoredSelection], nodes: dict[int, Node]
     ) -> None:
-        """It adds what it reads to `found`, by allocation, and the nodes that it makes to `nodes`, by id."""
+        """It adds what it reads to `found`, by allocation, and the nodes that it makes to `nodes`."""
         self._reader = reader
         self._found = found
         self._nodes = nodes
@@ -97,15 +97,19 @@ class StoredSelections:
         if selection is None:
             return None
         tip = None
+        key = 0
         for index in selection.sent():
             digest = selection.digests[index]
-            node_id = hash((tip.id if tip else 0, digest))
-            node = self._nodes.get(node_id)
+            tokens = selection.tokens[index]
+            kind = _KINDS.get(LANES[selection.lanes[index]], "other")
+            tool = selection.ids[index].removeprefix("tool:") if kind == "tool_schema" else None
+            # Two calls can count one content differently. Their nodes then have one id, but are not shared.
+            key = hash((key, digest, tokens, kind, tool))
+            node = self._nodes.get(key)
             if node is None:
-                kind = _KINDS.get(LANES[selection.lanes[index]], "other")
-                tool = selection.ids[index].removeprefix("tool:") if kind == "tool_schema" else None
-                node = Node(tip, Item(kind, digest, selection.tokens[index], tool), node_id)
-                self._nodes[node_id] = node
+                node_id = hash((tip.id if tip else 0, digest))
+                node = Node(tip, Item(kind, digest, tokens, tool), node_id)
+                self._nodes[key] = node
             tip = node
         return tip
 

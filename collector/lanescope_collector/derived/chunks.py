@@ -89,12 +89,12 @@ class _Chunk:
             threads.assign(walked.call)
 
         start = recent.index_at(self._first)
-        before = _by_thread(recent.calls[start : recent.index_at(self._last + 1)])
-        now = _by_thread(self._own)
+        replaced = _by_thread(recent.calls[start : recent.index_at(self._last + 1)])
+        own = _by_thread(self._own)
         # A thread that had a call here may have it no longer.
-        affected = dict.fromkeys([*now, *before, *self._other_stored_threads()])
+        affected = dict.fromkeys([*own, *replaced, *self._other_stored_threads()])
         if start < len(recent.calls):
-            recent.misses = None  # It cannot take back the calls that are now replaced.
+            recent.running_finder = None  # It cannot take back the calls that are now replaced.
         recent.calls[start:] = self._own
         recent.last_ms = self._last
 
@@ -102,14 +102,18 @@ class _Chunk:
         restarted: ByThread = defaultdict(list)
         for thread in affected:
             walk = recent.walks.pop(thread, None)
-            last_before = walk and walk.last
-            if walk and walk.rewind(before[thread], now[thread], self._first, recent.first_ms):
-                walk.catch_up(known[thread])
-                recent.walks[thread] = walk
-                if walk.last is not last_before:
-                    self.changed_threads.append(thread)
-            else:
+            if walk is None:
                 restarted[thread] = known[thread]
+                continue
+            last_walked = walk.last
+            if not walk.rewind(replaced[thread], own[thread], self._first, recent.first_ms):
+                restarted[thread] = known[thread]
+                continue
+            walk.catch_up(known[thread])
+            recent.walks[thread] = walk
+            has_moved = walk.last is not last_walked
+            if has_moved:
+                self.changed_threads.append(thread)
         if restarted:
             self._walk_from_start(restarted)
 
@@ -127,14 +131,14 @@ class _Chunk:
         """Return a finder that has been given every call that the range's own are compared with."""
         recent = self._recent
         threads = {walked.call.thread for walked in self._own}
-        running = recent.misses
+        running = recent.running_finder
         if running and all(running.knows(recent.walks[thread]) for thread in threads):
             return running.finder
         finder = MissFinder(self._models)
         for call in self._old_baselines(threads) + self._earlier:
             finder.remember(call)
         from_ns = self._earlier[0].start_ns if self._earlier else self._first * 10**6 - 1
-        recent.misses = RunningFinder(finder, from_ns, threads)
+        recent.running_finder = RunningFinder(finder, from_ns, threads)
         return finder
 
     def _walk_from_start(self, known: ByThread) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lanescope.models.rules import Models
@@ -42,6 +43,15 @@ CHUNK_CALLS = 10_000
 _log = logging.getLogger("lanescope")
 
 
+class _Stamp(Struct, frozen=True):
+    """What changes when the derived tables are emptied or pruned, or their rules change."""
+
+    table_id: str
+    rules: int
+    oldest_ms: int
+    last_removal: bytes | None
+
+
 class Deriver:
     """Plans which ranges of time to derive again, and derives them a chunk at a time.
 
@@ -61,7 +71,7 @@ class Deriver:
         self._needs_rebuild = False
         self._id = secrets.randbits(62)  # Each commit names the deriver that made it.
         self._recent: RecentWork | None = None
-        self._recent_stamp: object = None
+        self._recent_stamp: _Stamp | None = None
 
     @cached_property
     def _reader(self) -> DuckDbReader:
@@ -117,7 +127,7 @@ class Deriver:
             with suppress(Damaged):  # It is reported wherever the store is read.
                 self._store.renew_files()
         version, files = spans.snapshot()
-        calls.snapshot()
+        self._planned_version, _ = calls.snapshot()
         oldest = min((file.first_ms for file in files), default=0)
         newest = max((file.last_ms for file in files), default=0)
         self._markers = {"spans": version, "rules": rules_number(models), "oldest": oldest}
@@ -167,6 +177,9 @@ class Deriver:
                 chunk_end = self._end_of_chunk(first, last)
                 recent = self._take_recent_work(first)
                 chunk = replace(self._dirty[0], last_ms=chunk_end)
+                if versions["calls"] != self._planned_version:
+                    # Another process may have derived spans that the plan did not see.
+                    chunk = replace(chunk, stands_alone=False)
                 derived = derive(self._reader, self._models, recent, chunk)
                 last = max(last, derived.stale_until)
                 remaining = self._dirty[1:]
@@ -182,13 +195,17 @@ class Deriver:
     def _take_recent_work(self, first: int) -> RecentWork:
         """Return what a chunk that begins at `first` can go on from. It is put back once that chunk is stored."""
         calls = self._store.tables["calls"]
-        last_removal = self._store.location.read(LAST_REMOVAL)
-        stamp = (calls.identity, self._markers["rules"], self._markers["oldest"], last_removal)
-        is_true = stamp == self._recent_stamp and calls.marker("deriver") == self._id
+        stamp = _Stamp(
+            table_id=calls.identity,
+            rules=self._markers["rules"],
+            oldest_ms=self._markers["oldest"],
+            last_removal=self._store.location.read(LAST_REMOVAL),
+        )
+        is_current = stamp == self._recent_stamp and calls.marker("deriver") == self._id
         recent = self._recent
         self._recent = None
         self._recent_stamp = stamp
-        if recent and is_true and recent.leads_up_to(first, calls.snapshot(refresh=False)[1]):
+        if recent and is_current and recent.leads_up_to(first, calls.snapshot(refresh=False)[1]):
             return recent
         return RecentWork(first)
 

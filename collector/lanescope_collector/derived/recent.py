@@ -5,10 +5,11 @@ All of it is a copy of what the store holds, or follows from that. To forget it 
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import takewhile
 
 from msgspec import Struct
 
-from lanescope.prompts.tree import Node
+from lanescope.prompts.tree import Node, upwards
 from lanescope_collector.derived.cache_misses import MissFinder
 from lanescope_collector.derived.candidates import StoredSelection
 from lanescope_collector.derived.thread_walk import ThreadWalk, WalkedCall
@@ -19,6 +20,7 @@ MAX_CALLS = 16_000
 MAX_THREAD_ITEMS = 200_000
 MAX_SELECTIONS = 4_000
 MAX_NODES = 200_000
+MAX_RESIZED_ITEMS = 300_000  # Of all those calls, the items that each does not share with the call before it.
 
 
 class RunningFinder(Struct):
@@ -46,7 +48,7 @@ class RecentWork:
         self.last_ms = first_ms - 1
         self.calls: list[WalkedCall] = []
         self.walks: dict[int | None, ThreadWalk] = {}  # By thread. The least recently used comes first.
-        self.misses: RunningFinder | None = None
+        self.running_finder: RunningFinder | None = None
         self.nodes: dict[int, Node] = {}
         self.selections: dict[str | None, StoredSelection] = {}  # By allocation, the oldest first.
 
@@ -65,15 +67,7 @@ class RecentWork:
 
     def trim(self) -> None:
         """Forget what is over the limits, the oldest first."""
-        if len(self.calls) > MAX_CALLS:
-            self.first_ms = self.calls[-MAX_CALLS].call.time_ms
-            dropped = self.index_at(self.first_ms)
-            for walked in self.calls[:dropped]:
-                if walk := self.walks.get(walked.call.thread):
-                    walk.old_baselines.add(walked.call)
-            del self.calls[:dropped]
-        if self.misses and self.misses.finder.call_count > MAX_CALLS:
-            self.misses = None
+        self._trim_calls()
         excess = sum(walk.size for walk in self.walks.values()) - MAX_THREAD_ITEMS
         for thread in list(self.walks):
             if excess <= 0:
@@ -83,3 +77,33 @@ class RecentWork:
             del self.selections[allocation_id]
         if len(self.nodes) > MAX_NODES:
             self.nodes.clear()
+
+    def _trim_calls(self) -> None:
+        kept = self._calls_within_limits()
+        holds_too_much = kept < min(len(self.calls), MAX_CALLS)
+        if holds_too_much or (self.running_finder and self.running_finder.finder.call_count > MAX_CALLS):
+            self.running_finder = None
+        if kept == len(self.calls):
+            return
+        self.first_ms = self.calls[-kept].call.time_ms
+        dropped = self.index_at(self.first_ms)
+        for walked in self.calls[:dropped]:
+            if walk := self.walks.get(walked.call.thread):
+                walk.old_baselines.add(walked.call)
+        del self.calls[:dropped]
+
+    def _calls_within_limits(self) -> int:
+        """Return how many of the latest calls can be kept. Those whose prompts share little hold far more memory."""
+        # Their nodes take long to count, and need counting only when `nodes` is about to let go of them.
+        counts_nodes = len(self.nodes) > MAX_NODES
+        nodes: set[Node] = set()
+        resized_items = 0
+        for count, walked in enumerate(reversed(self.calls)):
+            if count == MAX_CALLS or len(nodes) > MAX_NODES or resized_items > MAX_RESIZED_ITEMS:
+                return count
+            if walked.sizes:
+                resized_items += walked.sizes.items - walked.sizes.kept
+            if counts_nodes:
+                for tip in (walked.call.tip, *(prompt.tip for prompt in walked.call.unsent.values())):
+                    nodes.update(takewhile(lambda node: node not in nodes, upwards(tip)))
+        return len(self.calls)

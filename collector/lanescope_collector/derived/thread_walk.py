@@ -20,6 +20,9 @@ from lanescope_collector.derived.savings import UnsentPricer
 from lanescope_collector.store import schema
 
 CHECKPOINTS = 2  # A call that comes later than this many rounds of its thread has it walked from the start.
+# These take about as much memory as this many items.
+_EMPTY_WALK_SIZE = 10
+_PRICED_CALL_SIZE = 3
 Row = dict[str, Any]
 
 
@@ -56,21 +59,19 @@ class ThreadWalk:
         self._checkpoints = deque[_Checkpoint](maxlen=CHECKPOINTS)
         has_unsent = any(walked.call.unsent for walked in calls)
         self._pricer = UnsentPricer(models) if has_unsent else None
-        self._call_count = 0
+        self._pricer_size = 0
         self.began_ns = calls[0].call.start_ns
         self.last = calls[0].call
         self.old_baselines = OldBaselines()  # Of its calls that are no longer recent.
         settled = bisect_left(calls, first_ms, key=lambda walked: walked.call.time_ms)
+        # A thread that begins after `first_ms` has no earlier state to go back to.
         self._walk(calls[:settled] or calls)
         self.catch_up(calls)
 
     @property
     def size(self) -> int:
         """Return roughly the memory that it holds, in items."""
-        size = 10 + self._window.item_count
-        if self._pricer:
-            size += 3 * self._call_count
-        return size
+        return _EMPTY_WALK_SIZE + self._window.item_count + self._pricer_size
 
     def rewind(
         self, before: Sequence[WalkedCall], now: Sequence[WalkedCall], first_ms: int, known_from_ms: int
@@ -82,9 +83,9 @@ class ThreadWalk:
         """
         if not self._pricer and any(walked.call.unsent for walked in now):
             return False
-        ends_in_before = bool(before) and before[-1].call.key == self.last.key
-        if self.last.time_ms >= first_ms and not ends_in_before:
-            return False
+        is_last_replaced = bool(before) and before[-1].call.key == self.last.key
+        if self.last.time_ms >= first_ms and not is_last_replaced:
+            return False  # The thread has calls after the range, which are not at hand.
         unchanged = 0
         for old, new in zip(before, now, strict=False):
             if old.columns is None or self._facts(old.call) != self._facts(new.call):
@@ -121,7 +122,6 @@ class ThreadWalk:
             call = walked.call
             assert call.tip
             self.last = call
-            self._call_count += 1
             if call.input_tokens is None:
                 walked.columns = {}
                 continue
@@ -135,6 +135,7 @@ class ThreadWalk:
             walked.columns = self._item_columns(call, walked.sizes)
             if self._pricer:
                 walked.columns |= self._pricer.price(call, walked.sizes)
+                self._pricer_size += _PRICED_CALL_SIZE + walked.sizes.items - walked.sizes.kept
 
     def usages(self) -> list[ItemUsage]:
         return self._window.usages()

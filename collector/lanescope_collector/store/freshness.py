@@ -6,7 +6,7 @@ from lanescope.models.rules import Models
 from lanescope.selection.digests import digest
 from lanescope_collector.store.store import Store
 
-RULES_RELEASE = 5  # Raise it when what is derived changes, and every store derives its tables again.
+RULES_RELEASE = 6  # Raise it when what is derived changes, and every store derives its tables again.
 # A smaller store is quick to read as it is. A larger one has rollups, and its pages may be a little behind.
 LARGE_SPANS = 100_000
 

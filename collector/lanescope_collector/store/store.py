@@ -279,8 +279,8 @@ class Store:
             self.list_files(self.tables["nodes"])
             if low_on_space:
                 self.vacuum(now=True)
-            if removed:
-                self.location.replace(LAST_REMOVAL, str(time.time_ns()).encode(), durable=False)
+            # This is written even if no span was left to remove, since a killed prune may have left derived rows.
+            self.location.replace(LAST_REMOVAL, str(time.time_ns()).encode(), durable=False)
         return removed
 
     def vacuum(self, *, now: bool = False) -> None:
