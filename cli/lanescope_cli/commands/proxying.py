@@ -24,78 +24,78 @@ if TYPE_CHECKING:
 
 Flags = dict[str, Any]  # The values of `proxy_options`, by name.
 LEDGER_SECONDS = 2  # A ledger that takes longer than this is unavailable.
+_SHARED_OPTIONS = [
+    click.option(
+        "--openai", metavar="URL", help="Forward OpenAI API calls to this URL instead of to OpenAI."
+    ),
+    click.option(
+        "--anthropic",
+        metavar="URL",
+        help="Forward Anthropic API calls to this URL instead of to Anthropic.",
+    ),
+    click.option(
+        "--policy",
+        type=options.INPUT_FILE,
+        help="Record what this policy would do. Requests are sent unchanged unless you add --enforce. "
+        "Changes to the file are followed.",
+    ),
+    click.option(
+        "--rollout",
+        type=options.INPUT_FILE,
+        help="Follow this rollout file, and apply each conversation's policy. See `lanescope rollout`.",
+    ),
+    click.option("--enforce", is_flag=True, help="Apply --policy to each request before sending it."),
+    click.option(
+        "--ledger",
+        metavar="URL",
+        help="Refuse calls from a tenant that is over its limit in this ledger.",
+    ),
+    click.option(
+        "--fail-open",
+        is_flag=True,
+        help="Let calls through while the ledger is slow or unreachable, and charge them afterwards.",
+    ),
+    click.option(
+        "--conversation-tokens",
+        type=click.IntRange(0),
+        metavar="TOKENS",
+        help="Refuse a conversation's calls once it has used this many tokens, subagents included.",
+    ),
+    click.option(
+        "--conversation-usd",
+        metavar="AMOUNT",
+        help="Refuse a conversation's calls once it has cost this many US dollars, subagents included.",
+    ),
+    click.option(
+        "--prices",
+        type=options.INPUT_FILE,
+        help="A models.toml with the prices for dollar limits. Defaults to the store's.",
+    ),
+    click.option(
+        "--service", help="The service name to record for calls with no x-lanescope-service header."
+    ),
+    click.option("--tenant", help="The tenant to record for calls with no x-lanescope-tenant header."),
+    options.store(),
+    click.option(
+        "--collector",
+        type=options.collector_url,
+        metavar="URL",
+        help="Send spans to this collector instead of a store. Set LANESCOPE_TOKEN if it needs a token.",
+    ),
+]
 
 
 def proxy_options(port: int) -> Callable[[options.Command], options.Command]:
     """Return a decorator that adds the flags that `proxy` and `run` share. `port` is the default port."""
-    shared_options = [
-        click.option(
-            "--port",
-            type=click.IntRange(0, 65535),
-            default=port,
-            help="The port to listen on, on loopback only. 0 picks a free port.",
-        ),
-        click.option(
-            "--openai", metavar="URL", help="Forward OpenAI API calls to this URL instead of to OpenAI."
-        ),
-        click.option(
-            "--anthropic",
-            metavar="URL",
-            help="Forward Anthropic API calls to this URL instead of to Anthropic.",
-        ),
-        click.option(
-            "--policy",
-            type=options.INPUT_FILE,
-            help="Record what this policy would do. Requests are sent unchanged unless you add --enforce. "
-            "Changes to the file are followed.",
-        ),
-        click.option(
-            "--rollout",
-            type=options.INPUT_FILE,
-            help="Follow this rollout file, and apply each conversation's policy. See `lanescope rollout`.",
-        ),
-        click.option("--enforce", is_flag=True, help="Apply --policy to each request before sending it."),
-        click.option(
-            "--ledger",
-            metavar="URL",
-            help="Refuse calls from a tenant that is over its limit in this ledger.",
-        ),
-        click.option(
-            "--fail-open",
-            is_flag=True,
-            help="Let calls through while the ledger is slow or unreachable, and charge them afterwards.",
-        ),
-        click.option(
-            "--conversation-tokens",
-            type=click.IntRange(0),
-            metavar="TOKENS",
-            help="Refuse a conversation's calls once it has used this many tokens, subagents included.",
-        ),
-        click.option(
-            "--conversation-usd",
-            metavar="AMOUNT",
-            help="Refuse a conversation's calls once it has cost this many US dollars, subagents included.",
-        ),
-        click.option(
-            "--prices",
-            type=options.INPUT_FILE,
-            help="A models.toml with the prices for dollar limits. Defaults to the store's.",
-        ),
-        click.option(
-            "--service", help="The service name to record for calls with no x-lanescope-service header."
-        ),
-        click.option("--tenant", help="The tenant to record for calls with no x-lanescope-tenant header."),
-        options.store(),
-        click.option(
-            "--collector",
-            type=options.collector_url,
-            metavar="URL",
-            help="Send spans to this collector instead of a store. Set LANESCOPE_TOKEN if it needs a token.",
-        ),
-    ]
+    port_option = click.option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        default=port,
+        help="The port to listen on, on loopback only. 0 picks a free port.",
+    )
 
     def decorate(command: options.Command) -> options.Command:
-        for option in reversed(shared_options):
+        for option in reversed([port_option, *_SHARED_OPTIONS]):
             command = option(command)
         return command
 

@@ -22,7 +22,6 @@ from lanescope.models.rules import load_prices
 from lanescope.spend.pricing import ReadPrices
 from lanescope.telemetry.metrics import Metrics
 from lanescope.telemetry.sender import Sender, otlp_exporter
-from lanescope_collector.garbage import reduce_gc_frequency
 from lanescope_collector.ingest.rows import IngestSettings
 from lanescope_collector.proxy.callers import Naming
 from lanescope_collector.proxy.recorder import Recorder
@@ -85,7 +84,6 @@ def running(
         services.interceptor(naming.service or naming.default_service)
         limits_of(None, "gpt-5")
         sys.setswitchinterval(SWITCH_SECONDS)
-        reduce_gc_frequency()
         relay = Relay(Recorder(services), naming, served_registry)
         started = Future[None]()
         stopping = Future[None]()
