@@ -26,6 +26,8 @@ def list_conversations(traffic: Traffic, search: str = "", page: int = 1) -> pd.
     query = render(
         "conversation_list",
         traffic.scope,
+        # Naming the services spares adding up every other service's conversations. SQL's list cannot be empty.
+        services=tuple(traffic.calls["service"].unique()) or (None,),
         search=search.strip(),
         limit=PAGE_SIZE,
         offset=PAGE_SIZE * (page - 1),

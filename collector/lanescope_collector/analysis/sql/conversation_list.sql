@@ -13,6 +13,7 @@ FROM (
     LEFT JOIN _sessions ON session_service = v.service AND subagent = v.conversation
     LEFT JOIN (SELECT DISTINCT service, conversation FROM calls WHERE $calls) AS c
         ON c.service = v.service AND c.conversation = v.conversation
+    WHERE v.service IN ($services)
     GROUP BY 1, 2
     HAVING count(c.conversation) > 0
 ) AS sessions
