@@ -20,7 +20,9 @@ _CLICK = """<script>(function click(tries) {
   const element = document.querySelector('.st-key-%s :is(a, button)');
   element ? element.click() : tries && setTimeout(click, 20, tries - 1);
 })(250)</script>"""
-_SCROLL_TO_TOP = "<script>/* %s */ document.querySelector('[data-testid=stMain]').scrollTo(0, 0)</script>"
+_SCROLL_TO_TOP = """<div id="ls-top"><script>/* %s */
+  document.querySelector('[data-testid=stMain]').scrollTo(0, 0)
+</script></div>"""
 
 
 def target(page: str, /, **values: Any) -> str:
@@ -55,8 +57,7 @@ def go(destination: str) -> NoReturn:
 def open_at_top() -> None:
     """Scroll to the top once for each visit. Streamlit would keep the position of the page before."""
     # The browser runs a script again only when its text changes.
-    with st.container(key="click-top"):
-        st.html(_SCROLL_TO_TOP % state.visit_key("top"), unsafe_allow_javascript=True)
+    st.html(_SCROLL_TO_TOP % state.visit_key("top"), unsafe_allow_javascript=True)
 
 
 def download(label: str, file_name: str, make_content: Callable[[], str | bytes]) -> None:
