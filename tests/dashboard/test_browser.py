@@ -234,7 +234,8 @@ def test_either_secret_guards_every_port(filled, flag):
             (server.ui, "Basic " + base64.b64encode(b"any:s3cret").decode()),
             (f"{server.url}/metrics", "Bearer s3cret"),
         ]:
-            assert httpx.get(url).status_code == 401
-            assert httpx.get(url, headers={"Authorization": credentials}).status_code == 200
+            # The dashboard's port is open for some seconds before the dashboard answers.
+            assert httpx.get(url, timeout=60).status_code == 401
+            assert httpx.get(url, headers={"Authorization": credentials}, timeout=60).status_code == 200
     refused = subprocess.run([*LANESCOPE, "serve", flag, ""], capture_output=True, text=True)
     assert "it is empty" in refused.stderr
