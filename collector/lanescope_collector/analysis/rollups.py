@@ -19,15 +19,12 @@ from lanescope.selection.digests import digest
 from lanescope_collector.analysis.queries import Scope, Sql, placeholders_in, render
 from lanescope_collector.analysis.subsets import CONDITIONS
 from lanescope_collector.store.datafiles import DataFile
-from lanescope_collector.store.reader import MAX_SPAN_DISTANCE, Reader
+from lanescope_collector.store.reader import REACH_MS, Reader
 from lanescope_collector.store.schema import TABLES
 from lanescope_collector.store.table import from_ms, to_ms
 
 NS_PER_MS = 10**6
 GRAIN_MS = 900_000  # A grain is the quarter hour that one row of a rollup covers.
-REACH_MS = round(
-    1000 * MAX_SPAN_DISTANCE.total_seconds()
-)  # A span can change a row this far from it in time.
 ALL_TIME_NS = GRAIN_MS * 10**13  # A bucket that holds everything.
 SAMPLE = "sample_calls"
 NAMES = (

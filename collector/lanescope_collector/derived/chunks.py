@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from lanescope.models.rules import Models
 from lanescope_collector.calls.record import STORED_COLUMNS, UNSENT_COLUMNS, StoredCall, read_calls
-from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder, OldBaselines
+from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder, OldBaselines, Row
 from lanescope_collector.derived.candidates import StoredSelections
 from lanescope_collector.derived.queries import render
 from lanescope_collector.derived.ranges import TimeRange, resolve_calls
 from lanescope_collector.derived.recent import RecentWork, RunningFinder
-from lanescope_collector.derived.thread_walk import Row, ThreadWalk, WalkedCall, item_table, sending_order
+from lanescope_collector.derived.thread_walk import ThreadWalk, WalkedCall, item_table, sending_order
 from lanescope_collector.derived.threads import Threads
 from lanescope_collector.store import schema
 from lanescope_collector.store.reader import Reader

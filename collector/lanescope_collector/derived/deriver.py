@@ -22,12 +22,12 @@ from lanescope.models.rules import Models
 from lanescope_collector.derived.cache_misses import MEMORY_MS
 from lanescope_collector.derived.chunks import Derived, derive
 from lanescope_collector.derived.queries import render
-from lanescope_collector.derived.ranges import REACH_MS, TimeRange, changed_range
+from lanescope_collector.derived.ranges import TimeRange, changed_range
 from lanescope_collector.derived.recent import RecentWork
 from lanescope_collector.store import health, rewrite
 from lanescope_collector.store.datafiles import Damaged, DataFile
 from lanescope_collector.store.freshness import rules_number
-from lanescope_collector.store.reader import DuckDbReader
+from lanescope_collector.store.reader import REACH_MS, DuckDbReader
 from lanescope_collector.store.store import LAST_REMOVAL, Store
 from lanescope_collector.store.table import Conflict
 from lanescope_collector.workers import cores
@@ -186,7 +186,7 @@ class Deriver:
                 if chunk_end < last:
                     remaining.insert(0, TimeRange(chunk_end + 1, last))
                 markers = {} if remaining else self._markers
-                if self._commit(derived, versions, first, chunk_end, markers):
+                if self._commit(derived, versions, chunk, markers):
                     self._dirty = remaining
                     self._recent = recent
             if time.monotonic() > deadline:
@@ -221,7 +221,7 @@ class Deriver:
         return int(chunk["last_ns"]) // 10**6
 
     def _commit(
-        self, derived: Derived, versions: dict[str, int], first: int, last: int, markers: dict[str, int]
+        self, derived: Derived, versions: dict[str, int], chunk: TimeRange, markers: dict[str, int]
     ) -> bool:
         """Replace a chunk's rows in each derived table. Return False if another writer committed first.
 
@@ -236,20 +236,24 @@ class Deriver:
             index = bisect_left(times, file.first_ms)
             return index < len(times) and times[index] <= file.last_ms
 
-        overlaps = TimeRange(first, last).overlaps
         of_threads = pc.field("thread").isin(pa.array(derived.threads, pa.int64()))
         moment = pc.field("time").cast(pa.int64())
-        in_range = (moment >= first * 1000) & (moment <= last * 1000)
+        in_range = (moment >= chunk.first_ms * 1000) & (moment <= chunk.last_ms * 1000)
         if not self._replace(
             "items", versions, derived.items, may_hold=has_threads, replaced=of_threads, markers={}
         ):
             return False
         if not self._replace(
-            "cache_calls", versions, derived.cache_calls, may_hold=overlaps, replaced=in_range, markers={}
+            "cache_calls",
+            versions,
+            derived.cache_calls,
+            may_hold=chunk.overlaps,
+            replaced=in_range,
+            markers={},
         ):
             return False
         return self._replace(
-            "calls", versions, derived.calls, may_hold=overlaps, replaced=in_range, markers=markers
+            "calls", versions, derived.calls, may_hold=chunk.overlaps, replaced=in_range, markers=markers
         )
 
     def _replace(

@@ -6,11 +6,10 @@ from msgspec import Struct
 from lanescope_collector.derived.queries import render
 from lanescope_collector.store import schema
 from lanescope_collector.store.datafiles import DataFile
-from lanescope_collector.store.reader import MAX_SPAN_DISTANCE, Reader
+from lanescope_collector.store.reader import REACH_MS, Reader
 from lanescope_collector.store.table import from_ms
 
 CLOCK_SKEW_MS = 5_000  # Between the spans of one call.
-REACH_MS = round(1000 * MAX_SPAN_DISTANCE.total_seconds())
 # The columns of the spans that tell of a call.
 _SPAN_COLUMNS = [
     *(name for name in schema.RESOLVED.names if name in schema.SPANS.names),

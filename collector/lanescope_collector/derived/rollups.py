@@ -12,7 +12,7 @@ from lanescope_collector.analysis import rollups
 from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.derived.deriver import Deriver
 from lanescope_collector.store import freshness
-from lanescope_collector.store.reader import DuckDbReader, Reader
+from lanescope_collector.store.reader import REACH_MS, DuckDbReader, Reader
 from lanescope_collector.store.store import Store
 from lanescope_collector.store.table import from_ms
 
@@ -40,7 +40,7 @@ def update_rollups(reader: Reader, *, rebuild: bool = False, is_being_written: b
         return
     until_ms = rollups.END_MS
     if is_being_written:
-        settled_ms = round(1000 * time.time()) - rollups.REACH_MS
+        settled_ms = round(1000 * time.time()) - REACH_MS
         until_ms = settled_ms - settled_ms % rollups.GRAIN_MS
     for name in rollups.NAMES:
         saved = None if rebuild else rollups.load(reader, name)

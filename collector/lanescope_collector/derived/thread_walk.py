@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from lanescope.models.rules import Models
 from lanescope.prompts.window import ItemUsage, PromptSizes, Window
 from lanescope_collector.calls.caches import route_of
 from lanescope_collector.calls.record import StoredCall
-from lanescope_collector.derived.cache_misses import OldBaselines
+from lanescope_collector.derived.cache_misses import OldBaselines, Row
 from lanescope_collector.derived.savings import UnsentPricer
 from lanescope_collector.store import schema
 
@@ -23,7 +22,6 @@ CHECKPOINTS = 2  # A call that comes later than this many rounds of its thread h
 # These take about as much memory as this many items.
 _EMPTY_WALK_SIZE = 10
 _PRICED_CALL_SIZE = 3
-Row = dict[str, Any]
 
 
 class WalkedCall(Struct, eq=False):

@@ -104,10 +104,10 @@ class Upkeep:
         return self._deriver.is_midway
 
     def _update_rollups(self) -> None:
-        # A small store needs no rollups, which saves the memory of a second DuckDB.
         with self._store.storage_errors():
             version, _ = self._store.spans.snapshot()
             age = self._store.spans.age_of(version)
+        # A small store needs no rollups, which saves the memory of a second DuckDB.
         if freshness.is_large(self._store) or self._store.location.listing("rollups"):
             is_being_written = age is not None and age.total_seconds() < ROLLUP_SECONDS
             update_rollups(self._reader, is_being_written=is_being_written)

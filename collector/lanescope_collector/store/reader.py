@@ -29,6 +29,7 @@ MEMORY_LIMIT = "1GB"  # Past it, DuckDB spills to a temporary folder.
 # DuckDB keeps the footers of replaced files too, at about 0.6 MB each. Past this many, a new database takes over.
 STALE_FOOTERS = 50
 MAX_SPAN_DISTANCE = timedelta(hours=1)  # How far apart in time the spans of one call are looked for.
+REACH_MS = MAX_SPAN_DISTANCE // timedelta(milliseconds=1)  # A span can change a row this far from it.
 # The view of a damaged derived table selects from this missing table, so any query that needs it fails.
 _DAMAGED = "a_damaged_table"
 # Following this warning's advice would plan each query twice, which takes longer than the copy it saves.
