@@ -8,8 +8,8 @@ from msgspec import Struct
 from lanescope.models.rules import Cache
 from lanescope.prompts.cache import SECOND, SentPrompt, look_back_positions
 from lanescope.prompts.items import STABLE_KINDS, Item
+from lanescope.prompts.slots import PromptSizes
 from lanescope.prompts.tree import Node, common_prefix, upwards
-from lanescope.prompts.window import PromptSizes
 
 # A loss under this share is not a miss. Items' sizes are only shares of the provider's total, and a prompt's last
 # few tokens are never cached.

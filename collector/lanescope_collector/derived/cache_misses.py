@@ -13,8 +13,8 @@ from lanescope.prompts.cache import SECOND, SentPrompt
 from lanescope.prompts.items import Item
 from lanescope.prompts.misses import Miss, Overlap, diagnose, overlap
 from lanescope.prompts.prefixes import Prefixes
+from lanescope.prompts.slots import PromptSizes
 from lanescope.prompts.tree import upwards
-from lanescope.prompts.window import PromptSizes
 from lanescope_collector.calls.caches import Caches, SizedPrompt, route_of
 from lanescope_collector.calls.record import StoredCall
 from lanescope_collector.derived.candidates import StoredSelections

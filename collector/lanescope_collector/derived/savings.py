@@ -7,8 +7,8 @@ prompt is kept, so that an error which both share cancels out.
 from typing import Any
 
 from lanescope.models.rules import Models
+from lanescope.prompts.slots import PromptSizes
 from lanescope.prompts.tree import Node, common_prefix, upwards
-from lanescope.prompts.window import PromptSizes
 from lanescope_collector.calls.bills import Biller, CacheEvidence, Draft
 from lanescope_collector.calls.record import UNSENT_SIDES, StoredCall, UnsentPrompt
 

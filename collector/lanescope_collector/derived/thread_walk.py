@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from lanescope.models.cost import bands
 from lanescope.models.rules import Models
-from lanescope.prompts.window import ItemUsage, PromptSizes, Window
+from lanescope.prompts.slots import ItemUsage, PromptSizes
+from lanescope.prompts.window import Window
 from lanescope_collector.calls.caches import route_of
 from lanescope_collector.calls.record import StoredCall
 from lanescope_collector.derived.cache_misses import OldBaselines, Row
