@@ -330,3 +330,17 @@ def test_a_chunk_may_be_numbered():
     context = Budgeter(policy(1000), counter=Words()).fit([say("user")], evidence=[Chunk(3, "text")])
     assert "3" in context.manifest.selected
     assert 'id="3"' in context.openai_chat()["messages"][0]["content"]
+
+
+@pytest.mark.parametrize("changed", [{"a": True, "b": 2}, {"b": 2, "a": 1}, {"a": 1, "b": 3}])
+def test_any_change_to_a_message_after_it_was_counted_is_refused(changed):
+    call = {"type": "tool_use", "id": "t", "name": "read", "input": {"a": 1, "b": 2}}
+    messages = [
+        {"role": "user", "content": "Read it."},
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "Done."}]},
+    ]
+    context = Budgeter(policy(5000)).fit(messages)
+    call["input"] = changed
+    with pytest.raises(LanescopeError, match="changed after it was counted"):
+        context.anthropic_messages()

@@ -189,10 +189,8 @@ class Offer:
         if self.on_wire:
             return  # It was parsed for this request alone.
         for position, entry in enumerate(self._entries):
-            is_dropped = manifest and manifest.decisions[position].reason
-            if is_dropped or entry.value == entry.plain:
+            if manifest and manifest.decisions[position].reason:
                 continue
-            # An SDK's object never equals its plain copy, so its JSON is compared.
             name = self.candidates[position].id
             if to_bytes(entry.value, name) != entry.data:
                 message = f"{name!r} was changed after it was counted. Call fit again."
