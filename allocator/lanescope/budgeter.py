@@ -154,7 +154,7 @@ class Budgeter:
             task=_label(task) or scope.task,
             tenant=_label(tenant) or scope.tenant,
         )
-        context = self._arms.choose(origin, scope.root_conversation).allocate(list(candidates))
+        context = self._arms.choose(origin, scope.root_conversation, messages=()).allocate(list(candidates))
         prepared_request_of(context).runs = scope.runs
         return context
 
@@ -208,7 +208,8 @@ class Budgeter:
             media_tokens=media_tokens or {},
             pin=pin or (),
         )
-        context = self._arms.choose(origin, scope.root_conversation).fit(scope.add_to(given), summarise)
+        arm = self._arms.choose(origin, scope.root_conversation, given.messages)
+        context = arm.fit(scope.add_to(given), summarise)
         prepared_request_of(context).runs = scope.runs
         return context
 

@@ -146,6 +146,7 @@ def trino(programs, storage, tmp_path_factory):
                 next(programs.glob("**/bin/java")),
                 "-Xmx3G",
                 "-XX:TieredStopAtLevel=1",
+                "-XX:ReservedCodeCacheSize=512M",  # The option above lowers it to 48 MB, which these queries fill.
                 "-Djdk.attach.allowAttachSelf=true",
             ]
             command = [

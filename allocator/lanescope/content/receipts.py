@@ -175,11 +175,16 @@ class Receipts:
             restarts=message.restarts,
             modality=media[0].modality if media else "text",
             media_tokens=media_tokens,
-            identity=hash((message.role, *map(_identity, message.flat()))),
+            identity=message_identity(message),
             measured=measured and not any(map(_is_hidden, message.flat())),
             declares_tools=message.declares_tools,
             items=itemizer.items(message) if itemizer and not message.compacts else [],
         )
+
+
+def message_identity(message: Message) -> int:
+    """Return a hash of what a message says, which a cache marker does not change."""
+    return hash((message.role, *map(_identity, message.flat())))
 
 
 def _identity(part: Part) -> int:

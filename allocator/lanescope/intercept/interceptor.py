@@ -1,6 +1,7 @@
 """Decides what to send for an intercepted request, and makes the Exchange that records it."""
 
 import logging
+from typing import Any
 
 import msgspec
 
@@ -39,9 +40,10 @@ class Interceptor:
         origin = _origin(request, given)
         if self._arms is None:
             return self._observed(request, given, origin)
-        choice = self._arms.choose(origin, request.caller.root_conversation)
-        origin = choice.origin
         api = request.endpoint.api
+        messages = _messages_of(given, api) if api and request.endpoint.fits else []
+        choice = self._arms.choose(origin, request.caller.root_conversation, messages)
+        origin = choice.origin
         has_nothing_to_apply = choice.is_standby and not request.scope.has_content
         if api is None or not request.endpoint.fits or has_nothing_to_apply:
             return self._observed(request, given, origin)
@@ -148,22 +150,27 @@ def _origin(request: WireRequest, given: Json) -> Origin:
 def _why_it_cannot_be_fitted(given: Json, api: Api) -> LanescopeError | None:
     if given.get("previous_response_id") or given.get("conversation"):
         return LanescopeError("history_at_provider", "the provider holds part of the history.")
-    messages_key, _ = content_keys(api)
-    messages = given.get(messages_key)
     tools = given.get("tools") or []
-    has_messages = bool(messages) and isinstance(messages, list | str)
-    if not has_messages or not isinstance(tools, list):
+    if not _messages_of(given, api) or not isinstance(tools, list):
         return LanescopeError("invalid_request", "the request has no messages that can be read.")
     return None
 
 
+def _messages_of(given: Json, api: Api) -> list[Any]:
+    """Return the request's messages, or an empty list if it has none that can be read."""
+    messages_key, _ = content_keys(api)
+    messages = given.get(messages_key)
+    if isinstance(messages, str) and messages:
+        return [{"role": "user", "content": messages}]
+    return messages if isinstance(messages, list) else []
+
+
 def _content_of(given: Json, api: Api) -> FitArguments:
     messages_key, system_key = content_keys(api)
-    messages = given[messages_key]
     _, system = split_attribution(given.get(system_key) if system_key else None)
     return FitArguments(
-        messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
-        plain_input=isinstance(messages, str),
+        messages=_messages_of(given, api),
+        plain_input=isinstance(given[messages_key], str),
         system=system or None,
         tools=given.get("tools") or (),
         on_wire=True,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from lanescope.host import forks
 from lanescope.request.context import Context, put_beside
 from lanescope.request.fitting import FitSettings, Fitter
 from lanescope.request.prepared import Sinks
+from lanescope.request.unnamed import UnnamedConversations
 from lanescope.rollouts.following import Rollout
 from lanescope.rollouts.stage import Stage
 from lanescope.selection.candidate import Candidate
@@ -79,6 +81,7 @@ class Arms:
         self._shadow = shadow
         self._given_counter_receipts = None if settings.counter is None else Receipts(settings.counter)
         self._receipts_for = lru_cache(maxsize=16)(self._make_receipts)
+        self._unnamed = UnnamedConversations()
         self._lock = forks.Lock()
         self._in_force = self._enter(self._stage, known=[])
         if isinstance(source, Rollout) and sinks.emitter.metrics:
@@ -93,12 +96,20 @@ class Arms:
         for fitter in _fitters_of(self._in_force):
             fitter.shared.ledger = ledger
 
-    def choose(self, origin: Origin, root_conversation: str | None = None) -> ChosenArm:
-        """Return how to fit a request. A subagent names the `root_conversation` whose arm it takes."""
+    def choose(self, origin: Origin, root_conversation: str | None, messages: Sequence[Any]) -> ChosenArm:
+        """Return how to fit a request. A subagent names the `root_conversation` whose arm it takes.
+
+        A request that names no conversation takes the arm of the earlier request that its `messages` continue.
+        """
         now = self._current()
         if self._shadow:
             return ChosenArm(now.candidate or now.default, replace(origin, shadow=True))
-        assignment = now.stage.assign(root_conversation or origin.conversation)
+        conversation = root_conversation or origin.conversation
+        if conversation is None and now.stage.has_arms:
+            # A message that cannot be read is left to the fit, which knows whether to fail open.
+            with suppress(Exception):
+                conversation = self._unnamed.name_of(origin.tenant, messages)
+        assignment = now.stage.assign(conversation)
         if assignment:
             origin = replace(origin, assignment=assignment)
         if now.candidate and assignment and assignment.arm == "candidate":

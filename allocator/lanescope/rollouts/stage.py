@@ -18,7 +18,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     """The arm that one request is in. Its spans record these fields under the same names."""
 
     arm: Arm
-    arm_unit: str | None  # The conversation whose id chose the arm. A request with none stands alone.
+    arm_unit: str | None  # The conversation whose id chose the arm. A request that has none stands alone.
     arm_share: float
     rollout_id: str
     candidate_release: str
@@ -40,6 +40,10 @@ class Stage(Struct, frozen=True, kw_only=True, dict=True):
     def enforces(self) -> bool:
         return self.live is not None or bool(self.share)
 
+    @property
+    def has_arms(self) -> bool:
+        return self.candidate is not None and self.share is not None
+
     @cached_property
     def rollout_id(self) -> str:
         """Identifies the pair of policies by their content, so that an edit begins a new comparison."""
@@ -47,8 +51,10 @@ class Stage(Struct, frozen=True, kw_only=True, dict=True):
 
     def assign(self, conversation: str | None) -> Assignment | None:
         """Return a conversation's arm, or None if there is no rollout. Every process gives the same answer."""
-        if self.candidate is None or self.share is None:
+        if not self.has_arms:
             return None
+        assert self.candidate is not None
+        assert self.share is not None
         is_chosen = _position(self.candidate.release, conversation) < self.share
         return Assignment(
             arm="candidate" if is_chosen else "live",

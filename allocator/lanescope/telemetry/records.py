@@ -12,6 +12,8 @@ SIMULATED = "lanescope.simulated"
 SAME_ITEMS = "same"
 # Figures by release use this name for requests that a rollout sent as they were given.
 UNCHANGED = "unchanged"
+# An `arm_unit` begins with this if its conversation has no name, and already had answers when it was first seen.
+JOINED_MIDWAY = "unnamed-midway-"
 
 Tokens = Annotated[int, Meta(ge=0, lt=2**48)]
 Signed = Annotated[int, Meta(gt=-(2**62), lt=2**62)]

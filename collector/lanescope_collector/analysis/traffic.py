@@ -92,6 +92,8 @@ class Traffic:
 
     def within(self, scope: Scope) -> "Traffic":
         """Return the traffic of another scope, without reading the inventory again."""
+        if scope == self.scope:
+            return self
         return Traffic(self.reader, scope, self._store_inventory)
 
     @cached_property

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from lanescope.rollouts.stage import Stage
+from lanescope.telemetry.records import JOINED_MIDWAY
 from lanescope_collector.analysis.queries import Scope, render
 from lanescope_collector.analysis.rollouts import cohort, guards
 from lanescope_collector.analysis.rollouts.guards import DEFAULT_MARGIN, RATE_MARGIN, Guard, Verdict
@@ -23,6 +24,7 @@ from lanescope_collector.wording import count
 FIRST_SHARE = 0.1
 EVEN_SHARE = 0.5
 HISTORY_POINTS = 40
+MAX_STRAY_SHARE = 0.2
 State = Literal["in shadow", "running", "stopped", "promoted"]
 
 
@@ -120,10 +122,16 @@ def status(
         growth = guards.growth_needed(samples, margin)
         if growth:
             more_needed = max(more_needed or 1, _round(len(counted) * (growth - 1)))
+    message = _message(trial, judgement, more_needed, margin)
+    if judgement.verdict != "harm" and (problem := _why_arms_are_mixed(reader, scope, trial)):
+        # Both arms then serve the same conversations, so a guard would find no difference whatever the policy did.
+        judgement = guards.Judgement(verdict="too_early", guards=[])
+        more_needed = None
+        message = problem
     return Status(
         trial=trial,
         verdict=judgement.verdict,
-        message=_message(trial, judgement, more_needed, margin),
+        message=message,
         next_step=_next_step(trial, judgement.verdict),
         live_conversations=live_units,
         candidate_conversations=candidate_units,
@@ -175,6 +183,19 @@ def _both_arms(scope: Scope | None, trial: Trial | None = None) -> Scope:
     """Return the scope without the filters that would keep only one arm, and narrowed to the trial's service."""
     scope = replace(scope or Scope(), releases=(), shadow=False)
     return replace(scope, services=(trial.service,)) if trial and trial.service else scope
+
+
+def _why_arms_are_mixed(reader: Reader, scope: Scope, trial: Trial) -> str | None:
+    """Return a message if too many calls were given an arm apart from their conversation, and otherwise None."""
+    query = render("rollout_strays", scope, rollout_id=trial.rollout_id, joined_midway=JOINED_MIDWAY)
+    (totals,) = reader.rows(query)
+    if totals["strays"] <= MAX_STRAY_SHARE * totals["calls"]:
+        return None
+    return (
+        f"Harm cannot be told: {totals['strays']:,} of {count(totals['calls'], 'call')} could not be matched "
+        "to the rest of their conversation, and were given arms of their own. "
+        "Name each conversation, with conversation= in Python or the header x-lanescope-conversation."
+    )
 
 
 def _message(trial: Trial, judgement: guards.Judgement, more_needed: int | None, margin: float) -> str:
