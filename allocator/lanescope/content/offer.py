@@ -106,10 +106,13 @@ class Offer:
         """The tokens of signed thinking in earlier turns, which some models leave out of the prompt."""
         return sum([message.signed_tokens for message in self.messages[: self._current_turn_start]])
 
-    def resolve(self, manifest: Manifest | None, stand_in: Piece | None = None) -> Selected:
+    def resolve(
+        self, manifest: Manifest | None, stand_in: Piece | None = None, *, read_only: bool = False
+    ) -> Selected:
         """Return the content that `manifest` selected, or all that was offered if it is None.
 
-        `stand_in` is inserted where the last dropped step was.
+        `stand_in` is inserted where the last dropped step was. Each piece is a copy, which rendering is free to change,
+        unless the caller promises that it is `read_only`.
         """
         selected = Selected(
             sections={},
@@ -144,8 +147,8 @@ class Offer:
 
             if entry.index in self._rereads and candidate.step and not form:
                 entry = self._restore_missing(entry, missing_results)
-            # Rendering is free to change this copy.
-            piece = Piece(msgspec.to_builtins(entry.plain, str_keys=True), entry.counted, entry.index)
+            body = entry.plain if read_only else msgspec.to_builtins(entry.plain, str_keys=True)
+            piece = Piece(body, entry.counted, entry.index)
             if form:
                 smaller = entry.forms[form - 1]
                 selected.edited = True

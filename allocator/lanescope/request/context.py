@@ -202,7 +202,8 @@ class Context:
             selected = content.offer.resolve(self.manifest, content.stand_in)
             target = replace(target, cache_lifetime=self.policy.cache_lifetime)
         else:
-            selected = content.offer.resolve(None, None)
+            # Content that is rendered as it was given gets no breakpoints, so nothing changes it.
+            selected = content.offer.resolve(None, None, read_only=True)
         return self._prompt_of(render(selected, target, settings))
 
     def _prompt_of(self, rendered: Rendered) -> Prompt | None:
