@@ -14,6 +14,7 @@ from lanescope.models.prices import Price
 from lanescope.rollouts.file import RolloutFile
 from lanescope.selection import candidate, policy
 from lanescope.telemetry import metrics, records, tenants
+from lanescope.telemetry.families import FAMILIES
 from lanescope_cli.main import main
 from lanescope_collector import connect
 from lanescope_collector.analysis.findings.kinds import kinds
@@ -120,7 +121,7 @@ def telemetry() -> Iterator[str]:
         yield f"## Span `{name}`\n\n{summary}\n\n{table('Attribute | Meaning', rows)}"
     families = [
         (f"`lanescope_{name}`", "histogram" if buckets else "counter", ", ".join(labels), text)
-        for name, (text, labels, buckets) in metrics.FAMILIES.items()
+        for name, (text, labels, buckets) in FAMILIES.items()
     ]
     families.append((f"`lanescope_{tenants.NAME}`", "gauge", "state", tenants.HELP))
     families.append((f"`{metrics.RELOAD_ERRORS}`", "counter", "", metrics.RELOAD_ERRORS_HELP))

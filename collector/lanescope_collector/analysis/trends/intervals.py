@@ -66,6 +66,8 @@ def difference(first: Sample, second: Sample, *, is_rate: bool, alpha: float = A
         return None
     radius = _standard_error(first, second, is_rate=is_rate) * _multiplier(first.n + second.n, alpha)
     middle = second.value - first.value
+    if is_rate:
+        return Interval(max(-1, middle - radius), min(1, middle + radius))
     return Interval(middle - radius, middle + radius)
 
 
