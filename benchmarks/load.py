@@ -20,8 +20,8 @@ HEADERS = {"Content-Type": "application/x-protobuf"}
 BATCH = 512
 
 
-def renewed(body: bytes) -> bytes:
-    """The same spans under new ids, starting now."""
+def renewed(body: bytes, longest_call_seconds: float = 0) -> bytes:
+    """The same spans under new ids, ending now. Each call took a random time, and so arrives out of order."""
     message = ExportTraceServiceRequest.FromString(body)
     salt = random.getrandbits(64)
     spans = [span for group in message.resource_spans for scope in group.scope_spans for span in scope.spans]
@@ -31,6 +31,10 @@ def renewed(body: bytes) -> bytes:
         return name and (int.from_bytes(name) ^ salt).to_bytes(len(name))
 
     for span in spans:
+        if span.name == "lanescope.allocate":
+            duration_ns = round(1e9 * random.uniform(0, longest_call_seconds))
+            span.end_time_unix_nano -= duration_ns
+        span.start_time_unix_nano -= duration_ns
         span.trace_id, span.span_id, span.parent_span_id = map(
             salted, (span.trace_id, span.span_id, span.parent_span_id)
         )
@@ -43,7 +47,9 @@ def renewed(body: bytes) -> bytes:
 
 
 @contextmanager
-def sending(url: str, spans_a_second: float, senders: int = 1) -> Iterator[list[float]]:
+def sending(
+    url: str, spans_a_second: float, senders: int = 1, longest_call_seconds: float = 0
+) -> Iterator[list[float]]:
     """Gives a growing list of the seconds that each batch took to be acknowledged."""
     prepared = list(bodies(8, spans=BATCH))
     stop = threading.Event()
@@ -52,7 +58,7 @@ def sending(url: str, spans_a_second: float, senders: int = 1) -> Iterator[list[
     def send() -> None:
         due = time.perf_counter()
         for body in cycle(prepared):
-            body = renewed(body)
+            body = renewed(body, longest_call_seconds)
             sent = time.perf_counter()
             assert post(f"{url}/v1/traces", body, HEADERS)[0] == 200
             waits.append(time.perf_counter() - sent)

@@ -1,4 +1,6 @@
-"""How far `calls` falls behind a steady stream of spans: python -m benchmarks.sustained [SPANS_A_SECOND [SECONDS]]
+"""How far `calls` falls behind a steady stream of spans.
+
+python -m benchmarks.sustained [SPANS_A_SECOND [SECONDS [LONGEST_CALL_SECONDS]]]
 
 The calls belong to a thousand conversations, which all go on for the whole run.
 """
@@ -14,12 +16,12 @@ from tests.servers import serving
 SENDERS = 4
 
 
-def main(spans_a_second: int = 4000, seconds: int = 300) -> None:
+def main(spans_a_second: int = 4000, seconds: int = 300, longest_call_seconds: int = 0) -> None:
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
         calls = Store(folder).tables["calls"]
         worst_lag = 0.0
         peak = 0.0
-        with sending(server.url, spans_a_second, SENDERS) as batches:
+        with sending(server.url, spans_a_second, SENDERS, longest_call_seconds) as batches:
             started = time.time()
             while time.time() < started + seconds:
                 time.sleep(1)

@@ -74,10 +74,10 @@ def print_summary(store: str, delivered: Delivered, since: datetime) -> None:
 
 def _describe_shadow(traffic: Traffic) -> str:
     (totals,) = traffic.reader.rows(render("shadow_totals", traffic.scope))
-    opening = f"{totals['release']} was in shadow, so it changed no request."
+    opening = f"{totals['release']} was in shadow for {wording.count(totals['requests'], 'request')}."
     if not totals["changed"] and not totals["failures"]:
         return f"{opening} It would have cleared and dropped nothing."
-    sentence = f"{opening} It would have changed {totals['changed']:,} of {wording.count(totals['requests'], 'request')}."
+    sentence = f"{opening} It would have changed {totals['changed']:,} of them."
     if totals["dropping"]:
         sentence += f" It would have dropped content from {totals['dropping']:,}."
     if totals["failures"]:

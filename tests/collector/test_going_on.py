@@ -11,7 +11,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from lanescope import Usage
 from lanescope.prompts.window import Window
-from lanescope_collector.derived import cache_misses, chunks, deriver, recent
+from lanescope_collector.derived import cache_misses, chunks, deriver, prompts, recent
 from lanescope_collector.ingest import protobuf
 from lanescope_collector.ingest.importer import Importer
 from lanescope_collector.store.store import Store
@@ -73,6 +73,7 @@ def test_calls_that_come_late_give_the_tables_of_a_rebuild(app, filled, monkeypa
     monkeypatch.setattr(recent, "MAX_CALLS", limit)
     monkeypatch.setattr(recent, "MAX_THREAD_ITEMS", 8 * limit)
     monkeypatch.setattr(recent, "MAX_NODES", limit)
+    monkeypatch.setattr(prompts, "STREAMED_CALLS", limit // 4)
     monkeypatch.setattr(recent, "MAX_SELECTIONS", limit // 4)
     rng = random.Random(seed)
     requests = requests_of_several_conversations(app, rng)
@@ -109,6 +110,30 @@ def test_a_new_or_late_call_is_all_that_is_walked(filled):
         filled.add([spans[38]])
         assert send.call_count == 4
     assert_as_rebuilt(filled)
+
+
+def test_a_late_call_does_not_restart_the_threads_whose_calls_came_before_it(filled, monkeypatch):
+    filled.read(ClaudeCode("busy").steps(20).text())
+    monkeypatch.setattr(deriver, "CHUNK_CALLS", 4)
+    with patch.object(Window, "send", autospec=True, side_effect=Window.send) as send:
+        filled.read(ClaudeCode("late", start=10).steps(2).text())
+    assert (
+        send.call_count == filled.one("SELECT count(item_count) FROM _calls WHERE conversation = 'late'") > 0
+    )
+    assert_as_rebuilt(filled)
+
+
+def test_a_rebuild_walks_each_call_once_and_never_shows_part_of_a_thread(filled, monkeypatch):
+    filled.read(ClaudeCode().steps(12).text())
+    expected = derived_rows(filled)
+    monkeypatch.setattr(deriver, "CHUNK_CALLS", 4)
+    rebuilding = deriver.Deriver(filled.store)
+    rebuilding._plan(rebuild=True)
+    with patch.object(Window, "send", autospec=True, side_effect=Window.send) as send:
+        while rebuilding.is_midway:
+            rebuilding.catch_up(seconds=0)
+            assert derived_rows(filled) == expected
+    assert send.call_count == filled.one("SELECT count(item_count) FROM _calls") > 10
 
 
 def test_what_another_process_derived_or_pruned_is_not_overlooked(filled):
@@ -178,4 +203,23 @@ def test_calls_whose_prompts_share_nothing_are_not_all_kept(filled, monkeypatch)
     filled.send(*spans[:15])
     assert len(filled._deriver._recent.calls) == 3
     filled.send(*spans[15:])
+    assert_as_rebuilt(filled)
+
+
+def test_new_calls_are_derived_before_a_rebuild_starts_so_that_it_can_be_interrupted(filled):
+    log = ClaudeCode().steps(3)
+    filled.read(log.text())
+    importer = Importer(filled.store)
+    importer.add_stream(io.BytesIO(log.steps(2, first=3).text().encode()), "log")
+    importer.finish()
+    plan = deriver.Deriver._plan
+
+    def interrupt_rebuild(self, rebuild):
+        if rebuild:
+            raise KeyboardInterrupt
+        plan(self, rebuild)
+
+    with patch.object(deriver.Deriver, "_plan", interrupt_rebuild), pytest.raises(KeyboardInterrupt):
+        deriver.Deriver(filled.store).catch_up(rebuild=True)
+    assert filled.store.tables["calls"].marker("spans") == filled.store.spans.snapshot()[0]
     assert_as_rebuilt(filled)

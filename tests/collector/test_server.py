@@ -5,6 +5,7 @@ import subprocess
 import sys
 import urllib.request
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -158,6 +159,37 @@ def test_past_the_queue_limit_a_request_is_refused(filled, monkeypatch):
     receiver.export(body, is_json=True)
     receiver.close()
     assert filled.one("SELECT count(*) FROM spans") == 1
+
+
+def test_a_commit_waits_for_a_request_in_progress_but_not_once_the_collector_has_stopped(filled, monkeypatch):
+    monkeypatch.setattr("lanescope_collector.server.writer.MAX_GATHER_SECONDS", 600)
+    receiver = intake.Intake(filled.store, Monitoring(), IngestSettings())
+
+    def export(number):
+        receiver.export(json.dumps(request(span(number))).encode(), is_json=True)
+
+    with ThreadPoolExecutor() as senders:
+        with receiver.writer.expecting():
+            answers = [senders.submit(export, number) for number in (1, 2, 3)]
+            eventually(lambda: len(receiver.writer._waiting) == 3)
+        for answer in answers:
+            answer.result(timeout=60)
+    _, files = filled.store.spans.snapshot()
+    assert [file.rows for file in files] == [3]
+    receiver.close()
+    with pytest.raises(Unavailable, match="stopping"):
+        export(4)
+
+
+def test_a_long_requests_earlier_batches_wait_for_no_other_request(filled, monkeypatch):
+    monkeypatch.setattr("lanescope_collector.server.writer.MAX_GATHER_SECONDS", 600)
+    monkeypatch.setattr("lanescope_collector.server.decoding.BATCH_LOAD", 1)
+    receiver = intake.Intake(filled.store, Monitoring(), IngestSettings())
+    body = json.dumps(request(span(1), span(2))).encode()
+    with ThreadPoolExecutor() as senders, receiver.writer.expecting():
+        senders.submit(receiver.export, body, is_json=True).result(timeout=60)
+    receiver.close()
+    assert filled.one("SELECT count(*) FROM spans") == 2
 
 
 def test_token_tls_and_login(tmp_path, app):

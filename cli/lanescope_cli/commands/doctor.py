@@ -86,7 +86,7 @@ def _summary(traffic: "Traffic", finding_count: int) -> str:
     calls = traffic.calls["calls"].sum()
     examined = count(calls, "call")
     if requests or not calls:
-        examined = f"{count(requests, 'request')} and {examined}"
+        examined = f"{count(requests, 'allocation')} and {examined}"
 
     sentences = [f"{found} in {examined}."]
     if traffic.inventory["sampled"].any():

@@ -38,13 +38,13 @@ def ingest(paths: Sequence[Path], store: str, settings: "IngestSettings") -> Non
     reported, but does not change the exit status.
     """
     from lanescope_collector.derived.rollups import derive_all
-    from lanescope_collector.garbage import reduce_gc_frequency
+    from lanescope_collector.garbage import COMMAND_THRESHOLD, reduce_gc_frequency
     from lanescope_collector.ingest.files import find_files, oldest_first
     from lanescope_collector.ingest.importer import Importer
     from lanescope_collector.store.reader import DuckDbReader
     from lanescope_collector.store.store import Store
 
-    reduce_gc_frequency()
+    reduce_gc_frequency(COMMAND_THRESHOLD)
     files = oldest_first(find_files(path for path in paths if str(path) != "-"))
     opened = Store(store, create=True)
     importer = Importer(opened, settings)

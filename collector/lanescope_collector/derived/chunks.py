@@ -1,16 +1,17 @@
 """Derives one range of time: its calls, their cache causes, and the items of every conversation that they touch."""
 
+import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
 from lanescope.models.rules import Models
-from lanescope_collector.calls.record import STORED_COLUMNS, UNSENT_COLUMNS, StoredCall, read_calls
+from lanescope_collector.calls.record import STORED_COLUMNS, UNSENT_COLUMNS, StoredCall
 from lanescope_collector.derived.cache_misses import MEMORY_CALLS, MEMORY_MS, MissFinder, OldBaselines, Row
-from lanescope_collector.derived.candidates import StoredSelections
+from lanescope_collector.derived.prompts import PromptLoader, walked_calls
 from lanescope_collector.derived.queries import render
 from lanescope_collector.derived.ranges import TimeRange, resolve_calls
 from lanescope_collector.derived.recent import RecentWork, RunningFinder
@@ -32,8 +33,10 @@ class Derived(Struct):
     stale_until: int  # The last later call that these have changed, in milliseconds, or 0.
 
 
-def derive(reader: Reader, models: Models, recent: RecentWork, during: TimeRange) -> Derived:
-    """Derive the rows for the calls in a range of time.
+def derive(
+    reader: Reader, models: Models, recent: RecentWork, during: TimeRange, planned_until_ms: int
+) -> Derived:
+    """Derive the rows for the calls in a range of time. The chunks that follow it will cover up to `planned_until_ms`.
 
     `recent` must lead up to the range. It is moved on to the range's end, so it is true again only once the rows are stored.
     """
@@ -42,9 +45,9 @@ def derive(reader: Reader, models: Models, recent: RecentWork, during: TimeRange
     may_have_items = pc.or_(pc.is_valid(resolved["prompt_node"]), pc.equal(resolved["dialect"], "lanescope"))
     with_items = resolved.filter(may_have_items)
     without_items = resolved.filter(pc.invert(may_have_items))
-    calls = [WalkedCall(call) for call in read_calls(with_items, models)]
+    calls = walked_calls(with_items, models)
 
-    chunk = _Chunk(reader, models, recent, during.first_ms, during.last_ms)
+    chunk = _Chunk(reader, models, recent, during, planned_until_ms)
     chunk.walk(calls)
     cache_calls = _table(chunk.find_misses(), schema.CACHE_CALLS)
     items = item_table([recent.walks[thread] for thread in chunk.changed_threads if thread in recent.walks])
@@ -65,13 +68,21 @@ def derive(reader: Reader, models: Models, recent: RecentWork, during: TimeRange
 class _Chunk:
     """The work on one range of time. Its public fields hold the results once `walk` has run."""
 
-    def __init__(self, reader: Reader, models: Models, recent: RecentWork, first: int, last: int) -> None:
+    def __init__(
+        self, reader: Reader, models: Models, recent: RecentWork, during: TimeRange, planned_until_ms: int
+    ) -> None:
         self._reader = reader
         self._models = models
         self._recent = recent
-        self._first = first
-        self._last = last
-        self._selections = StoredSelections(reader, recent.selections, recent.nodes)
+        self._first = during.first_ms
+        self._last = during.last_ms
+        _, self._call_files = reader.store.tables["calls"].snapshot(refresh=False)
+        # A walk goes through its thread's later calls too, unless the next chunks will derive all of them again.
+        # Otherwise a rebuild would walk a long thread once for each chunk.
+        last_stored_ms = max((file.last_ms for file in self._call_files), default=0)
+        self._leaves_later_calls = during.last_ms < last_stored_ms <= planned_until_ms
+        self._skipped_until = planned_until_ms if self._leaves_later_calls else during.last_ms
+        self._prompts = PromptLoader(reader, models, recent)
         self._own: list[WalkedCall] = []
         # The calls before the range that its own may share a prefix with.
         self._earlier: list[StoredCall] = []
@@ -81,7 +92,7 @@ class _Chunk:
     def walk(self, calls: list[WalkedCall]) -> None:
         """Put the range's calls into threads, and bring the walk of each affected thread up to date."""
         recent = self._recent
-        self._own = self._with_prompts(calls)
+        self._own = self._prompts.load(calls)
         if self._own:
             self._earlier = self._earlier_calls()
         threads = Threads(self._earlier)
@@ -92,30 +103,33 @@ class _Chunk:
         replaced = _by_thread(recent.calls[start : recent.index_at(self._last + 1)])
         own = _by_thread(self._own)
         # A thread that had a call here may have it no longer.
-        affected = dict.fromkeys([*own, *replaced, *self._other_stored_threads()])
+        stored = self._other_stored_threads()
+        affected = dict.fromkeys([*own, *replaced, *stored])
         if start < len(recent.calls):
             recent.running_finder = None  # It cannot take back the calls that are now replaced.
         recent.calls[start:] = self._own
         recent.last_ms = self._last
 
         known = _by_thread(walked for walked in recent.calls if walked.call.thread in affected)
-        restarted: ByThread = defaultdict(list)
+        restarted = set()
         for thread in affected:
             walk = recent.walks.pop(thread, None)
             if walk is None:
-                restarted[thread] = known[thread]
+                restarted.add(thread)
                 continue
             last_walked = walk.last
             if not walk.rewind(replaced[thread], own[thread], self._first, recent.first_ms):
-                restarted[thread] = known[thread]
+                restarted.add(thread)
                 continue
             walk.catch_up(known[thread])
             recent.walks[thread] = walk
             has_moved = walk.last is not last_walked
-            if has_moved:
+            if has_moved or thread in stored:
                 self.changed_threads.append(thread)
         if restarted:
             self._walk_from_start(restarted)
+        if self._leaves_later_calls and self.changed_threads:
+            self._defer_unfinished_threads()
 
     def find_misses(self) -> list[Row]:
         """Return the range's rows of cache_calls."""
@@ -125,7 +139,7 @@ class _Chunk:
         for walked in self._own:
             if walked.call.input_tokens is not None or not walked.call.error:
                 finder.judge(walked.call, walked.sizes)
-        return finder.take_rows(self._selections)
+        return finder.take_rows(self._prompts.selections)
 
     def _miss_finder(self) -> MissFinder:
         """Return a finder that has been given every call that the range's own are compared with."""
@@ -141,25 +155,44 @@ class _Chunk:
         recent.running_finder = RunningFinder(finder, from_ns, threads)
         return finder
 
-    def _walk_from_start(self, known: ByThread) -> None:
-        """Walk some threads through their known calls, and through all that the store has before and after those."""
+    def _walk_from_start(self, threads: set[int | None]) -> None:
+        """Walk some threads through their recent calls, and through all that the store has before and after those."""
         recent = self._recent
-        threads = list(known)
         self.changed_threads += threads
-        skipped = {"skip_first": from_ms(recent.first_ms), "skip_last": from_ms(self._last)}
-        others = self._with_prompts(self._read(render("threads", None, _COLUMNS, threads=threads, **skipped)))
-        stored = _by_thread(others)
-        for thread in threads:
-            calls = sorted(stored[thread] + known[thread], key=lambda walked: sending_order(walked.call))
-            if calls:
-                recent.walks[thread] = ThreadWalk(self._models, calls, self._first)
-        for walked in others:
+        at_hand = [walked for walked in recent.calls if walked.call.thread in threads]
+        elsewhere = {
+            "threads": list(threads),
+            "skip_first": from_ms(recent.first_ms),
+            "skip_last": from_ms(self._skipped_until),
+        }
+        stored_threads = self._reader.rows(render("unsent_by_thread", None, None, **elsewhere))
+        with_unsent = {row["thread"] for row in stored_threads if row["has_unsent"]}
+        with_unsent |= {walked.call.thread for walked in at_hand if walked.call.unsent}
+        stored = (
+            self._prompts.stream(render("threads", None, _COLUMNS, **elsewhere)) if stored_threads else ()
+        )
+
+        for walked in heapq.merge(stored, at_hand, key=lambda walked: sending_order(walked.call)):
             call = walked.call
+            walk = recent.walks.get(call.thread)
+            if walk is None:
+                walk = ThreadWalk(self._models, walked, has_unsent=call.thread in with_unsent)
+                recent.walks[call.thread] = walk
+            else:
+                if walk.last.time_ms < self._first <= call.time_ms:
+                    walk.save_checkpoint(next_ms=call.time_ms)
+                walk.add(walked)
             assert walked.columns is not None
             if call.time_ms < recent.first_ms:
-                recent.walks[call.thread].old_baselines.add(call)
-            elif walked.columns.get("unseen_tokens") != call.unseen_tokens:
+                walk.old_baselines.add(call)
+            elif call.time_ms > self._last and walked.columns.get("unseen_tokens") != call.unseen_tokens:
                 self.stale_until = call.time_ms
+
+    def _defer_unfinished_threads(self) -> None:
+        """Leave a thread's stored items as they are until the chunk that has its last call, so they are never partial."""
+        query = render("later_threads", threads=self.changed_threads, after=from_ms(self._last))
+        unfinished = set(self._reader.table(query)["thread"].to_pylist())
+        self.changed_threads = [thread for thread in self.changed_threads if thread not in unfinished]
 
     def _earlier_calls(self) -> list[StoredCall]:
         """Return the last MEMORY_CALLS calls of the MEMORY_MS before the range. Read those that are not at hand."""
@@ -167,8 +200,9 @@ class _Chunk:
         since = self._first - MEMORY_MS
         missing = MEMORY_CALLS - recent.index_at(self._first)
         if missing > 0 and since < recent.first_ms:
-            found = self._read(render("earlier", (since, recent.first_ms), _COLUMNS, calls=missing))
-            recent.calls[:0] = self._with_prompts(found)
+            rows = self._reader.table(render("earlier", (since, recent.first_ms), _COLUMNS, calls=missing))
+            found = walked_calls(rows, self._models)
+            recent.calls[:0] = self._prompts.load(found)
             recent.first_ms = since if len(found) < missing else found[0].call.time_ms
         end = recent.index_at(self._first)
         start = max(end - MEMORY_CALLS, recent.index_at(since))
@@ -188,34 +222,12 @@ class _Chunk:
             baselines.add(call)
         return sorted(baselines.calls.values(), key=sending_order)
 
-    def _other_stored_threads(self) -> list[int]:
+    def _other_stored_threads(self) -> set[int]:
         """Return the threads that have a stored call in the part of the range that the recent calls do not cover."""
-        _, files = self._reader.store.tables["calls"].snapshot(refresh=False)
-        if self._recent.reaches_end_of(files):
-            return []
+        if self._recent.reaches_end_of(self._call_files):
+            return set()
         rows = self._reader.table(render("stored_threads", (self._recent.last_ms + 1, self._last)))
-        return list(rows["thread"].to_pylist())
-
-    def _read(self, query: str) -> list[WalkedCall]:
-        return [WalkedCall(call) for call in read_calls(self._reader.table(query), self._models)]
-
-    def _with_prompts(self, walked_calls: Sequence[WalkedCall]) -> list[WalkedCall]:
-        """Load the calls' prompts, and return those calls that have one."""
-        calls = [walked.call for walked in walked_calls]
-        nodes = self._recent.nodes
-        wanted = [call.prompt_node for call in calls if call.prompt_node is not None]
-        unsent = [prompt for call in calls for prompt in call.unsent.values()]
-        wanted += [prompt.node for prompt in unsent]
-        nodes |= self._reader.store.nodes.load(wanted, known=nodes)
-        for prompt in unsent:
-            prompt.tip = nodes.get(prompt.node)
-        self._selections.load(call for call in calls if call.prompt_node is None)
-        for call in calls:
-            if call.prompt_node is None:
-                call.tip = self._selections.prompt(call)
-            else:
-                call.tip = nodes.get(call.prompt_node)
-        return [walked for walked in walked_calls if walked.call.tip]
+        return set(rows["thread"].to_pylist())
 
 
 def _by_thread(calls: Iterable[WalkedCall]) -> ByThread:

@@ -109,6 +109,9 @@ class Deriver:
                 self._needs_rebuild = True
 
     def _advance(self, deadline: float, rebuild: bool) -> None:
+        if rebuild and self._store.tables["calls"].marker("rules") == rules_number(self._store.models()):
+            # Nothing would make this rebuild start again if it were interrupted, so it must have nothing new to add.
+            self._plan(rebuild=False)
         if self._dirty:
             self._work(deadline)
         if not self._dirty and time.monotonic() < deadline:
@@ -136,19 +139,20 @@ class Deriver:
             added = None
         else:
             added = spans.added_since(derived_version, version)
+        self._planned_table_id = calls.identity
         if added is None:
             self._recent = None
-            changed = [(file.first_ms, file.last_ms) for file in files]
-        else:
-            changed = added
-            previous_oldest = calls.marker("oldest") or oldest
-            if previous_oldest < oldest:
-                # A prune has removed the first calls of some threads, so the rest are derived again.
-                self._reader.refresh()
-                (row,) = self._reader.rows(render("pruned_threads", oldest_ns=oldest * 10**6))
-                changed.append((oldest, row["last_ms"] or oldest))
+            self._dirty = [TimeRange(oldest, newest)] if files else []
+            return
+
+        changed = added
+        previous_oldest = calls.marker("oldest") or oldest
+        if previous_oldest < oldest:
+            # A prune has removed the first calls of some threads, so the rest are derived again.
+            self._reader.refresh()
+            (row,) = self._reader.rows(render("pruned_threads", oldest_ns=oldest * 10**6))
+            changed.append((oldest, row["last_ms"] or oldest))
         self._dirty = []
-        self._planned_table_id = calls.identity
         for first, last in sorted(changed):
             # A call can be the baseline of any call in the MEMORY_MS after it. Calls that are still to come are left
             # to the next plan, which would derive them anyway.
@@ -156,8 +160,6 @@ class Deriver:
             if self._dirty and first - REACH_MS <= self._dirty[-1].last_ms:
                 previous = self._dirty[-1]
                 self._dirty[-1] = replace(previous, last_ms=max(previous.last_ms, end))
-            elif added is None:
-                self._dirty.append(TimeRange(first, end))
             else:
                 self._reader.refresh()
                 self._dirty.append(changed_range(self._reader, first, end))
@@ -174,13 +176,15 @@ class Deriver:
                     self._dirty = []  # Another process has emptied the tables, so the plan is void.
                     return
                 self._reader.refresh()
-                chunk_end = self._end_of_chunk(first, last)
                 recent = self._take_recent_work(first)
+                # A chunk that ended among the recent calls would leave their threads to be walked from the start.
+                recent_calls = len(recent.calls) - recent.index_at(first)
+                chunk_end = self._end_of_chunk(first, last, most_calls=CHUNK_CALLS + recent_calls)
                 chunk = replace(self._dirty[0], last_ms=chunk_end)
                 if versions["calls"] != self._planned_version:
                     # Another process may have derived spans that the plan did not see.
                     chunk = replace(chunk, stands_alone=False)
-                derived = derive(self._reader, self._models, recent, chunk)
+                derived = derive(self._reader, self._models, recent, chunk, last)
                 last = max(last, derived.stale_until)
                 remaining = self._dirty[1:]
                 if chunk_end < last:
@@ -209,14 +213,14 @@ class Deriver:
             return recent
         return RecentWork(first)
 
-    def _end_of_chunk(self, first: int, last: int) -> int:
-        """Return the time up to which the range holds at most CHUNK_CALLS calls."""
+    def _end_of_chunk(self, first: int, last: int, most_calls: int) -> int:
+        """Return the time up to which the range holds at most `most_calls` calls."""
         _, files = self._store.spans.snapshot(refresh=False)
-        spans = sum(file.rows for file in files if TimeRange(first, last).overlaps(file))
-        if spans < CHUNK_CALLS:
+        spans = sum(file.rows for file in files if file.overlaps(first, last))
+        if spans < most_calls:
             return last
-        (chunk,) = self._reader.rows(render("chunk", (first, last), calls=CHUNK_CALLS))
-        if chunk["calls"] < CHUNK_CALLS:
+        (chunk,) = self._reader.rows(render("chunk", (first, last), calls=most_calls))
+        if chunk["calls"] < most_calls:
             return last
         return int(chunk["last_ns"]) // 10**6
 
@@ -236,6 +240,9 @@ class Deriver:
             index = bisect_left(times, file.first_ms)
             return index < len(times) and times[index] <= file.last_ms
 
+        def has_range(file: DataFile) -> bool:
+            return file.overlaps(chunk.first_ms, chunk.last_ms)
+
         of_threads = pc.field("thread").isin(pa.array(derived.threads, pa.int64()))
         moment = pc.field("time").cast(pa.int64())
         in_range = (moment >= chunk.first_ms * 1000) & (moment <= chunk.last_ms * 1000)
@@ -247,13 +254,13 @@ class Deriver:
             "cache_calls",
             versions,
             derived.cache_calls,
-            may_hold=chunk.overlaps,
+            may_hold=has_range,
             replaced=in_range,
             markers={},
         ):
             return False
         return self._replace(
-            "calls", versions, derived.calls, may_hold=chunk.overlaps, replaced=in_range, markers=markers
+            "calls", versions, derived.calls, may_hold=has_range, replaced=in_range, markers=markers
         )
 
     def _replace(

@@ -1,11 +1,12 @@
 """Finds the range of time that new spans can change, and resolves the calls in a range from the spans."""
 
+from datetime import timedelta
+
 import pyarrow as pa
 from msgspec import Struct
 
 from lanescope_collector.derived.queries import render
 from lanescope_collector.store import schema
-from lanescope_collector.store.datafiles import DataFile
 from lanescope_collector.store.reader import REACH_MS, Reader
 from lanescope_collector.store.table import from_ms
 
@@ -23,9 +24,6 @@ class TimeRange(Struct, frozen=True):
     first_ms: int
     last_ms: int
     stands_alone: bool = False  # No span before it has anything to do with its calls.
-
-    def overlaps(self, file: DataFile) -> bool:
-        return file.first_ms <= self.last_ms and file.last_ms >= self.first_ms
 
 
 def changed_range(reader: Reader, new_from_ms: int, last_ms: int) -> TimeRange:
@@ -45,7 +43,6 @@ def resolve_calls(reader: Reader, during: TimeRange) -> pa.Table:
     ends = (during.first_ms, during.last_ms)
     nearby = render("nearby", ends, _SPAN_COLUMNS)
     if during.stands_alone:
-        # A query is given the spans within reach of its start, so this leaves out all those before the range.
-        nearby.since = from_ms(during.first_ms + REACH_MS)
+        nearby.margin_before = timedelta(0)
     reader.table(nearby)
     return reader.table(render("resolved", ends, schema.RESOLVED.names)).cast(schema.RESOLVED)

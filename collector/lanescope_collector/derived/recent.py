@@ -39,7 +39,7 @@ class RecentWork:
     """The latest calls that have items, the walks of the latest threads, and the nodes of their prompts.
 
     Invariants: `calls` holds every stored call that has items from `first_ms` to `last_ms`, in the order that they were
-    sent. Each walk has been through all the stored calls of its thread.
+    sent. Each walk has been through all the stored calls of its thread, except those that the plan is about to replace.
     """
 
     def __init__(self, first_ms: int) -> None:
@@ -51,6 +51,7 @@ class RecentWork:
         self.running_finder: RunningFinder | None = None
         self.nodes: dict[int, Node] = {}
         self.selections: dict[str | None, StoredSelection] = {}  # By allocation, the oldest first.
+        self._has_uncounted_nodes = False  # `nodes` has let go of some that `calls` may still hold.
 
     def reaches_end_of(self, call_files: Iterable[DataFile]) -> bool:
         """Return whether no stored call is later than the time that this covers."""
@@ -67,16 +68,21 @@ class RecentWork:
 
     def trim(self) -> None:
         """Forget what is over the limits, the oldest first."""
+        self.trim_prompts()
         self._trim_calls()
         excess = sum(walk.size for walk in self.walks.values()) - MAX_THREAD_ITEMS
         for thread in list(self.walks):
             if excess <= 0:
                 break
             excess -= self.walks.pop(thread).size
+
+    def trim_prompts(self) -> None:
+        """Forget the selections and nodes that are over their limits. A call that is at hand keeps its own nodes."""
         for allocation_id in list(self.selections)[:-MAX_SELECTIONS]:
             del self.selections[allocation_id]
         if len(self.nodes) > MAX_NODES:
             self.nodes.clear()
+            self._has_uncounted_nodes = True
 
     def _trim_calls(self) -> None:
         kept = self._calls_within_limits()
@@ -94,8 +100,9 @@ class RecentWork:
 
     def _calls_within_limits(self) -> int:
         """Return how many of the latest calls can be kept. Those whose prompts share little hold far more memory."""
-        # Their nodes take long to count, and need counting only when `nodes` is about to let go of them.
-        counts_nodes = len(self.nodes) > MAX_NODES
+        # Their nodes take long to count, so that is done only after `nodes` has been over its limit.
+        counts_nodes = self._has_uncounted_nodes
+        self._has_uncounted_nodes = False
         nodes: set[Node] = set()
         resized_items = 0
         for count, walked in enumerate(reversed(self.calls)):

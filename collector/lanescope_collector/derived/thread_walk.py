@@ -1,6 +1,6 @@
 """Goes through one thread's calls in order, to find what each call's items add to it and what each item has cost."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
@@ -52,20 +52,16 @@ class ThreadWalk:
     Invariant: the window holds every call of the thread up to `last`, in the order that they were sent.
     """
 
-    def __init__(self, models: Models, calls: Sequence[WalkedCall], first_ms: int) -> None:
-        """Walk a thread from its first call. It can later be rewound to `first_ms`."""
+    def __init__(self, models: Models, first: WalkedCall, *, has_unsent: bool) -> None:
+        """Begin with a thread's first call. `has_unsent` says whether any of its calls has an unsent prompt."""
         self._window = Window()
         self._checkpoints = deque[_Checkpoint](maxlen=CHECKPOINTS)
-        has_unsent = any(walked.call.unsent for walked in calls)
         self._pricer = UnsentPricer(models) if has_unsent else None
         self._pricer_size = 0
-        self.began_ns = calls[0].call.start_ns
-        self.last = calls[0].call
+        self.began_ns = first.call.start_ns
+        self.last = first.call
         self.old_baselines = OldBaselines()  # Of its calls that are no longer recent.
-        settled = bisect_left(calls, first_ms, key=lambda walked: walked.call.time_ms)
-        # A thread that begins after `first_ms` has no earlier state to go back to.
-        self._walk(calls[:settled] or calls)
-        self.catch_up(calls)
+        self.add(first)
 
     @property
     def size(self) -> int:
@@ -110,31 +106,35 @@ class ThreadWalk:
         start = bisect_right(calls, sending_order(self.last), key=lambda walked: sending_order(walked.call))
         if start == len(calls):
             return
+        self.save_checkpoint(next_ms=calls[start].call.time_ms)
+        for walked in calls[start:]:
+            self.add(walked)
+
+    def save_checkpoint(self, next_ms: int) -> None:
+        """Keep the present state, for `rewind`. `next_ms` is the time of the call that is about to be added."""
         # A pricer cannot be copied, so its thread is walked from the start if a call comes late.
         if not self._pricer:
-            self._checkpoints.append(_Checkpoint(self._window.copy(), self.last, calls[start].call.time_ms))
-        self._walk(calls[start:])
+            self._checkpoints.append(_Checkpoint(self._window.copy(), self.last, next_ms))
 
-    def _walk(self, calls: Sequence[WalkedCall]) -> None:
-        """Add these calls to the window, and fill in what each has."""
-        for walked in calls:
-            call = walked.call
-            assert call.tip
-            self.last = call
-            if call.input_tokens is None:
-                walked.columns = {}
-                continue
-            walked.sizes = self._window.send(
-                call.tip,
-                call.input_tokens,
-                call.start_ns,
-                partial=call.caching.partial,
-                exact=not call.accumulated,
-            )
-            walked.columns = self._item_columns(call, walked.sizes)
-            if self._pricer:
-                walked.columns |= self._pricer.price(call, walked.sizes)
-                self._pricer_size += _PRICED_CALL_SIZE + walked.sizes.items - walked.sizes.kept
+    def add(self, walked: WalkedCall) -> None:
+        """Add the thread's next call to the window, and fill in its columns and sizes."""
+        call = walked.call
+        assert call.tip
+        self.last = call
+        if call.input_tokens is None:
+            walked.columns = {}
+            return
+        walked.sizes = self._window.send(
+            call.tip,
+            call.input_tokens,
+            call.start_ns,
+            partial=call.caching.partial,
+            exact=not call.accumulated,
+        )
+        walked.columns = self._item_columns(call, walked.sizes)
+        if self._pricer:
+            walked.columns |= self._pricer.price(call, walked.sizes)
+            self._pricer_size += _PRICED_CALL_SIZE + walked.sizes.items - walked.sizes.kept
 
     def usages(self) -> list[ItemUsage]:
         return self._window.usages()

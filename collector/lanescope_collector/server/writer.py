@@ -1,13 +1,13 @@
 """The one thread that commits. Whatever arrives during one commit goes into the next together."""
 
 import logging
-import queue
 import threading
 import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pyarrow as pa
 from msgspec import Struct, field
@@ -18,7 +18,7 @@ from lanescope_collector.server.monitoring import Monitoring
 from lanescope_collector.store.store import Store
 
 MAX_COMMIT_BYTES = 64 * 2**20
-MAX_GATHER_SECONDS = 0.2
+MAX_GATHER_SECONDS = 0.5
 _log = logging.getLogger("lanescope")
 
 
@@ -34,7 +34,7 @@ class _PendingBatch(Struct):
 
 
 class SpanWriter:
-    """Commits batches from a queue, in one thread. None in the queue tells the thread to stop.
+    """Commits the batches that wait, in one thread. `_changed` guards them, and the count of requests in progress.
 
     A batch's sender is answered only after its commit has succeeded or failed.
     """
@@ -42,8 +42,10 @@ class SpanWriter:
     def __init__(self, store: Store, monitoring: Monitoring) -> None:
         self._store = store
         self._monitoring = monitoring
-        self._queue: queue.SimpleQueue[_PendingBatch | None] = queue.SimpleQueue()
-        self._requests_in_progress: set[object] = set()
+        self._changed = threading.Condition()
+        self._waiting: deque[_PendingBatch] = deque()
+        self._requests_in_progress = 0
+        self._is_closing = False
         self.problem: str | None = None  # Why the last commit failed.
         self._thread = threading.Thread(target=self._write, name="writer", daemon=True)
         self._thread.start()
@@ -51,28 +53,36 @@ class SpanWriter:
     @contextmanager
     def expecting(self) -> Iterator[None]:
         """Mark a request as in progress during the block, so that a commit can wait briefly for its batch."""
-        request = object()
-        self._requests_in_progress.add(request)
+        with self._changed:
+            self._requests_in_progress += 1
         try:
             yield
         finally:
-            self._requests_in_progress.remove(request)
+            with self._changed:
+                self._requests_in_progress -= 1
+                self._changed.notify()
 
     def commit(self, batch: SpanBatch) -> list[int]:
         """Return the indexes of the batch's new spans, once they are durable. Raise Unavailable if the commit fails."""
         if not batch.events:
             return []
         pending = _PendingBatch(batch)
-        self._queue.put(pending)
+        with self._changed:
+            if self._is_closing:
+                raise Unavailable("the collector is stopping")
+            self._waiting.append(pending)
+            self._changed.notify()
         return pending.stored.result()
 
     def close(self) -> None:
-        self._queue.put(None)
+        """Commit the batches that wait, and stop."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
         self._thread.join()
 
     def _write(self) -> None:
-        gather_seconds = 0.0
-        while group := self._gather(gather_seconds):
+        while group := self._gather():
             started = time.perf_counter()
             try:
                 self._commit(group)
@@ -84,36 +94,33 @@ class SpanWriter:
                 while group:
                     group.pop().stored.set_exception(Unavailable(self.problem))
             else:
-                seconds = time.perf_counter() - started
-                self._monitoring.commit_seconds.observe(seconds)
-                gather_seconds = min(2 * seconds, MAX_GATHER_SECONDS)
+                self._monitoring.commit_seconds.observe(time.perf_counter() - started)
             # Otherwise the batches would stay in memory until the next request.
             group.clear()
 
-    def _gather(self, gather_seconds: float) -> list[_PendingBatch]:
+    def _gather(self) -> list[_PendingBatch]:
         """Return the batches for the next commit, or an empty list if the writer must stop.
 
-        A commit costs about the same for few spans as for many, so this waits up to `gather_seconds` for requests that
-        are still being decoded.
+        A file costs about the same to commit, query and merge for few spans as for many. So this waits up to
+        MAX_GATHER_SECONDS for requests that are still being decoded.
         """
-        group: list[_PendingBatch] = []
-        size = 0
-        pending = self._queue.get()
-        deadline = time.monotonic() + gather_seconds
-        with suppress(queue.Empty):
-            while pending:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closing)
+            self._changed.wait_for(self._is_group_complete, timeout=MAX_GATHER_SECONDS)
+            group = []
+            size = 0
+            while self._waiting and size < MAX_COMMIT_BYTES:
+                pending = self._waiting.popleft()
                 group.append(pending)
                 size += pending.batch.size
-                if size >= MAX_COMMIT_BYTES:
-                    break
-                # The last request in progress is not waited for, so that decoding continues during the commit.
-                more_are_coming = len(self._requests_in_progress) > len(group) + 1
-                seconds_left = max(0, deadline - time.monotonic())
-                pending = self._queue.get(block=more_are_coming, timeout=seconds_left)
-        if pending is None:
-            # Put the stop signal back, so that the next round sees it after this group is committed.
-            self._queue.put(None)
-        return group
+            return group
+
+    def _is_group_complete(self) -> bool:
+        batches = [pending.batch for pending in self._waiting]
+        # No other request can be decoded while a long one waits between its batches.
+        blocks_decoding = any(not batch.is_last for batch in batches)
+        is_full = sum(batch.size for batch in batches) >= MAX_COMMIT_BYTES
+        return blocks_decoding or is_full or len(batches) >= self._requests_in_progress
 
     def _commit(self, group: list[_PendingBatch]) -> None:
         """Append the batches in one commit, and tell each sender which of its spans were new."""

@@ -29,6 +29,10 @@ class DataFile(Struct, frozen=True):
     first_ms: int
     last_ms: int
 
+    def overlaps(self, first_ms: int, last_ms: int) -> bool:
+        """Return whether its times reach into this range, which includes both its ends."""
+        return self.first_ms <= last_ms and self.last_ms >= first_ms
+
 
 class Damaged(LanescopeError):
     def __init__(self, problem: str) -> None:

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from lanescope.models.rules import Models
 from lanescope.selection.digests import digest
+from lanescope_collector.store.schema import FORMAT
 from lanescope_collector.store.store import Store
 
 RULES_RELEASE = 6  # Raise it when what is derived changes, and every store derives its tables again.
@@ -31,9 +32,9 @@ def lag(store: Store, patience: timedelta = timedelta(0)) -> str | None:
         version, files = store.spans.snapshot()
         if not files:
             return None
-        calls = store.tables.get("calls")
-        if calls is None:
-            return "This store is of an older format, so its items are not derived."
+        if store.format < FORMAT:
+            return "This store is of an older format, and reading does not upgrade it. Its items may be missing or out of date."
+        calls = store.tables["calls"]
         calls.snapshot()
         derived_version = calls.marker("spans")
         if derived_version is not None and calls.marker("rules") != rules_number(store.models()):

@@ -41,9 +41,10 @@ class RangeQuery(str):
 
     since: datetime | None = None
     until: datetime | None = None
+    margin_before = MAX_SPAN_DISTANCE  # A caller that knows that no earlier span matters can lower it.
 
     def needs(self, file: DataFile) -> bool:
-        too_early = self.since and file.last_ms < to_ms(self.since - MAX_SPAN_DISTANCE)
+        too_early = self.since and file.last_ms < to_ms(self.since - self.margin_before)
         too_late = self.until and file.first_ms > to_ms(self.until + MAX_SPAN_DISTANCE)
         return not (too_early or too_late)
 
@@ -154,7 +155,7 @@ class DuckDbReader(Reader):
     def _drop_stale_footers(self, live_files: list[DataFile]) -> None:
         """Start a new database if this one has cached the footers of too many replaced files."""
         live = {file.name for file in live_files}
-        if len(self._files_seen - live) > len(live) + STALE_FOOTERS:
+        if len(self._files_seen - live) > max(len(live), STALE_FOOTERS):
             self._database = _open_database(self._settings)
             self._files_seen = set()
             self._defined = {}
@@ -260,7 +261,7 @@ class DuckDbReader(Reader):
     def _narrow(self, cursor: duckdb.DuckDBPyConnection, query: RangeQuery) -> None:
         """Give the query only the files in its range. DuckDB visits every footer for each mention of a view."""
         if query.since:
-            cursor.execute(f"SET VARIABLE since = {views.literal(query.since - MAX_SPAN_DISTANCE)}")
+            cursor.execute(f"SET VARIABLE since = {views.literal(query.since - query.margin_before)}")
         if query.until:
             cursor.execute(f"SET VARIABLE until = {views.literal(query.until + MAX_SPAN_DISTANCE)}")
         assert self.snapshot

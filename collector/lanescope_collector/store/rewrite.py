@@ -23,11 +23,12 @@ def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         kinds = pc.unique(table["kind"]).to_pylist() if "span_id" in table.schema.names else [None]
         for kind in kinds:
             part = table if len(kinds) == 1 else table.filter(pc.equal(table["kind"], kind))
-            waiting.setdefault(kind, []).append(part)
-            sizes[kind] = sizes.get(kind, 0) + part.get_total_buffer_size()
-            if sizes[kind] >= GROUP_BYTES:
+            size = part.get_total_buffer_size()
+            if kind in waiting and sizes[kind] + size > GROUP_BYTES:
                 del sizes[kind]
                 yield pa.concat_tables(waiting.pop(kind))
+            waiting.setdefault(kind, []).append(part)
+            sizes[kind] = sizes.get(kind, 0) + size
     yield from map(pa.concat_tables, waiting.values())
 
 
@@ -40,6 +41,8 @@ def read_rows(table: Table, files: Iterable[DataFile]) -> Iterator[pa.Table]:
         with table.open(file) as parquet:
             for index in range(parquet.num_row_groups):
                 yield table.conform(parquet.read_row_group(index, use_threads=False))
+                # Arrow keeps freed memory for reuse, which would add half again to a merge's peak.
+                pa.default_memory_pool().release_unused()
 
 
 def compact(table: Table) -> bool:
@@ -74,9 +77,6 @@ class Removal(Struct, frozen=True):
     first_ms: int = 0
     last_ms: int = 2**53
     services: tuple[str, ...] = ()
-
-    def touches(self, file: DataFile) -> bool:
-        return file.first_ms <= self.last_ms and file.last_ms >= self.first_ms
 
     def covers(self, file: DataFile) -> bool:
         return not self.services and self.first_ms <= file.first_ms and file.last_ms <= self.last_ms
@@ -113,7 +113,10 @@ def prune(table: Table, removal: Removal, freed: Callable[[], None]) -> int:
         freed()
     done: set[DataFile] = set()
     while True:
-        pending = [file for file in table.undamaged_files() if removal.touches(file) and file not in done]
+        touched = [
+            file for file in table.undamaged_files() if file.overlaps(removal.first_ms, removal.last_ms)
+        ]
+        pending = [file for file in touched if file not in done]
         if not pending:
             break
         file = pending[0]

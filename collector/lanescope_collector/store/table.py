@@ -294,6 +294,7 @@ class Table:
                     writer.write_table(group)
                     rows += group.num_rows
                     times += pc.min_max(group["time"].cast(pa.int64())).as_py().values()
+                    del group  # Otherwise it would stay in memory while the next one is put together.
             if not rows:
                 return None
             first_ms = min(times) // 1000

@@ -158,7 +158,7 @@ class Replay(Struct, frozen=True, kw_only=True):
     def _cost_sentences(self, saving: float) -> list[str]:
         before = self.before["input_cost_usd"]
         after = self.after["input_cost_usd"]
-        if saving:
+        if usd(before) != usd(after):
             verb = "falls" if saving > 0 else "rises"
             about = "about " if self.scaled else ""
             lines = [
