@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from lanescope.errors import LanescopeError
 from lanescope_collector.analysis.queries import Scope
-from lanescope_dashboard import data, filters, freshness, links, state, text, widgets
+from lanescope_dashboard import data, filters, freshness, inputs, links, state, text, widgets
 
 
 class PageLabel(Struct, frozen=True):
@@ -72,7 +72,7 @@ def _all_pages() -> dict[str, links.Page]:
 def _show(name: str, scope: Scope) -> None:
     """Draw a page or, if there is no traffic for it, one sentence that says so."""
     # The report of an upload stays on its page, although the store is then no longer empty.
-    has_uploaded = state.remembered(state.visit_key("upload"))
+    has_uploaded = state.remembered(state.visit_key("imports"))
     if has_uploaded or (data.is_empty() and name != "sql"):
         name = "add_data"
     traffic = filters.checked_traffic(scope)
@@ -99,6 +99,7 @@ st.set_page_config(page_title="lanescope", page_icon=ICON, layout="wide")
 pages = _all_pages()
 chosen = st.navigation(list(pages.values()), position="hidden")
 page_name = chosen.url_path or "overview"
+inputs.apply_edits(page_name)
 state.begin(page_name)
 state.remember("pages", pages)
 st.html(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))

@@ -10,6 +10,7 @@ import streamlit as st
 
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
+from lanescope_collector.analysis.trends.definitions import FIGURES
 from lanescope_collector.local_time import local
 from lanescope_dashboard import links, state
 from lanescope_dashboard.clocks import clock
@@ -127,7 +128,7 @@ def over_time(
     figure = go.Figure()
     for name in names:
         _add_lines(figure, traffic, name, by)
-    unit = figures.FIGURES[names[0]].unit
+    unit = FIGURES[names[0]].unit
     figure.update_layout(showlegend=bool(by) or len(names) > 1)
     figure.update_yaxes(
         tickformat=_TICK_FORMATS[unit],
@@ -141,7 +142,7 @@ def over_time(
         margin = max(traffic.width, MINUTE)
         figure.update_xaxes(range=[time - margin, time + margin])
     mark_releases(figure, traffic)
-    definitions = " ".join(figures.FIGURES[name].definition for name in names)
+    definitions = " ".join(FIGURES[name].definition for name in names)
     draw(title, figure, help=definitions, height=height)
 
 
@@ -152,7 +153,7 @@ def _add_lines(figure: go.Figure, traffic: Traffic, name: str, by: str | None) -
         lines = {str(series): rows for series, rows in points.groupby(points[by].fillna(""))}
     else:
         points = figures.breakdown(traffic, name, ["time"])
-        lines = {figures.FIGURES[name].label: points}
+        lines = {FIGURES[name].label: points}
     for series, rows in lines.items():
         if rows.empty:
             continue

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import releases
 from lanescope_collector.analysis.trends.measures import SCORE_PREFIX, Measure, measure_of
-from lanescope_dashboard import data, state, tables, text, widgets
+from lanescope_dashboard import data, inputs, tables, text, widgets
 
 MAX_NAMED_CHANGES = 3
 
@@ -32,9 +32,9 @@ def compare_releases(traffic: Traffic, names: list[str]) -> None:
     summary_slot = st.container()
     left, right = st.columns(2)
     with left:
-        first = state.choice("First release", name="first", options=names, default=names[-2])
+        first = inputs.choice("First release", name="first", options=names, default=names[-2])
     with right:
-        second = state.choice("Second release", name="second", options=names, default=names[-1])
+        second = inputs.choice("Second release", name="second", options=names, default=names[-1])
     scope = replace(traffic.scope, releases=(first, second))
     comparisons = data.cached(
         ("compare", scope), partial(releases.compare, traffic.reader, first, second, scope)

@@ -10,7 +10,7 @@ from lanescope_collector.analysis.queries import Scope
 from lanescope_collector.analysis.traffic import Traffic, from_ns
 from lanescope_collector.local_time import local, zone, zone_name
 from lanescope_collector.wording import count
-from lanescope_dashboard import data, state
+from lanescope_dashboard import data, inputs, state
 from lanescope_dashboard.text import quiet
 
 RANGE_HOURS = {"Last hour": 1, "Last 6 hours": 6, "Last day": 24, "Last week": 168, "Last 30 days": 720}
@@ -38,10 +38,10 @@ def sidebar() -> Scope:
             st.toggle(
                 "Shadow",
                 help="Show what policies in shadow mode would have done, instead of what happened.",
-                **state.bind("shadow", shadow, lambda on: state.update(shadow=_flag(on), page=None)),
+                **inputs.bind("shadow", shadow, lambda on: state.update(shadow=_flag(on), page=None)),
             )
         live = state.get("live") == "true"
-        st.toggle("Live refresh", **state.bind("live", live, lambda on: state.update(live=_flag(on))))
+        st.toggle("Live refresh", **inputs.bind("live", live, lambda on: state.update(live=_flag(on))))
     return Scope(
         since=since,
         until=until,
@@ -108,7 +108,7 @@ def _multiselect(name: str, known: Sequence[str], *, accept_new_options: bool = 
         options,
         placeholder="All",
         accept_new_options=accept_new_options,
-        **state.bind(name, chosen, on_change),
+        **inputs.bind(name, chosen, on_change, parameter="default"),
     )
 
 
@@ -120,7 +120,7 @@ def _time_range() -> tuple[datetime | None, datetime | None]:
     # Grafana's links carry their range as `from` and `to`.
     since = state.get_time("since") or state.get_time("from")
     until = state.get_time("until") or state.get_time("to")
-    chosen = state.choice(
+    chosen = inputs.choice(
         "Time range",
         name="range",
         options=["All", *RANGE_HOURS, "Custom"],
@@ -157,6 +157,6 @@ def _time_input(label: str, name: str, value: datetime) -> datetime:
         label,
         min_value=state.EARLIEST.replace(tzinfo=None) - DAY,
         max_value=state.LATEST.replace(tzinfo=None) + DAY,
-        **state.bind(name, shown, on_change),
+        **inputs.bind(name, shown, on_change),
     )
     return shown.replace(tzinfo=zone()).astimezone(UTC)

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from lanescope_collector.wording import timestamp
-from lanescope_dashboard import data, state, text
+from lanescope_dashboard import data, inputs, state, text
 
 CHECK_SECONDS = 5
 
@@ -20,9 +20,13 @@ def _check() -> None:
     # Only this fragment runs on the timer, so nothing that is being typed or selected is disturbed.
     is_on_timer = not state.remembered("just_drawn")
     state.remember("just_drawn", False)
+    if is_on_timer:
+        inputs.note_received_values()
     oldest = data.oldest_answer()
     has_changed = is_on_timer and data.has_changed()
     if has_changed and (state.get("live") == "true" or state.remembered("was_empty")):
+        # This explains the run, so that an old value in the timer's message is not taken for an edit.
+        state.update()
         st.rerun()
     if not oldest and not has_changed:
         return
@@ -31,5 +35,5 @@ def _check() -> None:
             text.quiet(f"Some figures are as of {timestamp(oldest)}. Newer ones are being computed.")
         else:
             text.quiet("New calls have arrived since this page was drawn.")
-        if state.button("Refresh", type="tertiary", icon=":material/refresh:"):
+        if inputs.button("Refresh", type="tertiary", icon=":material/refresh:"):
             st.rerun()

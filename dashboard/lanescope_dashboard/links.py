@@ -12,7 +12,7 @@ import streamlit as st
 from streamlit.navigation.page import StreamlitPage
 
 from lanescope_collector.store.table import to_ms
-from lanescope_dashboard import state
+from lanescope_dashboard import inputs, state
 
 Page = StreamlitPage
 # This script clicks the link or button in a container. It waits up to five seconds for that to appear.
@@ -65,7 +65,7 @@ def download(label: str, file_name: str, make_content: Callable[[], str | bytes]
 
     Streamlit's own button, even a deferred one, gives what was on the page when it was drawn.
     """
-    if state.button(label):
+    if inputs.button(label):
         with _clicked_at_once():
             st.download_button("Saving", make_content(), file_name=file_name, on_click="ignore")
 

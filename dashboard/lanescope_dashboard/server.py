@@ -16,7 +16,7 @@ MAX_UPLOAD_MB = 200
 SETTINGS = {
     "browser.gatherUsageStats": False,
     "client.showErrorLinks": False,
-    "global.disableWidgetStateDuplicationWarning": True,  # state.py sets every widget from the URL.
+    "global.disableWidgetStateDuplicationWarning": True,  # inputs.py sets every widget from the URL.
     "client.toolbarMode": "viewer",
     "global.developmentMode": False,
     "runner.magicEnabled": False,

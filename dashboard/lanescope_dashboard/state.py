@@ -14,15 +14,14 @@ The session holds these keys:
     interacted      whether a widget started this run of the script
     visit           a counter that rises whenever the user navigates
     remembered/...  the values given to `remember`
-    widget-...      the values of the widgets made with `bind`
+    widget-...      the values of the named widgets
 """
 
 import base64
-import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import streamlit as st
 
@@ -30,6 +29,7 @@ from lanescope_collector.store.table import from_ms
 from lanescope_dashboard.text import warn
 
 Query = dict[str, list[str]]
+_Collection = TypeVar("_Collection")
 FILTERS = (
     "range",
     "since",
@@ -53,11 +53,10 @@ _MIN_PACKED_LENGTH = 400
 _DRAFT_PREFIXES = ("policy:", "query", "target")
 _MAX_QUOTED_LENGTH = 80
 _MAX_INT_DIGITS = 11
-_MAX_PAGE_DIGITS = 5
 
 
 def begin(page: str) -> None:
-    """Bring the session and the browser's URL into agreement. Call this first in each run of the script."""
+    """Bring the session and the browser's URL into agreement. Call this before anything is drawn."""
     session = st.session_state
     urls = session.setdefault("urls", {})
     browser_url = {name: st.query_params.get_all(name) for name in st.query_params}
@@ -72,6 +71,12 @@ def begin(page: str) -> None:
         _navigate(page, browser_url)
     if urls[page] != browser_url:
         st.query_params.from_dict(urls[page])
+
+
+def is_run_explained(page: str) -> bool:
+    """Return whether a link, a click or an edit is known to have started this run. Call this before `begin`."""
+    session = st.session_state
+    return session.get("page") != page or "interacted" in session
 
 
 def end() -> None:
@@ -143,6 +148,12 @@ def remembered(name: str) -> Any:
     return st.session_state.get(f"remembered/{name}")
 
 
+def remembered_or_new(name: str, empty: _Collection) -> _Collection:
+    """Return a list or dict that this session keeps under a name, which starts as `empty`."""
+    kept: _Collection = st.session_state.setdefault(f"remembered/{name}", empty)
+    return kept
+
+
 def remember(name: str, value: object) -> None:
     """Store a value in this session, outside the URL."""
     st.session_state[f"remembered/{name}"] = value
@@ -208,69 +219,22 @@ def packed(text: str) -> str:
     return _PACKED_PREFIX + encoded.rstrip("=")
 
 
-def bind(name: str, value: Any, on_change: Callable[[Any], None]) -> dict[str, Any]:
-    """Return the arguments that make a widget show `value`, and pass each new value to `on_change`."""
-    key = f"widget-{name}"
-    if key not in st.session_state or st.session_state[key] != value:
-        st.session_state[key] = value
-    return {"key": key, "on_change": lambda: on_change(st.session_state[key])}
+def has_widget(name: str) -> bool:
+    """Return whether the session holds a value for the widget that has this name."""
+    return widget_key(name) in st.session_state
+
+
+def widget_key(name: str) -> str:
+    """Return the key to draw a widget with, so that `widget_value` finds it by this name."""
+    return f"widget-{name}"
 
 
 def widget_value(name: str) -> Any:
-    """Return the value of the widget whose key is `widget-NAME`, for use in a callback."""
-    return st.session_state.get(f"widget-{name}")
+    """Return what the browser last reported for a widget, or what `set_widget` has given it since."""
+    return st.session_state.get(widget_key(name))
 
 
-def choice(
-    label: str,
-    name: str,
-    options: Sequence[str],
-    default: str | None = None,
-    *,
-    style: Literal["selectbox", "segmented_control", "pills"] = "selectbox",
-    clears: Sequence[str] = (),
-    **widget_options: Any,
-) -> str:
-    """Draw a choice for the URL parameter `name`, and return its value. A change removes those in `clears`."""
-    if default is None:
-        default = options[0]
-    value = get(name, default)
-    if value not in options:
-        warn_unusable(name, f"is not among the choices here, so {default} is shown")
-        value = default
-    if style != "selectbox":
-        widget_options["required"] = True
-
-    def on_change(chosen: str) -> None:
-        update(**dict.fromkeys(clears), **{name: chosen})
-
-    widget = getattr(st, style)
-    widget(label, options, **widget_options, **bind(name, value, on_change))
-    return value
-
-
-def search_box(placeholder: str) -> str:
-    """Draw a search box for the URL parameter `q`, and return its text. A new search returns to page 1."""
-    binding = bind("q", get("q"), lambda typed: update(q=typed or None, page=None))
-    st.text_input("Search", placeholder=placeholder, **binding)
-    return get("q").strip()
-
-
-def pager(total_rows: int, page_size: int) -> None:
-    """Draw the buttons that page through a list, if it has more than one page."""
-    pages = math.ceil(total_rows / page_size)
-    if pages > 1:
-        current = min(_page_number(), pages)
-        st.pagination(pages, **bind("page", current, lambda chosen: update(page=str(chosen))))
-
-
-def _page_number() -> int:
-    given = get("page", "1")
-    if given.isdecimal() and len(given) <= _MAX_PAGE_DIGITS:
-        return max(1, int(given))
-    return 1
-
-
-def button(label: str, on_click: Callable[[], None] = update, **widget_options: Any) -> bool:
-    """Draw a button. By default, a click only runs the page again with what has been typed."""
-    return st.button(label, on_click=on_click, **widget_options)
+def set_widget(name: str, value: object) -> None:
+    """Make a widget show a value. Call this before the widget is drawn."""
+    if not has_widget(name) or widget_value(name) != value:
+        st.session_state[widget_key(name)] = value

@@ -26,6 +26,10 @@ _LABELS = {
     "candidate_id": "Candidate",
     "turn": "Order",
 }
+_HELP = {
+    "selected": "The tokens that the allocator selected, by its own count, before any calibration.",
+    "token_error": "The provider's input count, minus the prediction for the whole request.",
+}
 # These columns hold codes, which are shown in words.
 _WORDS = {
     "cause": wording.CAUSES,
@@ -134,7 +138,7 @@ def _column_config(name: str, values: "pd.Series[Any]") -> Any:
     if not pd.api.types.is_numeric_dtype(values):
         # The grid would size a mostly empty column to its empty cells.
         return st.column_config.Column(label, width="medium" if name in ("error", "cache_miss") else None)
-    return st.column_config.NumberColumn(label, format=_number_format(name, values))
+    return st.column_config.NumberColumn(label, format=_number_format(name, values), help=_HELP.get(name))
 
 
 def _number_format(name: str, values: "pd.Series[Any]") -> str:

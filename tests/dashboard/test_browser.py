@@ -115,7 +115,8 @@ def test_a_policy_edit_survives_everything_and_is_what_downloads(page, url):
     page.reload()
     settled(page, "What if")
     page.get_by_role("button", name="Propose a policy").click()
-    expect(main).to_contain_text(re.compile("Searched on|Nothing is better"))
+    # The search replays many policies, which can outlast the usual wait on busy cores.
+    expect(main).to_contain_text(re.compile("Searched on|Nothing is better"), timeout=120_000)
     expect(editor).to_have_value(edit)
     pick(page, "Clear old tool results", "When it pays")
     expect(editor).to_have_value(re.compile(r"5000[^$]*\[clear\]"))

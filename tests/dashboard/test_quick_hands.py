@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.browsing import download, pick, settled, visit
+from tests.dashboard.link import Link
 from tests.logs.test_advice import SESSION, named_session
 from tests.provider import providing
 from tests.proxy.upstream import KEY, bare
@@ -117,7 +118,9 @@ def test_an_open_page_says_that_there_is_more_and_leaves_typing_alone(page, fill
         expect(main).to_contain_text("2 requests")
 
 
-def test_a_double_click_uploads_each_call_once_and_keeps_the_report(page, filled):
+@pytest.mark.parametrize("is_one_burst", [False, True])
+def test_a_double_click_uploads_each_call_once_and_keeps_the_report(page, filled, is_one_burst):
+    link = Link(page)
     good = json.dumps(request(span(1, chat(100)))).encode()
     files = {"good.json": good, "copy.json": good, "bad.json": b"{not json"}
     with serving(filled.path, ui=True) as server:
@@ -127,10 +130,21 @@ def test_a_double_click_uploads_each_call_once_and_keeps_the_report(page, filled
         )
         expect(page.get_by_text("bad.json")).to_be_visible()
         page.wait_for_timeout(1000)
-        page.get_by_role("button", name="Add to the store").dblclick()
+        submit = page.get_by_role("button", name="Add to the store")
+        if is_one_burst:
+            with link.requests.stalled():
+                submit.dblclick()
+                link.wait_until(lambda: len(link.requests.held) >= 2)
+        else:
+            with link.replies.stalled():
+                submit.click()
+                link.wait_for_held_label("Add to the store", times=1)
+                submit.click()
+                link.wait_for_held_label("Add to the store", times=2)
         expect(main).to_contain_text("Found 1 model call in 3 files")
         expect(settled(page)).to_contain_text("bad.json: 0 model calls")
         assert "The store is empty" not in main.inner_text()
+        expect(page.get_by_test_id("stFileUploader")).not_to_contain_text("good.json")
 
 
 def test_each_snippet_runs_as_shown(page, filled, tmp_path):

@@ -2,7 +2,8 @@
 
 import io
 import shlex
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import streamlit as st
 from msgspec import Struct
@@ -19,6 +20,7 @@ from lanescope_dashboard import data, links, state, text
 from lanescope_dashboard.setup import Setup
 
 _IMPORTS = ThreadPoolExecutor(1)
+_STARTING_IMPORT = threading.Lock()
 _APPLICATION = """\
 # First: lanescope init --model gpt-5-mini
 {imports}from openai import OpenAI
@@ -48,17 +50,17 @@ def show(traffic: Traffic) -> None:
     summary_slot = st.container()
     setup = Setup.current()
     _snippets(setup)
-    with st.form("upload", clear_on_submit=True, border=False):
+    with st.form("upload", border=False):
         st.markdown("**From files**")
         label = (
             "Upload agents' logs, or traces in OTLP, Jaeger, Tempo or console format. "
             "Files may be compressed with gzip or zstd. No prompt text is stored."
         )
-        st.file_uploader(label, accept_multiple_files=True, key="widget-files")
+        st.file_uploader(label, accept_multiple_files=True, key=state.widget_key(_uploader_name()))
         st.form_submit_button("Add to the store", on_click=_start_import, args=(traffic.reader.store, setup))
-    if uploading := state.remembered(state.visit_key("upload")):
+    if imports := list(_imports().values()):
         with st.spinner("Reading"):
-            uploads = uploading.result()
+            uploads = imports[-1].result()
         data.refresh()
         _report(uploads)
     with summary_slot:
@@ -68,9 +70,29 @@ def show(traffic: Traffic) -> None:
 def _start_import(store: Store, setup: Setup) -> None:
     """Import the chosen files on a thread, where a second click, which restarts the script, cannot cut it short."""
     state.update()
-    if files := state.widget_value("files"):
-        contents = [(file.name, file.getvalue()) for file in files]
-        state.remember(state.visit_key("upload"), _IMPORTS.submit(_import_files, store, setup, contents))
+    # Streamlit can end this callback at any use of the session, so there is none once the import has started.
+    imports = _imports()
+    uploader = _uploader_name()
+    files = state.widget_value(uploader)
+    # Each click of a double click runs on a thread of its own, and both can get this far.
+    with _STARTING_IMPORT:
+        if files and uploader not in imports:
+            contents = [(file.name, file.getvalue()) for file in files]
+            imports[uploader] = _IMPORTS.submit(_import_files, store, setup, contents)
+
+
+def _imports() -> dict[str, Future[list[_Upload]]]:
+    """Return the imports that were started in this visit to the page, by the name of their uploader."""
+    return state.remembered_or_new(state.visit_key("imports"), {})
+
+
+def _uploader_name() -> str:
+    """Return a name that changes once an import has started, which empties the uploader.
+
+    A form that cleared itself would drop the files before the second click of a double click, which may be the only
+    one that runs.
+    """
+    return state.visit_key(f"files-{len(_imports())}")
 
 
 def _summary() -> None:

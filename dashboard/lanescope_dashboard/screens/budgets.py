@@ -9,7 +9,7 @@ import streamlit as st
 from lanescope_collector import wording
 from lanescope_collector.analysis.spending import budgets
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, links, state, tables, text, widgets
+from lanescope_dashboard import charts, inputs, links, state, tables, text, widgets
 from lanescope_dashboard.clocks import clock
 
 _AMOUNTS = ("spent", "budget", "left")
@@ -30,7 +30,7 @@ def show(traffic: Traffic) -> None:
     tenants = budgets.accounts(traffic, "tenant")
     runs = budgets.accounts(traffic, "run")
     text.lead(_sentence(traffic, tenants, runs))
-    search = state.search_box("Part of a tenant's name or a run's id")
+    search = inputs.search_box("Part of a tenant's name or a run's id")
     if search:
         tenants = budgets.accounts(traffic, "tenant", search)
         runs = budgets.accounts(traffic, "run", search)

@@ -9,7 +9,7 @@ from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.spending.conversations import Conversation
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, data, links, state, tables, text
+from lanescope_dashboard import charts, data, inputs, links, state, tables, text
 from lanescope_dashboard.palette import KIND_COLOURS, LANE_COLOURS
 from lanescope_dashboard.screens import conversations as conversations_page
 from lanescope_dashboard.screens.cost import UNINFORMATIVE_KINDS
@@ -141,7 +141,7 @@ def _choose_calls(total: int) -> tuple[int, int]:
     last = state.get_int("last", default=total, maximum=total)
     if first > last:
         first, last = last, first
-    st.slider("Calls", min_value=1, max_value=total, **state.bind("calls", (first, last), on_change))
+    st.slider("Calls", min_value=1, max_value=total, **inputs.bind("calls", (first, last), on_change))
     return first, last
 
 

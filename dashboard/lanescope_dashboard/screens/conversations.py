@@ -6,14 +6,14 @@ import streamlit as st
 from lanescope_collector import naming, wording
 from lanescope_collector.analysis.spending import conversations
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import data, links, state, tables, text, widgets
+from lanescope_dashboard import data, inputs, links, state, tables, text, widgets
 
 MAX_PAGE = 99_999
 
 
 def show(traffic: Traffic) -> None:
     summary_slot = st.container()
-    search = state.search_box("Part of an id or a task")
+    search = inputs.search_box("Part of an id or a task")
     page = state.get_int("page", default=1, maximum=MAX_PAGE)
     rows = data.conversation_list(traffic, search, page)
     if rows.empty and page > 1:
@@ -39,7 +39,7 @@ def show(traffic: Traffic) -> None:
         widgets.caveats(traffic)
     st.caption("Each row's figures cover the whole conversation, with its subagents. Click a row to open it.")
     table(rows, height=600)
-    state.pager(total_rows=total, page_size=conversations.PAGE_SIZE)
+    inputs.pager(page, total_rows=total, page_size=conversations.PAGE_SIZE)
 
 
 def table(rows: pd.DataFrame, *, key: str = "conversations", height: int = 400) -> None:

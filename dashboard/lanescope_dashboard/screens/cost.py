@@ -11,7 +11,7 @@ from lanescope_collector import naming, wording
 from lanescope_collector.analysis.spending import costs
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
-from lanescope_dashboard import charts, data, state, tables, text, widgets
+from lanescope_dashboard import charts, data, inputs, tables, text, widgets
 from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.palette import KIND_COLOURS
 
@@ -42,7 +42,7 @@ def show(traffic: Traffic) -> None:
     treemap(traffic, height=460)
     if widgets.has_allocations(traffic):
         _lanes(traffic)
-    by = state.choice(
+    by = inputs.choice(
         "Split by",
         name="by",
         options=[*costs.SPLITS[:2], "file", *costs.SPLITS[2:]],
@@ -98,9 +98,7 @@ def _largest_kind_sentence(parts: pd.DataFrame, measure: str, overall: float) ->
     sentence = f"{wording.KINDS[kind]} made up {wording.share(by_kind.max() / overall)} of the total"
     by_tool = parts[parts["kind"] == kind].groupby("tool")[measure].sum()
     if len(by_tool) > 1:
-        sentence += (
-            f", and those of {by_tool.idxmax()} alone made up {wording.share(by_tool.max() / overall)}"
-        )
+        sentence += f", and those of the tool {by_tool.idxmax()} alone made up {wording.share(by_tool.max() / overall)}"
     return sentence + "."
 
 

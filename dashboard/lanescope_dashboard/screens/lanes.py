@@ -12,6 +12,7 @@ from lanescope_collector.analysis.findings.checks import lanes as lane_checks
 from lanescope_collector.analysis.findings.finding import faulty_periods
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends import figures
+from lanescope_collector.analysis.trends.definitions import FIGURES
 from lanescope_dashboard import charts, data, links, tables, text, widgets
 from lanescope_dashboard.clocks import clock
 from lanescope_dashboard.palette import LANE_COLOURS
@@ -45,7 +46,7 @@ def _details(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) -> 
     widgets.metrics(traffic, ["starved", "stranded", "failed"])
     left, right = st.columns([3, 2], gap="medium")
     with left:
-        charts.draw("Starvation by lane", _heat_map(traffic), help=figures.FIGURES["starved"].definition)
+        charts.draw("Starvation by lane", _heat_map(traffic), help=FIGURES["starved"].definition)
         charts.draw("Where offered tokens went", _flow(traffic), height=340, clickable=False)
     with right:
         st.markdown(
@@ -59,7 +60,7 @@ def _details(traffic: Traffic, starved: pd.DataFrame, dropped: pd.DataFrame) -> 
             empty="No lane starved.",
             height=280,
         )
-        charts.draw("Stranded capacity", _stranded(traffic), help=figures.FIGURES["stranded"].definition)
+        charts.draw("Stranded capacity", _stranded(traffic), help=FIGURES["stranded"].definition)
     st.markdown("**Drops by lane and reason**")
     tables.table(
         figures.drops_by_reason(traffic),

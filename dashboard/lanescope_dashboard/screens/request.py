@@ -13,7 +13,7 @@ from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.inspection.explanation import Explanation, explain, previous_in_conversation
 from lanescope_collector.analysis.inspection.item_history import summarise_by_call
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_dashboard import charts, data, links, state, tables, text
+from lanescope_dashboard import charts, data, inputs, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
 
 _CALL_COLUMNS = (
@@ -235,9 +235,8 @@ def _explain_candidate(explanation: Explanation) -> None:
     chosen = state.get("candidate", ids[0] if ids else "").strip()
     st.selectbox(
         "Candidate id",
-        list(dict.fromkeys([*ids, chosen])),
         accept_new_options=True,
-        **state.bind("candidate", chosen, lambda new: state.update(candidate=new)),
+        **inputs.bind_selectbox("candidate", ids, chosen, lambda new: state.update(candidate=new)),
     )
     if chosen:
         _outcome, sentence = explanation.why(chosen)

@@ -6,7 +6,7 @@ from lanescope_collector.analysis.findings.kinds import subset_named
 from lanescope_collector.analysis.inspection import requests
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
-from lanescope_dashboard import filters, links, state, tables, text, widgets
+from lanescope_dashboard import filters, inputs, links, state, tables, text, widgets
 
 MAX_PAGE = 1000
 
@@ -16,7 +16,7 @@ def show(traffic: Traffic) -> None:
     narrowed = filters.narrow_to_link(traffic)
     widgets.heading("Requests", narrowed or traffic)
     summary_slot = st.container()
-    search = state.search_box("Any id or digest, or part of a candidate's or a conversation's id")
+    search = inputs.search_box("Any id or digest, or part of a candidate's or a conversation's id")
     narrowed_by_link = any(state.get(name) for name in ("start", "end", "of", "on"))
     if subsets or narrowed_by_link:
         links.link("requests", "Show all", "filter_alt_off", q=search or None)
@@ -35,7 +35,7 @@ def show(traffic: Traffic) -> None:
         listing.rows, height=600, candidate=search if listing.by_id else state.get("candidate") or None
     )
     max_rows = MAX_PAGE * requests.PAGE_SIZE
-    state.pager(total_rows=min(listing.found, max_rows), page_size=requests.PAGE_SIZE)
+    inputs.pager(page, total_rows=min(listing.found, max_rows), page_size=requests.PAGE_SIZE)
     if listing.found > max_rows:
         text.quiet(
             f"Only the latest {max_rows:,} requests are listed. Narrow the range, or use SQL, to see earlier ones."

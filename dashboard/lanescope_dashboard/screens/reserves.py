@@ -5,9 +5,9 @@ import streamlit as st
 
 from lanescope_collector.analysis.tokens import report
 from lanescope_collector.analysis.traffic import Traffic
-from lanescope_collector.analysis.trends import figures
+from lanescope_collector.analysis.trends.definitions import FIGURES
 from lanescope_collector.wording import count
-from lanescope_dashboard import charts, state, tables, text, widgets
+from lanescope_dashboard import charts, inputs, tables, text, widgets
 
 # A miscount is shown in place of the safety reserve that it used up.
 FINDINGS = ("reserve_exhausted", "reserve_oversized", "counter_drift", "framing_offset")
@@ -62,7 +62,7 @@ def _use(traffic: Traffic, reserves: list[str]) -> None:
     widgets.metrics(traffic, ran_out)
     for column, reserve in zip(st.columns(len(reserves), gap="medium"), reserves, strict=True):
         title = f"Use of the {reserve} reserve" + widgets.sample_note(traffic)
-        definition = figures.FIGURES[f"{reserve}_use"].definition
+        definition = FIGURES[f"{reserve}_use"].definition
         with column:
             charts.draw(title, _use_histogram(traffic, reserve), height=220, help=definition)
     charts.over_time(traffic, "How often each reserve ran out", ran_out)
@@ -86,7 +86,7 @@ def _use_histogram(traffic: Traffic, reserve: str) -> go.Figure:
 
 def _advice(traffic: Traffic) -> None:
     st.markdown("**Recommended reserves, in tokens**" + widgets.sample_note(traffic))
-    risk = state.choice(
+    risk = inputs.choice(
         "Share of calls that may exceed a reserve",
         name="risk",
         options=list(RISKS),

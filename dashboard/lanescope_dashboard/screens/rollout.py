@@ -13,7 +13,7 @@ from lanescope_collector.analysis.rollouts.status import Trial
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.trends.measures import measure_of
 from lanescope_collector.wording import moment
-from lanescope_dashboard import charts, comparisons, data, state, tables, text, widgets
+from lanescope_dashboard import charts, comparisons, data, inputs, tables, text, widgets
 
 CHARTS_IN_ROW = 3
 MAX_SAVINGS = 4
@@ -50,7 +50,7 @@ def _choose_service(traffic: Traffic, preferred: list[str]) -> str:
     services = list(dict.fromkeys([*preferred, *allocations["service"]]))
     if len(services) == 1:
         return str(services[0])
-    return state.choice(
+    return inputs.choice(
         "Service", name="of", options=services, clears=("first", "second", "trial"), width=360
     )
 
@@ -60,7 +60,7 @@ def _choose_trial(trials: list[Trial]) -> Trial:
         return trials[0]
     # One release name can cover several policies, so each choice also has the start of its id.
     by_name = {f"{trial.candidate_release} ({trial.rollout_id[:6]})": trial for trial in trials}
-    return by_name[state.choice("Candidate", name="trial", options=list(by_name), width=360)]
+    return by_name[inputs.choice("Candidate", name="trial", options=list(by_name), width=360)]
 
 
 def _trial(traffic: Traffic, trial: Trial) -> None:

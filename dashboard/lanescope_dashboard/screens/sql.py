@@ -15,7 +15,7 @@ from lanescope_collector.store import sandbox
 from lanescope_collector.store.saved import saved_queries
 from lanescope_collector.store.views import PUBLIC, source
 from lanescope_collector.wording import UNKNOWN, count
-from lanescope_dashboard import charts, data, links, state, tables, text
+from lanescope_dashboard import charts, data, inputs, links, state, tables, text
 from lanescope_dashboard.palette import LANE_COLOURS
 
 MAX_BARS = 200
@@ -53,7 +53,7 @@ def show(traffic: Traffic) -> None:
 def _editor(traffic: Traffic) -> str:
     """Draw the choice of a saved query and the editor, and return the query to run."""
     saved = saved_queries()
-    name = state.choice(
+    name = inputs.choice(
         "Saved query",
         name="saved",
         options=list(saved),
@@ -63,11 +63,11 @@ def _editor(traffic: Traffic) -> str:
     query = state.get_packed("query")
     if query is None:
         query = saved[name]
-    binding = state.bind(
+    binding = inputs.bind(
         "query", query, lambda typed: state.update(query=state.packed(typed), x=None, y=None)
     )
     st.text_area("Query", height=180, **binding)
-    state.button("Run", type="primary")
+    inputs.button("Run", type="primary")
     return query
 
 
@@ -118,7 +118,7 @@ def _interval_in_words(interval: pa.MonthDayNano | None) -> str | None:
 
 def _views(traffic: Traffic) -> None:
     """Draw the choice of a view, with its description and its columns."""
-    view = state.choice("Views", name="view", options=PUBLIC, default="calls", style="pills", wrap=True)
+    view = inputs.choice("Views", name="view", options=PUBLIC, default="calls", style="pills", wrap=True)
     schema = data.cached(
         ("columns", view), lambda: traffic.reader.table(f"SELECT * FROM {view} LIMIT 0").schema
     )
@@ -138,9 +138,9 @@ def _chart(rows: pd.DataFrame) -> None:
         return
     left, right = st.columns(2)
     with left:
-        x = state.choice("X axis", name="x", options=list(rows.columns))
+        x = inputs.choice("X axis", name="x", options=list(rows.columns))
     with right:
-        y = state.choice("Y axis", name="y", options=numeric_columns)
+        y = inputs.choice("Y axis", name="y", options=numeric_columns)
     shown = rows.head(MAX_BARS)
     x_values = shown[x]
     if x not in numeric_columns and not pd.api.types.is_datetime64_any_dtype(x_values):

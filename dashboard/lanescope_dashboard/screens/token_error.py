@@ -9,7 +9,7 @@ from lanescope_collector.analysis.findings.checks import counting
 from lanescope_collector.analysis.tokens import report
 from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.wording import count
-from lanescope_dashboard import charts, state, text, widgets
+from lanescope_dashboard import charts, inputs, text, widgets
 
 FINDINGS = tuple(kind.name for kind in counting.KINDS)
 MAX_POINTS = 1500
@@ -80,7 +80,7 @@ def _choose_route(traffic: Traffic, fits: list[report.RouteFit]) -> report.Route
         with st.expander(title + widgets.sample_note(traffic)):
             for name, fit in routes.items():
                 text.text(f"{name} ({count(len(fit.calls), 'call')}): {fit.in_words()}")
-    chosen = state.choice("Provider, model, counter and adapter", name="route", options=list(routes))
+    chosen = inputs.choice("Provider, model, counter and adapter", name="route", options=list(routes))
     return routes[chosen]
 
 

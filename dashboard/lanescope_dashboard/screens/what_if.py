@@ -19,7 +19,18 @@ from lanescope_collector.analysis.traffic import Traffic
 from lanescope_collector.analysis.whatif import policy_text, trials
 from lanescope_collector.analysis.whatif.observed_policy import observed_policy
 from lanescope_collector.analysis.whatif.search import choice_rows
-from lanescope_dashboard import agent_settings, data, filters, links, replays, state, tables, text, widgets
+from lanescope_dashboard import (
+    agent_settings,
+    data,
+    filters,
+    inputs,
+    links,
+    replays,
+    state,
+    tables,
+    text,
+    widgets,
+)
 from lanescope_dashboard.setup import Setup
 
 WHOLE_SERVICE = "The whole service"
@@ -93,7 +104,7 @@ def show(traffic: Traffic) -> None:
     if traffic.dates is None:
         text.lead(widgets.EMPTY)
         return
-    service = state.choice(
+    service = inputs.choice(
         "Service to replay",
         name="target",
         options=trials.services_by_cost(traffic),
@@ -156,17 +167,17 @@ def _policy_trial(traffic: Traffic, service: str) -> None:
 
 
 def _editor(draft: _Draft) -> None:
-    st.text_area("Policy (TOML)", height=380, **state.bind("policy", draft.text, draft.save))
+    st.text_area("Policy (TOML)", height=380, **inputs.bind("policy", draft.text, draft.save))
     with st.container(horizontal=True):
-        state.button("Replay", partial(state.update, replay="true"), type="primary")
-        state.button(
+        inputs.button("Replay", partial(state.update, replay="true"), type="primary")
+        inputs.button(
             "Propose a policy",
             partial(state.update, propose="true"),
             help="Runs `lanescope tune` from what was recorded, and not from your edits.",
         )
         links.download("Download the TOML", "policy.toml", lambda: draft.text)
         if draft.is_edited:
-            state.button("Discard edits", draft.discard)
+            inputs.button("Discard edits", draft.discard)
 
 
 def _controls(traffic: Traffic, policy: Policy, draft: _Draft) -> None:
@@ -182,26 +193,27 @@ def _controls(traffic: Traffic, policy: Policy, draft: _Draft) -> None:
     clear = policy.clear
     clearing = _CLEARING[clear.when if clear else None]
     left.selectbox(
-        "Clear old tool results", list(_CLEARING.values()), **state.bind("clear", clearing, set_clearing)
+        "Clear old tool results",
+        **inputs.bind_selectbox("clear", list(_CLEARING.values()), clearing, set_clearing),
     )
     keep_steps = (clear or Clear()).keep_steps
     right.number_input(
         "Recent steps to keep intact",
         min_value=0,
         disabled=not clear,
-        **state.bind("steps", keep_steps, partial(draft.set, "clear.keep_steps")),
+        **inputs.bind("steps", keep_steps, partial(draft.set, "clear.keep_steps")),
     )
     lifetime = policy.cache_lifetime or _AS_RECORDED
-    lifetimes = list(dict.fromkeys([_AS_RECORDED, *_offered_lifetimes(traffic, policy), lifetime]))
-    left.selectbox("Cache lifetime", lifetimes, **state.bind("lifetime", lifetime, set_lifetime))
+    lifetimes = [_AS_RECORDED, *_offered_lifetimes(traffic, policy)]
+    left.selectbox("Cache lifetime", **inputs.bind_selectbox("lifetime", lifetimes, lifetime, set_lifetime))
     right.number_input(
         "Output reserve, in tokens",
         min_value=0,
         step=500,
-        **state.bind("output", policy.reserves.output, partial(draft.set, "reserves.output")),
+        **inputs.bind("output", policy.reserves.output, partial(draft.set, "reserves.output")),
     )
     if clear:
-        binding = state.bind("inputs", clear.tool_inputs, partial(draft.set, "clear.tool_inputs"))
+        binding = inputs.bind("inputs", clear.tool_inputs, partial(draft.set, "clear.tool_inputs"))
         st.toggle("Clear large arguments too", **binding)
 
 
@@ -225,10 +237,9 @@ def _choose_conversation(traffic: Traffic) -> str | None:
     chosen = state.get("conversation", WHOLE_SERVICE)
     st.selectbox(
         "Conversation to replay",
-        list(dict.fromkeys([WHOLE_SERVICE, *most_expensive, chosen])),
         accept_new_options=True,
         help="The most expensive conversations are listed. For any other, type its id.",
-        **state.bind("conversation", chosen, on_change),
+        **inputs.bind_selectbox("conversation", [WHOLE_SERVICE, *most_expensive], chosen, on_change),
     )
     return None if chosen == WHOLE_SERVICE else chosen
 
@@ -285,7 +296,7 @@ def _proposal(traffic: Traffic, draft: _Draft) -> None:
         toml_by_label["Use the proposal"] = proposal.toml
     with st.container(horizontal=True):
         for label, toml in toml_by_label.items():
-            state.button(label, partial(draft.save, toml))
+            inputs.button(label, partial(draft.save, toml))
     if proposal.context_editing:
         st.caption("The closest equivalent settings for Anthropic's context editing")
         settings = {"context_management": proposal.context_editing["context_management"]}
