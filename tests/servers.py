@@ -1,12 +1,14 @@
 """Real programs, started on loopback and stopped by their process id."""
 
+import itertools
 import os
+import random
 import shutil
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,9 +26,24 @@ def need(program):
     return shutil.which(program, path=path) or missing(program)
 
 
+def _own_ports():
+    """This worker's ports. They lie below those that the system hands out, so no other socket is given one."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 12_000 + 500 * worker
+    ports = list(range(first, first + 500))
+    # Two runs on one machine would otherwise ask for the same ports at the same time.
+    random.SystemRandom().shuffle(ports)
+    return ports
+
+
+_PORTS = itertools.cycle(_own_ports())
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port that stays free until a program of this test takes it."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def eventually(check, seconds=60):
