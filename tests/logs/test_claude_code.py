@@ -23,6 +23,52 @@ def test_the_lines_of_one_answer_are_one_call_with_its_last_count(filled, fields
     )
 
 
+THINKING = {"type": "thinking", "thinking": "Let me see.", "signature": "s"}
+
+
+@pytest.mark.parametrize(
+    ("blocks", "usage", "reasoning_tokens"),
+    [
+        ([THINKING, text("Looking."), use("t1")], {}, None),
+        ([{"type": "redacted_thinking", "data": "x"}, text("Done.")], {}, None),
+        ([text("Looking."), THINKING], {}, None),
+        ([THINKING, text("Done.")], {"output_tokens_details": {"thinking_tokens": 30}}, 30),
+        ([text("Looking."), use("t1")], {}, 0),
+    ],
+)
+def test_thinking_on_any_line_of_an_answer_is_not_counted_as_none(filled, blocks, usage, reasoning_tokens):
+    log = ClaudeCode()
+    log.user("Hello")
+    for block in blocks:
+        log.answer("m1", 1000, block, usage=usage)
+    log.user("Go on")
+    log.answer("m2", 1100)
+    filled.read(log.text())
+    assert filled.rows("SELECT reasoning_tokens FROM calls ORDER BY start_ns") == [(reasoning_tokens,), (0,)]
+
+
+def test_reasoning_is_unknown_for_a_subagent_that_only_progress_lines_tell_of(filled):
+    child = ClaudeCode()
+    child.answer("m2", 400, use("t2"))
+    main = ClaudeCode()
+    main.user("Hello")
+    main.line("progress", data={"type": "agent_progress", "agentId": "a1", "message": child.lines[0]})
+    filled.read(main.text())
+    assert filled.rows("SELECT input_tokens, reasoning_tokens FROM calls") == [(400, None)]
+
+
+def test_a_server_tool_on_an_earlier_line_keeps_its_added_input_from_being_a_cache_miss(filled):
+    log = ClaudeCode()
+    log.user("Hello")
+    log.answer("m1", 20_000, written=20_000)
+    log.user("Search for it")
+    search = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "it"}}
+    for block in (search, text("Found it.")):
+        log.answer("m2", 90_000, block, written=90_000)
+    filled.read(log.text())
+    assert filled.rows("SELECT cause FROM cache_misses WHERE input_tokens = 90000") == []
+
+
 def test_a_placeholder_output_is_estimated_from_the_content(filled):
     log = ClaudeCode()
     log.user("Hello")

@@ -58,6 +58,8 @@ _ATTACHMENTS = {
     "file": _Attachment("content", "other", "attached_files"),
     "queued_command": _Attachment("prompt", "user"),
 }
+# Blocks of these types change nothing in how a call's usage is read.
+_ORDINARY_BLOCKS = {"text", "tool_use"}
 _CLEARED_TEXT = "[Old tool result content cleared]"
 _MAX_CALL_NS = 3600 * 10**9
 
@@ -92,6 +94,7 @@ class _Step(Struct, eq=False, kw_only=True):
     end_ns: int = 0
     output_is_final: bool = False  # Until it is, the logged output count may be a placeholder.
     blocks: list[Item] = []
+    special_block_types: frozenset[str] = frozenset()  # Of all its lines, without the _ORDINARY_BLOCKS.
     results: list[Item] = []
     results_ns: int = 0
 
@@ -160,6 +163,8 @@ class ClaudeCodeReader:
         # This dict serves as an ordered set.
         self._changed_steps: dict[_Step, None] = {}
         self._folder: str | None = None
+        self._last_outline: Line | None = None
+        self._last_usage = Usage()
 
     def read(self, line: Line) -> None:
         kind = line.get("type")
@@ -304,8 +309,11 @@ class ClaudeCodeReader:
         if entry["type"] == "user":
             return self._add_user_items(entry, items, before, time_ns)
         key = str(message.get("id") or entry.get("requestId") or entry["uuid"])
-        usage = Usage.from_response(message, api="anthropic_messages")
         step = self._steps.get((subagent, source, key))
+        block_types = _special_block_types(message, source)
+        if step:
+            block_types |= step.special_block_types
+        usage = self._read_usage(message, block_types)
         if step is None:
             step = _Step(
                 key=key,
@@ -317,9 +325,19 @@ class ClaudeCodeReader:
                 model=label(message.get("model")),
             )
             self._steps[subagent, source, key] = step
+        step.special_block_types = block_types
         step.add_answer_line(items, usage, time_ns, has_stopped=bool(message.get("stop_reason")))
         self._changed_steps[step] = None
         return _History(step, time_ns)
+
+    def _read_usage(self, message: Line, block_types: frozenset[str]) -> Usage:
+        """Return the usage of an answer that has blocks of these types, though this line holds only one of them."""
+        outline = message | {"content": [{"type": block_type} for block_type in block_types]}
+        # About half of all answer lines have the same outline as the one before.
+        if outline != self._last_outline:
+            self._last_usage = Usage.from_response(outline, api="anthropic_messages")
+            self._last_outline = outline
+        return self._last_usage
 
     def _add_user_items(self, entry: Line, items: list[Item], before: _History, time_ns: int) -> _History:
         """Return the history after a user line. Tool results join the step that asked for them."""
@@ -359,6 +377,13 @@ class ClaudeCodeReader:
             "parent_conversation": session,
             "agent": "subagent",
         }
+
+
+def _special_block_types(message: Line, source: int) -> frozenset[str]:
+    block_types = {at(block, "type") for block in message.get("content") or ()}
+    if source == _FROM_PROGRESS:
+        block_types.add("thinking")  # These lines leave it out, so the answer may have had some.
+    return frozenset(block_types - _ORDINARY_BLOCKS)
 
 
 def _recognises(line: Line) -> bool:
