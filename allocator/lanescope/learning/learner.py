@@ -100,7 +100,7 @@ class Learner:
             room=input_limit - offer.prefix_tokens,
             tenant=origin.tenant,
             unmeasured=offer.unmeasured,
-            shares_counts=not offer.on_wire,
+            shares_counts=not offer.given.on_wire,
         )
         learned = Learned(stand_in_tokens=stand_in_tokens)
         if keeps_cuts(policy, calibrated=self._calibrated):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from opentelemetry.trace import Span
 
 from lanescope.content import stand_ins
+from lanescope.content.layout import lay_out
 from lanescope.content.offer import Offer
 from lanescope.content.receipts import Receipts
 from lanescope.content.selected import FitArguments, Piece, Summarise
@@ -86,7 +87,7 @@ class Fitter:
         policy = shared.learning.policy_for(origin)
         try:
             receipts = self._receipts_for(origin.model or policy.model)
-            offer = Offer(receipts, policy, given, Itemizer(shared.digester))
+            offer = lay_out(receipts, policy, given, Itemizer(shared.digester))
             stand_in_tokens = stand_ins.room_for_stand_in(receipts, policy, summarised=summarise is not None)
             policy, state = shared.learning.apply(policy, origin, offer, stand_in_tokens)
         except Exception as failure:
