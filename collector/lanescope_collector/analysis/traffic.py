@@ -26,9 +26,6 @@ _MAX_NAMES_SHOWN = 30
 SAMPLE_CALLS = 30_000
 DETAIL_REQUESTS = 20_000  # Questions about single candidates read about this many of the latest requests.
 _BUCKET_WIDTHS_SECONDS = (
-    0.001,
-    0.01,
-    0.1,
     1,
     5,
     15,
