@@ -36,7 +36,7 @@ from lanescope_collector.workers import cores
 BACKGROUND: dict[str, Any] = {
     "memory_limit": "500MB",
     "threads": 1,
-    "allocator_bulk_deallocation_flush_threshold": "16MB",
+    "allocator_bulk_deallocation_flush_threshold": "2MB",
 }
 FOREGROUND: dict[str, Any] = BACKGROUND | {"threads": min(4, cores())}
 CHUNK_CALLS = 10_000

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 
 from lanescope_collector.derived.deriver import BACKGROUND, Deriver
 from lanescope_collector.derived.rollups import update_rollups
@@ -77,10 +76,6 @@ class Upkeep:
             self._update_rollups, on_event, interval=ROLLUP_SECONDS, rest_factor=8
         )
 
-    @cached_property
-    def _reader(self) -> DuckDbReader:
-        return DuckDbReader(self._store, **BACKGROUND)
-
     def close(self) -> None:
         """Stop the tasks, and derive the last spans."""
         # Rollups can be slow and are safe to interrupt, so this process, which is about to exit, does not wait for them.
@@ -110,7 +105,9 @@ class Upkeep:
         # A small store needs no rollups, which saves the memory of a second DuckDB.
         if freshness.is_large(self._store) or self._store.location.listing("rollups"):
             is_being_written = age is not None and age.total_seconds() < ROLLUP_SECONDS
-            update_rollups(self._reader, is_being_written=is_being_written)
+            # Each round has a DuckDB of its own, so that its memory is free until the next.
+            reader = DuckDbReader(self._store, **BACKGROUND)
+            update_rollups(reader, is_being_written=is_being_written)
 
     def _check_for_damage(self) -> None:
         """Read the next few files in full, check all the others quickly, and report the result."""
