@@ -36,14 +36,11 @@ def caveats(traffic: Traffic) -> None:
 
 
 def describe_duration(duration: timedelta) -> str:
-    """Return a duration as the words that follow "per", such as "day" or "3 hours"."""
+    """Return a duration of a second or more as the words that follow "per", such as "day" or "3 hours"."""
     seconds = duration.total_seconds()
-    for unit, unit_seconds in _UNIT_SECONDS.items():
-        if seconds == unit_seconds:
-            return unit
-        if seconds > unit_seconds:
-            return f"{seconds / unit_seconds:g} {unit}s"
-    return f"{seconds:g} seconds"
+    unit = next(name for name, length in _UNIT_SECONDS.items() if seconds >= length)
+    units = seconds / _UNIT_SECONDS[unit]
+    return unit if units == 1 else f"{units:g} {unit}s"
 
 
 def heading(title: str, traffic: Traffic) -> None:

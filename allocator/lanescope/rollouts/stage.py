@@ -51,10 +51,8 @@ class Stage(Struct, frozen=True, kw_only=True, dict=True):
 
     def assign(self, conversation: str | None) -> Assignment | None:
         """Return a conversation's arm, or None if there is no rollout. Every process gives the same answer."""
-        if not self.has_arms:
+        if self.candidate is None or self.share is None:
             return None
-        assert self.candidate is not None
-        assert self.share is not None
         is_chosen = _position(self.candidate.release, conversation) < self.share
         return Assignment(
             arm="candidate" if is_chosen else "live",
